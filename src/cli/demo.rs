@@ -28,22 +28,29 @@ const OFFLINE_DEMO_FILES: [(&str, &str); 2] = embedded_files!("bytes": "train.ya
 /// Writes a file unless it exists. Another process may be writing the same file at the same time.
 fn write_if_missing(path: &Path, text: &str) -> Result<()> {
     if is_taken(path) {
-        Ok(())
-    } else {
-        write_new(path, text).or_else(|error| if is_taken(path) { Ok(()) } else { Err(error) })
+        return Ok(());
+    }
+
+    match write_new(path, text) {
+        Err(error) if !is_taken(path) => Err(error),
+        _ => Ok(()),
     }
 }
 
 /// Writes the demo into `folder`. Files that exist are left alone, so the user's edits stay.
 pub fn write_demo(folder: &Path) -> Result<()> {
-    DEMO_FILES.iter().try_for_each(|(name, text)| write_if_missing(&folder.join(name), text))
+    for (name, text) in DEMO_FILES {
+        write_if_missing(&folder.join(name), text)?;
+    }
+    Ok(())
 }
 
 /// Writes the offline demo into a subfolder of the demo, whose seed.txt it trains on, and returns that subfolder.
 pub fn write_offline_demo() -> Result<PathBuf> {
     let folder = absolute(DEMO_FOLDER).join("bytes");
     for (name, text) in OFFLINE_DEMO_FILES {
-        write_if_missing(&folder.join(name), &text.replace("../cleanup/seed.txt", "../seed.txt"))?;
+        let text = text.replace("../cleanup/seed.txt", "../seed.txt");
+        write_if_missing(&folder.join(name), &text)?;
     }
     Ok(folder)
 }

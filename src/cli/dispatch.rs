@@ -10,12 +10,15 @@ use std::{
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
-    attach, check, doctor, eval, exit::Exit, export, generate, graph, init, output::Output, prepare, queue, runs,
-    serve, stop, sweep, targets, train, tune, workbench,
+    attach, check, doctor, eval,
+    exit::{BAD_INPUT_STATUS, Exit, FAILURE_STATUS},
+    export, generate, graph, init,
+    output::{Output, ResultFormat},
+    prepare, queue, runs, serve, stop, sweep, targets, train, tune, workbench,
 };
 use crate::{
     engine::{ChildError, Socket, Worker},
-    error::{Error, ErrorKind, Result, input_error},
+    error::{ErrorKind, Result, input_error},
     text::quote,
     train::ranks,
 };
@@ -91,75 +94,96 @@ enum Command {
 pub fn main() -> ExitCode {
     crate::model::device::cuda_build::hand_over();
     crate::ops::keep_heap();
-    if let Some(error) = mistyped_command() {
-        Output::new(false).error(&error);
-        return 2.into();
+    if let Err(error) = refuse_mistyped_command() {
+        Output::new(ResultFormat::Text).error(&error);
+        return BAD_INPUT_STATUS.into();
     }
+
     let cli = Cli::parse();
-    let output = Output::new(cli.json);
+    let output = Output::new(if cli.json { ResultFormat::Json } else { ResultFormat::Text });
     let reports_to_parent = cli.reports_to_parent;
-    let result = run(cli, &output);
-    let status = match &result {
-        Ok(Exit::Success) => 0,
-        Ok(Exit::CheckFailed) => 1,
-        Ok(Exit::Signal(signal)) => 128 + *signal as u8,
+
+    match run(cli, &output) {
+        Ok(exit) => {
+            ranks::leave(None);
+            exit.status().into()
+        }
         Err(error) => {
-            output.error(error);
-            if let (true, Ok(line)) = (reports_to_parent, serde_json::to_string(error)) {
+            output.error(&error);
+            if reports_to_parent && let Ok(line) = serde_json::to_string(&error) {
                 let _ = output.write_stdout(&format!("{line}\n"));
             }
-            if error.kind() == ErrorKind::Input { 2 } else { 1 }
+
+            let status = if error.kind() == ErrorKind::Input { BAD_INPUT_STATUS } else { FAILURE_STATUS };
+            ranks::leave(Some(status));
+            status.into()
         }
-    };
-    ranks::leave(result.is_err().then_some(status));
-    status.into()
+    }
 }
 
-/// Returns an error if the first argument is a plain word that is neither a command nor an existing path. Left to clap,
-/// a typo such as `chek` would be taken for the path of a config.
-fn mistyped_command() -> Option<Error> {
-    let word = std::env::args_os().nth(1)?.into_string().ok()?;
+/// Fails if the first argument is a plain word that is neither a command nor an existing path. Left to clap, a typo such
+/// as `chek` would be taken for the path of a config.
+fn refuse_mistyped_command() -> Result<()> {
+    let first_argument = std::env::args_os().nth(1).unwrap_or_default();
+    let Some(word) = first_argument.to_str() else { return Ok(()) };
+    if word.is_empty() || word == "help" || !word.chars().all(char::is_alphabetic) {
+        return Ok(());
+    }
+
     let cli = Cli::command();
-    let is_word = !word.is_empty() && word.chars().all(char::is_alphabetic) && word != "help";
+    if cli.find_subcommand(word).is_some() || Path::new(word).exists() {
+        return Ok(());
+    }
+
     let commands = cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
-    (is_word && cli.find_subcommand(&word).is_none() && !Path::new(&word).exists()).then(|| {
-        input_error!("{} is not a command, or a file or folder here", quote(&word)).with_candidates(&word, commands)
-    })
+    let error = input_error!("{} is not a command, or a file or folder here", quote(word));
+    Err(error.with_candidates(word, commands))
 }
 
 fn run(cli: Cli, output: &Output) -> Result<Exit> {
-    let result = match cli.command {
-        None => return workbench::run(cli.workbench, output),
-        Some(Command::Attach(args)) => return attach::run(args, output),
-        Some(Command::Train(args)) => return train::run(args, output),
-        Some(Command::Resume(args)) => return train::resume(args, output),
-        Some(Command::Sweep(args)) => return sweep::run(args, output),
-        Some(Command::Queue(args)) => return queue::run(args, output),
-        Some(Command::Doctor(args)) => return doctor::run(args, output),
-        Some(Command::Worker { socket }) => return Worker::serve(Socket(socket)).map(Exit::Signal),
-        Some(Command::Init(args)) => init::run(args, output),
-        Some(Command::Check(args)) => check::run(args, output),
-        Some(Command::Prepare(args)) => prepare::run(args, output),
-        Some(Command::Stop(args)) => stop::run(args, output),
-        Some(Command::Runs(args)) => runs::run(args, output),
-        Some(Command::Graph(args)) => graph::run(args, output),
-        Some(Command::Targets(args)) => targets::run(args, output),
-        Some(Command::Eval(args)) => eval::run(args, output),
-        Some(Command::Generate(args)) => generate::run(args, output),
-        Some(Command::Serve(args)) => serve::run(args, output),
-        Some(Command::Tune(args)) => tune::run(args, output),
-        Some(Command::Export(args)) => export::run(args, output),
-        Some(Command::Schema { file }) => {
-            crate::config::schema(&file).and_then(|schema| output.result(&schema, format_args!("{schema:#}")))
-        }
-        Some(Command::Completions { shell }) => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "loradeck", &mut script);
-            let script = String::from_utf8_lossy(&script);
-            output.result(&serde_json::json!({"script": script}), &script)
-        }
+    let Some(command) = cli.command else {
+        return workbench::run(cli.workbench, output);
     };
-    result.map(|()| Exit::Success)
+
+    match command {
+        // These decide their own exit status.
+        Command::Attach(args) => return attach::run(args, output),
+        Command::Train(args) => return train::run(args, output),
+        Command::Resume(args) => return train::resume(args, output),
+        Command::Sweep(args) => return sweep::run(args, output),
+        Command::Queue(args) => return queue::run(args, output),
+        Command::Doctor(args) => return doctor::run(args, output),
+        Command::Worker { socket } => return Worker::serve(Socket(socket)).map(Exit::Signal),
+
+        Command::Init(args) => init::run(args, output)?,
+        Command::Check(args) => check::run(args, output)?,
+        Command::Prepare(args) => prepare::run(args, output)?,
+        Command::Stop(args) => stop::run(args, output)?,
+        Command::Runs(args) => runs::run(args, output)?,
+        Command::Graph(args) => graph::run(args, output)?,
+        Command::Targets(args) => targets::run(args, output)?,
+        Command::Eval(args) => eval::run(args, output)?,
+        Command::Generate(args) => generate::run(args, output)?,
+        Command::Serve(args) => serve::run(args, output)?,
+        Command::Tune(args) => tune::run(args, output)?,
+        Command::Export(args) => export::run(args, output)?,
+        Command::Schema { file } => print_schema(&file, output)?,
+        Command::Completions { shell } => print_completions(shell, output)?,
+    }
+    Ok(Exit::Success)
+}
+
+fn print_schema(file: &str, output: &Output) -> Result<()> {
+    let schema = crate::config::schema(file)?;
+    output.result(&schema, format_args!("{schema:#}"))
+}
+
+fn print_completions(shell: clap_complete::Shell, output: &Output) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "loradeck", &mut script);
+
+    let script = String::from_utf8_lossy(&script);
+    output.result(&serde_json::json!({"script": script}), &script)
 }
 
 #[cfg(test)]

@@ -12,7 +12,8 @@ use serde_json::json;
 use super::{
     args::OverrideArgs,
     exit::Exit,
-    output::{Output, table},
+    output::Output,
+    table::{Facts, table},
 };
 use crate::{
     config::{Experiment, Setting},
@@ -24,7 +25,7 @@ use crate::{
     },
     ops::{self, BackendKind, Compute, KernelCheck, Verdict, agreement},
     report::{Recorder, Reporter},
-    text::bytes,
+    text::{bytes, list},
 };
 
 /// Describe the GPU or CPU, and check that each kernel gives the right numbers on it
@@ -52,125 +53,211 @@ struct FusedCheck {
     ok: bool,
 }
 
+/// The outcome of every check on the device.
+#[derive(Default)]
+struct Checks {
+    composed: Vec<ComposedCheck>,
+    /// Empty unless the device uses the fused kernels.
+    fused: Vec<FusedCheck>,
+}
+
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     // No model is opened, but a config must name one.
-    let settings = [vec![Setting::new("base_model", "none")], args.overrides.settings()?].concat();
+    let mut settings = vec![Setting::new("base_model", "none")];
+    settings.extend(args.overrides.settings()?);
+    let experiment = Experiment::bare(".".as_ref(), settings)?;
+
     let notes = Recorder::new(output);
-    let placement = Placement::choose(&Experiment::bare(".".as_ref(), settings)?.train, &notes)?;
+    let placement = Placement::choose(&experiment.train, &notes)?;
     let device = placement.open_device()?;
-    let (gpu, free) = (placement.gpu(), placement.free_memory());
-    let dtypes = [DType::F32, DType::BF16, DType::F16]
-        .into_iter()
-        .filter(|dtype| *dtype != DType::BF16 || gpu.as_ref().is_none_or(|gpu| gpu.has_bf16));
+    let gpu = placement.gpu();
+    let free = placement.free_memory();
+
     if gpu.is_some() {
         output.note("checking the kernels; the first time, the GPU's driver must compile the composed ones");
     }
-    let (mut composed, mut fused) = (Vec::new(), Vec::new());
-    for dtype in dtypes {
-        composed.extend(check_composed(&device, dtype)?);
+    let mut checks = Checks::default();
+    for dtype in supported_dtypes(gpu.as_ref()) {
+        checks.composed.extend(check_composed(&device, dtype)?);
         if placement.backend == BackendKind::Fused {
-            let (compute, dtype) = (placement.compute_on(&device, dtype, Cached::Recheck)?, dtype.as_str());
-            let faults = Recorder::new(output);
-            kernel_check::report_faults(&compute, &faults);
-            for fault in faults.texts() {
-                notes.warn(&format!("in {dtype}, {fault}"));
-            }
-            let row = |check: &KernelCheck| FusedCheck { check: check.clone(), dtype, ok: !check.verdict.is_fault() };
-            fused.extend(compute.checks.iter().map(row));
+            checks.fused.extend(check_fused(&placement, &device, dtype, &notes)?);
         }
     }
 
-    let features = [("cuda", cfg!(feature = "cuda")), ("mpi", cfg!(feature = "mpi"))];
-    let features: Vec<_> = features.into_iter().filter(|(_, on)| *on).map(|(name, _)| name).collect();
-    let is_composed_ok = composed.iter().all(|check| check.ok);
-    let is_fused_ok = fused.iter().all(|check| check.ok);
-    let mut text = system_info(&placement, gpu.as_ref(), free, &features, &notes.texts());
-    text += &table_by_dtype(
-        "kernel",
-        composed.iter().map(|check| (check.kernel.into(), check.dtype, result_cell(check.ok, check.difference))),
-    );
-    text += match is_composed_ok {
-        true => "Every kernel agrees with the optimised CPU kernel. The figures are the largest differences.",
-        false => "SOME KERNELS DISAGREE with the optimised CPU kernels, so results on this device cannot be trusted.",
-    };
-    if !fused.is_empty() {
-        let cells = fused.iter().map(|row| (row.check.kernel.to_string(), row.dtype, fused_cell(&row.check.verdict)));
-        text += &format!("\n{}", table_by_dtype("fused kernel", cells));
-        text += match is_fused_ok {
-            true => "Every fused kernel that fits this GPU agrees with its composed form, and is used.",
-            false => "SOME FUSED KERNELS ARE FAULTY. Their composed forms are used instead, which is slower.",
-        };
-    }
-    let is_ok = is_composed_ok && is_fused_ok;
-    let value = json!({
+    let is_ok = checks.are_composed_ok() && checks.are_fused_ok();
+    let json = json!({
         "ok": is_ok,
         "device": placement.to_string(),
         "gpu": gpu,
         "driver": gpu::driver(),
         "free_memory": free,
-        "features": features,
-        "checks": composed,
-        "fused": fused,
+        "features": compiled_features(),
+        "checks": checks.composed,
+        "fused": checks.fused,
     });
-    output.result(&value, text)?;
+
+    let mut text = system_info(&placement, gpu.as_ref(), free, notes.texts());
+    text += &checks.composed_text();
+    if !checks.fused.is_empty() {
+        text += &format!("\n{}", checks.fused_text());
+    }
+    output.result(&json, text)?;
     Ok(if is_ok { Exit::Success } else { Exit::CheckFailed })
 }
 
-/// Runs every operation with the composed backend on `device`, and compares the results with the CPU backend's.
-fn check_composed(device: &Device, dtype: DType) -> Result<impl Iterator<Item = ComposedCheck>> {
-    let differences = agreement::compare(&Compute::cpu(), &Compute::composed(device, dtype), 0..2)?;
-    Ok(differences.into_iter().map(move |(kernel, difference)| ComposedCheck {
-        kernel,
-        dtype: dtype.as_str(),
-        difference,
-        ok: difference < agreement::tolerance(dtype),
-    }))
-}
-
-/// A table of the version, device, driver, memory and CPU, followed by the notices.
-fn system_info(
-    placement: &Placement,
-    gpu: Option<&Gpu>,
-    free: Option<u64>,
-    features: &[&str],
-    notices: &[String],
-) -> String {
-    let gpu_details = gpu.map(|Gpu { name, total, capability: (major, minor), .. }| {
-        format!(", {name} with {}, compute capability {major}.{minor}", bytes(*total))
-    });
-    let bf16 = ops::bf16_speedup().map(|speedup| format!(", bf16 products at {speedup:.1} times the speed of f32"));
-    let system_info = [
-        ("version", format!("{}; features: {}", env!("CARGO_PKG_VERSION"), crate::text::list(features))),
-        ("device", format!("{placement}{}", gpu_details.unwrap_or_default())),
-        ("driver", gpu::driver().map_or("no NVIDIA driver".into(), |version| format!("NVIDIA {version}"))),
-        ("memory", free.map_or("unknown".into(), |free| format!("{} free", bytes(free)))),
-        ("cpu", format!("{} threads, {}{}", ops::threads(), ops::vector_instructions(), bf16.unwrap_or_default())),
-    ];
-    let notes = notices.iter().map(|notice| ("note", notice.clone()));
-    table(system_info.into_iter().chain(notes).map(|(name, fact)| vec![name.into(), fact]))
-}
-
-/// A table with a row for each kernel and a column for each dtype, between empty lines. `cells` yields `(kernel, dtype,
-/// text)`, grouped by dtype.
-fn table_by_dtype(heading: &str, cells: impl Iterator<Item = (String, &'static str, String)>) -> String {
-    let (mut header, mut rows) = (vec![heading.to_owned()], IndexMap::new());
-    for (kernel, dtype, cell) in cells {
-        if header.last().is_none_or(|last| last != dtype) {
-            header.push(dtype.into());
-        }
-        rows.entry(kernel.clone()).or_insert(vec![kernel]).push(cell);
+fn supported_dtypes(gpu: Option<&Gpu>) -> Vec<DType> {
+    match gpu {
+        Some(gpu) if !gpu.has_bf16 => vec![DType::F32, DType::F16],
+        _ => vec![DType::F32, DType::BF16, DType::F16],
     }
-    format!("\n{}\n", table([header].into_iter().chain(rows.into_values())))
 }
 
-fn result_cell(agrees: bool, difference: f32) -> String {
-    format!("{} {difference:.0e}", if agrees { "ok" } else { "WRONG" })
+fn compiled_features() -> Vec<&'static str> {
+    let mut features = Vec::new();
+    if cfg!(feature = "cuda") {
+        features.push("cuda");
+    }
+    if cfg!(feature = "mpi") {
+        features.push("mpi");
+    }
+    features
+}
+
+/// Runs every operation with the composed backend on `device`, and compares the results with the CPU backend's.
+fn check_composed(device: &Device, dtype: DType) -> Result<Vec<ComposedCheck>> {
+    let differences = agreement::compare(&Compute::cpu(), &Compute::composed(device, dtype), 0..2)?;
+
+    let mut checks = Vec::new();
+    for (kernel, difference) in differences {
+        let ok = difference < agreement::tolerance(dtype);
+        checks.push(ComposedCheck { kernel, dtype: dtype.as_str(), difference, ok });
+    }
+    Ok(checks)
+}
+
+/// Compares each fused kernel with its composed form, and warns `notes` of the faulty ones.
+fn check_fused(placement: &Placement, device: &Device, dtype: DType, notes: &dyn Reporter) -> Result<Vec<FusedCheck>> {
+    let compute = placement.compute_on(device, dtype, Cached::Recheck)?;
+    let dtype = dtype.as_str();
+
+    let faults = Recorder::new(notes);
+    kernel_check::report_faults(&compute, &faults);
+    for fault in faults.texts() {
+        notes.warn(&format!("in {dtype}, {fault}"));
+    }
+
+    let mut checks = Vec::new();
+    for check in compute.checks.iter() {
+        checks.push(FusedCheck { check: check.clone(), dtype, ok: !check.verdict.is_fault() });
+    }
+    Ok(checks)
+}
+
+/// A table of the version, device, driver, memory and CPU, followed by the notes.
+fn system_info(placement: &Placement, gpu: Option<&Gpu>, free: Option<u64>, notes: Vec<String>) -> String {
+    let mut device = placement.to_string();
+    if let Some(gpu) = gpu {
+        let (major, minor) = gpu.capability;
+        device += &format!(", {} with {}, compute capability {major}.{minor}", gpu.name, bytes(gpu.total));
+    }
+
+    let mut cpu = format!("{} threads, {}", ops::threads(), ops::vector_instructions());
+    if let Some(speedup) = ops::bf16_speedup() {
+        cpu += &format!(", bf16 products at {speedup:.1} times the speed of f32");
+    }
+
+    let mut facts = Facts::default();
+    facts.add("version", format!("{}; features: {}", env!("CARGO_PKG_VERSION"), list(compiled_features())));
+    facts.add("device", device);
+    facts.add("driver", gpu::driver().map_or("no NVIDIA driver".into(), |version| format!("NVIDIA {version}")));
+    facts.add("memory", free.map_or("unknown".into(), |free| format!("{} free", bytes(free))));
+    facts.add("cpu", cpu);
+    for note in notes {
+        facts.add("note", note);
+    }
+    facts.into_table()
+}
+
+impl Checks {
+    fn are_composed_ok(&self) -> bool {
+        self.composed.iter().all(|check| check.ok)
+    }
+
+    fn are_fused_ok(&self) -> bool {
+        self.fused.iter().all(|check| check.ok)
+    }
+
+    fn composed_text(&self) -> String {
+        let mut table = KernelTable::new("kernel");
+        for check in &self.composed {
+            let cell = if check.ok { ok_cell(check.difference) } else { wrong_cell(check.difference) };
+            table.add(check.kernel, check.dtype, cell);
+        }
+
+        let conclusion = if self.are_composed_ok() {
+            "Every kernel agrees with the optimised CPU kernel. The figures are the largest differences."
+        } else {
+            "SOME KERNELS DISAGREE with the optimised CPU kernels, so results on this device cannot be trusted."
+        };
+        table.into_text() + conclusion
+    }
+
+    fn fused_text(&self) -> String {
+        let mut table = KernelTable::new("fused kernel");
+        for FusedCheck { check, dtype, .. } in &self.fused {
+            table.add(&check.kernel.to_string(), dtype, fused_cell(&check.verdict));
+        }
+
+        let conclusion = if self.are_fused_ok() {
+            "Every fused kernel that fits this GPU agrees with its composed form, and is used."
+        } else {
+            "SOME FUSED KERNELS ARE FAULTY. Their composed forms are used instead, which is slower."
+        };
+        table.into_text() + conclusion
+    }
+}
+
+/// A table with a row for each kernel and a column for each dtype.
+struct KernelTable {
+    heading: Vec<String>,
+    /// Each kernel's row, which begins with its name.
+    rows: IndexMap<String, Vec<String>>,
+}
+
+impl KernelTable {
+    fn new(title: &str) -> Self {
+        Self { heading: vec![title.into()], rows: IndexMap::new() }
+    }
+
+    /// Adds a cell. All the cells of one dtype must come before those of the next.
+    fn add(&mut self, kernel: &str, dtype: &str, cell: String) {
+        if self.heading.last().is_none_or(|last| last != dtype) {
+            self.heading.push(dtype.into());
+        }
+        let row = self.rows.entry(kernel.into()).or_insert_with(|| vec![kernel.into()]);
+        row.push(cell);
+    }
+
+    /// The table between empty lines.
+    fn into_text(self) -> String {
+        let mut lines = vec![self.heading];
+        lines.extend(self.rows.into_values());
+        format!("\n{}\n", table(lines))
+    }
+}
+
+fn ok_cell(difference: f32) -> String {
+    format!("ok {difference:.0e}")
+}
+
+fn wrong_cell(difference: f32) -> String {
+    format!("WRONG {difference:.0e}")
 }
 
 fn fused_cell(verdict: &Verdict) -> String {
     match verdict {
-        Verdict::Agrees { difference } => result_cell(true, *difference),
-        Verdict::Disagrees { difference } => result_cell(false, difference.unwrap_or(f32::NAN)),
+        Verdict::Agrees { difference } => ok_cell(*difference),
+        Verdict::Disagrees { difference } => wrong_cell(difference.unwrap_or(f32::NAN)),
         Verdict::Fails { .. } => "FAILS".into(),
         Verdict::Crashes { .. } => "CRASHES".into(),
         Verdict::Unsupported => "too large".into(),

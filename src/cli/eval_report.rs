@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::output::table;
+use super::table::table;
 use crate::{
     data::Dataset,
     eval::{Confusion, Figure, Measure, SetScores, Summary},

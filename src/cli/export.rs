@@ -7,6 +7,7 @@ use crate::{
     error::Result,
     export::{Export, Format, Precision, Quant, Request},
     files::absolute,
+    session::Session,
 };
 
 /// Write the adapters at their scales as one adapter, or merged into a whole model
@@ -34,13 +35,18 @@ pub struct Args {
 }
 
 pub fn run(Args { mix_args, format, out, dtype, quant, force }: Args, output: &Output) -> Result<()> {
-    mix_args.in_session(output, |session| {
-        let request = Request { format, out: absolute(out), dtype, quant, force };
-        let mut export = Export::new(session.load_on_demand()?, session.encoder()?.into(), request)?;
-        loop {
-            if let Some(exported) = export.step(&mut || Ok(()), output)? {
-                return output.result(&exported, format_args!("{}\n{exported}", exported.title()));
-            }
+    let request = Request { format, out: absolute(out), dtype, quant, force };
+    mix_args.in_session(output, |session| export(request, session, output))
+}
+
+fn export(request: Request, session: &Session, output: &Output) -> Result<()> {
+    let adapted = session.load_on_demand()?;
+    let encoder = session.encoder()?;
+
+    let mut export = Export::new(adapted, encoder.into(), request)?;
+    loop {
+        if let Some(exported) = export.step(&mut || Ok(()), output)? {
+            return output.result(&exported, format_args!("{}\n{exported}", exported.title()));
         }
-    })
+    }
 }

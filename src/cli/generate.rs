@@ -13,7 +13,7 @@ use crate::{
     data::{Encoder, PromptRow, Reader},
     error::{ErrorKind, Result, bail, input_error},
     files::absolute,
-    infer::{AdaptedModel, Finish, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
+    infer::{AdaptedModel, Finish, Reply, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
     report::{ProgressReport, Reporter},
     session::Session,
     text::{display_path, plural},
@@ -78,31 +78,41 @@ impl Args {
     /// A request with no prompt yet.
     fn request(&self, session: &Session, adapted: &AdaptedModel, encoder: &Encoder) -> Request {
         let sampling = self.sampling(session.experiment.train.seed);
-        Request {
-            stop_texts: self.stop.clone(),
-            ..Request::new(Vec::new(), adapted.runner().attached, &encoder.stops, sampling)
-        }
+        let mut request = Request::new(Vec::new(), adapted.runner().attached, &encoder.stops, sampling);
+        request.stop_texts = self.stop.clone();
+        request
     }
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    args.sampling(0)
-        .validate(|name| format!("--{}", name.replace('_', "-")))
-        .map_err(|error| input_error!("{error}"))?;
-    args.mix_args.in_session(output, |session| match (&args.data, &args.out, args.prompt.as_deref()) {
-        (Some(data), Some(out), _) => reply_to_rows(&args, &absolute(data), out, session, output),
-        (.., Some("-")) => reply_to_prompt(&args, &prompt_from_stdin()?, session, output),
-        (.., prompt) => reply_to_prompt(&args, prompt.unwrap_or_default(), session, output),
-    })
+    let flag_name = |field: &str| format!("--{}", field.replace('_', "-"));
+    args.sampling(0).validate(flag_name).map_err(|error| input_error!("{error}"))?;
+
+    args.mix_args.in_session(output, |session| generate(&args, session, output))
+}
+
+fn generate(args: &Args, session: &Session, output: &Output) -> Result<()> {
+    if let Some(data) = &args.data
+        && let Some(out) = &args.out
+    {
+        return reply_to_rows(args, &absolute(data), out, session, output);
+    }
+
+    match args.prompt.as_deref().unwrap_or_default() {
+        "-" => reply_to_prompt(args, &prompt_from_stdin()?, session, output),
+        prompt => reply_to_prompt(args, prompt, session, output),
+    }
 }
 
 /// All of stdin, without the line break that ends it.
 fn prompt_from_stdin() -> Result<String> {
     let mut text = String::new();
-    let count = stdin().take(MAX_PROMPT_BYTES + 1).read_to_string(&mut text);
-    if count.map_err(|error| input_error!("cannot read the prompt from stdin: {error}"))? as u64 > MAX_PROMPT_BYTES {
+    let read = stdin().take(MAX_PROMPT_BYTES + 1).read_to_string(&mut text);
+    let length = read.map_err(|error| input_error!("cannot read the prompt from stdin: {error}"))?;
+    if length as u64 > MAX_PROMPT_BYTES {
         bail!("the prompt is larger than the limit of {} MiB", MAX_PROMPT_BYTES >> 20);
     }
+
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
 }
 
@@ -113,14 +123,15 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
         output.note(format_args!("note: {warning}"));
     }
     let adapted = session.load()?;
+
     let start = Instant::now();
-    let reply = generate_one(&adapted.model, Request { prompt, ..args.request(session, &adapted, &encoder) }, output)?;
+    let request = Request { prompt, ..args.request(session, &adapted, &encoder) };
+    let reply = generate_one(&adapted.model, request, output)?;
     if reply.finish == Finish::Length && reply.ids.len() < args.max_new_tokens {
-        output.note(format_args!(
-            "the reply ends after {}, where the model's context is full",
-            plural(reply.ids.len(), "token")
-        ));
+        let tokens = plural(reply.ids.len(), "token");
+        output.note(format_args!("the reply ends after {tokens}, where the model's context is full"));
     }
+
     let seconds = start.elapsed().as_secs_f64();
     output.result(&json!({"text": reply.text, "token_ids": reply.ids, "seconds": seconds}), &reply.text)
 }
@@ -128,24 +139,48 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
 /// Reads every row first, so that a bad one is found before any time is spent.
 fn read_rows(data: &Path, session: &Session, encoder: &Encoder, output: &Output) -> Result<Vec<PromptRow>> {
     let reader = Reader::new(&session.experiment.train);
+    let max_tokens = session.model.context().unwrap_or(MAX_PROMPT_TOKENS);
+
     let mut rows = Vec::new();
-    reader.read_prompts(data, encoder, session.model.context().unwrap_or(MAX_PROMPT_TOKENS), &mut |row, share| {
+    reader.read_prompts(data, encoder, max_tokens, &mut |row, share| {
         match row {
-            Err(error) if reader.skips => output.note(format_args!("warning: skipped {}", error.headline())),
-            row => rows.push(row?),
+            Ok(row) => rows.push(row),
+            Err(error) if reader.skips => output.warn(&format!("skipped {}", error.headline())),
+            Err(error) => return Err(error),
         }
-        output.progress(ProgressReport {
-            what: "reading the rows".into(),
-            done: (1e3 * share) as u64,
-            total: 1000,
-            in_bytes: false,
-        })?;
+        output.progress(ProgressReport::share("reading the rows".into(), share))?;
         Ok(true)
     })?;
+
     if rows.is_empty() {
         bail!("{} has no rows", display_path(data));
     }
     Ok(rows)
+}
+
+/// Counts of the replies so far.
+#[derive(Default)]
+struct Totals {
+    rows: usize,
+    tokens: usize,
+    /// The replies that did not end by themselves.
+    cut: usize,
+}
+
+impl Totals {
+    fn add(&mut self, reply: &Reply) {
+        self.rows += 1;
+        self.tokens += reply.ids.len();
+        if reply.finish == Finish::Length {
+            self.cut += 1;
+        }
+    }
+}
+
+/// The request for the row with this index. Each row has a seed of its own.
+fn row_request(template: &Request, prompt: Vec<u32>, index: u64) -> Request {
+    let sampling = Sampling { seed: template.sampling.seed.wrapping_add(index), ..template.sampling };
+    Request { prompt, sampling, ..template.clone() }
 }
 
 fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output: &Output) -> Result<()> {
@@ -153,21 +188,20 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let encoder = session.encoder()?;
     let rows = read_rows(data, session, &encoder, output)?;
     let adapted = session.load()?;
-    let mut file = file.create(rows.iter().map(|row| &row.columns), vec!["reply".into()], output)?;
-    let (template, count) = (args.request(session, &adapted, &encoder), rows.len());
-    let requests = rows.into_iter().zip(0..).map(|(PromptRow { columns, prompt }, index)| {
-        let sampling = Sampling { seed: template.sampling.seed.wrapping_add(index), ..template.sampling };
-        Ok((columns, Request { prompt, sampling, ..template.clone() }))
-    });
-    let mut on_progress = output.counter("generating", count);
-    let (start, mut done, mut tokens, mut cut) = (Instant::now(), 0, 0, 0);
+    let mut writer = file.create(rows.iter().map(|row| &row.columns), vec!["reply".into()], output)?;
+
+    let template = args.request(session, &adapted, &encoder);
+    let bar = output.counter("generating", rows.len());
+    let numbered_rows = rows.into_iter().zip(0..);
+    let requests = numbered_rows.map(|(row, index)| Ok((row.columns, row_request(&template, row.prompt, index))));
+
+    let start = Instant::now();
+    let mut totals = Totals::default();
     let outcome = generate_in_order(&adapted.model, requests, &mut || Ok(()), &mut |columns, reply| {
         let reply = reply?;
-        file.write(columns, vec![reply.text.into()])?;
-        done += 1;
-        tokens += reply.ids.len();
-        cut += usize::from(reply.finish == Finish::Length);
-        on_progress(done);
+        totals.add(&reply);
+        writer.write(columns, vec![reply.text.into()])?;
+        bar.set_position(totals.rows as u64);
         Ok(())
     });
     match outcome {
@@ -176,16 +210,15 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
         outcome => outcome?,
     }
     let seconds = start.elapsed().as_secs_f64();
+
+    let Totals { rows, tokens, cut } = totals;
     if cut > 0 {
-        output
-            .note(format_args!("{cut} of the replies did not end within `--max-new-tokens`, {}", args.max_new_tokens));
+        let limit = args.max_new_tokens;
+        output.note(format_args!("{cut} of the replies did not end within `--max-new-tokens`, {limit}"));
     }
-    let Some(path) = file.finish()? else { return Ok(()) };
-    let text = format!(
-        "wrote {} to {}, at {:.0} tokens a second",
-        plural(done, "row"),
-        display_path(&path),
-        tokens as f64 / seconds
-    );
-    output.result(&json!({"path": path, "rows": done, "tokens": tokens, "cut": cut, "seconds": seconds}), text)
+    let Some(path) = writer.finish()? else { return Ok(()) };
+
+    let speed = tokens as f64 / seconds;
+    let text = format!("wrote {} to {}, at {speed:.0} tokens a second", plural(rows, "row"), display_path(&path));
+    output.result(&json!({"path": path, "rows": rows, "tokens": tokens, "cut": cut, "seconds": seconds}), text)
 }

@@ -1,7 +1,13 @@
 //! `loradeck graph`: prints the model's modules as a tree, as JSON or in Graphviz's DOT format. It needs no weights.
 
-use super::{args::MixArgs, output::Output};
-use crate::{error::Result, session::Session};
+use super::{
+    args::MixArgs,
+    output::{Output, ResultFormat},
+};
+use crate::{
+    error::{Error, Result},
+    session::Session,
+};
 
 /// Print the model's modules, with their shapes and parameters
 #[derive(clap::Args)]
@@ -21,14 +27,16 @@ enum Format {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let session = Session::open(&args.mix_args.selection(output)?, output)?;
+    let selection = args.mix_args.selection(output)?;
+    let session = Session::open(&selection, output)?;
     let graph = session.model.graph();
     let tree = graph.tree();
-    let mut value = serde_json::to_value(&tree).map_err(crate::Error::failure)?;
-    value["structural_hash"] = format!("{:016x}", graph.structural_hash()).into();
+
+    let mut json = serde_json::to_value(&tree).map_err(Error::failure)?;
+    json["structural_hash"] = format!("{:016x}", graph.structural_hash()).into();
     match args.format {
-        Format::Tree => output.result(&value, tree),
-        Format::Dot => output.result(&value, tree.to_dot()),
-        Format::Json => Output::new(true).result(&value, ""),
+        Format::Tree => output.result(&json, tree),
+        Format::Dot => output.result(&json, tree.to_dot()),
+        Format::Json => Output::new(ResultFormat::Json).result(&json, ""),
     }
 }

@@ -1,8 +1,8 @@
 //! The command line: it parses arguments, calls the rest of the crate, and prints the result.
 //!
 //! `dispatch` is the entry point. Each command has a file or a folder of its own name, with its clap `Args` and a `run` function.
-//! The doc comments on clap items are the `--help` text. The commands share `args` (common flags) and `output` (all
-//! printing). What the flags mean is decided in `crate::session`.
+//! The doc comments on clap items are the `--help` text. The commands share `args` (common flags), `output` (all
+//! printing) and `table`. What the flags mean is decided in `crate::session`.
 
 mod args;
 mod attach;
@@ -25,6 +25,7 @@ mod runs;
 mod serve;
 mod stop;
 mod sweep;
+mod table;
 mod targets;
 mod train;
 mod tune;

@@ -1,4 +1,4 @@
-//! Everything that the commands print, including progress bars and tables.
+//! Everything that the commands print, including progress bars.
 //!
 //! Results go to stdout, and notes, errors and progress go to stderr. A closed pipe is not an error. Control characters
 //! are made visible, so that text from a data file or a model cannot send escape codes to the terminal.
@@ -6,32 +6,54 @@
 use std::{
     fmt::Display,
     io::{self, IsTerminal, Write},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
-use unicode_width::UnicodeWidthStr;
 
 use crate::{
     error::{Error, Result},
     report::{Level, ProgressReport, Reporter},
-    text::{one_line, printable},
+    text::{bytes, one_line, printable},
 };
+
+/// Where there is no progress bar, a download of more bytes than this is announced.
+const LARGE_DOWNLOAD_BYTES: u64 = 10_000_000;
+
+/// How a command's result is printed.
+#[derive(Clone, Copy)]
+pub enum ResultFormat {
+    Text,
+    Json,
+}
 
 /// A handle on stdout and stderr. Its clones share one progress bar.
 #[derive(Clone)]
 pub struct Output {
-    /// Whether results are printed as JSON.
-    pub json: bool,
-    /// The progress bar that is on stderr now, with its label.
-    bar: Arc<Mutex<Option<(String, ProgressBar)>>>,
+    format: ResultFormat,
+    /// The progress bar that is on stderr now.
+    shown_bar: Arc<Mutex<Option<LabelledBar>>>,
+}
+
+struct LabelledBar {
+    label: String,
+    bar: ProgressBar,
+}
+
+impl LabelledBar {
+    fn new(label: &str, counts_template: &str) -> Self {
+        let template = format!("{{prefix}} {{bar:24}} {counts_template} {{wide_msg}}");
+        let style = ProgressStyle::with_template(&template).unwrap_or(ProgressStyle::default_bar());
+        let bar = ProgressBar::no_length().with_style(style.progress_chars("━╸─")).with_prefix(one_line(label));
+        Self { label: label.into(), bar }
+    }
 }
 
 impl Output {
-    pub fn new(json: bool) -> Self {
-        Self { json, bar: Arc::default() }
+    pub fn new(format: ResultFormat) -> Self {
+        Self { format, shown_bar: Arc::default() }
     }
 
     /// Whether stderr is a terminal, where progress bars can be drawn.
@@ -41,27 +63,33 @@ impl Output {
 
     /// Prints a command's result on stdout: `value` with `--json`, and `text` without.
     pub fn result(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
-        if !self.json {
-            return self.write_stdout(&format!("{}\n", printable(text.to_string().trim_end_matches('\n'))));
-        }
-        self.write_stdout(&json_line(value)?)
+        let printed = match self.format {
+            ResultFormat::Text => format!("{}\n", printable(text.to_string().trim_end_matches('\n'))),
+            ResultFormat::Json => json_line(value)?,
+        };
+        self.write_stdout(&printed)
     }
 
     /// Writes `text` to stdout with no escaping. Only a full disk counts as a failure.
     pub fn write_stdout(&self, text: &str) -> Result<()> {
         self.clear_bar();
-        match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
-            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
-                Err(Error::failure(format!("cannot write the result: {error}")))
-            }
-            _ => Ok(()),
+
+        let written = io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush());
+        if let Err(error) = written
+            && error.kind() == io::ErrorKind::StorageFull
+        {
+            return Err(Error::failure(format!("cannot write the result: {error}")));
         }
+        Ok(())
     }
 
     /// Prints a line on stderr, above the progress bar if there is one.
     pub fn note(&self, text: impl Display) {
-        let write = || drop(io::stderr().write_all(format!("{}\n", printable(&text.to_string())).as_bytes()));
-        self.current_bar().map_or_else(write, |bar| bar.suspend(write));
+        let line = format!("{}\n", printable(&text.to_string()));
+        match self.current_bar() {
+            Some(bar) => bar.suspend(|| write_stderr(&line)),
+            None => write_stderr(&line),
+        }
     }
 
     /// Removes the progress bar and prints an error on stderr.
@@ -70,38 +98,43 @@ impl Output {
         self.note(format_args!("error: {error}"));
     }
 
+    fn lock_bar(&self) -> MutexGuard<'_, Option<LabelledBar>> {
+        self.shown_bar.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn current_bar(&self) -> Option<ProgressBar> {
-        self.bar.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(_, bar)| bar.clone())
+        self.lock_bar().as_ref().map(|shown| shown.bar.clone())
     }
 
     /// Returns the progress bar with this label, replacing any other. `counts_template` is the indicatif template for
     /// the text after the bar. Nothing is drawn unless stderr is a terminal.
     pub fn bar(&self, label: &str, counts_template: &str) -> ProgressBar {
-        let mut shown = self.bar.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, bar)) = shown.take_if(|(shown_label, _)| shown_label != label) {
-            bar.finish_and_clear();
+        let mut shown_bar = self.lock_bar();
+        if let Some(shown) = shown_bar.as_ref()
+            && shown.label == label
+        {
+            return shown.bar.clone();
         }
-        let new = || {
-            let style = ProgressStyle::with_template(&format!("{{prefix}} {{bar:24}} {counts_template} {{wide_msg}}"));
-            let bar = ProgressBar::no_length()
-                .with_style(style.unwrap_or(ProgressStyle::default_bar()).progress_chars("━╸─"));
-            (label.into(), bar.with_prefix(one_line(label)))
-        };
-        shown.get_or_insert_with(new).1.clone()
+
+        if let Some(replaced) = shown_bar.take() {
+            replaced.bar.finish_and_clear();
+        }
+        let shown = shown_bar.insert(LabelledBar::new(label, counts_template));
+        shown.bar.clone()
     }
 
     pub fn clear_bar(&self) {
-        if let Some((_, bar)) = self.bar.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            bar.finish_and_clear();
+        if let Some(shown) = self.lock_bar().take() {
+            shown.bar.finish_and_clear();
         }
     }
 
-    /// Shows a progress bar for `total` items, and returns a callback that takes the number done.
-    pub fn counter(&self, label: &str, total: usize) -> impl FnMut(usize) {
+    /// Shows a progress bar that counts up to `total` items, and returns it for the caller to set its position.
+    pub fn counter(&self, label: &str, total: usize) -> ProgressBar {
         let bar = self.bar(label, "{pos}/{len} {eta}");
         bar.set_length(total as u64);
         bar.enable_steady_tick(Duration::from_secs(1));
-        move |done| bar.set_position(done as u64)
+        bar
     }
 }
 
@@ -112,8 +145,8 @@ impl Reporter for Output {
         let bar = self.bar(&what, counts);
 
         let is_new = bar.length().is_none();
-        if is_new && in_bytes && total > 10_000_000 && !Self::is_terminal() {
-            self.note(format_args!("{what} ({})", crate::text::bytes(total)));
+        if is_new && in_bytes && total > LARGE_DOWNLOAD_BYTES && !Self::is_terminal() {
+            self.note(format_args!("{what} ({})", bytes(total)));
         }
         bar.set_length(total);
         bar.set_position(done);
@@ -128,27 +161,28 @@ impl Reporter for Output {
     }
 }
 
-/// A value as one line of JSON. JSON allows some control characters unescaped, so those are escaped here.
-pub fn json_line(value: &impl Serialize) -> Result<String> {
-    let escaped = |c: char| {
-        if printable(&c.to_string()) == c.to_string() { c.into() } else { format!("\\u{:04x}", c as u32) }
-    };
-    Ok(serde_json::to_string(value).map_err(Error::failure)?.chars().map(escaped).collect::<String>() + "\n")
+/// A failure to write to stderr is ignored, since there is nowhere to report it.
+fn write_stderr(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
 }
 
-/// Formats rows of cells as left-aligned columns, two spaces apart.
-pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let rows: Vec<Vec<_>> = rows.into_iter().map(|row| row.iter().map(|cell| one_line(cell)).collect()).collect();
-    let width =
-        |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.width()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let padded: String = row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width + 2 - cell.width())))
-            .collect();
-        format!("{}\n", padded.trim_end())
-    };
-    rows.iter().map(line).collect()
+/// A value as one line of JSON. JSON allows some control characters unescaped, so those are escaped here.
+pub fn json_line(value: &impl Serialize) -> Result<String> {
+    let json = serde_json::to_string(value).map_err(Error::failure)?;
+
+    let mut line = String::new();
+    for character in json.chars() {
+        if is_printable(character) {
+            line.push(character);
+        } else {
+            line += &format!("\\u{:04x}", character as u32);
+        }
+    }
+    line.push('\n');
+    Ok(line)
+}
+
+fn is_printable(character: char) -> bool {
+    let text = character.to_string();
+    printable(&text) == text
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{args::ExperimentArgs, output::Output};
-use crate::{data::prepare, error::Result};
+use crate::{data::prepare, error::Result, report::Reporter};
 
 /// Split data.yaml's seed_path into train, val and test files, adding noise to clean sentences
 #[derive(clap::Args)]
@@ -16,11 +16,16 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let experiment = args.experiment_args.load()?;
     let (outcome, _) = prepare(&experiment, output).map_err(|error| experiment.locate(error))?;
     for warning in &outcome.warnings {
-        output.note(format_args!("warning: {warning}"));
+        output.warn(warning);
     }
+
     let [train, val, test] = outcome.rows;
-    output.result(
-        &json!({"data_dir": outcome.folder, "written": outcome.written, "train": train, "val": val, "test": test}),
-        &outcome,
-    )
+    let json = json!({
+        "data_dir": outcome.folder,
+        "written": outcome.written,
+        "train": train,
+        "val": val,
+        "test": test,
+    });
+    output.result(&json, &outcome)
 }

@@ -1,19 +1,19 @@
 //! `loradeck queue`: lists and edits the runs that wait to be trained in the background.
 
-use std::{num::NonZeroUsize, path::PathBuf};
-
-use serde_json::json;
-
-use super::{
-    args::ExperimentArgs,
-    exit::Exit,
-    output::{Output, table},
+use std::{
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
 };
+
+use serde_json::{Value, json};
+
+use super::{args::ExperimentArgs, exit::Exit, output::Output, table::table};
 use crate::{
     config::Experiment,
-    error::{Result, input_error},
+    data::now,
+    error::{Result, bail},
     files::absolute,
-    queue::{Devices, Entry, EntryState, Queue, schedule},
+    queue::{Devices, Entry, Queue, schedule},
     text::plural,
     train::StopAt,
 };
@@ -73,66 +73,109 @@ enum Command {
 }
 
 impl Place {
+    /// The queue that is in this folder, or else the queue of the experiment that is here.
     fn queue(&self) -> Result<Queue> {
         let path = absolute(self.place.as_deref().unwrap_or(".".as_ref()));
-        let own = Queue::of(&path);
-        if own.exists() {
-            return Ok(own);
+        let in_folder = Queue::of(&path);
+        if in_folder.exists() {
+            return Ok(in_folder);
         }
-        Ok(Queue::of(&Experiment::load(path)?.train.output_dir))
+
+        let experiment = Experiment::load(path)?;
+        Ok(Queue::of(&experiment.train.output_dir))
     }
 }
 
-fn run_at(queue: &Queue, number: NonZeroUsize) -> Result<PathBuf> {
-    let entries = queue.entries()?;
-    let entry = entries.get(number.get() - 1);
-    entry
-        .map(|entry| entry.point.run.clone())
-        .ok_or_else(|| input_error!("there is no run {number}: the queue has {}", entries.len()))
+/// What this command has done about the queue's scheduler.
+#[derive(PartialEq)]
+enum Scheduler {
+    /// It counts as running, though it may not have taken its lock yet.
+    Started,
+    LeftAlone,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
-    let (queue, is_started) = match args.command {
-        None => (args.place.queue()?, false),
+    match args.command {
+        None => print_queue(&args.place.queue()?, Scheduler::LeftAlone, output)?,
         Some(Command::Add { experiment_args, grid, halve_at }) => {
             let experiment = experiment_args.load()?;
-            output.note(format_args!("queued {}", plural(Queue::submit(&experiment, &grid, &halve_at)?, "run")));
-            (Queue::of(&experiment.train.output_dir), true)
+            let added = Queue::submit(&experiment, &grid, &halve_at)?;
+            output.note(format_args!("queued {}", plural(added, "run")));
+            print_queue(&Queue::of(&experiment.train.output_dir), Scheduler::Started, output)?;
         }
         Some(Command::Cancel { number, place }) => {
             let queue = place.queue()?;
-            queue.cancel(&run_at(&queue, number)?).map(|()| (queue, false))?
+            queue.cancel(&run_at(&queue, number)?)?;
+            print_queue(&queue, Scheduler::LeftAlone, output)?;
         }
         Some(Command::Move { number, to, place }) => {
             let queue = place.queue()?;
             let by = to.get().checked_signed_diff(number.get()).unwrap_or(isize::MAX);
-            queue.move_by(&run_at(&queue, number)?, by).map(|()| (queue, false))?
+            queue.move_by(&run_at(&queue, number)?, by)?;
+            print_queue(&queue, Scheduler::LeftAlone, output)?;
         }
-        Some(Command::Start(place)) => place.queue().and_then(|queue| queue.start().map(|()| (queue, true)))?,
-        Some(Command::Schedule { runs }) => {
-            let log = &mut |point: &crate::queue::Point, event| {
-                output.note(format_args!("{} {}: {event}", crate::data::now().strftime("%F %T"), point.label))
-            };
-            return Ok(schedule(&Queue::of(&runs), &Devices::Free, log)?.map_or(Exit::Success, Exit::Signal));
+        Some(Command::Start(place)) => {
+            let queue = place.queue()?;
+            queue.start()?;
+            print_queue(&queue, Scheduler::Started, output)?;
         }
-    };
-    print_queue(&queue, is_started || queue.has_scheduler(), output).map(|()| Exit::Success)
+        Some(Command::Schedule { runs }) => return schedule_and_log(&runs, output),
+    }
+    Ok(Exit::Success)
 }
 
-fn print_queue(queue: &Queue, is_scheduled: bool, output: &Output) -> Result<()> {
+/// The folder of the run that has this number in the list.
+fn run_at(queue: &Queue, number: NonZeroUsize) -> Result<PathBuf> {
     let entries = queue.entries()?;
-    let error = |entry: &Entry| if let EntryState::Failed(error) = &entry.state { Some(error.clone()) } else { None };
-    let to_json = |entry: &Entry| json!({"label": entry.point.label, "run_dir": entry.point.run, "state": entry.state.name(), "error": error(entry)});
-    let line = |(entry, number): (&Entry, usize)| {
-        vec![number.to_string(), entry.state.name().into(), entry.point.label.clone(), error(entry).unwrap_or_default()]
+    let Some(entry) = entries.get(number.get() - 1) else {
+        bail!("there is no run {number}: the queue has {}", entries.len());
     };
-    let mut text =
-        if entries.is_empty() { "The queue is empty.".into() } else { table(entries.iter().zip(1..).map(line)) };
-    if !is_scheduled && entries.iter().any(Entry::is_open) {
-        text += &match queue.other_host() {
-            Some(host) => format!("These were queued on {host}. `loradeck queue start` trains them here."),
-            None => "Nothing is training the queue. `loradeck queue start` goes on with it.".into(),
-        };
+    Ok(entry.point.run.clone())
+}
+
+/// Trains the queue of the folder `runs`, and prints each event with its time.
+fn schedule_and_log(runs: &Path, output: &Output) -> Result<Exit> {
+    let stop_signal = schedule(&Queue::of(runs), &Devices::Free, &mut |point, event| {
+        output.note(format_args!("{} {}: {event}", now().strftime("%F %T"), point.label));
+    })?;
+    Ok(stop_signal.map_or(Exit::Success, Exit::Signal))
+}
+
+fn print_queue(queue: &Queue, scheduler: Scheduler, output: &Output) -> Result<()> {
+    let is_running = scheduler == Scheduler::Started || queue.has_scheduler();
+    let entries = queue.entries()?;
+
+    let mut text = entries_text(&entries);
+    if !is_running && entries.iter().any(Entry::is_open) {
+        match queue.other_host() {
+            Some(host) => text += &format!("These were queued on {host}. `loradeck queue start` trains them here."),
+            None => text += "Nothing is training the queue. `loradeck queue start` goes on with it.",
+        }
     }
-    output.result(&json!({"queue": Vec::from_iter(entries.iter().map(to_json)), "running": is_scheduled}), text)
+
+    let entries_json: Vec<_> = entries.iter().map(entry_json).collect();
+    output.result(&json!({"queue": entries_json, "running": is_running}), text)
+}
+
+fn entries_text(entries: &[Entry]) -> String {
+    if entries.is_empty() {
+        return "The queue is empty.".into();
+    }
+
+    let mut lines = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        let number = index + 1;
+        let error = entry.state.error().unwrap_or_default();
+        lines.push(vec![number.to_string(), entry.state.name().into(), entry.point.label.clone(), error.into()]);
+    }
+    table(lines)
+}
+
+fn entry_json(entry: &Entry) -> Value {
+    json!({
+        "label": entry.point.label,
+        "run_dir": entry.point.run,
+        "state": entry.state.name(),
+        "error": entry.state.error(),
+    })
 }

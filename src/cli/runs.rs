@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
-use super::output::{Output, table};
+use super::{output::Output, table::table};
 use crate::{
+    config::Metric,
     error::Result,
     files::file_name,
     runs::{
@@ -24,101 +25,161 @@ pub struct Args {
     place: Option<PathBuf>,
 }
 
+/// A list of runs or of checkpoints, both as JSON objects and as a text table.
+pub struct Listing {
+    pub json: Vec<Value>,
+    pub text: String,
+}
+
 pub fn run(args: Args, output: &Output) -> Result<()> {
+    let mut place = args.place;
     // A word that is no path is a part of one run's name.
-    let named = args.place.as_deref().filter(|place| !place.exists() && place.components().count() == 1);
-    let place = named.map(|name| find_run(Some(name), Prefer::Any, output)).transpose()?.or(args.place);
-    let runs = runs_at(place.as_deref(), output)?;
-    let folder = describe_location(place.as_deref());
-    for run in starting_runs(place.as_deref())? {
+    if let Some(word) = &place
+        && !word.exists()
+        && word.components().count() == 1
+    {
+        place = Some(find_run(Some(word), Prefer::Any, output)?);
+    }
+    let place = place.as_deref();
+
+    let runs = runs_at(place, output)?;
+    for run in starting_runs(place)? {
         output.note(format_args!("{} is loading its model and data", display_path(&run)));
     }
-    let (value, text) = format_runs(&runs);
-    match &runs[..] {
-        [] => output.result(&json!({"runs": value}), format!("There is no run in {folder}.")),
-        [(run, record)] if place.is_some_and(|place| place.join(RECORD).exists()) => {
-            let (checkpoints, table) = format_checkpoints(run, record);
-            let value = json!({"runs": value, "baseline": record.baseline, "checkpoints": checkpoints});
-            output.result(&value, format!("{text}\n{table}{}", record.remarks().join("\n")))
-        }
-        _ => output.result(&json!({"runs": value}), text),
+
+    let listing = list_runs(&runs);
+    if runs.is_empty() {
+        let text = format!("There is no run in {}.", describe_location(place));
+        return output.result(&json!({"runs": listing.json}), text);
     }
+
+    let is_place_a_run = place.is_some_and(|place| place.join(RECORD).exists());
+    if is_place_a_run && let [(run, record)] = runs.as_slice() {
+        let checkpoints = list_checkpoints(run, record);
+        let json = json!({"runs": listing.json, "baseline": record.baseline, "checkpoints": checkpoints.json});
+        let text = format!("{}\n{}{}", listing.text, checkpoints.text, record.remarks().join("\n"));
+        return output.result(&json, text);
+    }
+    output.result(&json!({"runs": listing.json}), listing.text)
 }
 
-/// Formats a run's checkpoints with their scores, both as JSON objects and as a text table that begins with the scores
-/// from before the first step.
-fn format_checkpoints(run: &Path, record: &Record) -> (Vec<Value>, String) {
+/// Lists a run's checkpoints with their scores. The table begins with the scores from before the first step.
+fn list_checkpoints(run: &Path, record: &Record) -> Listing {
     let checkpoints = scored_checkpoints(run, record);
-    let evaluations = record.baseline.iter().chain(checkpoints.iter().flat_map(|checkpoint| &checkpoint.evaluation));
-    let metrics: IndexSet<_> = evaluations.flat_map(MetricsRow::evaluation).map(|(metric, _)| metric).collect();
-    let line = |name: String, row: Option<&MetricsRow>, remark: &str| {
-        let scores = metrics.iter().map(|metric| row.and_then(|row| row.metric(metric)).map_or("-".into(), figure));
-        [name].into_iter().chain(scores).chain([remark.into()]).collect()
-    };
-    let heading =
-        ["checkpoint".into()].into_iter().chain(metrics.iter().map(|metric| format!("eval_{metric}"))).collect();
-    let start = record.baseline.iter().map(|row| line("before step 1".into(), Some(row), ""));
-    let lines = checkpoints.iter().map(|ScoredCheckpoint { path, evaluation, is_best, .. }| {
-        line(file_name(path), evaluation.as_ref(), if *is_best { "best" } else { "" })
-    });
-    let to_json = |ScoredCheckpoint { step, path, evaluation, is_best }: &ScoredCheckpoint| {
-        let mut value = json!({"step": step, "path": path, "best": is_best});
-        evaluation
-            .iter()
-            .flat_map(MetricsRow::evaluation)
-            .for_each(|(metric, score)| value[format!("eval_{metric}")] = score.into());
-        value
-    };
-    (checkpoints.iter().map(to_json).collect(), table([heading].into_iter().chain(start).chain(lines)))
+    let metrics = evaluated_metrics(record, &checkpoints);
+
+    let mut heading = vec!["checkpoint".to_owned()];
+    heading.extend(metrics.iter().map(|metric| format!("eval_{metric}")));
+
+    let mut lines = vec![heading];
+    if let Some(baseline) = &record.baseline {
+        lines.push(score_cells("before step 1".into(), Some(baseline), &metrics));
+    }
+    for checkpoint in &checkpoints {
+        let mut line = score_cells(file_name(&checkpoint.path), checkpoint.evaluation.as_ref(), &metrics);
+        if checkpoint.is_best {
+            line.push("best".into());
+        }
+        lines.push(line);
+    }
+
+    Listing { json: checkpoints.iter().map(checkpoint_json).collect(), text: table(lines) }
 }
 
-/// Formats runs in the given order, both as JSON objects and as a text table.
-pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
+/// The metrics that the baseline or any checkpoint has a score for.
+fn evaluated_metrics(record: &Record, checkpoints: &[ScoredCheckpoint]) -> IndexSet<Metric> {
+    let mut metrics = IndexSet::new();
+    if let Some(baseline) = &record.baseline {
+        metrics.extend(baseline.evaluation().map(|(metric, _)| metric));
+    }
+    for checkpoint in checkpoints {
+        if let Some(row) = &checkpoint.evaluation {
+            metrics.extend(row.evaluation().map(|(metric, _)| metric));
+        }
+    }
+    metrics
+}
+
+/// A name, followed by the evaluation's score for each of the metrics.
+fn score_cells(name: String, evaluation: Option<&MetricsRow>, metrics: &IndexSet<Metric>) -> Vec<String> {
+    let mut cells = vec![name];
+    for metric in metrics {
+        let score = evaluation.and_then(|row| row.metric(metric));
+        cells.push(score.map_or("-".into(), figure));
+    }
+    cells
+}
+
+fn checkpoint_json(checkpoint: &ScoredCheckpoint) -> Value {
+    let mut json = json!({"step": checkpoint.step, "path": checkpoint.path, "best": checkpoint.is_best});
+    if let Some(row) = &checkpoint.evaluation {
+        for (metric, score) in row.evaluation() {
+            json[format!("eval_{metric}")] = score.into();
+        }
+    }
+    json
+}
+
+/// Lists runs in the given order.
+pub fn list_runs(runs: &[(PathBuf, Record)]) -> Listing {
     let keys = differing(runs.iter().map(|(_, record)| record));
-    let sets: IndexSet<_> = runs.iter().flat_map(|(_, record)| record.set_losses().map(|(set, ..)| set)).collect();
-    let row = |run: &Path, record: &Record| {
-        let best = record
-            .best
-            .as_ref()
-            .map(|best| format!("eval_{} {} at step {}", best.metric, figure(best.value), best.step))
-            .unwrap_or_default();
-        let fixed_cells = [
-            display_path(run),
-            record.status.name().into(),
-            format!("{}/{}", record.step, record.total_steps),
-            record.loss.filter(|_| record.is_judged_by_loss()).map(figure).unwrap_or_default(),
-            best,
-        ];
-        let loss_on = |set: &&str| record.set_losses().find(|(own, ..)| own == set).map(|(.., loss)| figure(loss));
-        let set_cells = sets.iter().map(|set| loss_on(set).unwrap_or_default());
-        fixed_cells
-            .into_iter()
-            .chain(set_cells)
-            .chain(keys.iter().map(|key| clip(&record.brief(key), 30).into()))
-            .collect()
+    let mut sets = IndexSet::new();
+    for (_, record) in runs {
+        sets.extend(record.set_losses().map(|(set, ..)| set));
+    }
+
+    let mut heading = ["run", "status", "step", "train loss", "best evaluation"].map(String::from).to_vec();
+    heading.extend(sets.iter().map(|set| format!("eval_{set}_loss")));
+    heading.extend_from_slice(&keys);
+
+    let mut lines = vec![heading];
+    let mut json = Vec::new();
+    for (run, record) in runs {
+        lines.push(run_cells(run, record, &sets, &keys));
+        json.push(run_json(run, record, &keys));
+    }
+    Listing { json, text: table(lines) }
+}
+
+/// A run's line of the table, which ends with its loss on each of the `sets` and its value for each of the `keys`.
+fn run_cells(run: &Path, record: &Record, sets: &IndexSet<&str>, keys: &[String]) -> Vec<String> {
+    let progress = format!("{}/{}", record.step, record.total_steps);
+    let train_loss = match record.loss {
+        Some(loss) if record.is_judged_by_loss() => figure(loss),
+        _ => String::new(),
     };
-    let to_json = |(run, record): &(PathBuf, Record)| {
-        let Record { name, status, started, step, total_steps, loss, best, error, .. } = record;
-        let settings: Value = keys.iter().map(|key| (key.clone(), record.setting(key))).collect();
-        json!({
-            "run_dir": run,
-            "name": name,
-            "status": status,
-            "started": started,
-            "step": step,
-            "total_steps": total_steps,
-            "loss": loss,
-            "best": best,
-            "evaluation": record.evaluation,
-            "stopped_early": record.stopped_early,
-            "error": error,
-            "settings": settings,
-        })
+    let best = match &record.best {
+        Some(best) => format!("eval_{} {} at step {}", best.metric, figure(best.value), best.step),
+        None => String::new(),
     };
-    let fixed_headings = ["run", "status", "step", "train loss", "best evaluation"].map(String::from).into_iter();
-    let heading = fixed_headings.chain(sets.iter().map(|set| format!("eval_{set}_loss"))).chain(keys.clone()).collect();
-    (
-        runs.iter().map(to_json).collect(),
-        table(std::iter::once(heading).chain(runs.iter().map(|(run, record)| row(run, record)))),
-    )
+    let mut cells = vec![display_path(run), record.status.name().into(), progress, train_loss, best];
+
+    for set in sets {
+        match record.set_losses().find(|(name, ..)| name == set) {
+            Some((.., loss)) => cells.push(figure(loss)),
+            None => cells.push(String::new()),
+        }
+    }
+    for key in keys {
+        cells.push(clip(&record.brief(key), 30).into());
+    }
+    cells
+}
+
+fn run_json(run: &Path, record: &Record, keys: &[String]) -> Value {
+    let settings: Value = keys.iter().map(|key| (key.clone(), record.setting(key))).collect();
+    json!({
+        "run_dir": run,
+        "name": record.name,
+        "status": record.status,
+        "started": record.started,
+        "step": record.step,
+        "total_steps": record.total_steps,
+        "loss": record.loss,
+        "best": record.best,
+        "evaluation": record.evaluation,
+        "stopped_early": record.stopped_early,
+        "error": record.error,
+        "settings": settings,
+    })
 }

@@ -9,6 +9,7 @@ use crate::{
     error::Result,
     infer::SharedDecoder,
     serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
+    session::Session,
 };
 
 /// Serve the model over OpenAI's API: with all its adapters, with each, and with none
@@ -29,25 +30,29 @@ pub struct Args {
 }
 
 pub fn run(Args { mix_args, host, port, api_key }: Args, output: &Output) -> Result<()> {
-    let options = Options { host, port, api_key: api_key.or_else(|| std::env::var(API_KEY_VARIABLE).ok()) };
-    mix_args.in_session(output, |session| {
-        let bound = options.bind()?;
-        let encoder = Arc::new(session.encoder()?);
-        let catalog = Catalog::new(&session.load()?, encoder);
-        let models = catalog.names();
-        let this_thread = std::thread::current();
-        let mut server = Server::start(bound, Some(catalog), move || this_thread.unpark())?;
-        let text = format!("serving {} at {}; Ctrl-C stops it", models.join(", "), server.url);
-        output.result(&json!({"url": server.url, "models": models}), text)?;
+    let api_key = api_key.or_else(|| std::env::var(API_KEY_VARIABLE).ok());
+    let options = Options { host, port, api_key };
+    mix_args.in_session(output, |session| serve(options, session, output))
+}
 
-        let mut decoder = SharedDecoder::default();
-        loop {
-            server.take_arrivals();
-            if server.is_busy() {
-                server.step(&mut decoder)?;
-            } else {
-                std::thread::park();
-            }
+fn serve(options: Options, session: &Session, output: &Output) -> Result<()> {
+    let bound = options.bind()?;
+    let encoder = Arc::new(session.encoder()?);
+    let catalog = Catalog::new(&session.load()?, encoder);
+    let models = catalog.names();
+
+    let this_thread = std::thread::current();
+    let mut server = Server::start(bound, Some(catalog), move || this_thread.unpark())?;
+    let text = format!("serving {} at {}; Ctrl-C stops it", models.join(", "), server.url);
+    output.result(&json!({"url": server.url, "models": models}), text)?;
+
+    let mut decoder = SharedDecoder::default();
+    loop {
+        server.take_arrivals();
+        if server.is_busy() {
+            server.step(&mut decoder)?;
+        } else {
+            std::thread::park();
         }
-    })
+    }
 }

@@ -2,7 +2,10 @@
 //!
 //! The request is a file in the run's folder, so it works from any host that shares that folder.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde_json::json;
 
@@ -22,32 +25,35 @@ pub struct Args {
     run: Option<PathBuf>,
 }
 
-fn is_running(record: &Record) -> bool {
-    record.status == Status::Running
-}
-
 pub fn run(args: Args, output: &Output) -> Result<()> {
     // The folder is held, so that a rename cannot turn this to another run.
     let held = HeldFolder::open(&find_run_to_stop(args.run.as_deref(), output)?)?;
-    let is_active = || Worker::starting(&held).is_some() || Record::read(&held).is_ok_and(|record| is_running(&record));
     let was_starting = Worker::starting(&held).is_some();
-    let before = Record::stored(&held).ok();
-    if is_active() {
+    let record_before = Record::stored(&held).ok();
+
+    if is_active(&held) {
         folder::request_stop(&held)?;
         output.note(format_args!("asked {} to save and stop", display_path(&held)));
     }
-    while is_active() {
+    while is_active(&held) {
         std::thread::sleep(Duration::from_millis(50));
     }
+
     let run = held.location();
-    if was_starting && Record::stored(&held).ok() == before {
+    if was_starting && Record::stored(&held).ok() == record_before {
         return print_stopped_early(&run, output);
     }
+
     let record = Record::read(&held)?;
-    let mut text =
-        format!("{} is {} at step {} of {}", display_path(&run), record.status.name(), record.step, record.total_steps);
+    let shown = display_path(&run);
+    let mut text = format!("{shown} is {} at step {} of {}", record.status.name(), record.step, record.total_steps);
     if record.status != Status::Finished {
-        text.push_str(&format!("\nTo go on: loradeck resume {}", shell_word(&display_path(&run))));
+        text += &format!("\nTo go on: loradeck resume {}", shell_word(&shown));
     }
     output.result(&json!({"run_dir": run, "status": record.status, "step": record.step}), text)
+}
+
+/// Whether any process is loading or training the run.
+fn is_active(run: &Path) -> bool {
+    Worker::starting(run).is_some() || Record::read(run).is_ok_and(|record| record.status == Status::Running)
 }

@@ -2,16 +2,15 @@
 //!
 //! If the mix is empty, it shows the adapter that the experiment would train. It needs no model weights.
 
+use indexmap::IndexSet;
 use serde_json::{Value, json};
 
-use super::{
-    args::MixArgs,
-    output::{Output, table},
-};
+use super::{args::MixArgs, output::Output, table::table};
 use crate::{
-    adapter::{Registry, Scales},
+    adapter::{Registry, Report, Scales},
     engine::views::{AdapterView, TargetView},
     error::Result,
+    session::Session,
     text::{count, display_path, plural},
     train::RunPlan,
 };
@@ -23,96 +22,155 @@ pub struct Args {
     mix_args: MixArgs,
 }
 
-pub fn run(args: Args, output: &Output) -> Result<()> {
-    let (views, scales, reports) = args.mix_args.in_session(output, |session| {
-        let adapted = session.load_adapters()?;
-        let experiment = &session.experiment;
-        if !adapted.mix.adapters.is_empty() {
-            return Ok((AdapterView::all(&adapted), adapted.scales, adapted.reports));
-        }
-        let name = experiment.name();
-        let planned = RunPlan::plan_adapter(experiment, &session.model, output)?;
-        let scales = Scales::new(&Registry::new([(name.as_str(), &*planned)]));
-        let reports = scales.reports();
-        Ok((vec![AdapterView::of(&name, "", &planned)], scales, reports))
-    })?;
-    let mut text = String::new();
-    let mut adapters = Vec::new();
-    // The registry numbers the targets of all adapters in one sequence.
-    let mut first_target = 0;
-    for (view, report) in views.iter().zip(reports) {
-        let origin = if view.is_planned() { "not trained yet".into() } else { display_path(view.path.as_ref()) };
-        text += &format!(
-            "{}  {}, {}, {} parameters  ({origin})\n",
-            view.name,
-            view.method,
-            plural(view.targets.len(), "target"),
-            count(view.parameters)
-        );
-        text += &layer_tree(view, |index| (scales.slider(first_target + index), scales.scale(first_target + index)));
-        let target = |(target, index): (&TargetView, usize)| {
-            let TargetView { id, path, is_bias, kind, rank, anchor, .. } = target;
-            let slider = scales.slider(index);
-            let scale = scales.scale(index);
-            let skipped = anchor.is_none().then_some(TargetView::SKIPPED);
-            json!({
-                "id": id,
-                "path": path,
-                "adapter": view.name,
-                "bias": is_bias,
-                "kind": kind,
-                "rank": rank,
-                "anchor": anchor,
-                "slider": slider,
-                "scale": scale,
-                "skipped": skipped,
-            })
-        };
-        let targets: Value = view.targets.iter().zip(first_target..).map(target).collect();
-        adapters.push(
-            json!({"name": view.name, "path": view.path, "method": view.method, "report": report, "targets": targets}),
-        );
-        first_target += view.targets.len();
-    }
-    let kinds: indexmap::IndexSet<_> = views.iter().flat_map(|view| &view.targets).map(|target| target.kind).collect();
-    text.extend(kinds.iter().map(|kind| format!("{} means that {}.\n", kind.name(), kind.meaning())));
-    output.result(&json!({"adapters": adapters, "total": first_target}), text)
+/// The adapters that are listed.
+struct Adapters {
+    views: Vec<AdapterView>,
+    scales: Scales,
+    /// One for each of the views.
+    reports: Vec<Report>,
 }
 
-/// Draws an adapter's layers and their targets as a tree. Consecutive layers that would print alike are shown once.
-/// `slider_and_scale` takes a target's index within this adapter.
-fn layer_tree(view: &AdapterView, slider_and_scale: impl Fn(usize) -> (f32, f32)) -> String {
-    let cells = |index: usize| {
-        let target = &view.targets[index];
-        let (slider, scale) = slider_and_scale(index);
-        let state = target
-            .anchor
-            .map_or(TargetView::SKIPPED.into(), |anchor| format!("initial {anchor}  slider {slider}  scale {scale}"));
-        vec![
-            target.name(),
-            target.kind.name().into(),
-            target.rank.map(|rank| format!("r {rank}")).unwrap_or_default(),
-            state,
-        ]
-    };
-    let layers: Vec<_> =
-        view.layers().into_iter().map(|span| (view.targets[span.start].layer_name(), table(span.map(cells)))).collect();
-    let groups: Vec<_> = layers.chunk_by(|a, b| a.1 == b.1).collect();
+/// One adapter's targets, with their sliders and scales.
+struct ScaledTargets<'a> {
+    view: &'a AdapterView,
+    scales: &'a Scales,
+    /// The number of its first target in `scales`, which numbers the targets of all adapters in one sequence.
+    first_target: usize,
+}
+
+struct Layer {
+    name: String,
+    /// A table with a line for each of its targets.
+    targets: String,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    let Adapters { views, scales, reports } =
+        args.mix_args.in_session(output, |session| adapters_of(session, output))?;
+
+    let mut text = String::new();
+    let mut adapters_json = Vec::new();
+    let mut targets_so_far = 0;
+    for (view, report) in views.iter().zip(reports) {
+        let targets = ScaledTargets { view, scales: &scales, first_target: targets_so_far };
+        text += &heading(view);
+        text += &layer_tree(&targets.layers());
+        adapters_json.push(json!({
+            "name": view.name,
+            "path": view.path,
+            "method": view.method,
+            "report": report,
+            "targets": targets.json(),
+        }));
+        targets_so_far += view.targets.len();
+    }
+
+    let kinds: IndexSet<_> = views.iter().flat_map(|view| &view.targets).map(|target| target.kind).collect();
+    for kind in kinds {
+        text += &format!("{} means that {}.\n", kind.name(), kind.meaning());
+    }
+    output.result(&json!({"adapters": adapters_json, "total": targets_so_far}), text)
+}
+
+/// The adapters of the mix, or if it has none, the adapter that the experiment would train.
+fn adapters_of(session: &Session, output: &Output) -> Result<Adapters> {
+    let adapted = session.load_adapters()?;
+    if !adapted.mix.adapters.is_empty() {
+        return Ok(Adapters { views: AdapterView::all(&adapted), scales: adapted.scales, reports: adapted.reports });
+    }
+
+    let name = session.experiment.name();
+    let planned = RunPlan::plan_adapter(&session.experiment, &session.model, output)?;
+    let scales = Scales::new(&Registry::new([(name.as_str(), &*planned)]));
+    let reports = scales.reports();
+    Ok(Adapters { views: vec![AdapterView::of(&name, "", &planned)], scales, reports })
+}
+
+fn heading(view: &AdapterView) -> String {
+    let targets = plural(view.targets.len(), "target");
+    let parameters = count(view.parameters);
+    let origin = if view.is_planned() { "not trained yet".into() } else { display_path(view.path.as_ref()) };
+    format!("{}  {}, {targets}, {parameters} parameters  ({origin})\n", view.name, view.method)
+}
+
+impl ScaledTargets<'_> {
+    fn slider(&self, index: usize) -> f32 {
+        self.scales.slider(self.first_target + index)
+    }
+
+    fn scale(&self, index: usize) -> f32 {
+        self.scales.scale(self.first_target + index)
+    }
+
+    fn json(&self) -> Vec<Value> {
+        let mut targets = Vec::new();
+        for (index, target) in self.view.targets.iter().enumerate() {
+            let skipped = if target.anchor.is_none() { Some(TargetView::SKIPPED) } else { None };
+            targets.push(json!({
+                "id": target.id,
+                "path": target.path,
+                "adapter": self.view.name,
+                "bias": target.is_bias,
+                "kind": target.kind,
+                "rank": target.rank,
+                "anchor": target.anchor,
+                "slider": self.slider(index),
+                "scale": self.scale(index),
+                "skipped": skipped,
+            }));
+        }
+        targets
+    }
+
+    fn layers(&self) -> Vec<Layer> {
+        let mut layers = Vec::new();
+        for span in self.view.layers() {
+            let name = self.view.targets[span.start].layer_name().into();
+            let targets = table(span.map(|index| self.cells(index)));
+            layers.push(Layer { name, targets });
+        }
+        layers
+    }
+
+    /// The line of the table for the target with this index.
+    fn cells(&self, index: usize) -> Vec<String> {
+        let target = &self.view.targets[index];
+        let rank = target.rank.map(|rank| format!("r {rank}")).unwrap_or_default();
+        let state = match target.anchor {
+            Some(anchor) => format!("initial {anchor}  slider {}  scale {}", self.slider(index), self.scale(index)),
+            None => TargetView::SKIPPED.into(),
+        };
+        vec![target.name(), target.kind.name().into(), rank, state]
+    }
+}
+
+/// Draws layers and their targets as a tree. Consecutive layers that would print alike are shown once.
+fn layer_tree(layers: &[Layer]) -> String {
+    let groups: Vec<_> = layers.chunk_by(|a, b| a.targets == b.targets).collect();
+
     let mut text = String::new();
     for (index, group) in groups.iter().enumerate() {
-        let (branch, indent) = if index + 1 == groups.len() { ("└─", "  ") } else { ("├─", "│ ") };
-        let last = group.last().filter(|_| group.len() > 1).and_then(|(name, _)| name.rsplit('.').next());
-        text += &format!(
-            "{branch} {}{}\n",
-            group[0].0,
-            last.map(|last| format!("–{last}  × {}", group.len())).unwrap_or_default()
-        );
-        let lines: Vec<_> = group[0].1.lines().collect();
-        text.extend(
-            lines.iter().enumerate().map(|(index, line)| {
-                format!("{indent} {} {line}\n", if index + 1 == lines.len() { "└─" } else { "├─" })
-            }),
-        );
+        text += &format!("{} {}\n", branch(index, groups.len()), group_name(group));
+
+        let indent = if index + 1 == groups.len() { "  " } else { "│ " };
+        let lines: Vec<_> = group[0].targets.lines().collect();
+        for (line_index, line) in lines.iter().enumerate() {
+            text += &format!("{indent} {} {line}\n", branch(line_index, lines.len()));
+        }
     }
     text
+}
+
+/// The branch that leads to the child with this index, among `count` children.
+fn branch(index: usize, count: usize) -> &'static str {
+    if index + 1 == count { "└─" } else { "├─" }
+}
+
+/// The name of one layer, or of several, as in `model.layers.0–29  × 30`.
+fn group_name(group: &[Layer]) -> String {
+    let [first, .., last] = group else {
+        return group[0].name.clone();
+    };
+    let last_number = last.name.rsplit('.').next().unwrap_or_default();
+    format!("{}–{last_number}  × {}", first.name, group.len())
 }

@@ -2,7 +2,12 @@
 
 use std::io::IsTerminal;
 
-use super::{args::MixArgs, demo, exit::Exit, output::Output};
+use super::{
+    args::MixArgs,
+    demo,
+    exit::Exit,
+    output::{Output, ResultFormat},
+};
 use crate::{
     config::{Experiment, Mix},
     error::{Result, input_error},
@@ -31,8 +36,8 @@ impl ThemeArgs {
     pub fn load(&self) -> Result<Theme> {
         let theme = Theme::load(&self.theme)?;
         if !std::io::stdout().is_terminal() || !std::io::stdin().is_terminal() {
-            return Err(input_error!("the workbench needs a terminal")
-                .note("`loradeck train CONFIG` trains without one, and `loradeck --help` lists the rest."));
+            let error = input_error!("the workbench needs a terminal");
+            return Err(error.note("`loradeck train CONFIG` trains without one, and `loradeck --help` lists the rest."));
         }
         Ok(theme)
     }
@@ -61,7 +66,8 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
 
 /// Writes and loads the demo that needs no download. The UI offers it when the hub cannot be reached.
 fn offline_demo() -> Result<(Experiment, Mix)> {
-    let selection = Selection::of_experiment(Experiment::load(demo::write_offline_demo()?)?)?;
+    let folder = demo::write_offline_demo()?;
+    let selection = Selection::of_experiment(Experiment::load(folder)?)?;
     Ok((selection.experiment, selection.mix))
 }
 
@@ -69,7 +75,7 @@ fn offline_demo() -> Result<(Experiment, Mix)> {
 pub fn open(options: StartOptions) -> Result<Exit> {
     let exit_info = tui::run(options)?;
     if let Some(message) = &exit_info.message {
-        Output::new(false).note(message);
+        Output::new(ResultFormat::Text).note(message);
     }
     Ok(exit_info.signal.map_or(Exit::Success, Exit::Signal))
 }

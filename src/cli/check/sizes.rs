@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     adapter::Adapter,
-    cli::output::table,
+    cli::table::Facts,
     config::Experiment,
     error::Result,
     model::{Base, Model, device::Placement},
@@ -35,32 +35,34 @@ impl Sizes {
     /// The report, or `None` if there is more of the experiment's model than its config.json.
     pub fn of_config_alone(experiment: &Experiment, reporter: &dyn Reporter) -> Result<Option<Self>> {
         let config = &experiment.train;
-        let base = config.base_model.as_deref().map_or(Ok(None), Base::open_config_alone);
-        let Some(base) = base.map_err(|error| error.at_key("base_model"))? else { return Ok(None) };
+        let Some(name) = &config.base_model else { return Ok(None) };
+        let base = Base::open_config_alone(name).map_err(|error| error.at_key("base_model"))?;
+        let Some(base) = base else { return Ok(None) };
+
         let model = Model::over(Some(Arc::new(base)), experiment)?;
         model.ensure_runs()?;
         let adapter = RunPlan::plan_adapter(experiment, &model, reporter)?;
+
         let notes = Recorder::new(reporter);
         let placement = Placement::choose(config, &notes)?;
         let estimate = memory::estimate_for_full_rows(&model, &adapter, &placement, config);
-        let caveat = format!(
+        model.report_caveats(&notes);
+        notes.note(&format!(
             "the model's folder has no tokenizer.json and no weights, which training needs; so the data was not \
              checked, and the memory is for batches of {} rows of {} tokens",
             config.train_batch_size, config.max_seq_length
-        );
-        model.report_caveats(&notes);
-        notes.note(&caveat);
-        let warnings = notes.texts();
-        Ok(Some(Self { model, adapter, placement, estimate, warnings }))
+        ));
+
+        Ok(Some(Self { model, adapter, placement, estimate, warnings: notes.texts() }))
     }
 
     pub fn text(&self) -> String {
-        let mut facts = vec![("model", describe_model(&self.model, &self.placement.to_string()))];
-        facts.extend(describe_adapter(&self.model, &self.adapter));
-        facts.push(("memory", describe_memory(&self.estimate)));
-        let mut text = table(facts.into_iter().map(|(name, fact)| vec![name.into(), fact])) + "\n";
-        text.extend(self.warnings.iter().map(|warning| format!("note: {warning}\n")));
-        text
+        let mut facts = Facts::default();
+        facts.add("model", describe_model(&self.model, &self.placement.to_string()));
+        add_adapter_facts(&mut facts, &self.model, &self.adapter);
+        facts.add("memory", describe_memory(&self.estimate));
+
+        format!("{}\n{}", facts.into_table(), note_lines(&self.warnings))
     }
 
     pub fn json(&self) -> Value {
@@ -80,27 +82,51 @@ pub fn describe_model(model: &Model, device: &str) -> String {
     format!("{name}, {} parameters, on {device}", count(model.graph().tree().parameters))
 }
 
-/// The report's lines on the adapter's targets and on the number of trained parameters, with their labels.
-pub fn describe_adapter(model: &Model, adapter: &Adapter) -> [(&'static str, String); 2] {
-    let mut by_method = IndexMap::<_, Vec<_>>::new();
-    for part in &adapter.parts {
-        by_method.entry(part.delta.label().unwrap_or(adapter.method)).or_default().push(part.module.leaf());
-    }
-    let describe = |(method, names): (&&str, &Vec<&str>)| {
-        format!("{} ({method}): {}", names.len(), list(IndexSet::<_>::from_iter(names)))
-    };
-    let targets = Some(by_method.iter().map(describe).collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty());
+/// Adds the report's lines on the adapter's targets and on the number of trained parameters.
+pub fn add_adapter_facts(facts: &mut Facts, model: &Model, adapter: &Adapter) {
+    facts.add("targets", describe_targets(adapter));
+
     let trained = trained_values(model, adapter);
     let percent = 100.0 * trained as f64 / model.graph().tree().parameters as f64;
-    [
-        ("targets", targets.unwrap_or("none".into())),
-        ("trained", format!("{} parameters, {percent:.2}% of the model's", count(trained))),
-    ]
+    facts.add("trained", format!("{} parameters, {percent:.2}% of the model's", count(trained)));
+}
+
+/// For each method, how many modules it changes and what they are called.
+fn describe_targets(adapter: &Adapter) -> String {
+    if adapter.parts.is_empty() {
+        return "none".into();
+    }
+
+    let mut names_by_method: IndexMap<&str, Vec<&str>> = IndexMap::new();
+    for part in &adapter.parts {
+        let method = part.delta.label().unwrap_or(adapter.method);
+        names_by_method.entry(method).or_default().push(part.module.leaf());
+    }
+
+    let mut descriptions = Vec::new();
+    for (method, names) in &names_by_method {
+        let distinct_names: IndexSet<_> = names.iter().collect();
+        descriptions.push(format!("{} ({method}): {}", names.len(), list(distinct_names)));
+    }
+    descriptions.join("; ")
 }
 
 pub fn describe_memory(estimate: &Estimate) -> String {
-    let free = estimate.free.map(|free| format!(", of {} free", bytes(free))).unwrap_or_default();
-    let [peak, weights, state, activations] =
-        [estimate.peak, estimate.weights, estimate.trained, estimate.activations].map(bytes);
-    format!("about {peak} at the peak{free}: weights {weights}, training state {state}, activations {activations}")
+    let mut text = format!("about {} at the peak", bytes(estimate.peak));
+    if let Some(free) = estimate.free {
+        text += &format!(", of {} free", bytes(free));
+    }
+
+    text += &format!(
+        ": weights {}, training state {}, activations {}",
+        bytes(estimate.weights),
+        bytes(estimate.trained),
+        bytes(estimate.activations)
+    );
+    text
+}
+
+/// The lines with which a report ends, one for each warning.
+pub fn note_lines(warnings: &[String]) -> String {
+    warnings.iter().map(|warning| format!("note: {warning}\n")).collect()
 }

@@ -9,7 +9,7 @@ mod suggested_model;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use starter_config::{settings_after, starter_config};
+use starter_config::{Settings, settings_after, starter_config};
 use suggested_model::SuggestedModel;
 
 use super::{
@@ -49,47 +49,75 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     if let Some(recipe) = &args.from {
         return from_recipe(&absolute(recipe), &folder, args.model, output);
     }
+
     let model = Repo::resolve(".".as_ref(), args.model.as_deref().unwrap_or(DEMO_MODEL));
     let root = root_for(&folder);
     Repo::open(&model)?;
-    let files = match args.data.as_ref().map(absolute) {
-        Some(data) if data.extension().is_some_and(|ending| ending == "yaml" || ending == "yml") => {
-            bail!("{} is not a data file; if it is another tool's recipe, give it as `--from`", display_path(&data))
-        }
+
+    let files = match &args.data {
         Some(data) => {
-            let settings = match &args.start_from {
-                Some(place) => settings_after(place, output)?,
-                None => [("base_model", model.into())].into(),
-            };
-            vec![("train.yaml", starter_config(&root, &data, settings, output)?)]
+            let train_file = train_file_for(&absolute(data), &root, model, args.start_from.as_deref(), output)?;
+            vec![("train.yaml", train_file)]
         }
-        None => {
-            let model = if Path::new(&model).is_absolute() { relative(&root, model.as_ref()) } else { model.into() };
-            // The path is written as a JSON string, which is valid YAML whatever characters it holds.
-            let line = format!("base_model: {}", Value::from(model.to_string_lossy()));
-            DEMO_FILES.map(|(name, text)| (name, text.replace(&format!("base_model: {DEMO_MODEL}"), &line))).into()
-        }
+        None => demo_files(&root, model.as_ref()),
     };
     let names = write_files(&folder, &files)?;
-    let suggested = (args.model.is_none() && args.start_from.is_none()).then(SuggestedModel::for_this_machine);
-    let advice = suggested.as_ref().map(|SuggestedModel { id, device }| {
-        format!(
+
+    let mut advice = String::new();
+    let mut suggested_id = None;
+    if args.model.is_none() && args.start_from.is_none() {
+        let SuggestedModel { id, device } = SuggestedModel::for_this_machine();
+        advice = format!(
             "The model is {DEMO_MODEL}, which is small and quick to try.\n\
-                 For better results on {device}, set `base_model: {id}` in train.yaml.\n"
-        )
-    });
-    let text = closing_lines(&folder, &names, &advice.unwrap_or_default());
-    output.result(&json!({"folder": folder, "files": names, "suggested_model": suggested.map(|model| model.id)}), text)
+             For better results on {device}, set `base_model: {id}` in train.yaml.\n"
+        );
+        suggested_id = Some(id);
+    }
+
+    let json = json!({"folder": folder, "files": names, "suggested_model": suggested_id});
+    output.result(&json, closing_lines(&folder, &names, &advice))
 }
 
 fn from_recipe(recipe: &Path, folder: &Path, model: Option<String>, output: &Output) -> Result<()> {
     let Imported { files, report } = recipes::import(recipe, folder, model, output)?;
     let names = write_files(folder, &files)?;
+
+    let mut json = json!(report);
+    json["folder"] = json!(folder);
+    json["files"] = json!(names);
+
     let advice =
         "The order of the rows, the first weights and the validation rows are drawn anew, as with another seed.\n";
-    let mut json = json!(report);
-    (json["folder"], json["files"]) = (json!(folder), json!(names));
     output.result(&json, format!("{report}{}", closing_lines(folder, &names, advice)))
+}
+
+/// The text of a train.yaml that trains on `data`. It names `model`, unless it starts from an earlier run.
+fn train_file_for(
+    data: &Path,
+    root: &Path,
+    model: String,
+    start_from: Option<&Path>,
+    output: &Output,
+) -> Result<String> {
+    if data.extension().is_some_and(|ending| ending == "yaml" || ending == "yml") {
+        bail!("{} is not a data file; if it is another tool's recipe, give it as `--from`", display_path(data));
+    }
+
+    let settings = match start_from {
+        Some(place) => settings_after(place, output)?,
+        None => Settings::from([("base_model", model.into())]),
+    };
+    starter_config(root, data, settings, output)
+}
+
+/// The name and text of each of the demo's files, with `model` in place of the demo's own.
+fn demo_files(root: &Path, model: &Path) -> Vec<(&'static str, String)> {
+    let model = if model.is_absolute() { relative(root, model) } else { model.into() };
+    let demo_line = format!("base_model: {DEMO_MODEL}");
+    // The path is written as a JSON string, which is valid YAML whatever characters it holds.
+    let line = format!("base_model: {}", Value::from(model.to_string_lossy()));
+
+    DEMO_FILES.into_iter().map(|(name, text)| (name, text.replace(&demo_line, &line))).collect()
 }
 
 /// The folder that the paths in the train.yaml of `folder` start from.
@@ -100,11 +128,14 @@ fn root_for(folder: &Path) -> PathBuf {
 /// Writes an experiment's files, or none if one is there already. Returns their names.
 fn write_files(folder: &Path, files: &[(&'static str, String)]) -> Result<Vec<&'static str>> {
     let root = root_for(folder);
-    let path_of = |name: &str| if name.ends_with(".yaml") { folder } else { &root }.join(name);
+    let path_of = |name: &str| if name.ends_with(".yaml") { folder.join(name) } else { root.join(name) };
+
     let existing: Vec<_> = files.iter().map(|(name, _)| path_of(name)).filter(|path| is_taken(path)).collect();
     if !existing.is_empty() {
-        bail!("init overwrites nothing, and there is {} already", list(existing.iter().map(|path| display_path(path))));
+        let shown = list(existing.iter().map(|path| display_path(path)));
+        bail!("init overwrites nothing, and there is {shown} already");
     }
+
     // train.yaml comes first, so that of two commands at once, one fails before it has written anything.
     for (name, text) in files {
         write_new(&path_of(name), text)?;
@@ -113,6 +144,7 @@ fn write_files(folder: &Path, files: &[(&'static str, String)]) -> Result<Vec<&'
 }
 
 fn closing_lines(folder: &Path, names: &[&str], advice: &str) -> String {
-    let (shown, argument) = (display_path(folder), shell_word(&display_path(folder)));
+    let shown = display_path(folder);
+    let argument = shell_word(&shown);
     format!("wrote {} in {shown}\n{advice}Next:\n  loradeck check {argument}\n  loradeck {argument}", list(names))
 }

@@ -32,6 +32,7 @@ pub fn settings_after(place: &Path, output: &Output) -> Result<Settings> {
     if !place.exists() {
         bail!("there is no {}", display_path(&place));
     }
+
     let run = runs::adapter_run_at(run_by_name(&place), output)?;
     let earlier = runs::portable_experiment(&run)?;
     if earlier.graph.is_some() {
@@ -39,84 +40,141 @@ pub fn settings_after(place: &Path, output: &Output) -> Result<Settings> {
     }
     let adapter = if place.starts_with(&run) { place } else { run };
     output.note(format_args!("it starts from {}, with that run's model and prompts", display_path(&adapter)));
-    let mut values = config::flatten(&earlier);
-    let is_default =
-        |key, value: &Value| serde_yaml::from_str(config::default_text(key)).is_ok_and(|own: Value| own == *value);
-    let inherited = INHERITED_KEYS.into_iter().filter_map(|key| Some((key, values.swap_remove(key)?)));
-    let mut settings: Settings = inherited.filter(|(key, value)| !is_default(key, value)).collect();
+
+    let mut earlier_values = config::flatten(&earlier);
+    let mut settings = Settings::new();
+    for key in INHERITED_KEYS {
+        if let Some(value) = earlier_values.swap_remove(key)
+            && !is_default(key, &value)
+        {
+            settings.insert(key, value);
+        }
+    }
     settings.insert("init_adapter", adapter.to_string_lossy().into());
     Ok(settings)
+}
+
+fn is_default(key: &str, value: &Value) -> bool {
+    let default = serde_yaml::from_str::<Value>(config::default_text(key));
+    default.is_ok_and(|default| default == *value)
+}
+
+/// The settings that follow from the data's first row.
+struct Guess {
+    columns: Option<Columns>,
+    objective: ObjectiveName,
 }
 
 /// Reads the first row of `data`, so that a bad file is reported now. If its columns have none of the usual names,
 /// returns the `columns` setting that the reader suggests, provided that the row can be read with it. So it
 /// does for texts with labels, which would otherwise be trained as plain text. Preference pairs get an objective.
-fn guess_settings(data: &Path, output: &Output) -> Result<(Option<Columns>, ObjectiveName)> {
-    let layout = data.is_dir().then(|| Layout::of(data)).transpose()?;
-    let file = layout.as_ref().map_or(data, Layout::first_file);
-    let read_first_row = |columns| Reader { columns, ..Reader::default() }.read(file, &mut |row, _| row.map(|_| false));
-    let Err(error) = read_first_row(None) else {
-        let columns = label_columns(file)?;
+fn guess_settings(data: &Path, output: &Output) -> Result<Guess> {
+    let file = if data.is_dir() { Layout::of(data)?.first_file().to_owned() } else { data.to_owned() };
+
+    let Err(error) = read_first_row(&file, &Reader::default()) else {
+        let columns = label_columns(&file)?;
         if let Some(columns) = &columns {
-            output.note(format_args!(
-                "its rows are texts with labels, so the labels will be trained: {}",
-                json!(columns)
-            ));
+            let shown = json!(columns);
+            output.note(format_args!("its rows are texts with labels, so the labels will be trained: {shown}"));
         }
-        return Ok((columns, ObjectiveName::Sft));
+        return Ok(Guess { columns, objective: ObjectiveName::Sft });
     };
+
     if error.suggested_value("objective").is_some() {
-        Reader { objective: ObjectiveName::Dpo, ..Reader::default() }.read(file, &mut |row, _| row.map(|_| false))?;
+        read_first_row(&file, &Reader { objective: ObjectiveName::Dpo, ..Reader::default() })?;
         output.note("its rows are preference pairs, so the objective is dpo");
-        return Ok((None, ObjectiveName::Dpo));
+        return Ok(Guess { columns: None, objective: ObjectiveName::Dpo });
     }
+
     let suggested = error.suggested_value("columns").and_then(|value| Columns::deserialize(value).ok());
-    let Some(columns) = suggested.filter(|columns| read_first_row(Some(columns.clone())).is_ok()) else {
+    let Some(columns) = suggested else { return Err(error) };
+    let reader = Reader { columns: Some(columns.clone()), ..Reader::default() };
+    if read_first_row(&file, &reader).is_err() {
         return Err(error);
-    };
+    }
+
     output.note(format_args!(
         "its columns have none of the usual names, so `columns` is a guess, which you should check: {}",
         json!(columns)
     ));
-    Ok((Some(columns), ObjectiveName::Sft))
+    Ok(Guess { columns: Some(columns), objective: ObjectiveName::Sft })
+}
+
+/// Fails if the file's first row is bad.
+fn read_first_row(file: &Path, reader: &Reader) -> Result<()> {
+    reader.read(file, &mut |row, _| {
+        row?;
+        Ok(false)
+    })
 }
 
 /// The text of a train.yaml for the rows in `data`, with each key's description as a comment. Its paths start from `root`.
 pub fn starter_config(root: &Path, data: &Path, mut settings: Settings, output: &Output) -> Result<String> {
-    let (columns, objective) = guess_settings(data, output)?;
-    settings.shift_insert(settings.len().min(1), "data_dir", data.to_string_lossy().into());
-    // Values are written as JSON, which is valid YAML whatever characters it holds.
-    let spell = |(key, value): (&'static str, Value)| match value.as_str().map(Path::new) {
-        Some(path) if keys::holds_path(key) && path.is_absolute() => {
-            (key, json!(relative(root, path).to_string_lossy()).to_string())
-        }
-        _ => (key, value.to_string()),
-    };
-    let mut values: IndexMap<_, _> = settings.into_iter().map(spell).collect();
-    values.extend(columns.map(|columns| ("columns", format!("{} # a guess: check it", json!(columns)))));
-    if objective.takes_pairs() {
-        // Preferences only adjust a model that can do the task already, and the usual rate would undo that.
-        let own =
-            [("objective", config::spelled(objective)), ("beta", "0.1".into()), ("learning_rate", "2.0e-5".into())];
-        values.extend(own);
-    }
-    // The config of `init_adapter` replaces `lora`.
-    let mut usual = keys::in_starter_config();
-    usual.retain(|key| !(key.starts_with("lora.") && values.contains_key("init_adapter")));
-    let particular = values.keys().copied().filter(|key| !usual.contains(key));
+    let Guess { columns, objective } = guess_settings(data, output)?;
+    let after_first_key = settings.len().min(1);
+    settings.shift_insert(after_first_key, "data_dir", data.to_string_lossy().into());
 
+    let mut values = IndexMap::new();
+    for (key, value) in &settings {
+        values.insert(*key, spell_value(key, value, root));
+    }
+    if let Some(columns) = columns {
+        values.insert("columns", format!("{} # a guess: check it", json!(columns)));
+    }
+    if objective.takes_pairs() {
+        values.insert("objective", config::spelled(objective));
+        values.insert("beta", "0.1".into());
+        // Preferences only adjust a model that can do the task already, and the usual rate would undo that.
+        values.insert("learning_rate", "2.0e-5".into());
+    }
+
+    Ok(commented_yaml(&values))
+}
+
+/// A value as JSON, which is valid YAML whatever characters it holds. An absolute path is made relative to `root`.
+fn spell_value(key: &str, value: &Value, root: &Path) -> String {
+    if keys::holds_path(key)
+        && let Some(path) = value.as_str().map(Path::new)
+        && path.is_absolute()
+    {
+        return json!(relative(root, path).to_string_lossy()).to_string();
+    }
+    value.to_string()
+}
+
+/// The keys that are written: first those of `values` that not every starter config has, and then those that it has.
+fn keys_in_order(values: &IndexMap<&'static str, String>) -> Vec<&'static str> {
+    let mut usual = keys::in_starter_config();
+    // The config of `init_adapter` replaces `lora`.
+    if values.contains_key("init_adapter") {
+        usual.retain(|key| !key.starts_with("lora."));
+    }
+
+    let mut ordered: Vec<_> = values.keys().copied().filter(|key| !usual.contains(key)).collect();
+    ordered.extend(usual);
+    ordered
+}
+
+/// The file's text. A key that has none of the `values` is written with its default.
+fn commented_yaml(values: &IndexMap<&'static str, String>) -> String {
     let mut text = "# `loradeck schema` describes every key. Paths are relative to this folder.\n\n".to_owned();
     let mut current_section = None;
-    for key in particular.chain(usual.iter().copied()) {
+    for key in keys_in_order(values) {
         // Dotted keys such as `lora.r` go under their section's heading, with an empty line around the section.
-        let (section, name) = key.split_once('.').map_or((None, key), |(section, name)| (Some(section), name));
+        let section = key.split_once('.').map(|(section, _)| section);
         if section != current_section {
-            text += &section.map_or("\n".into(), |section| format!("\n{section}:\n"));
+            text.push('\n');
+            if let Some(section) = section {
+                text += &format!("{section}:\n");
+            }
             current_section = section;
         }
+
         let indent = if section.is_some() { "  " } else { "" };
+        let name = key.split_once('.').map_or(key, |(_, name)| name);
         let value = values.get(key).map_or(config::default_text(key), String::as_str);
-        text += &format!("{indent}# {}\n{indent}{name}: {value}\n", config::description(key));
+        text += &format!("{indent}# {}\n", config::description(key));
+        text += &format!("{indent}{name}: {value}\n");
     }
-    Ok(text)
+    text
 }

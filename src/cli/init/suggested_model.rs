@@ -1,18 +1,25 @@
 //! Picks the current model that `init` suggests for this machine.
 
-use crate::{config::Experiment, model::device::Placement, text::bytes};
+use crate::{config::Experiment, model::device::Placement, report::Silent, text::bytes};
 
 /// On a CPU, speed is the limit long before memory is.
 const FOR_A_CPU: &str = "ibm-granite/granite-4.0-350m";
-/// Models for a GPU, each with the free gigabytes from which it is suggested. Those hold its weights in bf16, and leave
-/// at least half as much again for a batch.
-const FOR_A_GPU: [(u64, &str); 5] = [
-    (84, "Qwen/Qwen3.5-27B"),
-    (30, "Qwen/Qwen3.5-9B"),
-    (15, "Qwen/Qwen3.5-4B"),
-    (7, "Qwen/Qwen3.5-2B"),
-    (3, "Qwen/Qwen3.5-0.8B"),
+/// Models for a GPU, from the largest to the smallest.
+const FOR_A_GPU: [GpuModel; 5] = [
+    GpuModel { id: "Qwen/Qwen3.5-27B", free_gigabytes: 84 },
+    GpuModel { id: "Qwen/Qwen3.5-9B", free_gigabytes: 30 },
+    GpuModel { id: "Qwen/Qwen3.5-4B", free_gigabytes: 15 },
+    GpuModel { id: "Qwen/Qwen3.5-2B", free_gigabytes: 7 },
+    GpuModel { id: "Qwen/Qwen3.5-0.8B", free_gigabytes: 3 },
 ];
+const GIGABYTE: u64 = 1_000_000_000;
+
+struct GpuModel {
+    id: &'static str,
+    /// The free memory from which it is suggested. That holds its weights in bf16, and leaves at least half as much
+    /// again for a batch.
+    free_gigabytes: u64,
+}
 
 pub struct SuggestedModel {
     /// Its hub id.
@@ -24,31 +31,42 @@ pub struct SuggestedModel {
 impl SuggestedModel {
     /// The suggestion for the device that a default config would train on.
     pub fn for_this_machine() -> Self {
-        let chosen = Experiment::bare(".".as_ref(), Vec::new())
-            .and_then(|defaults| Placement::choose(&defaults.train, &crate::report::Silent));
-        let gpu = chosen.ok().filter(|placement| placement.ordinal.is_some());
-        Self::for_gpu_memory(gpu.and_then(|placement| placement.free_memory()))
+        Self::for_gpu_memory(free_gpu_memory())
     }
 
     /// The suggestion for a GPU with these `free` bytes, or for a CPU if there is no GPU.
     fn for_gpu_memory(free: Option<u64>) -> Self {
-        let fitting = FOR_A_GPU.into_iter().find(|(gigabytes, _)| free >= Some(gigabytes * 1_000_000_000));
-        Self {
-            id: fitting.map_or(FOR_A_CPU, |(_, id)| id),
-            device: free.map_or("this CPU".into(), |free| format!("a GPU with {} free", bytes(free))),
-        }
+        let Some(free) = free else {
+            return Self { id: FOR_A_CPU, device: "this CPU".into() };
+        };
+
+        let largest_fitting = FOR_A_GPU.iter().find(|model| free >= model.free_gigabytes * GIGABYTE);
+        let id = largest_fitting.map_or(FOR_A_CPU, |model| model.id);
+        Self { id, device: format!("a GPU with {} free", bytes(free)) }
     }
+}
+
+/// The free bytes of the GPU that a default config would train on, if it would use one.
+fn free_gpu_memory() -> Option<u64> {
+    let defaults = Experiment::bare(".".as_ref(), Vec::new()).ok()?;
+    let placement = Placement::choose(&defaults.train, &Silent).ok()?;
+    if placement.ordinal.is_some() { placement.free_memory() } else { None }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// The size with which the suggested model's id ends.
+    fn suggested_size(free_gigabytes: Option<u64>) -> &'static str {
+        let free = free_gigabytes.map(|count| count * 1_000_000_000);
+        let id = SuggestedModel::for_gpu_memory(free).id;
+        id.rsplit('-').next().unwrap()
+    }
+
     #[test]
     fn a_larger_gpu_gets_a_larger_model() {
-        let ids = [None, Some(2), Some(8), Some(24), Some(80), Some(140)]
-            .map(|gigabytes| SuggestedModel::for_gpu_memory(gigabytes.map(|count| count * 1_000_000_000)).id);
-        let sizes = ids.map(|id| id.rsplit('-').next().unwrap());
+        let sizes = [None, Some(2), Some(8), Some(24), Some(80), Some(140)].map(suggested_size);
         assert_eq!(sizes, ["350m", "350m", "2B", "4B", "9B", "27B"]);
     }
 }

@@ -12,12 +12,18 @@ use std::{
 };
 
 pub use point_args::SweepPointArgs;
+use serde::Serialize;
 use serde_json::json;
 
-use super::{args::ExperimentArgs, exit::Exit, output::Output, runs};
+use super::{
+    args::ExperimentArgs,
+    exit::Exit,
+    output::Output,
+    runs::{Listing, list_runs},
+};
 use crate::{
     error::{FileResult, Result},
-    queue::{Devices, Grid, Queue, QueueEvent, Unfinished, schedule},
+    queue::{Devices, Grid, Point, Queue, QueueEvent, Unfinished, schedule},
     runs::Record,
     text::{display_path, list, plural},
     train::StopAt,
@@ -44,12 +50,20 @@ pub struct Args {
     /// Submit the runs as a Slurm job array
     #[arg(long)]
     slurm: bool,
-    /// Print the plan array's script, or the commands, and start nothing
+    /// Print the job array's script, or the commands, and start nothing
     #[arg(long)]
     dry_run: bool,
     /// Passed on to sbatch
     #[arg(last = true, requires = "slurm")]
     sbatch_options: Vec<String>,
+}
+
+/// A point whose run has failed.
+#[derive(Serialize)]
+struct Failure {
+    /// The point's label.
+    point: String,
+    error: String,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
@@ -59,45 +73,82 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         grid.create_folder(&experiment)?;
     }
     let Grid { folder, points } = grid;
-    let _lock = (!args.dry_run && !args.slurm).then(|| wait_for_turn(&folder, output)).transpose()?;
+
+    let trains_here = !args.dry_run && !args.slurm;
+    let _lock = if trains_here { Some(wait_for_turn(&folder, output)?) } else { None };
+
     let pending = Unfinished::among(&points).pending;
     let finished = points.iter().filter(|point| point.is_finished()).count();
-    output.note(format_args!(
-        "{} in {}, {finished} finished already",
-        plural(points.len(), "run"),
-        display_path(&folder)
-    ));
+    let runs = plural(points.len(), "run");
+    output.note(format_args!("{runs} in {}, {finished} finished already", display_path(&folder)));
+
     if args.slurm && !pending.is_empty() {
-        return slurm::submit(&pending, &folder, &args.sbatch_options, args.dry_run, output).map(|()| Exit::Success);
+        if args.dry_run {
+            slurm::print_scripts(&pending, output)?;
+        } else {
+            slurm::submit(&pending, &folder, &args.sbatch_options, output)?;
+        }
+        return Ok(Exit::Success);
     }
     if args.dry_run {
-        let commands = pending.iter().map(|point| slurm::command_line(point)).collect::<Result<Vec<_>>>()?;
-        return output.result(&json!({"commands": commands}), commands.join("\n")).map(|()| Exit::Success);
+        print_commands(&pending, output)?;
+        return Ok(Exit::Success);
     }
-    let (queue, mut failed) = (Queue::of(&folder), Vec::new());
+    train_here(&points, &folder, &Devices::Given(args.devices), output)
+}
+
+fn print_commands(points: &[&Point], output: &Output) -> Result<()> {
+    let mut commands = Vec::new();
+    for point in points {
+        commands.push(slurm::command_line(point)?);
+    }
+    output.result(&json!({"commands": commands}), commands.join("\n"))
+}
+
+/// Trains the unfinished points through a queue in the sweep's `folder`, and prints the result.
+fn train_here(points: &[Point], folder: &Path, devices: &Devices, output: &Output) -> Result<Exit> {
+    let queue = Queue::of(folder);
     // What a killed sweep has left there may be of another grid.
     queue.remove();
-    queue.add(&points)?;
-    let signal = schedule(&queue, &Devices::Given(args.devices), &mut |point, event| {
+    queue.add(points)?;
+
+    let mut failures = Vec::new();
+    let stop_signal = schedule(&queue, devices, &mut |point, event| {
         output.note(format_args!("{}: {event}", point.label));
         if let QueueEvent::Failed(error) = event {
-            failed.push((point.label.clone(), error));
+            failures.push(Failure { point: point.label.clone(), error });
         }
     })?;
     queue.remove();
 
-    let mut ranked: Vec<_> =
-        points.iter().filter_map(|point| Some((point.run.clone(), Record::read(&point.run).ok()?))).collect();
+    print_ranking(points, &failures, output)?;
+    match stop_signal {
+        Some(signal) => Ok(Exit::Signal(signal)),
+        None if failures.is_empty() => Ok(Exit::Success),
+        None => Ok(Exit::CheckFailed),
+    }
+}
+
+/// Prints the runs from best to worst, and then the points that have failed or been dropped.
+fn print_ranking(points: &[Point], failures: &[Failure], output: &Output) -> Result<()> {
+    let mut ranked = Vec::new();
+    for point in points {
+        if let Ok(record) = Record::read(&point.run) {
+            ranked.push((point.run.clone(), record));
+        }
+    }
     ranked.sort_by(|(_, a), (_, b)| a.compare(b));
-    let (value, mut text) = runs::format_runs(&ranked);
-    text.extend(failed.iter().map(|(label, message)| format!("{label} failed: {message}\n")));
-    let failures: Vec<_> = failed.iter().map(|(point, error)| json!({"point": point, "error": error})).collect();
-    let dropped: Vec<_> = Unfinished::among(&points).dropped.into_iter().map(|point| &point.label).collect();
+
+    let Listing { json, mut text } = list_runs(&ranked);
+    for Failure { point, error } in failures {
+        text += &format!("{point} failed: {error}\n");
+    }
+
+    let dropped: Vec<_> = Unfinished::among(points).dropped.into_iter().map(|point| &point.label).collect();
     if !dropped.is_empty() {
         text += &format!("Halving has dropped {}. `loradeck resume RUN` finishes one.", list(&dropped));
     }
-    output.result(&json!({"runs": value, "failed": failures, "dropped": dropped}), text)?;
-    Ok(signal.map_or(if failed.is_empty() { Exit::Success } else { Exit::CheckFailed }, Exit::Signal))
+    output.result(&json!({"runs": json, "failed": failures, "dropped": dropped}), text)
 }
 
 /// Locks a sweep's folder, after waiting for any equal sweep that has it. Where the file system has no locks, each

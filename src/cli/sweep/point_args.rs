@@ -32,12 +32,15 @@ impl SweepPointArgs {
 
     /// Refuses a point that would be trained on other settings or data than its folder is named for.
     pub fn ensure_unchanged(&self, experiment: &Experiment) -> Result<()> {
-        match &self.hash {
-            Some(hash) if *hash != hash_of(experiment, &fingerprint(experiment).unwrap_or_default())? => Err(
-                input_error!("the config or the data has changed since the sweep began, so this run is not trained")
-                    .note("Undo the change to finish this sweep, or run the sweep again to begin a new one."),
-            ),
-            _ => Ok(()),
+        let Some(expected_hash) = &self.hash else { return Ok(()) };
+
+        let data_hash = fingerprint(experiment).unwrap_or_default();
+        if hash_of(experiment, &data_hash)? == *expected_hash {
+            return Ok(());
         }
+
+        let error =
+            input_error!("the config or the data has changed since the sweep began, so this run is not trained");
+        Err(error.note("Undo the change to finish this sweep, or run the sweep again to begin a new one."))
     }
 }

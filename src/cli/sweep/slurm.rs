@@ -1,9 +1,9 @@
 //! Submits a sweep as Slurm job arrays, with one task for each point. The script is piped to `sbatch`.
 
 use std::{
-    io::Write,
+    io::{self, Write},
     path::Path,
-    process::{Command, Stdio},
+    process::{self, Command, Stdio},
 };
 
 use serde_json::json;
@@ -11,15 +11,10 @@ use serde_json::json;
 use crate::{
     cli::output::Output,
     error::{Error, Result},
+    files::this_program,
     queue::Point,
     text::{display_path, list, plural, shell_word},
 };
-
-/// The shell command that trains a point with this same binary.
-pub fn command_line(point: &Point) -> Result<String> {
-    let program = crate::files::this_program()?.to_string_lossy().into_owned();
-    Ok(std::iter::once(&program).chain(&point.arguments).map(|word| shell_word(word)).collect::<Vec<_>>().join(" "))
-}
 
 /// Slurm's default `MaxArraySize`, for when its configuration cannot be read.
 const DEFAULT_MAX_ARRAY_SIZE: usize = 1001;
@@ -42,6 +37,15 @@ fi
 exit "$status"
 "#;
 
+/// The shell command that trains a point with this same binary.
+pub fn command_line(point: &Point) -> Result<String> {
+    let mut words = vec![shell_word(&this_program()?.to_string_lossy())];
+    for argument in &point.arguments {
+        words.push(shell_word(argument));
+    }
+    Ok(words.join(" "))
+}
+
 /// One job array's script. Each command has `--resume`, so a requeued task continues from its checkpoint.
 fn script(points: &[&Point]) -> Result<String> {
     let last = points.len() - 1;
@@ -49,44 +53,67 @@ fn script(points: &[&Point]) -> Result<String> {
         "#!/bin/sh\n#SBATCH --job-name=loradeck\n#SBATCH --array=0-{last}\n\
          #SBATCH --requeue\n#SBATCH --open-mode=append\n#SBATCH --signal=B:USR1@60\n"
     );
+
     script += "case \"$SLURM_ARRAY_TASK_ID\" in\n";
     for (index, point) in points.iter().enumerate() {
         let run = shell_word(&point.run.to_string_lossy());
         script += &format!("{index}) run={run}; set -- {} ;;\n", command_line(point)?);
     }
-    script +=
-        "esac\nsaved() { ls \"$run\" 2>/dev/null | grep '^checkpoint-[1-9]'; }\nbefore=$(saved)\nis_late=\n\"$@\" &\n";
+    script += "esac\n";
+
+    script += "saved() { ls \"$run\" 2>/dev/null | grep '^checkpoint-[1-9]'; }\n";
+    script += "before=$(saved)\nis_late=\n\"$@\" &\n";
     Ok(script + SUPERVISION)
+}
+
+/// The scripts of as many arrays as the points need.
+fn scripts(points: &[&Point]) -> Result<Vec<String>> {
+    points.chunks(max_array_size()).map(script).collect()
 }
 
 /// The most tasks that this cluster takes in one array.
 fn max_array_size() -> usize {
-    let config = Command::new("scontrol").args(["show", "config"]).stdin(Stdio::null()).output();
-    let config = config.map(|config| String::from_utf8_lossy(&config.stdout).into_owned()).unwrap_or_default();
-    let words: Vec<_> =
-        config.split(|c: char| c.is_whitespace() || "=,".contains(c)).filter(|word| !word.is_empty()).collect();
-    let limits = words.windows(2).filter(|pair| ["MaxArraySize", "max_array_tasks"].contains(&pair[0]));
-    limits.filter_map(|pair| pair[1].parse().ok()).min().unwrap_or(DEFAULT_MAX_ARRAY_SIZE).max(1)
+    let Ok(response) = Command::new("scontrol").args(["show", "config"]).stdin(Stdio::null()).output() else {
+        return DEFAULT_MAX_ARRAY_SIZE;
+    };
+    let config = String::from_utf8_lossy(&response.stdout);
+    let is_separator = |c: char| c.is_whitespace() || c == '=' || c == ',';
+    let words: Vec<_> = config.split(is_separator).filter(|word| !word.is_empty()).collect();
+
+    let mut limits: Vec<usize> = Vec::new();
+    for [name, value] in words.array_windows() {
+        if matches!(*name, "MaxArraySize" | "max_array_tasks")
+            && let Ok(limit) = value.parse()
+        {
+            limits.push(limit);
+        }
+    }
+    let lowest = limits.into_iter().min().unwrap_or(DEFAULT_MAX_ARRAY_SIZE);
+    lowest.max(1)
+}
+
+/// Prints the scripts that [`submit`] would submit.
+pub fn print_scripts(points: &[&Point], output: &Output) -> Result<()> {
+    let scripts = scripts(points)?;
+    if scripts.len() > 1 {
+        output.note(format_args!("the runs need {} arrays, and each has a script of its own", scripts.len()));
+    }
+    output.result(&json!({"script": scripts.first(), "scripts": scripts}), scripts.join("\n"))
 }
 
 /// Submits the points with the user's `options` for `sbatch`, in as many arrays as they need, and prints the jobs' ids.
-/// A dry run prints the scripts.
-pub fn submit(points: &[&Point], folder: &Path, options: &[String], dry_run: bool, output: &Output) -> Result<()> {
-    let scripts = points.chunks(max_array_size()).map(script).collect::<Result<Vec<_>>>()?;
-    if dry_run {
-        if scripts.len() > 1 {
-            output.note(format_args!("the runs need {} arrays, and each has a script of its own", scripts.len()));
-        }
-        return output.result(&json!({"script": scripts.first(), "scripts": scripts}), scripts.join("\n"));
-    }
+pub fn submit(points: &[&Point], folder: &Path, options: &[String], output: &Output) -> Result<()> {
     let mut jobs = Vec::new();
-    for script in &scripts {
-        let job = sbatch(script, folder, options).map_err(|error| match jobs.is_empty() {
-            true => error,
-            false => error.note(format_args!("The runs before these were submitted as job {}.", list(&jobs))),
-        })?;
-        jobs.push(job);
+    for script in scripts(points)? {
+        match sbatch(&script, folder, options) {
+            Ok(job) => jobs.push(job),
+            Err(error) if jobs.is_empty() => return Err(error),
+            Err(error) => {
+                return Err(error.note(format_args!("The runs before these were submitted as job {}.", list(&jobs))));
+            }
+        }
     }
+
     let text = format!(
         "submitted {} as job {}\nTo see them: loradeck runs {}",
         plural(points.len(), "run"),
@@ -99,20 +126,28 @@ pub fn submit(points: &[&Point], folder: &Path, options: &[String], dry_run: boo
 /// Submits one script, and returns its job's id.
 fn sbatch(script: &str, folder: &Path, options: &[String]) -> Result<String> {
     // The jobs start in the sweep's folder, so their logs go there and no path passes through sbatch's patterns.
-    let mut sbatch = Command::new("sbatch");
-    sbatch.arg("--parsable").arg("--chdir").arg(folder).args(options);
+    let mut command = Command::new("sbatch");
+    command.arg("--parsable").arg("--chdir").arg(folder).args(options);
+
     let response =
-        sbatch.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().and_then(|mut child| {
-            // If sbatch refuses its options it reads nothing, and its own message is the one to show.
-            let _ = child.stdin.take().map(|mut input| input.write_all(script.as_bytes()));
-            child.wait_with_output()
-        });
-    let response = response.map_err(|error| Error::failure(format!("cannot run sbatch: {error}")))?;
+        pipe_to(&mut command, script).map_err(|error| Error::failure(format!("cannot run sbatch: {error}")))?;
     if !response.status.success() {
-        return Err(Error::failure(format!(
-            "sbatch refused the job: {}",
-            String::from_utf8_lossy(&response.stderr).trim()
-        )));
+        let reason = String::from_utf8_lossy(&response.stderr);
+        return Err(Error::failure(format!("sbatch refused the job: {}", reason.trim())));
     }
-    Ok(String::from_utf8_lossy(&response.stdout).trim().split(';').next().unwrap_or_default().to_owned())
+
+    // The id may be followed by a semicolon and the cluster's name.
+    let answer = String::from_utf8_lossy(&response.stdout);
+    let job = answer.trim().split(';').next().unwrap_or_default();
+    Ok(job.into())
+}
+
+/// Runs `sbatch` to its end with the script on its stdin, and collects what it prints.
+fn pipe_to(sbatch: &mut Command, script: &str) -> io::Result<process::Output> {
+    let mut child = sbatch.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    if let Some(mut input) = child.stdin.take() {
+        // If sbatch refuses its options it reads nothing, and its own message is the one to show.
+        let _ = input.write_all(script.as_bytes());
+    }
+    child.wait_with_output()
 }

@@ -11,10 +11,9 @@ use std::{
     sync::mpsc,
 };
 
-use detach::detach;
+use detach::{FolderOrigin, detach};
 pub use report::print_stopped_early;
-use report::{print_progress, print_summary};
-use serde_json::Value;
+use report::{print_progress, print_start, print_summary};
 
 use super::{
     args::{ExperimentArgs, OverrideArgs},
@@ -26,10 +25,10 @@ use crate::{
     config::{Experiment, Setting, Timing, Watch, changes, flatten},
     engine::{Worker, WorkerHandle},
     error::{Result, bail},
-    files::absolute,
+    files::{HeldFolder, absolute},
     runs::{self, Prefer, Record, Status, find_run},
     session::{MemoryCheck, RunRequest, RunStart},
-    text::{self, display_path, list, plural},
+    text::list,
     train::{Outcome, StopAt, folder, ranks},
 };
 
@@ -80,33 +79,80 @@ struct LaunchArgs {
     stop_at: Option<StopAt>,
 }
 
+impl LaunchArgs {
+    fn memory_check(&self) -> MemoryCheck {
+        if self.ignore_memory { MemoryCheck::Ignore } else { MemoryCheck::Refuse("`--ignore-memory`") }
+    }
+}
+
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
-    if run_if_follower(&args.launch)? {
-        return Ok(Exit::Success);
+    join_mpi_job(&args.launch)?;
+    if ranks::rank() > 0 {
+        return follow_rank_0();
     }
+
     let experiment = args.sweep_point.load(&args.experiment_args)?;
-    let run_dir = args.run_dir.as_ref().map(absolute);
-    let start = match run_dir {
-        Some(run) if args.resume && run.join(runs::RECORD).exists() => {
-            let settings = changed_overrides(&experiment, &run, output)?;
-            RunRequest::Resume { run, overrides: settings }
-        }
-        run_dir => {
-            if let Some(run) = &run_dir {
-                folder::ensure_unused(run)?;
+    let request = run_request(&args, &experiment, output)?;
+
+    if args.launch.detach {
+        return match request {
+            RunRequest::New { folder: Some(run), .. } | RunRequest::Resume { run, .. } => {
+                detach(&run, FolderOrigin::CommandLine, output)
             }
-            args.sweep_point.ensure_unchanged(&experiment)?;
-            RunRequest::New { experiment: experiment.clone().into(), folder: run_dir }
-        }
-    };
-    match (args.launch.detach, start) {
-        (true, RunRequest::New { folder: None, .. }) => detach(&folder::reserve(&experiment)?, true, output),
-        (true, RunRequest::New { folder: Some(run), .. } | RunRequest::Resume { run, .. }) => {
-            detach(&run, false, output)
-        }
-        (false, start) => train(start, &args.launch, args.watch.then_some(&experiment), output)
-            .map_err(|error| experiment.locate(error)),
+            RunRequest::New { folder: None, .. } => {
+                let run = folder::reserve(&experiment)?;
+                detach(&run, FolderOrigin::Reserved, output)
+            }
+        };
     }
+
+    let watched = if args.watch { Some(&experiment) } else { None };
+    train(request, &args.launch, watched, output).map_err(|error| experiment.locate(error))
+}
+
+pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
+    join_mpi_job(&args.launch)?;
+    if ranks::rank() > 0 {
+        return follow_rank_0();
+    }
+
+    let run = find_run(args.run.as_deref(), Prefer::Unfinished, output)?;
+    if args.launch.detach {
+        return detach(&run, FolderOrigin::CommandLine, output);
+    }
+
+    let request = RunRequest::Resume { run, overrides: args.overrides.settings()? };
+    train(request, &args.launch, None, output)
+}
+
+/// Joins the MPI job, if there is one.
+fn join_mpi_job(launch: &LaunchArgs) -> Result<()> {
+    ranks::join()?;
+    if launch.detach && ranks::count() > 1 {
+        bail!("`--detach` does not work under MPI: leave it out, and put mpirun or srun in the background");
+    }
+    Ok(())
+}
+
+/// Computes the steps that MPI rank 0 sends, until the run ends.
+fn follow_rank_0() -> Result<Exit> {
+    crate::train::follow()?;
+    Ok(Exit::Success)
+}
+
+/// The run that the flags of `train` ask for: a new one, or with `--resume` the one in `--run-dir`.
+fn run_request(args: &Args, experiment: &Experiment, output: &Output) -> Result<RunRequest> {
+    let run_dir = args.run_dir.as_ref().map(absolute);
+    if let Some(run) = &run_dir {
+        if args.resume && run.join(runs::RECORD).exists() {
+            let overrides = changed_overrides(experiment, run, output)?;
+            return Ok(RunRequest::Resume { run: run.clone(), overrides });
+        }
+        folder::ensure_unused(run)?;
+    }
+
+    args.sweep_point.ensure_unchanged(experiment)?;
+    Ok(RunRequest::New { experiment: experiment.clone().into(), folder: run_dir })
 }
 
 /// The settings that `train --resume` changes in `run`: the overrides that differ from those that it started with.
@@ -114,45 +160,33 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
 /// Repeating the command that started a run must continue it as it is. So edits made while it ran are kept, and so are
 /// its own values where the config files have changed since. A note names the keys that are kept.
 fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Result<Vec<Setting>> {
-    let is_overridden = |key: &str| experiment.overrides().iter().any(|setting| setting.covers(key));
-    let differing = changes(&runs::experiment(run)?, experiment);
-    let (overridden, others): (Vec<_>, Vec<_>) = differing.into_iter().partition(|change| is_overridden(&change.key));
+    let mut changed = Vec::new();
+    let mut kept_keys = Vec::new();
+    for change in changes(&runs::experiment(run)?, experiment) {
+        if is_overridden(experiment, &change.key) {
+            changed.push(change);
+        } else {
+            kept_keys.push(change.key);
+        }
+    }
+
+    // An override that is as it was at the start, and differs from the record, was edited while the run trained.
     let record = Record::read(run)?;
-    let was_edited_live = |(key, value): &(String, Value)| {
-        is_overridden(key) && record.setting(key) != *value && overridden.iter().all(|change| change.key != *key)
-    };
-    let edited = flatten(experiment).into_iter().filter(was_edited_live).map(|(key, _)| key);
-    let kept: Vec<_> = others.into_iter().map(|change| change.key).chain(edited).collect();
-    if !kept.is_empty() {
-        output.note(format_args!("the run keeps its own {}; `loradeck resume --set` changes a run", list(kept)));
+    for (key, value) in flatten(experiment) {
+        let is_as_at_start = changed.iter().all(|change| change.key != key);
+        if is_overridden(experiment, &key) && is_as_at_start && record.setting(&key) != value {
+            kept_keys.push(key);
+        }
     }
-    Ok(overridden.iter().map(|change| change.setting()).collect())
+
+    if !kept_keys.is_empty() {
+        output.note(format_args!("the run keeps its own {}; `loradeck resume --set` changes a run", list(kept_keys)));
+    }
+    Ok(changed.iter().map(|change| change.setting()).collect())
 }
 
-pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
-    if run_if_follower(&args.launch)? {
-        return Ok(Exit::Success);
-    }
-    let run = find_run(args.run.as_deref(), Prefer::Unfinished, output)?;
-    if args.launch.detach {
-        detach(&run, false, output)
-    } else {
-        train(RunRequest::Resume { run, overrides: args.overrides.settings()? }, &args.launch, None, output)
-    }
-}
-
-/// Joins the MPI job, if there is one. In a process other than MPI rank 0, this computes the steps that rank 0 sends
-/// until the run ends, and returns true.
-fn run_if_follower(launch: &LaunchArgs) -> Result<bool> {
-    ranks::join()?;
-    if launch.detach && ranks::count() > 1 {
-        bail!("`--detach` does not work under MPI: leave it out, and put mpirun or srun in the background");
-    }
-    let is_follower = ranks::rank() > 0;
-    if is_follower {
-        crate::train::follow()?;
-    }
-    Ok(is_follower)
+fn is_overridden(experiment: &Experiment, key: &str) -> bool {
+    experiment.overrides().iter().any(|setting| setting.covers(key))
 }
 
 /// Trains in the foreground until the run finishes or is stopped. Edits to the files of `watched` are applied live.
@@ -169,32 +203,16 @@ fn train(request: RunRequest, launch: &LaunchArgs, watched: Option<&Experiment>,
 
     let start = RunStart::claim(request, output)?;
     let run = start.lock.folder.clone();
-    worker.watch_start(start.lock.clone(), {
-        let run = run.clone();
-        let output = output.clone();
-        move || {
-            let _ = print_stopped_early(&run.location(), &output);
-        }
-    });
-
-    let memory_check =
-        if launch.ignore_memory { MemoryCheck::Ignore } else { MemoryCheck::Refuse("`--ignore-memory`") };
-    let plan = start.plan(None, memory_check)?;
+    worker.watch_start(start.lock.clone(), on_early_stop(run.clone(), output.clone()));
+    let plan = start.plan(None, launch.memory_check())?;
     start.load_weights(&plan)?;
 
     let handle = worker.handle();
     worker.expect_run();
     let trainer = start.open(plan.clone(), Some(worker.socket()))?;
     let _watch = watched.map(|experiment| watch_config(experiment, handle.clone(), output.clone()));
-    let parameters = text::count(plan.trained_values());
-    let rows = plural(plan.corpus.train.stats.rows, "row");
-    let from = trainer.steps_done();
-    let from = if from > 0 { format!(", from step {from}") } else { String::new() };
-    output.note(format_args!(
-        "training {parameters} parameters on {rows} on {}{from}, in {}",
-        plan.device(),
-        display_path(&run)
-    ));
+    print_start(&plan, trainer.steps_done(), &run, output);
+
     // Another thread prints, so that a terminal that has stalled does not stall the run.
     let (sender, updates) = mpsc::channel();
     let outcome = std::thread::scope(|scope| {
@@ -202,23 +220,46 @@ fn train(request: RunRequest, launch: &LaunchArgs, watched: Option<&Experiment>,
         worker.train_prepared(trainer, plan, launch.stop_at, sender)
     })?;
     print_summary(&run.location(), output)?;
-    Ok(handle.signal().filter(|_| outcome == Outcome::Stopped).map_or(Exit::Success, Exit::Signal))
+
+    match handle.signal() {
+        Some(signal) if outcome == Outcome::Stopped => Ok(Exit::Signal(signal)),
+        _ => Ok(Exit::Success),
+    }
 }
 
-/// Watches the experiment's files until the result is dropped. Changes to live keys are sent to the run, and any other
-/// change gets a note.
+/// What the worker calls if the run is stopped while it is loading.
+fn on_early_stop(run: HeldFolder, output: Output) -> impl FnOnce() {
+    move || {
+        let _ = print_stopped_early(&run.location(), &output);
+    }
+}
+
+/// Watches the experiment's files until the result is dropped.
 fn watch_config(experiment: &Experiment, handle: WorkerHandle, output: Output) -> Watch {
     let mut last = experiment.clone();
     Watch::new(experiment.watched(), move |_| match last.reload() {
         Ok(reloaded) => {
-            let (live, others): (Vec<_>, Vec<_>) =
-                changes(&last, &reloaded).into_iter().partition(|change| change.timing() == Timing::Live);
-            handle.edit(live.iter().map(|change| change.setting()).collect());
-            for change in &others {
-                output.note(format_args!("`{}` cannot change during a run, so this run keeps its own", change.key))
-            }
+            send_edits(&last, &reloaded, &handle, &output);
             last = reloaded;
         }
         Err(error) => output.note(format_args!("the run keeps its last good config: {error}")),
     })
+}
+
+/// Sends the run the changes to live keys. Any other change gets a note.
+fn send_edits(before: &Experiment, after: &Experiment, handle: &WorkerHandle, output: &Output) {
+    let mut live_settings = Vec::new();
+    let mut fixed_keys = Vec::new();
+    for change in changes(before, after) {
+        if change.timing() == Timing::Live {
+            live_settings.push(change.setting());
+        } else {
+            fixed_keys.push(change.key);
+        }
+    }
+
+    handle.edit(live_settings);
+    for key in fixed_keys {
+        output.note(format_args!("`{key}` cannot change during a run, so this run keeps its own"));
+    }
 }
