@@ -22,9 +22,13 @@ impl ApiError {
         Self { status, message: message.to_string(), param: None, code: Some(code) }
     }
 
+    pub fn bad_request(code: &'static str, message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, code, message)
+    }
+
     /// A bad value of the field `param`.
     pub fn invalid(param: &str, message: impl ToString) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "invalid_value", message).about(param)
+        Self::bad_request("invalid_value", message).about(param)
     }
 
     pub fn about(self, param: &str) -> Self {
@@ -43,8 +47,10 @@ impl ApiError {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let status =
-            if error.kind() == ErrorKind::Input { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR };
+        let status = match error.kind() {
+            ErrorKind::Input => StatusCode::BAD_REQUEST,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
         Self { status, message: error.to_string(), param: error.key().map(Into::into), code: None }
     }
 }

@@ -41,19 +41,22 @@ impl Catalog {
 
     /// The names that a request may give as its `model`.
     pub fn names(&self) -> Vec<String> {
-        let all: IndexSet<_> = [MIX, BASE].into_iter().chain(self.mix.adapters.keys().map(String::as_str)).collect();
-        all.into_iter().map(Into::into).collect()
+        let mut names = IndexSet::from([MIX, BASE]);
+        names.extend(self.mix.adapters.keys().map(String::as_str));
+        names.into_iter().map(String::from).collect()
     }
 
     pub(super) fn context(&self) -> usize {
-        self.model.context().map_or(MAX_CONTEXT, |own| own.min(MAX_CONTEXT))
+        self.model.context().unwrap_or(MAX_CONTEXT).min(MAX_CONTEXT)
     }
 
     pub(super) fn ensure_has(&self, name: &str) -> Result<(), ApiError> {
-        if self.names().iter().any(|known| known == name) {
+        let names = self.names();
+        if names.iter().any(|known| known == name) {
             return Ok(());
         }
-        let message = format!("there is no model {}; the models are {}", quote(name), self.names().join(", "));
+
+        let message = format!("there is no model {}; the models are {}", quote(name), names.join(", "));
         Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
     }
 
@@ -61,23 +64,34 @@ impl Catalog {
     /// means it alone, at 1.
     pub(super) fn attached(&self, name: &str, scales: &[String]) -> Result<Arc<Attached>, ApiError> {
         self.ensure_has(name)?;
-        let mut mix = self.mix.clone();
-        for (own, entry) in &mut mix.adapters {
-            let plain = MixEntry::new(&entry.path);
-            *entry = match name {
-                MIX => MixEntry {
-                    scale: if self.mix.is_applied(entry) { entry.scale } else { 0.0 },
-                    scales: entry.scales.clone(),
-                    ..plain
-                },
-                _ => MixEntry { scale: if name == own && name != BASE { 1.0 } else { 0.0 }, ..plain },
-            };
-        }
-        let set = scales
-            .iter()
-            .try_for_each(|text| Selector::parse_setting(text).and_then(|(slider, value)| mix.set(&slider, value)));
-        let scales =
-            set.and_then(|()| Scales::of(&self.registry, &mix)).map_err(|error| ApiError::invalid("scales", error))?;
+        let scales = self.scales_of(name, scales).map_err(|error| ApiError::invalid("scales", error))?;
         Ok(scales.attached(0.0))
+    }
+
+    fn scales_of(&self, model_name: &str, settings: &[String]) -> crate::Result<Scales> {
+        let mut mix = self.mix_of(model_name);
+        for setting in settings {
+            let (slider, value) = Selector::parse_setting(setting)?;
+            mix.set(&slider, value)?;
+        }
+        Scales::of(&self.registry, &mix)
+    }
+
+    /// The mix that a model's name stands for. No adapter in it is muted or solo, so a request can set any scale.
+    fn mix_of(&self, model_name: &str) -> Mix {
+        let mut mix = self.mix.clone();
+        for (adapter_name, entry) in &mut mix.adapters {
+            let mut plain = MixEntry::new(&entry.path);
+            if model_name == MIX {
+                plain.scale = if self.mix.is_applied(entry) { entry.scale } else { 0.0 };
+                plain.scales = entry.scales.clone();
+            } else if model_name == adapter_name && model_name != BASE {
+                plain.scale = 1.0;
+            } else {
+                plain.scale = 0.0;
+            }
+            *entry = plain;
+        }
+        mix
     }
 }

@@ -22,29 +22,48 @@ pub struct Guard {
 
 impl Guard {
     pub fn admit(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        let forbidden = |message| Err(ApiError::new(StatusCode::FORBIDDEN, "forbidden", message));
         if headers.contains_key(ORIGIN) {
-            return forbidden("a request with an `Origin` header, as a web page sends, is refused");
+            return Err(forbidden("a request with an `Origin` header, as a web page sends, is refused"));
         }
-        if self.is_loopback && !headers.get(HOST).is_some_and(|host| names_this_machine(host.as_bytes())) {
-            return forbidden("the `Host` header must be localhost or a loopback address");
+        if self.is_loopback && !host_is_this_machine(headers) {
+            return Err(forbidden("the `Host` header must be localhost or a loopback address"));
         }
-        let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-        // Hashes are compared, so that the time taken does not reveal how much of the key is right.
-        match &self.api_key {
-            Some(key) if given.map(Sha256::digest) != Some(Sha256::digest(key)) => {
-                Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong"))
-            }
-            _ => Ok(()),
+        if let Some(key) = &self.api_key
+            && !has_key(headers, key)
+        {
+            return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong"));
         }
+        Ok(())
     }
 }
 
+fn forbidden(message: &str) -> ApiError {
+    ApiError::new(StatusCode::FORBIDDEN, "forbidden", message)
+}
+
 /// Any port will do, since SSH may forward another one.
-fn names_this_machine(host: &[u8]) -> bool {
-    Authority::try_from(host).is_ok_and(|authority| {
-        let name = authority.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-    })
+fn host_is_this_machine(headers: &HeaderMap) -> bool {
+    let Some(host) = headers.get(HOST) else {
+        return false;
+    };
+    let Ok(authority) = Authority::try_from(host.as_bytes()) else {
+        return false;
+    };
+
+    let name = authority.host().trim_matches(['[', ']']);
+    name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+fn has_key(headers: &HeaderMap, key: &str) -> bool {
+    // Hashes are compared, so that the time taken does not reveal how much of the key is right.
+    bearer_token(headers).is_some_and(|given| Sha256::digest(given) == Sha256::digest(key))
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let authorization = headers.get(AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = authorization.split_once(' ')?;
+    if !scheme.eq_ignore_ascii_case("bearer") {
+        return None;
+    }
+    Some(token.trim())
 }

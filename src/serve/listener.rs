@@ -1,7 +1,7 @@
 //! Opens the server's socket, and runs its HTTP thread.
 
 use std::{
-    io::ErrorKind,
+    io::{self, ErrorKind},
     net::{SocketAddr, TcpListener, ToSocketAddrs},
 };
 
@@ -36,23 +36,42 @@ pub struct Bound {
 
 impl Options {
     pub fn bind(&self) -> Result<Bound> {
-        let Self { host, port, api_key } = self;
-        if api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+        if let Some(key) = &self.api_key
+            && !is_valid_key(key)
+        {
             bail!("the API key must be one or more ASCII letters, digits or punctuation marks");
         }
-        let cannot = |error| input_error!("cannot listen on {} at port {port}: {error}", quote(host));
-        let addresses: Vec<_> = (host.trim_matches(['[', ']']), *port).to_socket_addrs().map_err(cannot)?.collect();
+
+        let addresses = self.addresses().map_err(|error| self.cannot_listen(error))?;
         let is_loopback = addresses.iter().all(|address| address.ip().is_loopback());
-        if !is_loopback && api_key.is_none() {
-            bail!("other machines can reach {}, so it needs `--api-key` or {API_KEY_VARIABLE}", quote(host));
+        if !is_loopback && self.api_key.is_none() {
+            bail!("other machines can reach {}, so it needs `--api-key` or {API_KEY_VARIABLE}", quote(&self.host));
         }
-        let listener = TcpListener::bind(&addresses[..]).map_err(|error| match error.kind() {
-            ErrorKind::AddrInUse => cannot(error).note("Choose another port. With 0, a free one is taken."),
-            _ => cannot(error),
-        })?;
-        let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot)?;
-        Ok(Bound { listener, address, guard: Guard { is_loopback, api_key: api_key.clone() } })
+
+        let listener = TcpListener::bind(&addresses[..]).map_err(|error| self.cannot_listen(error))?;
+        listener.set_nonblocking(true).map_err(|error| self.cannot_listen(error))?;
+        let address = listener.local_addr().map_err(|error| self.cannot_listen(error))?;
+
+        let guard = Guard { is_loopback, api_key: self.api_key.clone() };
+        Ok(Bound { listener, address, guard })
     }
+
+    fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
+        let host = self.host.trim_matches(['[', ']']);
+        Ok((host, self.port).to_socket_addrs()?.collect())
+    }
+
+    fn cannot_listen(&self, cause: io::Error) -> Error {
+        let error = input_error!("cannot listen on {} at port {}: {cause}", quote(&self.host), self.port);
+        if cause.kind() == ErrorKind::AddrInUse {
+            return error.note("Choose another port. With 0, a free one is taken.");
+        }
+        error
+    }
+}
+
+fn is_valid_key(key: &str) -> bool {
+    !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
 /// Serves `router` on a new thread, until the returned sender is dropped. That closes every connection.
@@ -62,9 +81,13 @@ pub fn spawn(listener: TcpListener, router: Router) -> Result<oneshot::Sender<()
         .max_blocking_threads(2)
         .build()
         .map_err(Error::failure)?;
+
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(Error::failure)?;
-    // Each token is sent at once.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let listener = listener.tap_io(|stream| {
+        // Each token is sent at once.
+        let _ = stream.set_nodelay(true);
+    });
+
     let (stop, stopped) = oneshot::channel();
     runtime.spawn(axum::serve(listener, router).into_future());
     std::thread::spawn(move || runtime.block_on(stopped));

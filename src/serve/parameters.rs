@@ -3,9 +3,11 @@
 //! Each field is taken out as it is used. Any that is left over and asks for something is refused by name, so that no
 //! option is ignored in silence.
 
-use std::hash::{BuildHasher, RandomState};
+use std::{
+    hash::{BuildHasher, RandomState},
+    num::NonZeroUsize,
+};
 
-use axum::http::StatusCode;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
@@ -71,182 +73,261 @@ enum Prompt {
     Lists([Vec<u32>; 1]),
 }
 
+/// A prompt that fits in the context together with its reply.
+struct FittedPrompt {
+    ids: Vec<u32>,
+    max_new_tokens: usize,
+}
+
 /// The fields that have not been used yet.
 struct Fields(Record);
 
+impl Endpoint {
+    /// The field that holds the prompt.
+    fn prompt_field(self) -> &'static str {
+        match self {
+            Self::Chat => "messages",
+            Self::Text => "prompt",
+        }
+    }
+
+    fn default_max_tokens(self) -> usize {
+        match self {
+            Self::Chat => DEFAULT_CHAT_TOKENS,
+            Self::Text => DEFAULT_TEXT_TOKENS,
+        }
+    }
+}
+
 impl Completion {
     pub fn parse(body: &[u8], endpoint: Endpoint, catalog: &Catalog) -> Result<Self> {
-        let not_json = |error| {
-            ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not a JSON object: {error}"))
-        };
-        let mut fields = Fields(serde_json::from_slice(body).map_err(not_json)?);
-        fields.0.retain(|name, value| !value.is_null() && !IGNORED.contains(&&**name));
+        let mut fields = Fields::parse(body)?;
+
         let model_name: String = fields.take("model")?.unwrap_or(MIX.into());
-        let scales: Vec<String> = fields.take("scales")?.unwrap_or_default();
-        if scales.len() > MAX_SCALES {
-            return Err(ApiError::invalid("scales", format!("`scales` may have at most {MAX_SCALES} entries")));
-        }
+        let scales = fields.take_scales()?;
         let attached = catalog.attached(&model_name, &scales)?;
+
         let prompt = match endpoint {
-            Endpoint::Chat => fields.conversation(catalog)?,
-            Endpoint::Text => fields.text(catalog)?,
+            Endpoint::Chat => fields.take_conversation(catalog)?,
+            Endpoint::Text => fields.take_text(catalog)?,
         };
-        let (prompt, max_new_tokens) = fields.fit(prompt, endpoint, catalog.context())?;
+        let max_tokens = fields.take_max_tokens()?;
+        let prompt = fit_in_context(prompt, max_tokens, endpoint, catalog.context())?;
+
+        let stop_texts = fields.take_stops()?;
+        let alternatives = fields.take_alternatives(endpoint)?;
+        let sampling = fields.take_sampling(prompt.max_new_tokens)?;
         let request = Request {
-            stop_texts: fields.stops()?,
-            alternatives: fields.alternatives(endpoint)?,
+            stop_texts,
+            alternatives,
             continues_text: endpoint == Endpoint::Text,
-            ..Request::new(prompt, attached, &catalog.encoder.stops, fields.sampling(max_new_tokens)?)
+            ..Request::new(prompt.ids, attached, &catalog.encoder.stops, sampling)
         };
+
         let streams = fields.take("stream")?.unwrap_or(false);
-        let options: Record = fields.take("stream_options")?.unwrap_or_default();
+        let stream_options: Record = fields.take("stream_options")?.unwrap_or_default();
+        let streams_usage = stream_options.get("include_usage") == Some(&json!(true));
+
         fields.refuse_the_rest()?;
-        Ok(Self { request, model_name, streams, streams_usage: options.get("include_usage") == Some(&json!(true)) })
+        Ok(Self { request, model_name, streams, streams_usage })
     }
 }
 
 impl Fields {
-    fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let value = self.0.shift_remove(name).map(serde_json::from_value).transpose();
-        value.map_err(|error| ApiError::invalid(name, format!("`{name}`: {}", clip(&error.to_string(), 200))))
+    fn parse(body: &[u8]) -> Result<Self> {
+        let mut fields: Record = serde_json::from_slice(body).map_err(|error| {
+            ApiError::bad_request("invalid_json", format!("the body is not a JSON object: {error}"))
+        })?;
+        fields.retain(|name, value| !value.is_null() && !IGNORED.contains(&name.as_str()));
+        Ok(Self(fields))
     }
 
-    fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
-        let missing = || {
-            ApiError::new(StatusCode::BAD_REQUEST, "missing_required_parameter", format!("`{name}` is missing"))
-                .about(name)
+    fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
+        let Some(value) = self.0.shift_remove(name) else {
+            return Ok(None);
         };
-        self.take(name)?.ok_or_else(missing)
+        match serde_json::from_value(value) {
+            Ok(value) => Ok(Some(value)),
+            Err(error) => Err(ApiError::invalid(name, format!("`{name}`: {}", clip(&error.to_string(), 200)))),
+        }
+    }
+
+    fn take_required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
+        let Some(value) = self.take(name)? else {
+            return Err(ApiError::bad_request("missing_required_parameter", format!("`{name}` is missing")).about(name));
+        };
+        Ok(value)
+    }
+
+    fn take_scales(&mut self) -> Result<Vec<String>> {
+        let scales: Vec<String> = self.take("scales")?.unwrap_or_default();
+        if scales.len() > MAX_SCALES {
+            return Err(ApiError::invalid("scales", format!("`scales` may have at most {MAX_SCALES} entries")));
+        }
+        Ok(scales)
     }
 
     /// The prompt of a chat, or `None` if it is longer than the context.
-    fn conversation(&mut self, catalog: &Catalog) -> Result<Option<Vec<u32>>> {
-        let (messages, tools): (Vec<Value>, Option<Vec<Value>>) = (self.required("messages")?, self.take("tools")?);
+    fn take_conversation(&mut self, catalog: &Catalog) -> Result<Option<Vec<u32>>> {
+        let messages: Vec<Value> = self.take_required("messages")?;
+        let tools = self.take_tools()?;
         if messages.is_empty() {
             return Err(ApiError::invalid("messages", "`messages` is empty"));
         }
-        let tools = tools
-            .filter(|tools| !tools.is_empty() && self.0.get("tool_choice") != Some(&json!("none")))
-            .map(Value::from);
         if catalog.encoder.template_source().is_none() {
-            return Err(ApiError::invalid(
-                "messages",
-                "this model is used with no chat template, so send its prompt to /v1/completions",
-            ));
+            let message = "this model is used with no chat template, so send its prompt to /v1/completions";
+            return Err(ApiError::invalid("messages", message));
         }
-        let prompt = parse_messages(messages.into(), "messages")
-            .and_then(|messages| catalog.encoder.conversation_prompt(messages, tools.as_ref(), catalog.context()));
-        prompt.map_err(|error| ApiError::invalid("messages", error))
+
+        let invalid = |error| ApiError::invalid("messages", error);
+        let messages = parse_messages(messages.into(), "messages").map_err(invalid)?;
+        catalog.encoder.conversation_prompt(messages, tools.as_ref(), catalog.context()).map_err(invalid)
+    }
+
+    /// The list of tools to tell the model of, if there are any that it may call.
+    fn take_tools(&mut self) -> Result<Option<Value>> {
+        let tools: Vec<Value> = self.take("tools")?.unwrap_or_default();
+        if tools.is_empty() || self.0.get("tool_choice") == Some(&json!("none")) {
+            return Ok(None);
+        }
+        Ok(Some(tools.into()))
     }
 
     /// The prompt of a text, or `None` if it is longer than the context.
-    fn text(&mut self, catalog: &Catalog) -> Result<Option<Vec<u32>>> {
-        let known = catalog.model.vocabulary();
-        match self.required("prompt")? {
-            Prompt::Text(text) | Prompt::Texts([text]) => catalog
-                .encoder
-                .text_prompt(&text, catalog.context())
-                .map_err(|error| ApiError::invalid("prompt", error)),
-            Prompt::Ids(ids) | Prompt::Lists([ids])
-                if !ids.is_empty() && ids.iter().all(|&id| (id as usize) < known) =>
-            {
+    fn take_text(&mut self, catalog: &Catalog) -> Result<Option<Vec<u32>>> {
+        match self.take_required("prompt")? {
+            Prompt::Text(text) | Prompt::Texts([text]) => {
+                let prompt = catalog.encoder.text_prompt(&text, catalog.context());
+                prompt.map_err(|error| ApiError::invalid("prompt", error))
+            }
+            Prompt::Ids(ids) | Prompt::Lists([ids]) => {
+                let vocabulary = catalog.model.vocabulary();
+                if ids.is_empty() || ids.iter().any(|&id| id as usize >= vocabulary) {
+                    let message = format!("`prompt` needs at least one token id, and all below {vocabulary}");
+                    return Err(ApiError::invalid("prompt", message));
+                }
                 Ok(Some(ids))
             }
-            _ => {
-                Err(ApiError::invalid("prompt", format!("`prompt` needs at least one token id, and all below {known}")))
-            }
         }
     }
 
-    /// The prompt and the most tokens of its reply, if both fit in the `context`.
-    fn fit(&mut self, prompt: Option<Vec<u32>>, endpoint: Endpoint, context: usize) -> Result<(Vec<u32>, usize)> {
-        let asked: Option<std::num::NonZeroUsize> = self.take("max_completion_tokens")?.or(self.take("max_tokens")?);
-        let (name, default) = if endpoint == Endpoint::Chat {
-            ("messages", DEFAULT_CHAT_TOKENS)
-        } else {
-            ("prompt", DEFAULT_TEXT_TOKENS)
-        };
-        let too_long = |detail: String| {
-            let message = format!("the context is limited to {context} tokens, and {detail}");
-            ApiError::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message).about(name)
-        };
-        let prompt = prompt
-            .filter(|prompt| prompt.len() < context)
-            .ok_or_else(|| too_long("the prompt leaves no room for a reply".into()))?;
-        let room = context - prompt.len();
-        match asked.map(usize::from) {
-            Some(asked) if asked > room => {
-                Err(too_long(format!("the prompt leaves {room} of them, where `max_tokens` is {asked}")))
-            }
-            asked => Ok((prompt, asked.unwrap_or(default.min(room)))),
-        }
+    fn take_max_tokens(&mut self) -> Result<Option<usize>> {
+        let by_new_name: Option<NonZeroUsize> = self.take("max_completion_tokens")?;
+        let by_old_name: Option<NonZeroUsize> = self.take("max_tokens")?;
+        Ok(by_new_name.or(by_old_name).map(usize::from))
     }
 
-    fn sampling(&mut self, max_new_tokens: usize) -> Result<Sampling> {
-        let seed: Option<i128> = self.take("seed")?;
+    fn take_sampling(&mut self, max_new_tokens: usize) -> Result<Sampling> {
+        let seed = match self.take::<i128>("seed")? {
+            Some(seed) => seed as u64,
+            None => RandomState::new().hash_one(()),
+        };
+        let temperature = self.take("temperature")?.unwrap_or(1.0);
+        let top_k: i64 = self.take("top_k")?.unwrap_or(0);
+        let top_p: f64 = self.take("top_p")?.unwrap_or(1.0);
+        let min_p = self.take("min_p")?.unwrap_or(0.0);
+        let repetition_penalty = self.take("repetition_penalty")?.unwrap_or(1.0);
+
         let sampling = Sampling {
             max_new_tokens,
-            temperature: self.take("temperature")?.unwrap_or(1.0),
+            temperature,
             // Other servers take -1 for no limit.
-            top_k: self.take::<i64>("top_k")?.and_then(|count| count.try_into().ok()).unwrap_or(0),
-            top_p: self.take::<f64>("top_p")?.map_or(1.0, |share| if share == 0.0 { f64::MIN_POSITIVE } else { share }),
-            min_p: self.take("min_p")?.unwrap_or(0.0),
-            repetition_penalty: self.take("repetition_penalty")?.unwrap_or(1.0),
-            seed: seed.map_or_else(|| RandomState::new().hash_one(()), |seed| seed as u64),
+            top_k: usize::try_from(top_k).unwrap_or(0),
+            top_p: if top_p == 0.0 { f64::MIN_POSITIVE } else { top_p },
+            min_p,
+            repetition_penalty,
+            seed,
         };
         sampling.validate(str::to_owned)?;
         Ok(sampling)
     }
 
-    fn stops(&mut self) -> Result<Vec<String>> {
+    fn take_stops(&mut self) -> Result<Vec<String>> {
         let stops = match self.take("stop")? {
             Some(Stops::One(stop)) => vec![stop],
             Some(Stops::Several(stops)) => stops,
             None => Vec::new(),
         };
         if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-            return Err(ApiError::invalid(
-                "stop",
-                format!("`stop` may have at most {MAX_STOPS} texts of {MAX_STOP_BYTES} bytes"),
-            ));
+            let message = format!("`stop` may have at most {MAX_STOPS} texts of {MAX_STOP_BYTES} bytes");
+            return Err(ApiError::invalid("stop", message));
         }
         Ok(stops)
     }
 
-    fn alternatives(&mut self, endpoint: Endpoint) -> Result<Option<usize>> {
-        let name = if endpoint == Endpoint::Chat { "top_logprobs" } else { "logprobs" };
+    /// How many of the likeliest tokens to give with each token, or `None` for no log-probabilities at all.
+    fn take_alternatives(&mut self, endpoint: Endpoint) -> Result<Option<usize>> {
+        let name = match endpoint {
+            Endpoint::Chat => "top_logprobs",
+            Endpoint::Text => "logprobs",
+        };
         let mut count = self.take(name)?;
+
+        // In a chat, `logprobs` is a switch.
         if endpoint == Endpoint::Chat {
-            count = match self.take("logprobs")? {
-                Some(true) => count.or(Some(0)),
-                _ if count > Some(0) => {
-                    return Err(ApiError::invalid(name, "`top_logprobs` needs `logprobs` to be true"));
-                }
-                _ => None,
-            };
+            let wants_log_probs = self.take("logprobs")?.unwrap_or(false);
+            let given = count.unwrap_or(0);
+            if given > 0 && !wants_log_probs {
+                return Err(ApiError::invalid(name, "`top_logprobs` needs `logprobs` to be true"));
+            }
+            count = wants_log_probs.then_some(given);
         }
-        if count > Some(MAX_ALTERNATIVES) {
+
+        if count.is_some_and(|count| count > MAX_ALTERNATIVES) {
             return Err(ApiError::invalid(name, format!("`{name}` may be at most {MAX_ALTERNATIVES}")));
         }
         Ok(count)
     }
 
     fn refuse_the_rest(self) -> Result<()> {
-        let asks_for_nothing = |name: &str, value: &Value| match name {
-            "n" | "best_of" => value == 1,
-            "frequency_penalty" | "presence_penalty" => value.as_f64() == Some(0.0),
-            "echo" | "store" => value == false,
-            "suffix" => value == "",
-            "logit_bias" => *value == json!({}),
-            "response_format" => value["type"] == "text",
-            "modalities" => *value == json!(["text"]),
-            "tool_choice" => value == "auto" || value == "none",
-            _ => false,
-        };
-        let Some((name, value)) = self.0.iter().find(|(name, value)| !asks_for_nothing(name, value)) else {
-            return Ok(());
-        };
-        let message = format!("this server does not support {} set to {}", quote(name), clip(&value.to_string(), 60));
-        Err(ApiError::new(StatusCode::BAD_REQUEST, "unsupported_parameter", message).about(name))
+        for (name, value) in &self.0 {
+            if !asks_for_nothing(name, value) {
+                let message =
+                    format!("this server does not support {} set to {}", quote(name), clip(&value.to_string(), 60));
+                return Err(ApiError::bad_request("unsupported_parameter", message).about(name));
+            }
+        }
+        Ok(())
     }
+}
+
+/// Whether a field that the server does not support has a value that changes nothing.
+fn asks_for_nothing(name: &str, value: &Value) -> bool {
+    match name {
+        "n" | "best_of" => value == 1,
+        "frequency_penalty" | "presence_penalty" => value.as_f64() == Some(0.0),
+        "echo" | "store" => value == false,
+        "suffix" => value == "",
+        "logit_bias" => *value == json!({}),
+        "response_format" => value["type"] == "text",
+        "modalities" => *value == json!(["text"]),
+        "tool_choice" => value == "auto" || value == "none",
+        _ => false,
+    }
+}
+
+/// Refuses a prompt that leaves too little of the `context` for its reply. `None` is a prompt that is longer than it.
+fn fit_in_context(
+    prompt: Option<Vec<u32>>,
+    max_tokens: Option<usize>,
+    endpoint: Endpoint,
+    context: usize,
+) -> Result<FittedPrompt> {
+    let ids = match prompt {
+        Some(ids) if ids.len() < context => ids,
+        _ => return Err(context_error(endpoint, context, "the prompt leaves no room for a reply")),
+    };
+
+    let room = context - ids.len();
+    let max_new_tokens = max_tokens.unwrap_or(endpoint.default_max_tokens().min(room));
+    if max_new_tokens > room {
+        let detail = format!("the prompt leaves {room} of them, where `max_tokens` is {max_new_tokens}");
+        return Err(context_error(endpoint, context, &detail));
+    }
+    Ok(FittedPrompt { ids, max_new_tokens })
+}
+
+fn context_error(endpoint: Endpoint, context: usize, detail: &str) -> ApiError {
+    let message = format!("the context is limited to {context} tokens, and {detail}");
+    ApiError::bad_request("context_length_exceeded", message).about(endpoint.prompt_field())
 }

@@ -14,6 +14,19 @@ use crate::{
     ops::Picked,
 };
 
+const CHAT_WHOLE: &str = "chat.completion";
+const CHAT_CHUNK: &str = "chat.completion.chunk";
+
+/// What a choice carries.
+enum Content<'a> {
+    /// A chat's whole reply.
+    Message(Value),
+    /// What a chunk adds to a chat's reply.
+    Delta(Value),
+    /// A text's completion, or a part of it.
+    Text(&'a str),
+}
+
 /// What all the objects of one response have in common.
 pub struct Responder {
     endpoint: Endpoint,
@@ -29,17 +42,19 @@ pub struct Responder {
 }
 
 impl Responder {
-    pub fn new(
-        endpoint: Endpoint,
-        Completion { request, model_name, .. }: &Completion,
-        tokenizer: Arc<Tokenizer>,
-    ) -> Self {
-        let prefix = if endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
+    pub fn new(endpoint: Endpoint, completion: &Completion, tokenizer: Arc<Tokenizer>) -> Self {
+        let request = &completion.request;
+        let prefix = match endpoint {
+            Endpoint::Chat => "chatcmpl",
+            Endpoint::Text => "cmpl",
+        };
+        let random_number = RandomState::new().hash_one(());
+
         Self {
             endpoint,
-            id: format!("{prefix}-{:016x}", RandomState::new().hash_one(())),
+            id: format!("{prefix}-{random_number:016x}"),
             created: jiff::Timestamp::now().as_second(),
-            model_name: model_name.clone(),
+            model_name: completion.model_name.clone(),
             prompt_tokens: request.prompt.len(),
             tokenizer,
             stop_tokens: request.stop_tokens.clone(),
@@ -50,77 +65,138 @@ impl Responder {
 
     /// The response that is not streamed.
     pub fn whole(&mut self, reply: &Reply, picked: &[Picked]) -> Value {
-        let message = json!({"role": "assistant", "content": reply.text, "refusal": null});
-        let choice = self.choice(("message", message), &reply.text, picked, Some(reply.finish));
-        self.object("chat.completion", vec![choice], Some(reply))
+        let content = match self.endpoint {
+            Endpoint::Chat => Content::Message(json!({"role": "assistant", "content": reply.text, "refusal": null})),
+            Endpoint::Text => Content::Text(&reply.text),
+        };
+        let choice = self.choice(content, picked, Some(reply.finish));
+        self.object(CHAT_WHOLE, vec![choice], Some(self.usage(reply)))
     }
 
     /// The first chunk of a stream, if it has one before any token.
     pub fn opening(&mut self) -> Option<Value> {
-        let choice = self.choice(("delta", json!({"role": "assistant", "content": ""})), "", &[], None);
-        (self.endpoint == Endpoint::Chat).then(|| self.object("chat.completion.chunk", vec![choice], None))
+        if self.endpoint != Endpoint::Chat {
+            return None;
+        }
+
+        let content = Content::Delta(json!({"role": "assistant", "content": ""}));
+        let choice = self.choice(content, &[], None);
+        Some(self.object(CHAT_CHUNK, vec![choice], None))
     }
 
     /// The chunk for a step, unless it has nothing to say.
     pub fn chunk(&mut self, text: &str, picked: &[Picked], finish: Option<Finish>) -> Option<Value> {
-        let delta = if text.is_empty() { json!({}) } else { json!({"content": text}) };
-        let choice = self.choice(("delta", delta), text, picked, finish);
-        (!text.is_empty() || finish.is_some() || self.has_log_probs)
-            .then(|| self.object("chat.completion.chunk", vec![choice], None))
+        if text.is_empty() && finish.is_none() && !self.has_log_probs {
+            return None;
+        }
+
+        let content = match self.endpoint {
+            Endpoint::Chat if text.is_empty() => Content::Delta(json!({})),
+            Endpoint::Chat => Content::Delta(json!({"content": text})),
+            Endpoint::Text => Content::Text(text),
+        };
+        let choice = self.choice(content, picked, finish);
+        Some(self.object(CHAT_CHUNK, vec![choice], None))
     }
 
     /// The chunk after the last, with no choice.
     pub fn usage_chunk(&self, reply: &Reply) -> Value {
-        self.object("chat.completion.chunk", Vec::new(), Some(reply))
+        self.object(CHAT_CHUNK, Vec::new(), Some(self.usage(reply)))
     }
 
-    fn object(&self, kind_in_chat: &str, choices: Vec<Value>, counted: Option<&Reply>) -> Value {
-        let kind = if self.endpoint == Endpoint::Chat { kind_in_chat } else { "text_completion" };
-        let usage = counted.map(|reply| {
-            let (prompt, own) = (self.prompt_tokens, reply.ids.len());
-            json!({"prompt_tokens": prompt, "completion_tokens": own, "total_tokens": prompt + own})
-        });
-        json!({"id": self.id, "object": kind, "created": self.created, "model": self.model_name, "choices": choices, "usage": usage})
+    fn usage(&self, reply: &Reply) -> Value {
+        json!({
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": reply.ids.len(),
+            "total_tokens": self.prompt_tokens + reply.ids.len(),
+        })
     }
 
-    fn choice(&mut self, in_chat: (&str, Value), text: &str, picked: &[Picked], finish: Option<Finish>) -> Value {
-        let (name, content) = if self.endpoint == Endpoint::Chat { in_chat } else { ("text", text.into()) };
-        let reason = finish.map(|finish| if finish == Finish::Stop { "stop" } else { "length" });
-        let log_probs = (self.has_log_probs && !picked.is_empty()).then(|| self.log_probs(picked));
-        json!({"index": 0, name: content, "logprobs": log_probs, "finish_reason": reason})
-    }
-
-    /// The log-probabilities of the reply's own tokens, which leaves out the one that stops it.
-    fn log_probs(&mut self, picked: &[Picked]) -> Value {
-        let own: Vec<_> = picked.iter().filter(|picked| !self.stop_tokens.contains(&picked.token)).collect();
-        let text = |token| self.tokenizer.token_text(token);
-        if self.endpoint == Endpoint::Chat {
-            let entry = |token, log_prob: Option<f32>| {
-                // A token that is a part of a character has no text from which to take its bytes.
-                let bytes = Some(text(token))
-                    .filter(|text| !text.contains(char::REPLACEMENT_CHARACTER))
-                    .map(String::into_bytes);
-                json!({"token": text(token), "logprob": log_prob, "bytes": bytes})
-            };
-            let with_alternatives = |picked: &Picked| {
-                let mut own = entry(picked.token, picked.log_prob);
-                own["top_logprobs"] =
-                    picked.alternatives.iter().map(|&(token, log_prob)| entry(token, Some(log_prob))).collect();
-                own
-            };
-            return json!({"content": own.into_iter().map(with_alternatives).collect::<Value>(), "refusal": null});
-        }
-        let tokens: Vec<_> = own.iter().map(|picked| text(picked.token)).collect();
-        let likeliest = |picked: &&Picked| {
-            picked.alternatives.iter().map(|&(token, log_prob)| (text(token), log_prob)).collect::<Value>()
+    fn object(&self, kind_in_chat: &str, choices: Vec<Value>, usage: Option<Value>) -> Value {
+        let kind = match self.endpoint {
+            Endpoint::Chat => kind_in_chat,
+            Endpoint::Text => "text_completion",
         };
-        let top: Value = own.iter().map(likeliest).collect();
-        let mut offsets = Vec::new();
-        for token in &tokens {
-            offsets.push(self.offset);
-            self.offset += token.chars().count();
+        json!({
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.model_name,
+            "choices": choices,
+            "usage": usage,
+        })
+    }
+
+    fn choice(&mut self, content: Content, picked: &[Picked], finish: Option<Finish>) -> Value {
+        let mut choice = json!({"index": 0});
+        match content {
+            Content::Message(message) => choice["message"] = message,
+            Content::Delta(delta) => choice["delta"] = delta,
+            Content::Text(text) => choice["text"] = text.into(),
         }
-        let log_probs: Value = own.iter().map(|picked| picked.log_prob).collect();
-        json!({"tokens": tokens, "token_logprobs": log_probs, "top_logprobs": top, "text_offset": offsets})
+        choice["logprobs"] = self.log_probs(picked);
+        choice["finish_reason"] = match finish {
+            Some(Finish::Stop) => "stop".into(),
+            Some(Finish::Length) => "length".into(),
+            None => Value::Null,
+        };
+        choice
+    }
+
+    /// The log-probabilities of the reply's own tokens, which leaves out the one that stops it. They are null if they
+    /// were not asked for, or if no token was picked.
+    fn log_probs(&mut self, picked: &[Picked]) -> Value {
+        if !self.has_log_probs || picked.is_empty() {
+            return Value::Null;
+        }
+
+        let in_reply: Vec<_> = picked.iter().filter(|picked| !self.stop_tokens.contains(&picked.token)).collect();
+        match self.endpoint {
+            Endpoint::Chat => self.chat_log_probs(&in_reply),
+            Endpoint::Text => self.text_log_probs(&in_reply),
+        }
+    }
+
+    /// A chat has an object for each token.
+    fn chat_log_probs(&self, in_reply: &[&Picked]) -> Value {
+        let mut entries = Vec::with_capacity(in_reply.len());
+        for picked in in_reply {
+            let alternatives = picked.alternatives.iter();
+            let mut entry = self.chat_entry(picked.token, picked.log_prob);
+            entry["top_logprobs"] =
+                alternatives.map(|&(token, log_prob)| self.chat_entry(token, Some(log_prob))).collect();
+            entries.push(entry);
+        }
+        json!({"content": entries, "refusal": null})
+    }
+
+    fn chat_entry(&self, token: u32, log_prob: Option<f32>) -> Value {
+        let text = self.tokenizer.token_text(token);
+        // A token that is a part of a character has no text from which to take its bytes.
+        let bytes = if text.contains(char::REPLACEMENT_CHARACTER) { None } else { Some(text.as_bytes()) };
+        json!({"token": text, "logprob": log_prob, "bytes": bytes})
+    }
+
+    /// A text's completion has four lists, each with an item for each token.
+    fn text_log_probs(&mut self, in_reply: &[&Picked]) -> Value {
+        let mut tokens = Vec::new();
+        let mut log_probs = Vec::new();
+        let mut alternatives = Vec::new();
+        let mut offsets = Vec::new();
+        for picked in in_reply {
+            let text = self.tokenizer.token_text(picked.token);
+            offsets.push(self.offset);
+            self.offset += text.chars().count();
+
+            tokens.push(text);
+            log_probs.push(picked.log_prob);
+            alternatives.push(self.alternatives_by_text(picked));
+        }
+        json!({"tokens": tokens, "token_logprobs": log_probs, "top_logprobs": alternatives, "text_offset": offsets})
+    }
+
+    /// An object from the text of each of the likeliest tokens to its log-probability.
+    fn alternatives_by_text(&self, picked: &Picked) -> Value {
+        picked.alternatives.iter().map(|&(token, log_prob)| (self.tokenizer.token_text(token), log_prob)).collect()
     }
 }

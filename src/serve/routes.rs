@@ -43,6 +43,8 @@ const MAX_BODY_BYTES: usize = 4 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// The most requests that may be running or waiting.
 pub const MAX_REQUESTS: usize = 256;
+const KNOWN_ROUTES: &str =
+    "this server answers only GET /v1/models, POST /v1/chat/completions and POST /v1/completions";
 
 type Result<T> = std::result::Result<T, ApiError>;
 
@@ -68,27 +70,41 @@ pub struct Service {
 
 impl Service {
     fn catalog(&self) -> Result<Arc<Catalog>> {
-        let loading = || {
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "model_loading", "the model's weights are not loaded yet")
+        let Some(catalog) = self.catalog.borrow().clone() else {
+            let message = "the model's weights are not loaded yet";
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "model_loading", message));
         };
-        self.catalog.borrow().clone().ok_or_else(loading)
+        Ok(catalog)
+    }
+
+    fn take_permit(&self) -> Result<OwnedSemaphorePermit> {
+        let Ok(permit) = self.permits.clone().try_acquire_owned() else {
+            let message = format!("{MAX_REQUESTS} requests are running or waiting; try again later");
+            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
+        };
+        Ok(permit)
     }
 }
 
 pub fn router(service: Service) -> Router {
     let service = Arc::new(service);
-    let unknown = "this server answers only GET /v1/models, POST /v1/chat/completions and POST /v1/completions";
     Router::new()
         .route("/v1/models", get(list_models))
         .route("/v1/models/{name}", get(one_model))
         .route("/v1/chat/completions", post(|State(service), body| complete(service, Endpoint::Chat, body)))
         .route("/v1/completions", post(|State(service), body| complete(service, Endpoint::Text, body)))
-        .fallback(async move || ApiError::new(StatusCode::NOT_FOUND, "unknown_url", unknown))
-        .method_not_allowed_fallback(async move || {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", unknown)
-        })
+        .fallback(unknown_url)
+        .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(service.clone(), admit))
         .with_state(service)
+}
+
+async fn unknown_url() -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, "unknown_url", KNOWN_ROUTES)
+}
+
+async fn wrong_method() -> ApiError {
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", KNOWN_ROUTES)
 }
 
 async fn admit(State(service): State<Arc<Service>>, request: Request, next: Next) -> Result<Response> {
@@ -113,87 +129,113 @@ async fn one_model(State(service): State<Arc<Service>>, Path(name): Path<String>
 }
 
 async fn read_body(body: Body) -> Result<Bytes> {
-    let too_large = || {
-        let message = format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
-        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
-    };
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(too_large());
+        return Err(body_too_large());
     }
-    let read = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await;
-    read.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body did not arrive in time"))?
-        .map_err(|_| too_large())
+
+    let Ok(read) = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await else {
+        return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body did not arrive in time"));
+    };
+    read.map_err(|_| body_too_large())
 }
 
-/// A request's row in the decoder. Dropping it frees the row.
-struct PendingReply {
-    updates: UnboundedReceiver<crate::Result<Update>>,
-    responder: Responder,
-    _permit: OwnedSemaphorePermit,
+fn body_too_large() -> ApiError {
+    let message = format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
 }
 
 async fn complete(service: Arc<Service>, endpoint: Endpoint, body: Body) -> Result<Response> {
-    let full = |_| {
-        ApiError::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "queue_full",
-            format!("{MAX_REQUESTS} requests are running or waiting; try again later"),
-        )
-    };
-    let permit = service.permits.clone().try_acquire_owned().map_err(full)?;
-    let (body, catalog) = (read_body(body).await?, service.catalog()?);
+    let permit = service.take_permit()?;
+    let body = read_body(body).await?;
+    let catalog = service.catalog()?;
     let model = catalog.model.clone();
-    let parsed = tokio::task::spawn_blocking(move || Completion::parse(&body, endpoint, &catalog)).await;
-    let completion = parsed.map_err(Error::failure)??;
+
+    let parsing = tokio::task::spawn_blocking(move || Completion::parse(&body, endpoint, &catalog));
+    let completion = parsing.await.map_err(Error::failure)??;
+
     let (sender, updates) = unbounded_channel();
-    let row = PendingReply {
+    let pending = PendingReply {
         updates,
         responder: Responder::new(endpoint, &completion, model.tokenizer.clone()),
+        streams_usage: completion.streams_usage,
         _permit: permit,
     };
-    // If the server is stopping, the submission is dropped, which the row then reports.
+    // If the server is stopping, the submission is dropped, which the pending reply then reports.
     let _ = service.submissions.send(Submission { model, request: completion.request, updates: sender });
     (service.wake)();
-    if completion.streams { Ok(row.stream(completion.streams_usage)) } else { row.whole().await }
+
+    if completion.streams { Ok(pending.into_stream()) } else { pending.into_whole().await }
+}
+
+/// A reply that the decoder is still to finish. Dropping it frees the request's row.
+struct PendingReply {
+    updates: UnboundedReceiver<crate::Result<Update>>,
+    responder: Responder,
+    /// Whether a stream ends with a chunk that has the usage.
+    streams_usage: bool,
+    _permit: OwnedSemaphorePermit,
+}
+
+/// What one step of the decoder adds to a stream.
+struct StreamStep {
+    chunks: Vec<Value>,
+    is_last: bool,
 }
 
 impl PendingReply {
-    async fn next(&mut self) -> Result<Update> {
-        Ok(self.updates.recv().await.ok_or_else(|| Error::failure("the server has stopped"))??)
+    async fn next_update(&mut self) -> Result<Update> {
+        let Some(update) = self.updates.recv().await else {
+            return Err(Error::failure("the server has stopped").into());
+        };
+        Ok(update?)
     }
 
-    async fn whole(mut self) -> Result<Response> {
+    async fn into_whole(mut self) -> Result<Response> {
         let mut picked = Vec::new();
         loop {
-            let update = self.next().await?;
-            picked.extend(update.picked);
-            if let Some(reply) = update.end.transpose()? {
-                return Ok(Json(self.responder.whole(&reply, &picked)).into_response());
+            let update = self.next_update().await?;
+            if let Some(token) = update.picked {
+                picked.push(token);
+            }
+            if let Some(reply) = update.end {
+                let whole = self.responder.whole(&reply?, &picked);
+                return Ok(Json(whole).into_response());
             }
         }
     }
 
-    /// The chunks for the next step, and whether more will follow.
-    async fn next_chunks(&mut self, with_usage: bool) -> Result<(Vec<Value>, bool)> {
-        let Update { picked, text, end, .. } = self.next().await?;
-        let reply = end.transpose()?;
-        let chunk = self.responder.chunk(&text, picked.as_slice(), reply.as_ref().map(|reply| reply.finish));
-        let usage = reply.as_ref().filter(|_| with_usage).map(|reply| self.responder.usage_chunk(reply));
-        Ok((chunk.into_iter().chain(usage).collect(), reply.is_none()))
+    fn into_stream(mut self) -> Response {
+        let opening = stream::iter(self.responder.opening());
+        let steps = stream::unfold(Some(self), |pending| async move {
+            let mut pending = pending?;
+            let step = match pending.next_step().await {
+                Ok(step) => step,
+                Err(error) => StreamStep { chunks: vec![error.body()], is_last: true },
+            };
+            let still_pending = if step.is_last { None } else { Some(pending) };
+            Some((stream::iter(step.chunks), still_pending))
+        });
+
+        let chunks = opening.chain(steps.flatten());
+        let lines = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
+        let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
+        Sse::new(events).keep_alive(KeepAlive::default()).into_response()
     }
 
-    fn stream(mut self, with_usage: bool) -> Response {
-        let opening = stream::iter(self.responder.opening());
-        let steps = stream::unfold(Some(self), move |row| async move {
-            let mut row = row?;
-            let (chunks, goes_on) =
-                row.next_chunks(with_usage).await.unwrap_or_else(|error| (vec![error.body()], false));
-            Some((stream::iter(chunks), goes_on.then_some(row)))
-        });
-        let lines =
-            opening.chain(steps.flatten()).map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
-        Sse::new(lines.map(|line| Ok::<_, Infallible>(Event::default().data(line))))
-            .keep_alive(KeepAlive::default())
-            .into_response()
+    async fn next_step(&mut self) -> Result<StreamStep> {
+        let update = self.next_update().await?;
+        let reply = update.end.transpose()?;
+        let finish = reply.as_ref().map(|reply| reply.finish);
+
+        let mut chunks = Vec::new();
+        if let Some(chunk) = self.responder.chunk(&update.text, update.picked.as_slice(), finish) {
+            chunks.push(chunk);
+        }
+        if let Some(reply) = &reply
+            && self.streams_usage
+        {
+            chunks.push(self.responder.usage_chunk(reply));
+        }
+        Ok(StreamStep { chunks, is_last: reply.is_some() })
     }
 }
