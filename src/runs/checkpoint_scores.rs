@@ -22,20 +22,32 @@ pub struct ScoredCheckpoint {
 
 /// The checkpoints that are on disk, oldest first.
 pub fn scored_checkpoints(run: &Path, record: &Record) -> Vec<ScoredCheckpoint> {
-    let mut rows: HashMap<_, _> = evaluations(&run.join(METRICS)).into_iter().map(|row| (row.step, row)).collect();
-    let scored = |(step, path)| {
-        let is_best = record.best.as_ref().is_some_and(|best| best.step == step);
-        ScoredCheckpoint { step, path, evaluation: rows.remove(&step), is_best }
-    };
-    checkpoints(run).unwrap_or_default().into_iter().map(scored).collect()
+    let rows = evaluations(&run.join(METRICS));
+    let mut rows_by_step: HashMap<_, _> = rows.into_iter().map(|row| (row.step, row)).collect();
+    let best_step = record.best.as_ref().map(|best| best.step);
+
+    let mut scored = Vec::new();
+    for (step, path) in checkpoints(run).unwrap_or_default() {
+        let evaluation = rows_by_step.remove(&step);
+        scored.push(ScoredCheckpoint { step, path, evaluation, is_best: best_step == Some(step) });
+    }
+    scored
 }
 
 impl ScoredCheckpoint {
     /// Its scores on one line. That of the run's `metric_for_best_model` comes first.
     pub fn summary(&self, record: &Record) -> String {
-        let mut scores: Vec<_> = self.evaluation.iter().flat_map(MetricsRow::evaluation).collect();
-        scores.sort_by_key(|(metric, _)| *metric != record.metric());
-        let scores: Vec<_> = scores.into_iter().map(|(metric, value)| format!("{metric} {}", figure(value))).collect();
-        if scores.is_empty() { "not evaluated".into() } else { scores.join("  ") }
+        let mut scores: Vec<_> = match &self.evaluation {
+            Some(row) => row.evaluation().collect(),
+            None => Vec::new(),
+        };
+        if scores.is_empty() {
+            return "not evaluated".into();
+        }
+
+        let deciding_metric = record.metric();
+        scores.sort_by_key(|(metric, _)| *metric != deciding_metric);
+        let texts: Vec<_> = scores.into_iter().map(|(metric, value)| format!("{metric} {}", figure(value))).collect();
+        texts.join("  ")
     }
 }

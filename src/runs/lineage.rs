@@ -7,15 +7,22 @@ use crate::{config::Mix, report::Reporter, text::quote};
 
 /// Warns of each adapter of the mix whose `init_adapter` is from the same run as another adapter of the mix.
 pub fn warn_of_repeated_adapters(mix: &Mix, reporter: &dyn Reporter) {
-    let applied = mix.active();
-    let runs: Vec<(&String, PathBuf)> =
-        applied.filter_map(|(name, entry)| Some((name, run_of(entry.path.as_ref())?))).collect();
-    let warning = |(name, run): &(&String, PathBuf)| {
-        let parent = run_of(Path::new(Record::stored(run).ok()?.setting("init_adapter").as_str()?))?;
-        let (earlier, _) = runs.iter().find(|(_, other)| *other == parent)?;
-        Some(format!("{} already includes {}, so the mix applies that twice", quote(name), quote(earlier)))
-    };
-    for text in runs.iter().filter_map(warning) {
-        reporter.warn(&text);
+    let mut runs = Vec::new();
+    for (name, entry) in mix.active() {
+        if let Some(run) = run_of(entry.path.as_ref()) {
+            runs.push((name, run));
+        }
     }
+
+    for (name, run) in &runs {
+        let Some(parent) = parent_run(run) else { continue };
+        let Some((earlier, _)) = runs.iter().find(|(_, other)| *other == parent) else { continue };
+        reporter.warn(&format!("{} already includes {}, so the mix applies that twice", quote(name), quote(earlier)));
+    }
+}
+
+/// The run that this one's `init_adapter` is from.
+fn parent_run(run: &Path) -> Option<PathBuf> {
+    let init_adapter = Record::stored(run).ok()?.setting("init_adapter");
+    run_of(Path::new(init_adapter.as_str()?))
 }

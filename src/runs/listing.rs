@@ -1,11 +1,14 @@
 //! Finds the runs under an output folder. Only each run's run.json and the end of its metrics are read, so this is fast
 //! enough to poll.
 
-use std::path::{Path, PathBuf};
+use std::{
+    cmp::Reverse,
+    path::{Path, PathBuf},
+};
 
 use super::{LOCK, METRICS, RECORD, record::Record, worker::Worker};
 use crate::{
-    config::Experiment,
+    config::{Experiment, TrainConfig},
     error::Result,
     files::{entries, file_name, is_taken},
 };
@@ -17,13 +20,13 @@ pub fn folders(output: &Path) -> Vec<PathBuf> {
 
 /// The runs in a folder and in its sweeps, newest first, each with its record or why that cannot be read.
 pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
-    let found = folders(output).into_iter();
-    let with_record = |run: PathBuf| {
+    let mut runs = Vec::new();
+    for run in folders(output) {
         let record = Record::read(&run).map(|record| record.with_latest_step(&run));
-        (run, record)
-    };
-    let mut runs: Vec<_> = found.map(with_record).collect();
-    runs.sort_by_key(|(_, record)| std::cmp::Reverse(record.as_ref().ok().map(|record| record.started)));
+        runs.push((run, record));
+    }
+
+    runs.sort_by_key(|(_, record)| Reverse(record.as_ref().ok().map(|record| record.started)));
     runs
 }
 
@@ -42,25 +45,48 @@ pub fn without_record(output: &Path) -> Vec<PathBuf> {
 }
 
 /// The folders in `output`, or one level further down, that are wanted.
-fn folders_where(output: &Path, is_wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> {
-    let inside = |folder: &Path| {
-        entries(folder).unwrap_or_default().into_iter().filter(|path| !file_name(path).starts_with('.'))
-    };
-    let wanted_at = |path| if is_wanted(&path) { vec![path] } else { inside(&path).filter(&is_wanted).collect() };
-    inside(output).flat_map(wanted_at).collect()
+fn folders_where(output: &Path, is_wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for path in visible_entries(output) {
+        if is_wanted(&path) {
+            found.push(path);
+        } else {
+            found.extend(visible_entries(&path).filter(|inner| is_wanted(inner)));
+        }
+    }
+    found
+}
+
+/// What is in a folder and is not hidden. A folder that cannot be read has nothing.
+fn visible_entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let paths = entries(folder).unwrap_or_default();
+    paths.into_iter().filter(|path| !file_name(path).starts_with('.'))
 }
 
 /// The readable runs that were made from this experiment's train file, newest first. Several experiments may share one
 /// `output_dir`.
 pub fn runs_of(experiment: &Experiment) -> Vec<(PathBuf, Record)> {
-    let readable = list(&experiment.train.output_dir).into_iter().filter_map(|(run, record)| Some((run, record.ok()?)));
-    let (own, others): (Vec<_>, Vec<_>) = readable.partition(|(run, record)| record.is_of(run, experiment.file()));
+    let mut of_this_file = Vec::new();
+    let mut others = Vec::new();
+    for (run, record) in list(&experiment.train.output_dir) {
+        let Ok(record) = record else { continue };
+        if record.is_of(&run, experiment.file()) {
+            of_this_file.push((run, record));
+        } else {
+            others.push((run, record));
+        }
+    }
+    if !of_this_file.is_empty() {
+        return of_this_file;
+    }
+
     // A train file that has been renamed is recognised by its model and its data.
-    let config = &experiment.train;
-    let was_renamed = |(run, record): &(PathBuf, Record)| {
-        record.has_lost_its_config(run)
-            && record.setting("base_model").as_str() == config.base_model.as_deref()
-            && record.setting("data_dir") == serde_json::json!(config.data_dir)
-    };
-    if own.is_empty() { others.into_iter().filter(was_renamed).collect() } else { own }
+    others
+        .retain(|(run, record)| record.has_lost_its_config(run) && has_same_model_and_data(record, &experiment.train));
+    others
+}
+
+fn has_same_model_and_data(record: &Record, config: &TrainConfig) -> bool {
+    record.setting("base_model").as_str() == config.base_model.as_deref()
+        && record.setting("data_dir") == serde_json::json!(config.data_dir)
 }

@@ -4,6 +4,7 @@
 //! again.
 
 use std::{
+    fmt,
     fs::File,
     io::{BufRead, BufReader, Seek, SeekFrom},
     os::unix::fs::FileExt,
@@ -15,7 +16,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::objective_figures::ObjectiveFigures;
-use crate::config::Metric;
+use crate::{config::Metric, text::figure};
+
+/// How much of the end of the file is searched for the newest step.
+const LAST_STEP_BYTES: u64 = 4096;
 
 /// One line of metrics.jsonl. It describes a training step, an evaluation, a live edit or a skipped step, and only the
 /// fields of that kind are set. No number is ever NaN.
@@ -68,11 +72,15 @@ mod set_losses {
     }
 
     pub fn deserialize<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<IndexMap<String, f64>, D::Error> {
-        let loss = |(key, value): (String, Value)| match Metric::named(&key)? {
-            Metric::SetLoss(set) => Some((set, value.as_f64()?)),
-            _ => None,
-        };
-        Ok(Map::deserialize(deserializer)?.into_iter().filter_map(loss).collect())
+        let mut losses = IndexMap::new();
+        for (key, value) in Map::deserialize(deserializer)? {
+            if let Some(Metric::SetLoss(set)) = Metric::named(&key)
+                && let Some(loss) = value.as_f64()
+            {
+                losses.insert(set, loss);
+            }
+        }
+        Ok(losses)
     }
 }
 
@@ -93,52 +101,88 @@ impl MetricsRow {
 
     /// The evaluation metrics that this row has, with their values.
     pub fn evaluation(&self) -> impl Iterator<Item = (Metric, f64)> {
-        let all = Metric::FIXED.into_iter().chain(self.set_losses.keys().cloned().map(Metric::SetLoss));
+        let of_sets = self.set_losses.keys().cloned().map(Metric::SetLoss);
+        let all = Metric::FIXED.into_iter().chain(of_sets);
         all.filter_map(|metric| self.metric(&metric).map(|value| (metric, value)))
     }
 
     /// The row's numbers, under the names that the Hugging Face Trainer gives them in TensorBoard.
     pub fn scalars(&self) -> impl Iterator<Item = (String, f64)> {
-        let all = [
+        let training = [
             ("train/loss", self.loss),
             ("train/grad_norm", self.grad_norm),
             ("train/learning_rate", self.learning_rate),
             ("train/epoch", self.epoch),
         ];
-        let training = all.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
-        training
-            .chain(self.figures.named().map(|(name, value)| (format!("train/{name}"), value)))
-            .chain(self.evaluation().map(|(metric, value)| (format!("eval/{metric}"), value)))
+
+        let mut scalars = Vec::new();
+        for (name, value) in training {
+            if let Some(value) = value {
+                scalars.push((name.to_owned(), value));
+            }
+        }
+        for (name, value) in self.figures.named() {
+            scalars.push((format!("train/{name}"), value));
+        }
+        for (metric, value) in self.evaluation() {
+            scalars.push((format!("eval/{metric}"), value));
+        }
+        scalars.into_iter()
     }
 }
 
-impl std::fmt::Display for MetricsRow {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for MetricsRow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "step {}", self.step)?;
         for (name, value) in self.scalars() {
-            write!(f, "  {} {}", name.trim_start_matches("train/").replace('/', "_"), crate::text::figure(value))?;
+            let short_name = name.trim_start_matches("train/").replace('/', "_");
+            write!(f, "  {short_name} {}", figure(value))?;
         }
-        for (key, value) in self.changed.iter().flatten() {
-            write!(f, "  {key} is now {value}")?;
+
+        if let Some(changed) = &self.changed {
+            for (key, value) in changed {
+                write!(f, "  {key} is now {value}")?;
+            }
         }
-        self.skipped.iter().try_for_each(|why| write!(f, "  not applied: {why}"))
+        if let Some(reason) = &self.skipped {
+            write!(f, "  not applied: {reason}")?;
+        }
+        Ok(())
     }
 }
 
 /// The newest row that has a training loss, if there is one in the last 4 KiB of the file.
 pub fn last_step(path: &Path) -> Option<MetricsRow> {
-    let offset = path.metadata().ok()?.len().saturating_sub(4096);
+    let length = path.metadata().ok()?.len();
+    let mut tail = Tail::new(path.into());
+    tail.offset = length.saturating_sub(LAST_STEP_BYTES);
+
     let mut last = None;
-    Tail { offset, ..Tail::new(path.into()) }
-        .read(|row| last = Some(row).filter(|row| row.loss.is_some()).or(last.take()));
+    tail.read(|row| {
+        if row.loss.is_some() {
+            last = Some(row);
+        }
+    });
     last
 }
 
 /// The rows that hold an evaluation. Only those lines are parsed, so a long file is read quickly.
 pub fn evaluations(path: &Path) -> Vec<MetricsRow> {
-    let lines = File::open(path).into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
-    let rows = lines.filter(|line| line.contains("\"eval_")).filter_map(|line| serde_json::from_str(&line).ok());
-    rows.filter(|row: &MetricsRow| row.evaluation().next().is_some()).collect()
+    let Ok(file) = File::open(path) else {
+        return Vec::new();
+    };
+
+    let mut rows = Vec::new();
+    for line in BufReader::new(file).lines().map_while(Result::ok) {
+        if !line.contains("\"eval_") {
+            continue;
+        }
+        let Ok(row) = serde_json::from_str::<MetricsRow>(&line) else { continue };
+        if row.evaluation().next().is_some() {
+            rows.push(row);
+        }
+    }
+    rows
 }
 
 /// Follows a metrics file as `tail -f` does. An incomplete last line is left until its newline has been written.
@@ -156,23 +200,40 @@ impl Tail {
 
     /// Whether a resume has truncated the file since the last read. If so, the next read starts from the beginning.
     pub fn rewound(&mut self) -> bool {
-        let mut found = vec![0; self.last.len()];
-        let start = self.offset - self.last.len() as u64;
-        let intact = self.offset == 0
-            || File::open(&self.path).and_then(|file| file.read_exact_at(&mut found, start)).is_ok()
-                && found == self.last;
-        if !intact {
-            *self = Self::new(std::mem::take(&mut self.path));
+        if self.is_intact() {
+            return false;
         }
-        !intact
+        self.offset = 0;
+        self.last.clear();
+        true
+    }
+
+    /// Whether the file still has the last line that was read, in its place.
+    fn is_intact(&self) -> bool {
+        if self.offset == 0 {
+            return true;
+        }
+        let Ok(file) = File::open(&self.path) else {
+            return false;
+        };
+
+        let start = self.offset - self.last.len() as u64;
+        let mut found = vec![0; self.last.len()];
+        file.read_exact_at(&mut found, start).is_ok() && found == self.last
     }
 
     /// Calls `each` with every row that was added since the last read. Lines that are not valid rows are skipped.
     pub fn read(&mut self, mut each: impl FnMut(MetricsRow)) {
-        let Ok(mut file) = File::open(&self.path).map(BufReader::new) else { return };
+        let Ok(file) = File::open(&self.path) else {
+            return;
+        };
+        let mut reader = BufReader::new(file);
+        if reader.seek(SeekFrom::Start(self.offset)).is_err() {
+            return;
+        }
+
         let mut line = Vec::new();
-        let placed = file.seek(SeekFrom::Start(self.offset)).is_ok();
-        while placed && file.read_until(b'\n', &mut line).is_ok() && line.ends_with(b"\n") {
+        while reader.read_until(b'\n', &mut line).is_ok() && line.ends_with(b"\n") {
             if let Ok(row) = serde_json::from_slice(&line) {
                 each(row);
             }

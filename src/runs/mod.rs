@@ -1,5 +1,8 @@
 //! Reads run folders: their record (run.json), their metrics, their stored experiment and rows, and whether they are running.
 //!
+//! `find` finds runs from what the user has typed, `rows` reads a run's stored rows, and `migrate` opens runs of older
+//! formats.
+//!
 //! Nothing in this module writes a file or touches a tensor, so a viewer may use it on a run that another process is
 //! training. Everything that writes to a run folder is in `train`.
 

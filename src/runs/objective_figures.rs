@@ -3,6 +3,8 @@
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use crate::text::figure;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ObjectiveFigures {
@@ -30,35 +32,57 @@ pub struct ObjectiveFigures {
 }
 
 impl ObjectiveFigures {
-    fn fixed(&mut self) -> [(&'static str, &mut Option<f64>); 6] {
-        [
-            ("reward_margin", &mut self.reward_margin),
-            ("reward_accuracy", &mut self.reward_accuracy),
-            ("reward", &mut self.reward),
-            ("completion_length", &mut self.completion_length),
-            ("frac_reward_zero_std", &mut self.frac_reward_zero_std),
-            ("kl", &mut self.kl),
-        ]
-    }
-
     /// The figures that there are, with their names.
-    pub fn named(&self) -> impl Iterator<Item = (String, f64)> {
-        let fixed = self.clone().fixed().map(|(name, value)| Some((name.to_owned(), (*value)?)));
-        fixed.into_iter().flatten().chain(self.rewards.iter().map(|(name, value)| (format!("rewards/{name}"), *value)))
+    pub fn named(&self) -> Vec<(String, f64)> {
+        let fixed = [
+            ("reward_margin", self.reward_margin),
+            ("reward_accuracy", self.reward_accuracy),
+            ("reward", self.reward),
+            ("completion_length", self.completion_length),
+            ("frac_reward_zero_std", self.frac_reward_zero_std),
+            ("kl", self.kl),
+        ];
+
+        let mut figures = Vec::new();
+        for (name, value) in fixed {
+            if let Some(value) = value {
+                figures.push((name.to_owned(), value));
+            }
+        }
+        for (name, value) in &self.rewards {
+            figures.push((format!("rewards/{name}"), *value));
+        }
+        figures
     }
 
     /// Adds `factor` times another's figures to these. One that is not finite is left out, since JSON cannot hold it.
-    pub fn add(&mut self, mut other: Self, factor: f64) {
-        for ((_, sum), (_, term)) in self.fixed().into_iter().zip(other.fixed()) {
-            *sum = term.filter(|term| term.is_finite()).map(|term| sum.unwrap_or(0.0) + factor * term).or(*sum);
+    pub fn add(&mut self, other: Self, factor: f64) {
+        add_if_finite(&mut self.reward_margin, other.reward_margin, factor);
+        add_if_finite(&mut self.reward_accuracy, other.reward_accuracy, factor);
+        add_if_finite(&mut self.reward, other.reward, factor);
+        add_if_finite(&mut self.completion_length, other.completion_length, factor);
+        add_if_finite(&mut self.frac_reward_zero_std, other.frac_reward_zero_std, factor);
+        add_if_finite(&mut self.kl, other.kl, factor);
+
+        for (name, term) in other.rewards {
+            *self.rewards.entry(name).or_default() += factor * term;
         }
-        other.rewards.into_iter().for_each(|(name, term)| *self.rewards.entry(name).or_default() += factor * term);
+    }
+}
+
+fn add_if_finite(sum: &mut Option<f64>, term: Option<f64>, factor: f64) {
+    if let Some(term) = term
+        && term.is_finite()
+    {
+        *sum = Some(sum.unwrap_or(0.0) + factor * term);
     }
 }
 
 /// The figure that says how a step went, with its name. GRPO's loss stays near 0 however well it goes, so the reward
 /// is shown if there is one.
 pub fn step_figure(loss: Option<f64>, reward: Option<f64>) -> Option<String> {
-    let (name, value) = reward.map(|reward| ("reward", reward)).or(loss.map(|loss| ("loss", loss)))?;
-    Some(format!("{name} {}", crate::text::figure(value)))
+    if let Some(reward) = reward {
+        return Some(format!("reward {}", figure(reward)));
+    }
+    loss.map(|loss| format!("loss {}", figure(loss)))
 }

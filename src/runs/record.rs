@@ -117,6 +117,14 @@ pub struct Best {
     pub value: f64,
 }
 
+/// Runs whose values can be compared with each other. The fields are in the order by which groups are sorted.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RankingGroup<'a> {
+    has_failed: bool,
+    is_unevaluated: bool,
+    metric: Option<&'a Metric>,
+}
+
 impl Record {
     /// Reads a run's record. A run that is stored as running but whose process is gone is reported as `Interrupted`,
     /// and one that a process is about to resume as `Running`.
@@ -124,12 +132,16 @@ impl Record {
         // A starting process writes the record before it stops naming itself in the lock file.
         let starting = Worker::starting(run);
         let mut record = Self::stored(run)?;
+
         if starting.is_some() {
-            (record.status, record.worker) = (Status::Running, starting);
+            record.status = Status::Running;
+            record.worker = starting;
         } else if record.status == Status::Running && !is_alive(record.worker.as_ref(), run) {
             // The writer may have finished just now.
             record = Self::stored(run)?;
-            record.status = if record.status == Status::Running { Status::Interrupted } else { record.status };
+            if record.status == Status::Running {
+                record.status = Status::Interrupted;
+            }
         }
         Ok(record)
     }
@@ -160,20 +172,31 @@ impl Record {
 
     /// Orders runs from best to worst. Failed runs come last, and runs are grouped by the metric that judges them.
     pub fn compare(&self, other: &Self) -> Ordering {
-        let metric = |record: &Self| record.best.as_ref().map(|best| best.metric.clone());
-        let order = |record: &Self| (record.status == Status::Failed, record.best.is_none(), metric(record));
-        order(self).cmp(&order(other)).then(self.sort_value().total_cmp(&other.sort_value()))
+        let by_group = self.ranking_group().cmp(&other.ranking_group());
+        let by_value = self.sort_value().total_cmp(&other.sort_value());
+        by_group.then(by_value)
+    }
+
+    fn ranking_group(&self) -> RankingGroup<'_> {
+        RankingGroup {
+            has_failed: self.status == Status::Failed,
+            is_unevaluated: self.best.is_none(),
+            metric: self.best.as_ref().map(|best| &best.metric),
+        }
     }
 
     /// A number for which lower is better: the best metric, or without one the last loss, or else infinity.
     fn sort_value(&self) -> f64 {
-        let best = self.best.as_ref().map(|best| self.as_cost(&best.metric, best.value));
-        best.or(self.loss).unwrap_or(f64::INFINITY)
+        match &self.best {
+            Some(best) => self.as_cost(&best.metric, best.value),
+            None => self.loss.unwrap_or(f64::INFINITY),
+        }
     }
 
     /// A value of the metric that picks the best checkpoint, negated if higher is better.
     fn as_cost(&self, metric: &Metric, value: f64) -> f64 {
-        if self.setting("greater_is_better").as_bool().unwrap_or(metric.rises()) { -value } else { value }
+        let greater_is_better = self.setting("greater_is_better").as_bool().unwrap_or(metric.rises());
+        if greater_is_better { -value } else { value }
     }
 
     /// The metric that picks the best checkpoint.
@@ -188,32 +211,55 @@ impl Record {
 
     /// Whether the best checkpoint is better than the model was before the first step, if both were evaluated.
     pub fn beats_baseline(&self) -> Option<bool> {
-        let Best { metric, value, .. } = self.best.as_ref()?;
-        Some(self.as_cost(metric, *value) < self.as_cost(metric, self.baseline.as_ref()?.metric(metric)?))
+        let best = self.best.as_ref()?;
+        let baseline = self.baseline.as_ref()?.metric(&best.metric)?;
+        Some(self.as_cost(&best.metric, best.value) < self.as_cost(&best.metric, baseline))
     }
 
     /// What the user must know about how the run has gone: why it ended early, and that training has not helped.
     pub fn remarks(&self) -> Vec<String> {
+        let mut remarks = Vec::new();
+        if let Some(remark) = self.early_stop_remark() {
+            remarks.push(remark);
+        }
+        if let Some(remark) = self.unbeaten_baseline_remark() {
+            remarks.push(remark);
+        }
+        remarks
+    }
+
+    fn early_stop_remark(&self) -> Option<String> {
+        if !self.stopped_early {
+            return None;
+        }
+        let patience = self.setting("early_stopping_patience").as_u64()?;
+
         let metric = self.metric();
-        let patience = self.setting("early_stopping_patience").as_u64().filter(|_| self.stopped_early);
-        let early = patience.map(|count| {
-            let threshold = self.setting("early_stopping_threshold").as_f64().filter(|threshold| *threshold > 0.0);
-            let by = threshold.map(|threshold| format!(" by more than {threshold}")).unwrap_or_default();
-            let evaluations = plural(count as usize, "evaluation");
-            format!("Stopped early: eval_{metric} did not improve{by} in the last {evaluations}.")
-        });
-        let start = self.baseline.as_ref().and_then(|row| row.metric(&metric));
-        let unbeaten = start.filter(|_| self.beats_baseline() == Some(false)).map(|start| {
-            let model = if self.setting("init_adapter").is_null() { "the base model" } else { "the initial adapter" };
-            format!("No checkpoint beats {model}, whose eval_{metric} is {}.", figure(start))
-        });
-        early.into_iter().chain(unbeaten).collect()
+        let evaluations = plural(patience as usize, "evaluation");
+        let threshold = self.setting("early_stopping_threshold").as_f64().unwrap_or(0.0);
+        let by = if threshold > 0.0 { format!(" by more than {threshold}") } else { String::new() };
+        Some(format!("Stopped early: eval_{metric} did not improve{by} in the last {evaluations}."))
+    }
+
+    fn unbeaten_baseline_remark(&self) -> Option<String> {
+        if self.beats_baseline()? {
+            return None;
+        }
+
+        let metric = self.metric();
+        let baseline = self.baseline.as_ref()?.metric(&metric)?;
+        let model = if self.setting("init_adapter").is_null() { "the base model" } else { "the initial adapter" };
+        Some(format!("No checkpoint beats {model}, whose eval_{metric} is {}.", figure(baseline)))
     }
 
     /// Each evaluation set's name, its loss before the first step if that is known, and its loss with the adapter.
     pub fn set_losses(&self) -> impl Iterator<Item = (&str, Option<f64>, f64)> {
-        let before = |set: &String| self.baseline.as_ref()?.set_losses.get(set).copied();
-        self.evaluation.iter().flat_map(|row| &row.set_losses).map(move |(set, &loss)| (&**set, before(set), loss))
+        let losses = self.evaluation.iter().flat_map(|row| &row.set_losses);
+        losses.map(|(set, &loss)| (set.as_str(), self.baseline_loss_on(set), loss))
+    }
+
+    fn baseline_loss_on(&self, set: &str) -> Option<f64> {
+        self.baseline.as_ref()?.set_losses.get(set).copied()
     }
 
     /// A setting as short text: an absolute path is cut to its file name.
@@ -231,7 +277,8 @@ impl Record {
         if self.status == Status::Running
             && let Some(row) = last_step(&run.join(METRICS))
         {
-            (self.step, self.loss) = (self.step.max(row.step), row.loss);
+            self.step = self.step.max(row.step);
+            self.loss = row.loss;
         }
         self
     }
@@ -248,43 +295,74 @@ impl Record {
 
     /// Whether it was made from a train file that still exists, and is outside `folder`.
     pub fn is_from_outside(&self, run: &Path, folder: &Path) -> bool {
-        let is_inside = |file: &Path| {
-            file.canonicalize().is_ok_and(|file| folder.canonicalize().is_ok_and(|folder| file.starts_with(folder)))
+        let Some(file) = &self.experiment else {
+            return false;
         };
-        let is_outside = |file: &PathBuf| !is_inside(file) && !is_inside(&self.moved_along(run, file));
-        self.experiment.as_ref().is_some_and(is_outside) && !self.has_lost_its_config(run)
+        if is_inside(file, folder) || is_inside(&self.moved_along(run, file), folder) {
+            return false;
+        }
+        !self.has_lost_its_config(run)
     }
 
     /// Whether this run, which is in the folder `run`, was made from the train file `file`. The two may have been moved
     /// or copied together since.
     pub fn is_of(&self, run: &Path, file: Option<&Path>) -> bool {
-        let (Some(recorded), Some(file)) = (&self.experiment, file) else {
-            return self.experiment.is_none() && file.is_none();
+        let Some(recorded) = &self.experiment else {
+            return file.is_none();
         };
-        let is_file =
-            |path: &Path| path == file || path.canonicalize().is_ok_and(|a| file.canonicalize().is_ok_and(|b| a == b));
+        let Some(file) = file else {
+            return false;
+        };
+        if is_same_file(recorded, file) || is_same_file(&self.moved_along(run, recorded), file) {
+            return true;
+        }
 
         // With its train file gone from both places, it belongs to the experiment whose folder it is in.
-        let is_inside = || {
-            self.has_lost_its_config(run)
-                && file_name(recorded) == file_name(file)
-                && run.starts_with(crate::config::root_of(file))
-        };
-        is_file(recorded) || is_file(&self.moved_along(run, recorded)) || is_inside()
+        self.has_lost_its_config(run)
+            && file_name(recorded) == file_name(file)
+            && run.starts_with(crate::config::root_of(file))
     }
+}
+
+/// Whether both exist and `file` is in `folder`, once links are followed.
+fn is_inside(file: &Path, folder: &Path) -> bool {
+    let Ok(file) = file.canonicalize() else {
+        return false;
+    };
+    folder.canonicalize().is_ok_and(|folder| file.starts_with(folder))
+}
+
+/// Whether two paths are equal as they are written, or once links are followed.
+fn is_same_file(path: &Path, other: &Path) -> bool {
+    if path == other {
+        return true;
+    }
+    let Ok(path) = path.canonicalize() else {
+        return false;
+    };
+    other.canonicalize().is_ok_and(|other| path == other)
 }
 
 /// The config keys whose values are not the same in all of `records`.
 pub fn differing<'a>(records: impl Iterator<Item = &'a Record> + Clone) -> Vec<String> {
-    let first = records.clone().next().into_iter().flat_map(|first| &first.settings);
-    first
-        .filter(|(key, value)| records.clone().any(|other| other.settings.get(*key) != Some(value)))
-        .map(|(key, _)| key.clone())
-        .collect()
+    let Some(first) = records.clone().next() else {
+        return Vec::new();
+    };
+
+    let mut keys = Vec::new();
+    for (key, value) in &first.settings {
+        if records.clone().any(|other| other.settings.get(key) != Some(value)) {
+            keys.push(key.clone());
+        }
+    }
+    keys
 }
 
 /// The number of optimiser steps in a run with this config: `max_steps` if that is set, or else enough for
 /// `num_epochs`.
 pub fn total_steps(config: &TrainConfig, steps_per_epoch: usize) -> usize {
-    config.max_steps.map_or((config.num_epochs * steps_per_epoch as f64).ceil() as usize, usize::from)
+    match config.max_steps {
+        Some(steps) => steps.into(),
+        None => (config.num_epochs * steps_per_epoch as f64).ceil() as usize,
+    }
 }

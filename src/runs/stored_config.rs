@@ -1,10 +1,12 @@
 //! Loads the experiment that is stored in a run folder, either exactly as stored or adjusted so that it can be rerun.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
 
 use super::{CONFIG, DATA, INITIAL, TEMPLATE, TOKENIZER, record::Record};
 use crate::{
-    config::{Change, DataDir, Experiment, TemplateChoice, changes},
+    config::{Change, DataDir, Experiment, TemplateChoice, TrainConfig, changes},
     error::Result,
 };
 
@@ -20,34 +22,65 @@ pub fn experiment(run: &Path) -> Result<Experiment> {
 /// relative to the run, in case the whole project has moved.
 pub fn portable_experiment(run: &Path) -> Result<Experiment> {
     let record = Record::stored(run)?;
-    let mut experiment = experiment(run)?;
-    let is_as_old = |path: &Path| {
-        let modified = path.metadata().and_then(|metadata| metadata.modified());
-        modified.is_ok_and(|time| jiff::Timestamp::try_from(time).is_ok_and(|time| time <= record.started))
-    };
-    experiment.map_paths(|_, path| {
-        let moved = record.moved_along(run, path);
-        let has_moved = if path.exists() { !is_as_old(path) && is_as_old(&moved) } else { moved.exists() };
-        if path.is_absolute() && has_moved { moved } else { path.into() }
-    });
-    let config = &mut experiment.train;
-    if let (Some(name), Some(commit)) = (&mut config.base_model, &record.model_revision) {
-        *name = format!("{}@{commit}", name.split('@').next().unwrap_or_default());
+
+    let mut adjusted = experiment(run)?;
+    adjusted.map_paths(|_, path| current_place(path, run, &record));
+    pin_revisions(&mut adjusted.train, &record);
+    point_at_copies(&mut adjusted, run);
+
+    let stored = experiment(run)?;
+    stored.overridden(changes(&stored, &adjusted).iter().map(Change::setting))
+}
+
+/// Where the file is now that the run knew as `path`.
+fn current_place(path: &Path, run: &Path, record: &Record) -> PathBuf {
+    if !path.is_absolute() {
+        return path.into();
     }
-    if let Some(data_dir) = config.data_dir.as_mut().filter(|_| !record.data_revisions.is_empty()) {
+
+    let moved = record.moved_along(run, path);
+    let has_moved = if path.exists() {
+        !is_unchanged_since(path, record.started) && is_unchanged_since(&moved, record.started)
+    } else {
+        moved.exists()
+    };
+    if has_moved { moved } else { path.into() }
+}
+
+fn is_unchanged_since(path: &Path, time: Timestamp) -> bool {
+    let Ok(modified) = path.metadata().and_then(|metadata| metadata.modified()) else {
+        return false;
+    };
+    Timestamp::try_from(modified).is_ok_and(|modified| modified <= time)
+}
+
+/// Pins the model and the data that came from the hub to the commits that the run used.
+fn pin_revisions(config: &mut TrainConfig, record: &Record) {
+    if let Some(name) = &mut config.base_model
+        && let Some(commit) = &record.model_revision
+    {
+        let repository = name.split('@').next().unwrap_or_default();
+        *name = format!("{repository}@{commit}");
+    }
+
+    if let Some(data_dir) = &mut config.data_dir
+        && !record.data_revisions.is_empty()
+    {
         let mut sources = data_dir.sources();
         for (index, source) in sources.iter_mut().enumerate() {
             source.revision = record.data_revisions.get(&index).cloned();
         }
         *data_dir = DataDir::Sources(sources);
     }
-    if let Some(source) = config.tokenizer.as_mut().filter(|_| run.join(TOKENIZER).exists()) {
+}
+
+/// Points the settings for which the run has its own copy of a file at that copy.
+fn point_at_copies(experiment: &mut Experiment, run: &Path) {
+    let config = &mut experiment.train;
+    if let Some(source) = &mut config.tokenizer
+        && run.join(TOKENIZER).exists()
+    {
         *source = run.join(TOKENIZER).to_string_lossy().into();
-    }
-    if experiment.data.seed_path.take().is_some() {
-        config.data_dir = Some(DataDir::Path(run.join(DATA)));
-        config.columns = None;
-        experiment.inject.ops.clear();
     }
     if let TemplateChoice::File(path) = &mut config.chat_template {
         *path = run.join(TEMPLATE);
@@ -55,6 +88,11 @@ pub fn portable_experiment(run: &Path) -> Result<Experiment> {
     if let Some(source) = &mut config.init_adapter {
         *source = run.join(INITIAL).to_string_lossy().into();
     }
-    let stored = self::experiment(run)?;
-    stored.overridden(changes(&stored, &experiment).iter().map(Change::setting))
+
+    if experiment.data.seed_path.is_some() {
+        experiment.data.seed_path = None;
+        experiment.inject.ops.clear();
+        config.data_dir = Some(DataDir::Path(run.join(DATA)));
+        config.columns = None;
+    }
 }

@@ -24,8 +24,13 @@ impl TrainedOn {
 
     /// Reads it from the newest checkpoint of the run that contains this adapter folder, if there is such a run.
     pub fn of_adapter(adapter: &Path) -> Option<Self> {
-        let run = adapter.parent().filter(|run| run.join(RECORD).exists())?;
-        read_json(&checkpoints(run).ok()?.pop()?.1.join(STATE)).ok()
+        let run = adapter.parent()?;
+        if !run.join(RECORD).exists() {
+            return None;
+        }
+
+        let (_, newest) = checkpoints(run).ok()?.pop()?;
+        read_json(&newest.join(STATE)).ok()
     }
 
     /// Whether the checkpoint was trained on `graph`, or `None` if its fingerprint is of a version too new to compare.

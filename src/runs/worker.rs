@@ -6,7 +6,7 @@
 use std::{
     fs::{self, File, TryLockError},
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,8 @@ impl Worker {
 
     /// The process that the lock file names as loading its model and data, whether or not it is alive.
     pub fn named_in_lock(run: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(run.join(LOCK)).ok()?).ok()
+        let bytes = fs::read(run.join(LOCK)).ok()?;
+        serde_json::from_slice(&bytes).ok()
     }
 
     /// The process that has locked this folder and is still loading. A new run has no record until that is done.
@@ -52,19 +53,49 @@ impl Worker {
     /// Whether this process has touched the lock file recently, and its lock cannot be seen from here, either because
     /// it is on another host or because the file system has no locks (`locks_work` is false).
     pub fn has_recent_heartbeat(&self, run: &Path, locks_work: bool) -> bool {
-        let is_fresh = |touched: SystemTime| touched.elapsed().ok().is_none_or(|age| age < HEARTBEAT_TIMEOUT);
-        (!self.is_here() || !locks_work)
-            && fs::metadata(run.join(LOCK)).and_then(|lock| lock.modified()).is_ok_and(is_fresh)
+        if self.is_here() && locks_work {
+            return false;
+        }
+        let Ok(touched) = fs::metadata(run.join(LOCK)).and_then(|lock| lock.modified()) else {
+            return false;
+        };
+
+        // A time in the future, from another host's clock, counts as now.
+        let age = touched.elapsed().unwrap_or_default();
+        age < HEARTBEAT_TIMEOUT
     }
 }
 
 /// Whether any process holds the run's lock, or `worker` shows by its heartbeat that it does.
 pub(super) fn is_alive(worker: Option<&Worker>, run: &Path) -> bool {
-    let locked = File::open(run.join(LOCK)).map(|lock| lock.try_lock_shared());
+    let lock = LockState::of(&run.join(LOCK));
     // The writer locks the folder too, where it can, since a user may delete the lock file.
-    let is_folder_locked =
-        || File::open(run).is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)));
-    matches!(locked, Ok(Err(TryLockError::WouldBlock)))
-        || is_folder_locked()
-        || worker.is_some_and(|worker| worker.has_recent_heartbeat(run, matches!(locked, Ok(Ok(())))))
+    if lock == LockState::Held || LockState::of(run) == LockState::Held {
+        return true;
+    }
+
+    let locks_work = lock == LockState::Free;
+    worker.is_some_and(|worker| worker.has_recent_heartbeat(run, locks_work))
+}
+
+/// Whether a writer has locked a file or a folder.
+#[derive(PartialEq)]
+enum LockState {
+    Held,
+    Free,
+    /// It cannot be opened, or its file system has no locks.
+    Unknown,
+}
+
+impl LockState {
+    fn of(path: &Path) -> Self {
+        let Ok(file) = File::open(path) else {
+            return Self::Unknown;
+        };
+        match file.try_lock_shared() {
+            Ok(()) => Self::Free,
+            Err(TryLockError::WouldBlock) => Self::Held,
+            Err(TryLockError::Error(_)) => Self::Unknown,
+        }
+    }
 }
