@@ -1,8 +1,9 @@
 //! Turns losses and replies into figures.
 //!
 //! `task` tells whether the references are labels, JSON or free text, and a [`Judge`] holds those of one set. `tally`
-//! counts the rows, with `text` for the measures of any text, and gives a `summary`.
+//! adds the rows to its `counts`, with `text` for the measures of any text, and gives a `summary`.
 
+mod counts;
 mod judge;
 mod summary;
 mod tally;

@@ -59,7 +59,8 @@ pub struct Summary {
 impl Summary {
     /// The value of a measure, if it is among the figures and is finite.
     pub fn value(&self, measure: &Measure) -> Option<f64> {
-        self.figures.iter().find(|figure| figure.measure == *measure)?.value
+        let figure = self.figures.iter().find(|figure| figure.measure == *measure)?;
+        figure.value
     }
 }
 
@@ -81,6 +82,12 @@ impl Measure {
     /// A value with as many decimals as are useful.
     pub fn format(&self, value: f64) -> String {
         if *self == Self::Chrf { format!("{value:.1}") } else { format!("{value:.3}") }
+    }
+
+    /// A difference of two values, with a plus sign if it is above 0.
+    fn format_difference(&self, difference: f64) -> String {
+        let sign = if difference > 0.0 { "+" } else { "" };
+        format!("{sign}{}", self.format(difference))
     }
 }
 
@@ -110,37 +117,71 @@ impl Figure {
 
     /// The 95% confidence interval of the difference, cut to what is possible.
     pub fn interval(&self) -> Option<[f64; 2]> {
-        let (difference, margin, range) = (self.difference()?, self.margin?, self.measure.range());
-        Some([difference - margin, difference + margin].map(|end| end.clamp(-range, range)))
+        let difference = self.difference()?;
+        let margin = self.margin?;
+        let range = self.measure.range();
+
+        let low = (difference - margin).clamp(-range, range);
+        let high = (difference + margin).clamp(-range, range);
+        Some([low, high])
     }
 
     /// Whether the model is better than the other, or `None` if chance could explain the difference.
     pub fn is_better(&self) -> Option<bool> {
         let [low, high] = self.interval()?;
-        (low > 0.0 || high < 0.0).then(|| (low > 0.0) == self.measure.rises())
+        if low > 0.0 {
+            Some(self.measure.rises())
+        } else if high < 0.0 {
+            Some(!self.measure.rises())
+        } else {
+            None
+        }
     }
 
     /// The cells of its line in a table: the name, the other's value, the value, the difference, its interval, and what
     /// that means.
     pub fn cells(&self) -> [String; 6] {
-        let plain = |value: Option<f64>| value.map_or("-".into(), |value| self.measure.format(value));
-        let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, self.measure.format(value));
-        let interval = self.interval().map(|[low, high]| format!("{} to {}", signed(low), signed(high)));
-        let verdict = match self.is_better() {
+        [
+            self.measure.to_string(),
+            self.value_cell(self.other),
+            self.value_cell(self.value),
+            self.difference_cell(),
+            self.interval_cell(),
+            self.verdict().into(),
+        ]
+    }
+
+    fn value_cell(&self, value: Option<f64>) -> String {
+        match value {
+            Some(value) => self.measure.format(value),
+            None => "-".into(),
+        }
+    }
+
+    fn difference_cell(&self) -> String {
+        match self.difference() {
+            Some(difference) => self.measure.format_difference(difference),
+            None => String::new(),
+        }
+    }
+
+    fn interval_cell(&self) -> String {
+        if self.difference().is_none() {
+            return String::new();
+        }
+        let Some([low, high]) = self.interval() else {
+            return "too few rows".into();
+        };
+        format!("{} to {}", self.measure.format_difference(low), self.measure.format_difference(high))
+    }
+
+    fn verdict(&self) -> &'static str {
+        match self.is_better() {
             Some(true) => "better",
             Some(false) => "worse",
             None if self.difference() == Some(0.0) => "same",
             None => "unclear",
-        };
-        let difference = self.difference().map(signed).unwrap_or_default();
-        [
-            self.measure.to_string(),
-            plain(self.other),
-            plain(self.value),
-            difference,
-            interval.or(self.difference().map(|_| "too few rows".into())).unwrap_or_default(),
-            verdict.into(),
-        ]
+        }
     }
 }
 
@@ -150,7 +191,8 @@ mod tests {
 
     #[test]
     fn an_interval_ends_where_the_difference_must() {
-        let interval = |measure| Figure { measure, value: Some(0.75), other: Some(0.0), margin: Some(0.5) }.interval();
-        assert_eq!((interval(Measure::Accuracy), interval(Measure::Loss)), (Some([0.25, 1.0]), Some([0.25, 1.25])));
+        let figure = |measure| Figure { measure, value: Some(0.75), other: Some(0.0), margin: Some(0.5) };
+        assert_eq!(figure(Measure::Accuracy).interval(), Some([0.25, 1.0]));
+        assert_eq!(figure(Measure::Loss).interval(), Some([0.25, 1.25]));
     }
 }

@@ -23,12 +23,19 @@ pub enum Task {
 
 /// A text's value, if it is a JSON object or array. A bare number or string is far more likely to be plain text.
 pub fn parse_json(text: &str) -> Option<Value> {
-    text.trim_start().starts_with(['{', '[']).then(|| serde_json::from_str(text).ok())?
+    if !text.trim_start().starts_with(['{', '[']) {
+        return None;
+    }
+    serde_json::from_str(text).ok()
 }
 
 /// The value that these keys lead to.
 pub fn field<'a>(value: &'a Value, keys: &[String]) -> Option<&'a Value> {
-    keys.iter().try_fold(value, |value, key| value.get(key))
+    let mut inner = value;
+    for key in keys {
+        inner = inner.get(key)?;
+    }
+    Some(inner)
 }
 
 /// Whether two values are equal, whatever the order of keys, and with 1 equal to 1.0.
@@ -43,41 +50,79 @@ pub fn are_equal(a: &Value, b: &Value) -> bool {
     }
 }
 
+/// Adds the innermost fields of `value`, to which `keys` lead.
 fn collect_fields(value: &Value, keys: &[String], fields: &mut IndexSet<Vec<String>>) {
-    match value.as_object().filter(|object| !object.is_empty()) {
-        _ if fields.len() >= MAX_FIELDS => {}
-        Some(object) => object
-            .iter()
-            .for_each(|(key, inner)| collect_fields(inner, &[keys, std::slice::from_ref(key)].concat(), fields)),
-        None => fields.extend((!keys.is_empty()).then(|| keys.to_vec())),
+    if fields.len() >= MAX_FIELDS {
+        return;
     }
+
+    if let Some(object) = value.as_object()
+        && !object.is_empty()
+    {
+        for (key, inner) in object {
+            let inner_keys = [keys, std::slice::from_ref(key)].concat();
+            collect_fields(inner, &inner_keys, fields);
+        }
+    } else if !keys.is_empty() {
+        fields.insert(keys.to_vec());
+    }
+}
+
+/// The fields of the references, if nearly all of them are JSON.
+fn json_fields(references: &[&str]) -> Option<Vec<Vec<String>>> {
+    let mut fields = IndexSet::new();
+    let mut parsed = 0;
+    for value in references.iter().filter_map(|reference| parse_json(reference)) {
+        collect_fields(&value, &[], &mut fields);
+        parsed += 1;
+    }
+
+    // A few references may have been cut at `max_seq_length`.
+    if 10 * parsed < 9 * references.len().max(1) {
+        return None;
+    }
+    Some(fields.into_iter().collect())
+}
+
+/// Whether the `distinct` references of so many rows are few and short enough to be labels.
+fn look_like_labels(distinct: &BTreeSet<&str>, rows: usize) -> bool {
+    (2..=MAX_LABELS).contains(&distinct.len())
+        && rows >= MIN_ROWS_PER_LABEL * distinct.len()
+        && distinct.iter().all(|label| label.len() <= MAX_LABEL_BYTES)
+}
+
+fn are_same_json(reply: &str, reference: &str) -> bool {
+    let Some(reply) = parse_json(reply) else {
+        return false;
+    };
+    parse_json(reference).is_some_and(|reference| are_equal(&reply, &reference))
 }
 
 impl Task {
     /// The task of these references. `known_labels` are those of the training rows, where they are at hand: they make a
     /// small set's references labels, and may include some that the set lacks.
     pub fn of<'a>(references: &[&'a str], known_labels: impl Iterator<Item = &'a str>) -> Self {
-        let (mut fields, mut parsed) = (IndexSet::new(), 0);
-        for value in references.iter().filter_map(|reference| parse_json(reference)) {
-            collect_fields(&value, &[], &mut fields);
-            parsed += 1;
+        if let Some(fields) = json_fields(references) {
+            return Self::Json(fields);
         }
-        // A few references may have been cut at `max_seq_length`.
-        if 10 * parsed >= 9 * references.len().max(1) {
-            return Self::Json(fields.into_iter().collect());
-        }
-        let own: BTreeSet<_> = references.iter().map(|reference| reference.trim()).collect();
+
+        let distinct: BTreeSet<_> = references.iter().map(|reference| reference.trim()).collect();
         let known: BTreeSet<_> = known_labels.map(str::trim).collect();
-        let are_labels = (2..=MAX_LABELS).contains(&own.len())
-            && references.len() >= MIN_ROWS_PER_LABEL * own.len()
-            && own.iter().all(|label| label.len() <= MAX_LABEL_BYTES);
-        let labels = if own.is_subset(&known) { Some(known) } else { are_labels.then_some(own) };
-        labels.map_or(Self::Text, |labels| Self::Labels(labels.into_iter().map(String::from).collect()))
+        let labels = if distinct.is_subset(&known) {
+            known
+        } else if look_like_labels(&distinct, references.len()) {
+            distinct
+        } else {
+            return Self::Text;
+        };
+        Self::Labels(labels.into_iter().map(String::from).collect())
     }
 
     /// Whether a reply equals its reference, apart from white space at its ends and the layout of JSON.
     pub fn is_right(&self, reply: &str, reference: &str) -> bool {
-        let is_same_json = || parse_json(reply).zip(parse_json(reference)).is_some_and(|(a, b)| are_equal(&a, &b));
-        reply.trim() == reference.trim() || matches!(self, Self::Json(_)) && is_same_json()
+        if reply.trim() == reference.trim() {
+            return true;
+        }
+        matches!(self, Self::Json(_)) && are_same_json(reply, reference)
     }
 }

@@ -19,58 +19,125 @@ pub struct TextMetrics {
 pub struct TextCounts {
     pub replies: f64,
     exact: f64,
-    /// For each length from 1 to 6: character n-grams in the replies, in the references, and in both.
-    ngrams: [[f64; 3]; 6],
+    /// One for each length from 1 to 6.
+    ngrams: [NgramCounts; 6],
     word_edits: f64,
     reference_words: f64,
+}
+
+/// The numbers of character n-grams of one length.
+#[derive(Clone, Copy, Default)]
+struct NgramCounts {
+    in_replies: f64,
+    in_references: f64,
+    in_both: f64,
+}
+
+/// How often one n-gram occurs in a row.
+#[derive(Default)]
+struct Occurrences {
+    in_reply: f64,
+    in_reference: f64,
 }
 
 /// Splits words as jiwer does: at a space, or at two or more white-space characters, but not at a single line break.
 fn words(text: &str) -> Vec<String> {
     let characters: Vec<char> = text.trim().chars().collect();
-    let runs = characters.chunk_by(|a, b| a.is_whitespace() && b.is_whitespace());
-    let spaced: String = runs.map(|run| if let [lone] = run { *lone } else { ' ' }).collect();
+
+    // A chunk is one character, or a run of white space.
+    let mut spaced = String::with_capacity(text.len());
+    for chunk in characters.chunk_by(|a, b| a.is_whitespace() && b.is_whitespace()) {
+        match chunk {
+            [lone] => spaced.push(*lone),
+            _ => spaced.push(' '),
+        }
+    }
     spaced.split(' ').filter(|word| !word.is_empty()).map(String::from).collect()
+}
+
+fn without_white_space(text: &str) -> Vec<char> {
+    text.chars().filter(|character| !character.is_whitespace()).collect()
+}
+
+impl NgramCounts {
+    /// Adds one row's n-grams of this `length`.
+    fn count(&mut self, reply: &[char], reference: &[char], length: usize) {
+        let mut by_ngram: HashMap<&[char], Occurrences> = HashMap::new();
+        for ngram in reply.windows(length) {
+            by_ngram.entry(ngram).or_default().in_reply += 1.0;
+        }
+        for ngram in reference.windows(length) {
+            by_ngram.entry(ngram).or_default().in_reference += 1.0;
+        }
+
+        for Occurrences { in_reply, in_reference } in by_ngram.into_values() {
+            self.in_replies += in_reply;
+            self.in_references += in_reference;
+            self.in_both += in_reply.min(in_reference);
+        }
+    }
 }
 
 impl TextCounts {
     /// Adds one reply.
     pub fn count(&mut self, reply: &str, reference: &str) {
         self.replies += 1.0;
-        self.exact += f64::from(reply.trim() == reference.trim());
+        if reply.trim() == reference.trim() {
+            self.exact += 1.0;
+        }
+
         let reference_words = words(reference);
         self.word_edits += strsim::generic_levenshtein(&words(reply), &reference_words) as f64;
         self.reference_words += reference_words.len() as f64;
-        let texts = [reply, reference].map(|text| text.chars().filter(|c| !c.is_whitespace()).collect::<Vec<_>>());
-        for (n, totals) in (1..=texts[1].len()).zip(&mut self.ngrams) {
-            let mut counts: HashMap<&[char], [f64; 2]> = HashMap::new();
-            for (side, text) in texts.iter().enumerate() {
-                text.windows(n).for_each(|gram| counts.entry(gram).or_default()[side] += 1.0);
-            }
-            for [in_reply, in_reference] in counts.into_values() {
-                *totals = [totals[0] + in_reply, totals[1] + in_reference, totals[2] + in_reply.min(in_reference)];
-            }
+
+        let reply = without_white_space(reply);
+        let reference = without_white_space(reference);
+        // The reply's n-grams that are longer than the whole reference do not count.
+        for (length, ngrams) in (1..=reference.len()).zip(&mut self.ngrams) {
+            ngrams.count(&reply, &reference, length);
         }
     }
 
-    /// Every count, in a fixed order.
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut f64> {
-        let single = [&mut self.replies, &mut self.exact, &mut self.word_edits, &mut self.reference_words];
-        single.into_iter().chain(self.ngrams.as_flattened_mut())
+    /// Adds `factor` times the other counts to these.
+    pub fn add(&mut self, other: &Self, factor: f64) {
+        self.replies += factor * other.replies;
+        self.exact += factor * other.exact;
+        self.word_edits += factor * other.word_edits;
+        self.reference_words += factor * other.reference_words;
+
+        for (ngrams, other) in self.ngrams.iter_mut().zip(&other.ngrams) {
+            ngrams.in_replies += factor * other.in_replies;
+            ngrams.in_references += factor * other.in_references;
+            ngrams.in_both += factor * other.in_both;
+        }
     }
 
     pub fn metrics(&self) -> TextMetrics {
-        let wer = self.word_edits / self.reference_words.max(1.0);
-        TextMetrics { exact_match: self.exact / self.replies.max(1.0), chrf: self.chrf(), wer }
+        TextMetrics {
+            exact_match: self.exact / self.replies.max(1.0),
+            chrf: self.chrf(),
+            wer: self.word_edits / self.reference_words.max(1.0),
+        }
     }
 
     /// chrF2: precision and recall are averaged over the lengths of n-grams, and combined in an F-score with β = 2.
     fn chrf(&self) -> f64 {
-        let present: Vec<_> = self.ngrams.iter().filter(|counts| counts[0] > 0.0 && counts[1] > 0.0).collect();
-        let mean = |side: usize| {
-            present.iter().map(|counts| counts[2] / counts[side]).sum::<f64>() / present.len().max(1) as f64
-        };
-        let (precision, recall) = (mean(0), mean(1));
-        if precision + recall == 0.0 { 0.0 } else { 100.0 * 5.0 * precision * recall / (4.0 * precision + recall) }
+        let mut precision_sum = 0.0;
+        let mut recall_sum = 0.0;
+        let mut lengths: usize = 0;
+        for ngrams in &self.ngrams {
+            if ngrams.in_replies > 0.0 && ngrams.in_references > 0.0 {
+                precision_sum += ngrams.in_both / ngrams.in_replies;
+                recall_sum += ngrams.in_both / ngrams.in_references;
+                lengths += 1;
+            }
+        }
+
+        let precision = precision_sum / lengths.max(1) as f64;
+        let recall = recall_sum / lengths.max(1) as f64;
+        if precision + recall == 0.0 {
+            return 0.0;
+        }
+        100.0 * 5.0 * precision * recall / (4.0 * precision + recall)
     }
 }

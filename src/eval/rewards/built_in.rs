@@ -13,16 +13,10 @@ static NUMBER: LazyLock<Option<Regex>> = LazyLock::new(|| {
 });
 
 fn last_number(text: &str) -> Option<f64> {
-    NUMBER
-        .as_ref()?
-        .find_iter(text)
-        .map_while(Result::ok)
-        .last()?
-        .as_str()
-        .replace(',', "")
-        .replace('−', "-")
-        .parse()
-        .ok()
+    let numbers = NUMBER.as_ref()?.find_iter(text).map_while(Result::ok);
+    let written = numbers.last()?.as_str();
+    let plain = written.replace(',', "").replace('−', "-");
+    plain.parse().ok()
 }
 
 pub fn exact_match(reply: &str, reference: &str) -> f64 {
@@ -31,12 +25,18 @@ pub fn exact_match(reply: &str, reference: &str) -> f64 {
 
 /// 1 if the last number of the reply equals the last number of the reference.
 pub fn final_number(reply: &str, reference: &str) -> f64 {
-    f64::from(last_number(reply).is_some_and(|number| Some(number) == last_number(reference)))
+    let Some(number) = last_number(reply) else {
+        return 0.0;
+    };
+    f64::from(last_number(reference) == Some(number))
 }
 
 /// 1 if the reply is a JSON object or array.
 pub fn json(reply: &str) -> f64 {
-    f64::from(serde_json::from_str(reply).is_ok_and(|value: serde_json::Value| value.is_object() || value.is_array()))
+    let Ok(value) = serde_json::from_str::<serde_json::Value>(reply) else {
+        return 0.0;
+    };
+    f64::from(value.is_object() || value.is_array())
 }
 
 /// The reply's chrF, from 0 to 1.
@@ -68,8 +68,16 @@ mod tests {
         ] {
             assert_eq!(last_number(text), Some(number), "{text}");
         }
-        assert_eq!([final_number("so 42.0", "#### 42"), final_number("none", "none")], [1.0, 0.0]);
-        assert_eq!([json(" {\"a\": [1]}\n"), json("42"), json("{")], [1.0, 0.0, 0.0]);
-        assert_eq!([chrf("a cat", "a cat"), chrf("xyz", "a cat"), length(30, 10, 40)], [1.0, 0.0, -0.5]);
+
+        assert_eq!(final_number("so 42.0", "#### 42"), 1.0);
+        assert_eq!(final_number("none", "none"), 0.0);
+
+        assert_eq!(json(" {\"a\": [1]}\n"), 1.0);
+        assert_eq!(json("42"), 0.0);
+        assert_eq!(json("{"), 0.0);
+
+        assert_eq!(chrf("a cat", "a cat"), 1.0);
+        assert_eq!(chrf("xyz", "a cat"), 0.0);
+        assert_eq!(length(30, 10, 40), -0.5);
     }
 }

@@ -4,55 +4,99 @@ use fancy_regex::Regex;
 
 use super::{attempt::Attempt, built_in, command::RewardCommand};
 use crate::{
-    config::{RewardKind, TrainConfig},
+    config::{Reward, RewardKind, TrainConfig},
     error::{Error, Result},
     graph::Pause,
     text::quote,
 };
 
+/// The config's rewards, in its order. No command is started until a reply is to be scored.
+pub struct Rewards(Vec<NamedScorer>);
+
+struct NamedScorer {
+    name: String,
+    scorer: Scorer,
+}
+
 enum Scorer {
-    BuiltIn(Box<dyn Fn(&Attempt) -> f64>),
+    BuiltIn(BuiltIn),
     Command(RewardCommand),
 }
 
-/// Each reward with its name. No command is started until a reply is to be scored.
-pub struct Rewards(Vec<(String, Scorer)>);
+enum BuiltIn {
+    ExactMatch,
+    FinalNumber,
+    Chrf,
+    Json,
+    Length { target: usize, most: usize },
+    Regex(Regex),
+}
 
 impl Rewards {
     pub fn new(config: &TrainConfig) -> Result<Self> {
-        let against_reference = |score: fn(&str, &str) -> f64| {
-            Scorer::BuiltIn(Box::new(move |own| score(&own.text, &own.problem.reference)))
-        };
-        let scorers = config.rewards.iter().map(|reward| {
-            let (target, most) = (reward.0.target.unwrap_or(0), config.max_completion_length.get());
-            let scorer = match reward.0.kind {
-                RewardKind::ExactMatch => against_reference(built_in::exact_match),
-                RewardKind::FinalNumber => against_reference(built_in::final_number),
-                RewardKind::Chrf => against_reference(built_in::chrf),
-                RewardKind::Json => Scorer::BuiltIn(Box::new(|own| built_in::json(&own.text))),
-                RewardKind::Length => Scorer::BuiltIn(Box::new(move |own| built_in::length(own.tokens, target, most))),
-                RewardKind::Regex => {
-                    let pattern =
-                        Regex::new(reward.0.pattern.as_deref().unwrap_or_default()).map_err(Error::failure)?;
-                    // A search that backtracks beyond the library's limit has found nothing.
-                    Scorer::BuiltIn(Box::new(move |own| pattern.is_match(&own.text).unwrap_or(false).into()))
-                }
-                RewardKind::Command => Scorer::Command(RewardCommand::new(reward)),
-            };
-            Ok((reward.name(), scorer))
-        });
-        scorers.collect::<Result<_>>().map(Self)
+        let mut scorers = Vec::new();
+        for reward in config.rewards.iter() {
+            let scorer = Scorer::new(reward, config.max_completion_length.get())?;
+            scorers.push(NamedScorer { name: reward.name(), scorer });
+        }
+        Ok(Self(scorers))
     }
 
     /// All the rewards of the first attempt, then those of the second, and so on.
     pub fn score(&mut self, attempts: &[Attempt], pause: Pause) -> Result<Vec<f64>> {
-        let by_reward = self.0.iter_mut().map(|(name, scorer)| match scorer {
-            Scorer::BuiltIn(score) => Ok(attempts.iter().map(score).collect()),
-            Scorer::Command(command) => {
-                command.score(attempts, pause).map_err(|error| error.within(format_args!("the reward {}", quote(name))))
+        let mut by_reward = Vec::new();
+        for NamedScorer { name, scorer } in &mut self.0 {
+            let scores = scorer.score(attempts, pause);
+            by_reward.push(scores.map_err(|error| error.within(format_args!("the reward {}", quote(name))))?);
+        }
+
+        let mut by_attempt = Vec::with_capacity(attempts.len() * by_reward.len());
+        for index in 0..attempts.len() {
+            by_attempt.extend(by_reward.iter().map(|scores| scores[index]));
+        }
+        Ok(by_attempt)
+    }
+}
+
+impl Scorer {
+    fn new(reward: &Reward, max_reply_tokens: usize) -> Result<Self> {
+        let Reward(settings) = reward;
+        let built_in = match settings.kind {
+            RewardKind::Command => return Ok(Self::Command(RewardCommand::new(reward))),
+            RewardKind::ExactMatch => BuiltIn::ExactMatch,
+            RewardKind::FinalNumber => BuiltIn::FinalNumber,
+            RewardKind::Chrf => BuiltIn::Chrf,
+            RewardKind::Json => BuiltIn::Json,
+            RewardKind::Length => BuiltIn::Length { target: settings.target.unwrap_or(0), most: max_reply_tokens },
+            RewardKind::Regex => {
+                let pattern = settings.pattern.as_deref().unwrap_or_default();
+                BuiltIn::Regex(Regex::new(pattern).map_err(Error::failure)?)
             }
-        });
-        let by_reward: Vec<Vec<f64>> = by_reward.collect::<Result<_>>()?;
-        Ok((0..attempts.len()).flat_map(|index| by_reward.iter().map(move |scores| scores[index])).collect())
+        };
+        Ok(Self::BuiltIn(built_in))
+    }
+
+    /// A reward for each attempt.
+    fn score(&mut self, attempts: &[Attempt], pause: Pause) -> Result<Vec<f64>> {
+        match self {
+            Self::BuiltIn(built_in) => Ok(attempts.iter().map(|attempt| built_in.score(attempt)).collect()),
+            Self::Command(command) => command.score(attempts, pause),
+        }
+    }
+}
+
+impl BuiltIn {
+    fn score(&self, attempt: &Attempt) -> f64 {
+        let reply = &attempt.text;
+        let reference = &attempt.problem.reference;
+        match self {
+            Self::ExactMatch => built_in::exact_match(reply, reference),
+            Self::FinalNumber => built_in::final_number(reply, reference),
+            Self::Chrf => built_in::chrf(reply, reference),
+            Self::Json => built_in::json(reply),
+            Self::Length { target, most } => built_in::length(attempt.tokens, *target, *most),
+            // A search that backtracks beyond the library's limit has found nothing.
+            Self::Regex(pattern) => f64::from(pattern.is_match(reply).unwrap_or(false)),
+        }
     }
 }
