@@ -3,21 +3,24 @@
 use std::sync::Arc;
 
 use super::{
-    plan::plan_step,
+    plan::{Advance, plan_step},
     request::{Finish, Request, RowId, Update},
     row::{DecoderRow, Sequence, length_limit},
 };
 use crate::{
     error::Result,
-    graph::{KvPool, Pause},
+    graph::{KvPool, Pause, RowState},
     infer::cached_forward::{Continuation, PassOutput, forward},
     model::Model,
+    nn::Attached,
+    ops::Picked,
 };
 
 /// The most rows that are computed together.
 pub const MAX_ROWS: usize = 32;
-/// The most prompt tokens to prefill in a step, on a CPU and on a GPU. The other rows wait for that long between two tokens.
-const PROMPT_TOKENS: (usize, usize) = (256, 2048);
+/// The most prompt tokens to prefill in a step. The other rows wait for that long between two tokens.
+const PROMPT_TOKENS_ON_CPU: usize = 256;
+const PROMPT_TOKENS_ON_GPU: usize = 2048;
 /// How many shared prefixes are kept for later rows to reuse, and also how many finished rows. They are counted
 /// separately, so that a run of finished rows does not push out the system prompt.
 const MAX_KEPT_PER_KIND: usize = 3;
@@ -36,6 +39,14 @@ pub struct Decoder {
     pub computed_tokens: usize,
 }
 
+/// What a step's forward pass has given.
+struct StepOutput {
+    /// The new state of each row of the plan.
+    states: Vec<RowState>,
+    /// A token for each row of the plan that was computed to its end, or `None` if its logits were not finite.
+    picked: Vec<Option<Picked>>,
+}
+
 impl Decoder {
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
@@ -46,25 +57,38 @@ impl Decoder {
     /// In 16 bits a row's logits depend a little on the rows beside it. So this never asks what is free at the moment, or
     /// a resumed run would sample other replies.
     pub fn has_room_for(&self, model: &Model, request: &Request) -> bool {
-        let longest = self.rows.iter().map(|row| row.limit).chain([length_limit(request, model)]);
-        let bytes = longest.map(|tokens| model.cache_bytes(tokens)).fold(0, u64::saturating_add);
+        if self.is_empty() {
+            return true;
+        }
+        if self.rows.len() >= MAX_ROWS {
+            return false;
+        }
+
+        let mut bytes = model.cache_bytes(length_limit(request, model));
+        for row in &self.rows {
+            bytes = bytes.saturating_add(model.cache_bytes(row.limit));
+        }
         // The pool grows by half at a time, and the pass itself needs room too.
-        let fits = model.spare_memory().is_none_or(|spare| bytes <= spare / 3);
-        self.is_empty() || self.rows.len() < MAX_ROWS && fits
+        model.spare_memory().is_none_or(|spare| bytes <= spare / 3)
     }
 
     /// Adds a row, which the next step begins to compute.
     pub fn add(&mut self, model: &Model, mut request: Request) -> RowId {
         // Rows with equal adapters and scales share one `Arc`, by which the planner knows that they can share a prefix.
-        let mut known = self.rows.iter().map(|row| &row.sequence).chain(&self.kept).map(|sequence| &sequence.attached);
-        if let Some(same) =
-            known.find(|known| Arc::ptr_eq(known, &request.attached) || known.is_same_as(&request.attached))
-        {
-            request.attached = same.clone();
+        if let Some(equal) = self.find_equal_adapters(&request.attached) {
+            request.attached = equal.clone();
         }
+
         self.rows_added += 1;
-        self.rows.push(DecoderRow::new(RowId(self.rows_added), request, model));
-        RowId(self.rows_added)
+        let id = RowId(self.rows_added);
+        self.rows.push(DecoderRow::new(id, request, model));
+        id
+    }
+
+    fn find_equal_adapters(&self, wanted: &Arc<Attached>) -> Option<&Arc<Attached>> {
+        let sequences = self.rows.iter().map(|row| &row.sequence).chain(&self.kept);
+        let mut known = sequences.map(|sequence| &sequence.attached);
+        known.find(|attached| Arc::ptr_eq(attached, wanted) || attached.is_same_as(wanted))
     }
 
     /// Removes a row before its end, if it is still there.
@@ -97,10 +121,13 @@ impl Decoder {
         if sequence.is_stale {
             return;
         }
-        let of_its_kind: Vec<_> =
-            (0..self.kept.len()).filter(|&at| self.kept[at].is_branch == sequence.is_branch).collect();
-        if of_its_kind.len() >= MAX_KEPT_PER_KIND {
-            self.kept.remove(of_its_kind[0]);
+
+        let is_same_kind = |kept: &Sequence| kept.is_branch == sequence.is_branch;
+        let count = self.kept.iter().filter(|kept| is_same_kind(kept)).count();
+        if count >= MAX_KEPT_PER_KIND
+            && let Some(oldest) = self.kept.iter().position(is_same_kind)
+        {
+            self.kept.remove(oldest);
         }
         self.kept.push(sequence);
     }
@@ -109,37 +136,74 @@ impl Decoder {
     /// error, the rows are as they were.
     pub fn step(&mut self, model: &Model, pause: Pause) -> Result<Vec<Update>> {
         self.follow_weights(model);
-        let without_room = self.rows.extract_if(.., |row| row.sequence.ids.len() >= row.limit);
-        let mut updates: Vec<_> = without_room.map(|mut row| row.end(Finish::Length)).collect();
-        if !updates.is_empty() || self.is_empty() {
-            return Ok(updates);
+        let ended = self.end_rows_without_room();
+        if !ended.is_empty() || self.is_empty() {
+            return Ok(ended);
         }
-        let compute = model.compute()?;
-        let budget = if compute.device.is_cpu() { PROMPT_TOKENS.0 } else { PROMPT_TOKENS.1 };
-        let plan = plan_step(model, &mut self.rows, &mut self.kept, budget);
-        let (mut continuations, mut rules) = (Vec::new(), Vec::new());
-        for advance in &plan {
-            let DecoderRow { sequence: Sequence { ids, attached, state, .. }, .. } = &self.rows[advance.row];
-            let is_at_end = advance.end == ids.len();
-            continuations.push(Continuation { state, ids, end: advance.end, logits: is_at_end.into(), attached });
-            rules.extend(is_at_end.then(|| self.rows[advance.row].rule()));
-        }
-        let PassOutput { states, logits } = forward(model, &mut self.pool, &continuations, pause)?;
-        let picked = logits.map(|logits| compute.backend.pick_tokens(&logits, &rules)).transpose()?;
-        let mut picked = picked.into_iter().flatten();
 
-        for (advance, state) in plan.iter().zip(states) {
+        let budget = if model.compute()?.device.is_cpu() { PROMPT_TOKENS_ON_CPU } else { PROMPT_TOKENS_ON_GPU };
+        let plan = plan_step(model, &mut self.rows, &mut self.kept, budget);
+        let output = self.run_pass(model, &plan, pause)?;
+        let updates = self.advance_rows(model, &plan, output);
+
+        for update in &updates {
+            if update.end.is_some() {
+                self.remove(update.row);
+            }
+        }
+        Ok(updates)
+    }
+
+    /// Removes the rows that may not have even one new token, and returns their last updates.
+    fn end_rows_without_room(&mut self) -> Vec<Update> {
+        let mut updates = Vec::new();
+        for mut row in self.rows.extract_if(.., |row| row.is_full()) {
+            updates.push(row.end(Finish::Length));
+        }
+        updates
+    }
+
+    /// Computes what the plan says, and changes no row.
+    fn run_pass(&mut self, model: &Model, plan: &[Advance], pause: Pause) -> Result<StepOutput> {
+        let mut continuations = Vec::new();
+        let mut rules = Vec::new();
+        for advance in plan {
+            let row = &self.rows[advance.row];
+            let Sequence { ids, attached, state, .. } = &row.sequence;
+
+            let mut logits = 0;
+            if advance.end == ids.len() {
+                logits = 1;
+                rules.push(row.rule());
+            }
+            continuations.push(Continuation { state, ids, end: advance.end, logits, attached });
+        }
+
+        let PassOutput { states, logits } = forward(model, &mut self.pool, &continuations, pause)?;
+        let picked = match logits {
+            Some(logits) => model.compute()?.backend.pick_tokens(&logits, &rules)?,
+            None => Vec::new(),
+        };
+        Ok(StepOutput { states, picked })
+    }
+
+    /// Gives the rows of the plan their new states and tokens, and keeps the prefixes at which prompts diverge.
+    fn advance_rows(&mut self, model: &Model, plan: &[Advance], output: StepOutput) -> Vec<Update> {
+        let mut updates = Vec::new();
+        let mut picked = output.picked.into_iter();
+        for (advance, state) in plan.iter().zip(output.states) {
             let row = &mut self.rows[advance.row];
             self.computed_tokens += state.tokens() - row.sequence.state.tokens();
             row.sequence.state = state;
+
             if advance.end == row.sequence.ids.len() {
-                updates.push(row.push(picked.next().flatten(), model));
+                let token = picked.next().flatten();
+                updates.push(row.push(token, model));
             } else if advance.is_branch {
                 let branch = Sequence { is_branch: true, ..row.sequence.clone() };
                 self.keep(branch);
             }
         }
-        updates.iter().filter(|update| update.end.is_some()).for_each(|update| self.remove(update.row));
-        Ok(updates)
+        updates
     }
 }

@@ -20,12 +20,6 @@ pub struct Advance {
     pub is_branch: bool,
 }
 
-/// The length of the prefix of `own` that `other` could supply. It never has the last token, whose logits are needed.
-fn shared_length(model: &Model, own: &Sequence, other: &Sequence) -> usize {
-    let is_alike = Arc::ptr_eq(&own.attached, &other.attached) && model.has_same_rope(own.ids.len(), other.ids.len());
-    if is_alike && !other.is_stale { common_length(&own.ids[..own.ids.len() - 1], &other.ids) } else { 0 }
-}
-
 /// Plans a step with at most `budget` tokens of prompts, and the rows that need only their next token first. A kept
 /// sequence that is used moves to the end of `kept`.
 pub fn plan_step(model: &Model, rows: &mut [DecoderRow], kept: &mut [Sequence], mut budget: usize) -> Vec<Advance> {
@@ -39,28 +33,79 @@ pub fn plan_step(model: &Model, rows: &mut [DecoderRow], kept: &mut [Sequence], 
         if budget == 0 {
             continue;
         }
-        let own = &rows[index].sequence;
-        let all: Vec<_> = rows.iter().map(|row| &row.sequence).chain(&*kept).collect();
-        let mut shared: Vec<_> = all.iter().map(|other| shared_length(model, own, other)).collect();
-        shared[index] = 0;
-        let source = (0..all.len()).max_by_key(|&other| all[other].state.reusable(shared[other])).unwrap_or(index);
-        if all[source].state.reusable(shared[source]) > own.state.tokens() {
-            rows[index].sequence.state = all[source].state.beginning(shared[source]);
-            source.checked_sub(rows.len()).into_iter().for_each(|used| kept[used..].rotate_left(1));
-        }
+
+        let shared = shared_lengths(model, rows, kept, index);
+        reuse_longest_prefix(rows, kept, index, &shared);
         let done = rows[index].sequence.state.tokens();
-        let is_worth_sharing = |end: usize| end >= done + MIN_SHARED_TOKENS;
-        let will_be_ahead = |advance: &Advance| {
-            rows[advance.row].sequence.state.tokens() <= done && is_worth_sharing(shared[advance.row])
-        };
-        if plan.iter().any(will_be_ahead) {
+        if should_wait(&plan, rows, &shared, done) {
             continue;
         }
-        let branch = shared.iter().copied().filter(|&end| is_worth_sharing(end)).min();
+
+        let branch = shared.iter().copied().filter(|&end| is_worth_sharing(done, end)).min();
         let end = branch.unwrap_or(length).min(done + budget);
         budget -= end - done;
         plan.push(Advance { row: index, end, is_branch: branch == Some(end) });
     }
+
     plan.sort_by_key(|advance| advance.end > rows[advance.row].sequence.state.tokens() + 1);
     plan
+}
+
+/// The sequences of the rows, and then the kept ones.
+fn all_sequences<'a>(rows: &'a [DecoderRow], kept: &'a [Sequence]) -> impl Iterator<Item = &'a Sequence> {
+    rows.iter().map(|row| &row.sequence).chain(kept)
+}
+
+/// For each of [`all_sequences`], how long a prefix it could supply to the row at `index`.
+fn shared_lengths(model: &Model, rows: &[DecoderRow], kept: &[Sequence], index: usize) -> Vec<usize> {
+    let sequence = &rows[index].sequence;
+    let mut lengths: Vec<_> = all_sequences(rows, kept).map(|other| shared_length(model, sequence, other)).collect();
+    lengths[index] = 0;
+    lengths
+}
+
+/// The length of the prefix of `sequence` that `other` could supply. It never has the last token, whose logits are
+/// needed.
+fn shared_length(model: &Model, sequence: &Sequence, other: &Sequence) -> usize {
+    let is_alike =
+        Arc::ptr_eq(&sequence.attached, &other.attached) && model.has_same_rope(sequence.ids.len(), other.ids.len());
+    if !is_alike || other.is_stale {
+        return 0;
+    }
+
+    let without_last = &sequence.ids[..sequence.ids.len() - 1];
+    common_length(without_last, &other.ids)
+}
+
+/// Gives the row at `index` the longest state that another sequence has of its prefix, if that is longer than its own.
+fn reuse_longest_prefix(rows: &mut [DecoderRow], kept: &mut [Sequence], index: usize, shared: &[usize]) {
+    let candidates = all_sequences(rows, kept).enumerate();
+    let Some((place, source)) = candidates.max_by_key(|(place, other)| other.state.reusable(shared[*place])) else {
+        return;
+    };
+    if source.state.reusable(shared[place]) <= rows[index].sequence.state.tokens() {
+        return;
+    }
+
+    rows[index].sequence.state = source.state.beginning(shared[place]);
+    if let Some(place_in_kept) = place.checked_sub(rows.len()) {
+        kept[place_in_kept..].rotate_left(1);
+    }
+}
+
+/// Whether a row that has `done` tokens should wait, because one that is already planned will compute more of its
+/// prefix.
+fn should_wait(plan: &[Advance], rows: &[DecoderRow], shared: &[usize], done: usize) -> bool {
+    for advance in plan {
+        let is_ahead_already = rows[advance.row].sequence.state.tokens() > done;
+        if !is_ahead_already && is_worth_sharing(done, shared[advance.row]) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Whether a prefix that ends at `end` would save enough for a row that has `done` tokens.
+fn is_worth_sharing(done: usize, end: usize) -> bool {
+    end >= done + MIN_SHARED_TOKENS
 }

@@ -15,37 +15,68 @@ pub struct ReplyText {
     emitted: usize,
 }
 
+/// Where a token is in its reply.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TokenPlace {
+    /// More tokens may follow, so half a character waits for them.
+    Within,
+    Last,
+}
+
+/// Whether the text has come to a stop text.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TextState {
+    Open,
+    /// The text has been cut just before the stop text.
+    Stopped,
+}
+
 impl ReplyText {
     /// A text that goes on after these tokens.
     pub fn after(tokens: &[u32]) -> Self {
         Self { window: tokens.into(), decoded: tokens.len(), ..Self::default() }
     }
 
-    /// Adds a token, and returns whether the text has come to one of the `stops`. It is then cut before that. Half a
-    /// character waits for the next token, unless this one `is_last`.
-    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, stops: &[String], is_last: bool) -> bool {
+    /// Adds a token, and ends the text if it has come to one of the `stops`.
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, stops: &[String], place: TokenPlace) -> TextState {
         self.window.push(token);
-        let [known, all] = [&self.window[..self.decoded], &self.window].map(|ids| tokenizer.decode(ids));
-        if all == known || all.ends_with(char::REPLACEMENT_CHARACTER) && !is_last {
-            return false;
+        let known = tokenizer.decode(&self.window[..self.decoded]);
+        let all = tokenizer.decode(&self.window);
+        let awaits_more = place == TokenPlace::Within && all.ends_with(char::REPLACEMENT_CHARACTER);
+        if all == known || awaits_more {
+            return TextState::Open;
         }
+
         match all.strip_prefix(&known) {
             Some(new) => self.text += new,
             None => self.text += &tokenizer.decode(&self.window[self.decoded..]),
         }
         self.window.drain(..self.decoded);
         self.decoded = self.window.len();
-        let found =
-            stops.iter().filter(|stop| !stop.is_empty()).filter_map(|stop| self.text[self.emitted..].find(stop)).min();
-        found.inspect(|at| self.text.truncate(self.emitted + at)).is_some()
+
+        let Some(stop_at) = first_stop(&self.text[self.emitted..], stops) else {
+            return TextState::Open;
+        };
+        self.text.truncate(self.emitted + stop_at);
+        TextState::Stopped
     }
 
     /// Takes the text that has not been streamed out, except for an end that may yet grow into one of the `stops`.
     pub fn take_certain(&mut self, stops: &[String]) -> String {
         let rest = &self.text[self.emitted..];
-        let may_stop = |at: &usize| stops.iter().any(|stop| stop.starts_with(&rest[*at..]));
-        let certain = rest.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(rest.len());
+        let certain = first_possible_stop(rest, stops).unwrap_or(rest.len());
         self.emitted += certain;
         rest[..certain].into()
     }
+}
+
+/// Where the earliest of the `stops` begins in `text`.
+fn first_stop(text: &str, stops: &[String]) -> Option<usize> {
+    stops.iter().filter(|stop| !stop.is_empty()).filter_map(|stop| text.find(stop)).min()
+}
+
+/// Where the longest end of `text` begins that is the beginning of one of the `stops`.
+fn first_possible_stop(text: &str, stops: &[String]) -> Option<usize> {
+    let mut starts = text.char_indices().map(|(at, _)| at);
+    starts.find(|&at| stops.iter().any(|stop| stop.starts_with(&text[at..])))
 }

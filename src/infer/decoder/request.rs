@@ -33,14 +33,21 @@ impl Sampling {
 
     /// Refuses a setting that is out of its range. The error's key is the field, which `spell` names as the user did.
     pub fn validate(&self, spell: impl Fn(&str) -> String) -> Result<()> {
-        let rules = [
-            ("temperature", (0.0..f64::INFINITY).contains(&self.temperature), "0 or more"),
-            ("top_p", self.top_p > 0.0 && self.top_p <= 1.0, "above 0 and at most 1"),
-            ("min_p", (0.0..=1.0).contains(&self.min_p), "from 0 to 1"),
-            ("repetition_penalty", (0.01..=100.0).contains(&self.repetition_penalty), "from 0.01 to 100"),
-        ];
-        let broken = rules.into_iter().find(|(_, holds, _)| !holds);
-        broken.map_or(Ok(()), |(name, _, range)| Err(input_error!("`{}` must be {range}", spell(name)).at_key(name)))
+        let out_of_range = |name: &str, range: &str| input_error!("`{}` must be {range}", spell(name)).at_key(name);
+
+        if !(0.0..f64::INFINITY).contains(&self.temperature) {
+            return Err(out_of_range("temperature", "0 or more"));
+        }
+        if !(0.0..=1.0).contains(&self.top_p) || self.top_p == 0.0 {
+            return Err(out_of_range("top_p", "above 0 and at most 1"));
+        }
+        if !(0.0..=1.0).contains(&self.min_p) {
+            return Err(out_of_range("min_p", "from 0 to 1"));
+        }
+        if !(0.01..=100.0).contains(&self.repetition_penalty) {
+            return Err(out_of_range("repetition_penalty", "from 0.01 to 100"));
+        }
+        Ok(())
     }
 }
 
@@ -65,12 +72,11 @@ pub struct Request {
 impl Request {
     /// A request with no stop texts and no log-probabilities.
     pub fn new(prompt: Vec<u32>, attached: Arc<Attached>, stop_tokens: &[u32], sampling: Sampling) -> Self {
-        let stop_tokens = stop_tokens.into();
         Self {
             prompt,
             attached,
             sampling,
-            stop_tokens,
+            stop_tokens: stop_tokens.into(),
             stop_texts: Vec::new(),
             alternatives: None,
             continues_text: false,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    reply_text::ReplyText,
+    reply_text::{ReplyText, TextState, TokenPlace},
     request::{Finish, Reply, Request, RowId, Update},
 };
 use crate::{
@@ -14,6 +14,9 @@ use crate::{
     ops::{PickRule, Picked},
     random::Key,
 };
+
+/// How many of the prompt's last tokens are decoded with the first of a reply that continues its text.
+const CONTEXT_TOKENS: usize = 4;
 
 /// Tokens under some adapters, and the model's state after a prefix of them.
 #[derive(Clone)]
@@ -39,24 +42,33 @@ pub struct DecoderRow {
 
 /// The length, with its prompt, at which a request's row ends if no stop comes first.
 pub fn length_limit(request: &Request, model: &Model) -> usize {
-    let prompt = request.prompt.len();
-    prompt.saturating_add(request.sampling.max_new_tokens.min(model.room_after(prompt)))
+    let prompt_length = request.prompt.len();
+    let reply_length = request.sampling.max_new_tokens.min(model.room_after(prompt_length));
+    prompt_length.saturating_add(reply_length)
 }
 
 impl DecoderRow {
     pub fn new(id: RowId, request: Request, model: &Model) -> Self {
-        let Request { prompt, attached, .. } = &request;
+        let prompt = &request.prompt;
         let sequence = Sequence {
             ids: prompt.clone(),
-            attached: attached.clone(),
+            attached: request.attached.clone(),
             state: RowState::default(),
             is_stale: false,
             is_branch: false,
         };
+        let text = if request.continues_text {
+            ReplyText::after(&prompt[prompt.len().saturating_sub(CONTEXT_TOKENS)..])
+        } else {
+            ReplyText::default()
+        };
         let limit = length_limit(&request, model);
-        let text =
-            ReplyText::after(if request.continues_text { &prompt[prompt.len().saturating_sub(4)..] } else { &[] });
         Self { id, sequence, request, limit, text }
+    }
+
+    /// Whether it has no room for another token.
+    pub fn is_full(&self) -> bool {
+        self.sequence.ids.len() >= self.limit
     }
 
     fn reply_ids(&self) -> &[u32] {
@@ -66,38 +78,53 @@ impl DecoderRow {
     /// How its next token is to be picked.
     pub fn rule(&self) -> PickRule {
         let sampling = self.request.sampling;
-        let seen = if sampling.repetition_penalty == 1.0 { &[] } else { &self.sequence.ids[..] };
+        let place_in_reply = self.reply_ids().len() as u64;
         PickRule {
             temperature: sampling.temperature,
             top_k: sampling.top_k,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
             penalty: sampling.repetition_penalty as f32,
-            penalized: seen.iter().copied().collect::<BTreeSet<_>>().into_iter().collect(),
-            draw: Key(sampling.seed).with(self.reply_ids().len() as u64).draws().unit(),
+            penalized: self.penalized_tokens(),
+            draw: Key(sampling.seed).with(place_in_reply).draws().unit(),
             alternatives: self.request.alternatives,
         }
     }
 
+    /// The tokens to which the repetition penalty applies, sorted and each once.
+    fn penalized_tokens(&self) -> Vec<u32> {
+        if self.request.sampling.repetition_penalty == 1.0 {
+            return Vec::new();
+        }
+        let seen: BTreeSet<u32> = self.sequence.ids.iter().copied().collect();
+        seen.into_iter().collect()
+    }
+
     /// Adds the token that was picked. `None` says that the logits were not finite.
     pub fn push(&mut self, picked: Option<Picked>, model: &Model) -> Update {
-        let Some(token) = picked.as_ref().map(|picked| picked.token) else {
+        let Some(picked) = picked else {
             let error = Error::failure("the logits are not finite: try smaller scales");
             return Update { row: self.id, picked: None, text: String::new(), end: Some(Err(error)) };
         };
-        self.sequence.ids.push(token);
+
+        self.sequence.ids.push(picked.token);
         let length = self.sequence.ids.len();
         if !model.has_same_rope(length - 1, length) {
             self.sequence.state = RowState::default();
         }
-        let (is_stop, is_full) = (self.request.stop_tokens.contains(&token), length >= self.limit);
-        if self.text.push(&model.tokenizer, token, &self.request.stop_texts, is_stop || is_full) || is_stop {
-            return Update { picked, ..self.end(Finish::Stop) };
+
+        let is_stop_token = self.request.stop_tokens.contains(&picked.token);
+        let place = if is_stop_token || self.is_full() { TokenPlace::Last } else { TokenPlace::Within };
+        let text_state = self.text.push(&model.tokenizer, picked.token, &self.request.stop_texts, place);
+
+        if is_stop_token || text_state == TextState::Stopped {
+            return Update { picked: Some(picked), ..self.end(Finish::Stop) };
         }
-        match is_full {
-            true => Update { picked, ..self.end(Finish::Length) },
-            false => Update { row: self.id, picked, text: self.text.take_certain(&self.request.stop_texts), end: None },
+        if self.is_full() {
+            return Update { picked: Some(picked), ..self.end(Finish::Length) };
         }
+        let text = self.text.take_certain(&self.request.stop_texts);
+        Update { row: self.id, picked: Some(picked), text, end: None }
     }
 
     /// The last update of a row that ends with the tokens that it has.

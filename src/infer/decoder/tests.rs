@@ -1,22 +1,33 @@
 //! Tests that a row's reply does not depend on the other rows, that a shared prefix is computed once, and the text.
 
-use candle_core::Device;
-use proptest::prelude::*;
+use std::{cell::RefCell, ops::Range};
 
-use super::*;
+use candle_core::Device;
+use proptest::{
+    prelude::*,
+    test_runner::{TestCaseResult, TestRunner},
+};
+
+use super::{
+    reply_text::{ReplyText, TextState, TokenPlace},
+    *,
+};
 use crate::{
     infer::{AdaptedModel, SingleRow},
-    model::Model,
+    model::{Model, Tokenizer},
     report::Silent,
     testing::{case, seeded},
 };
 
+const ADAPTER_NAMES: [&str; 3] = ["a", "b", "c"];
+const SCALES: [f64; 3] = [0.0, 1.0, -0.6];
+
 /// A model with adapters named `a`, `b` and so on. Its paths are under tests/reference.
 fn adapted(folder: &str, model: &str, adapters: &[&str]) -> AdaptedModel {
-    let mut adapted =
-        AdaptedModel::new(Model::load(&case(&format!("../{folder}/models/{model}")), &Device::Cpu).unwrap());
-    for (name, adapter) in ["a", "b", "c"].into_iter().zip(adapters) {
-        adapted.load(name, case(&format!("../{folder}/adapters/{adapter}")), &crate::report::Silent).unwrap();
+    let model = Model::load(&case(&format!("../{folder}/models/{model}")), &Device::Cpu).unwrap();
+    let mut adapted = AdaptedModel::new(model);
+    for (name, adapter) in ADAPTER_NAMES.into_iter().zip(adapters) {
+        adapted.load(name, case(&format!("../{folder}/adapters/{adapter}")), &Silent).unwrap();
     }
     adapted
 }
@@ -25,11 +36,71 @@ fn request(adapted: &AdaptedModel, prompt: Vec<u32>, sampling: Sampling) -> Requ
     Request::new(prompt, adapted.runner().attached, &[], sampling)
 }
 
+fn step(decoder: &mut Decoder, adapted: &AdaptedModel) -> Vec<Update> {
+    decoder.step(&adapted.model, &mut || Ok(())).unwrap()
+}
+
+#[derive(Debug)]
+struct RandomRow {
+    /// How many steps the decoder takes before the next row joins.
+    steps: usize,
+    /// How many tokens of its prompt are from the beginning that all rows have.
+    shared_tokens: usize,
+    rest_of_prompt: Vec<u32>,
+    /// The index in `SCALES` of the first adapter's scale. The other adapters have the next ones.
+    first_scale: usize,
+    max_new_tokens: usize,
+}
+
+fn random_row() -> impl Strategy<Value = RandomRow> {
+    let fields = (0..3usize, 0..45usize, prop::collection::vec(3..300u32, 1..12), 0..3usize, 0..7usize);
+    fields.prop_map(|(steps, shared_tokens, rest_of_prompt, first_scale, max_new_tokens)| RandomRow {
+        steps,
+        shared_tokens,
+        rest_of_prompt,
+        first_scale,
+        max_new_tokens,
+    })
+}
+
+fn check_rows_against_single_rows(adapted: &mut AdaptedModel, rows: Vec<RandomRow>, family: &str) -> TestCaseResult {
+    let adapter_count = adapted.mix.adapters.len();
+    let mut decoder = Decoder::default();
+    let mut expected = Vec::new();
+    let mut updates = Vec::new();
+    for row in rows {
+        for (index, name) in ADAPTER_NAMES[..adapter_count].iter().enumerate() {
+            adapted.set_scale(name, None, SCALES[(row.first_scale + index) % 3]).unwrap();
+        }
+        let prompt: Vec<_> = (100..100 + row.shared_tokens as u32).chain(row.rest_of_prompt).collect();
+        let alone = SingleRow::new(adapted.runner()).greedy_reply(&prompt, &[], row.max_new_tokens);
+
+        let id = decoder.add(&adapted.model, request(adapted, prompt, Sampling::greedy(row.max_new_tokens)));
+        expected.push((id, alone));
+        for _ in 0..row.steps {
+            updates.extend(step(&mut decoder, adapted));
+        }
+    }
+    while !decoder.is_empty() {
+        updates.extend(step(&mut decoder, adapted));
+    }
+
+    for (id, alone) in expected {
+        let of_row: Vec<_> = updates.iter().filter(|update| update.row == id).collect();
+        let reply = of_row.iter().find_map(|update| update.end.clone()).unwrap().unwrap();
+        let streamed: String = of_row.iter().map(|update| update.text.as_str()).collect();
+        prop_assert_eq!(&reply.ids, &alone, "{}", family);
+        prop_assert_eq!(&reply.text, &adapted.model.tokenizer.decode(&alone));
+        prop_assert_eq!(streamed, reply.text);
+    }
+    Ok(())
+}
+
 /// Rows join at different steps, begin alike for different lengths, and have different scales.
 #[test]
 fn each_row_of_a_batch_gets_the_greedy_reply_that_it_gets_alone() {
-    let row = (0..3usize, 0..45usize, prop::collection::vec(3..300u32, 1..12), 0..3usize, 0..7usize);
-    for (folder, model, adapters) in [
+    let batches = prop::collection::vec(random_row(), 2..8);
+    for (folder, family, adapters) in [
         ("cases", "llama", &["llama-lora", "llama-dora", "llama-ia3"][..]),
         ("cases", "gpt2", &["gpt2-lora"]),
         ("cases", "qwen2", &["qwen2-allbias"]),
@@ -41,88 +112,81 @@ fn each_row_of_a_batch_gets_the_greedy_reply_that_it_gets_alone() {
         ("families", "ministral3", &["ministral3-lora"]),
         ("families", "phi4long", &[]),
     ] {
-        let adapted = std::cell::RefCell::new(adapted(folder, model, adapters));
-        let outcome =
-            proptest::test_runner::TestRunner::new(seeded(4)).run(&prop::collection::vec(row.clone(), 2..8), |rows| {
-                let (mut adapted, mut decoder) = (adapted.borrow_mut(), Decoder::default());
-                let (mut expected, mut updates) = (Vec::new(), Vec::new());
-                for (steps, shared, own, scale, most) in rows {
-                    for (index, name) in ["a", "b", "c"].into_iter().take(adapters.len()).enumerate() {
-                        adapted.set_scale(name, None, [0.0, 1.0, -0.6][(scale + index) % 3]).unwrap();
-                    }
-                    let prompt: Vec<_> = (100..100 + shared as u32).chain(own).collect();
-                    let alone = SingleRow::new(adapted.runner()).greedy_reply(&prompt, &[], most);
-                    expected
-                        .push((decoder.add(&adapted.model, request(&adapted, prompt, Sampling::greedy(most))), alone));
-                    (0..steps).for_each(|_| updates.extend(decoder.step(&adapted.model, &mut || Ok(())).unwrap()));
-                }
-                while !decoder.is_empty() {
-                    updates.extend(decoder.step(&adapted.model, &mut || Ok(())).unwrap());
-                }
-                for (row, alone) in expected {
-                    let own = || updates.iter().filter(|update| update.row == row);
-                    let reply = own().find_map(|update| update.end.clone()).unwrap().unwrap();
-                    prop_assert_eq!(&reply.ids, &alone, "{}", model);
-                    prop_assert_eq!(&reply.text, &adapted.model.tokenizer.decode(&alone));
-                    prop_assert_eq!(own().map(|update| &*update.text).collect::<String>(), reply.text);
-                }
-                Ok(())
-            });
-        outcome.unwrap();
+        let adapted = RefCell::new(adapted(folder, family, adapters));
+        let mut runner = TestRunner::new(seeded(4));
+        runner.run(&batches, |rows| check_rows_against_single_rows(&mut adapted.borrow_mut(), rows, family)).unwrap();
     }
+}
+
+/// Runs a row for each of `endings`, whose prompts are the same 300 tokens and then that one three times. Returns how
+/// many tokens were computed.
+fn run_rows(decoder: &mut Decoder, adapted: &AdaptedModel, endings: Range<u32>) -> usize {
+    let before = decoder.computed_tokens;
+    for ending in endings {
+        let prompt = (10..310).chain([ending; 3]).collect();
+        decoder.add(&adapted.model, request(adapted, prompt, Sampling::greedy(2)));
+    }
+    while !decoder.is_empty() {
+        step(decoder, adapted);
+    }
+    decoder.computed_tokens - before
 }
 
 #[test]
 fn a_shared_prefix_is_computed_once_until_the_weights_change() {
     for adapted in [adapted("cases", "llama", &[]), adapted("families", "qwen35", &[])] {
         let mut decoder = Decoder::default();
-        let run = |decoder: &mut Decoder, rows: std::ops::Range<u32>| {
-            let before = decoder.computed_tokens;
-            for own in rows {
-                decoder
-                    .add(&adapted.model, request(&adapted, (10..310).chain([own; 3]).collect(), Sampling::greedy(2)));
-            }
-            while !decoder.is_empty() {
-                decoder.step(&adapted.model, &mut || Ok(())).unwrap();
-            }
-            decoder.computed_tokens - before
-        };
-        assert_eq!(run(&mut decoder, 3..7), 300 + 4 * 4);
-        assert_eq!(run(&mut decoder, 7..27), 20 * 4);
-        assert_eq!(run(&mut decoder, 27..28), 4);
+        assert_eq!(run_rows(&mut decoder, &adapted, 3..7), 300 + 4 * 4);
+        assert_eq!(run_rows(&mut decoder, &adapted, 7..27), 20 * 4);
+        assert_eq!(run_rows(&mut decoder, &adapted, 27..28), 4);
+
         adapted.model.count_weights_change();
-        assert_eq!(run(&mut decoder, 28..29), 304);
+        assert_eq!(run_rows(&mut decoder, &adapted, 28..29), 304);
     }
+}
+
+fn sampled_request(adapted: &AdaptedModel, seed: u64) -> Request {
+    let sampling = Sampling { temperature: 1.0, top_k: 50, seed, ..Sampling::greedy(12) };
+    request(adapted, vec![0, 9, 200], sampling)
 }
 
 #[test]
 fn a_seed_gives_the_same_sample_in_any_batch() {
     let adapted = adapted("cases", "llama", &[]);
-    let sampled = |seed| {
-        request(&adapted, vec![0, 9, 200], Sampling { temperature: 1.0, top_k: 50, seed, ..Sampling::greedy(12) })
-    };
+    let requests = (0..40).map(|seed| Ok((seed, sampled_request(&adapted, seed))));
+
     let mut replies = Vec::new();
-    let requests = (0..40).map(|seed| Ok((seed, sampled(seed))));
-    let mut check = |seed, reply: crate::Result<Reply>| {
+    generate_in_order(&adapted.model, requests, &mut || Ok(()), &mut |seed, reply| {
         assert_eq!(seed as usize, replies.len());
-        assert_eq!(reply, generate_one(&adapted.model, sampled(seed), &Silent));
+        assert_eq!(reply, generate_one(&adapted.model, sampled_request(&adapted, seed), &Silent));
         replies.push(reply.unwrap().ids);
         Ok(())
-    };
-    generate_in_order(&adapted.model, requests, &mut || Ok(()), &mut check).unwrap();
-    assert!(replies.len() == 40 && replies[0] != replies[1]);
+    })
+    .unwrap();
+
+    assert_eq!(replies.len(), 40);
+    assert_ne!(replies[0], replies[1]);
 }
 
 #[test]
 fn a_text_ends_before_a_stop_text_of_which_nothing_is_given_out() {
-    let tokenizer = crate::model::Tokenizer::bytes().unwrap();
+    let tokenizer = Tokenizer::bytes().unwrap();
     let stops = ["東京!".to_owned(), "never".into()];
-    let (mut text, mut given) = (reply_text::ReplyText::default(), Vec::new());
-    let stopped = "a東京 東京!b".bytes().position(|byte| {
-        let has_stopped = text.push(&tokenizer, byte.into(), &stops, false);
+
+    let mut text = ReplyText::default();
+    let mut given = Vec::new();
+    let mut stopped_at = None;
+    for (index, byte) in "a東京 東京!b".bytes().enumerate() {
+        let state = text.push(&tokenizer, byte.into(), &stops, TokenPlace::Within);
         given.push(text.take_certain(&stops));
-        has_stopped
-    });
+        if state == TextState::Stopped {
+            stopped_at = Some(index);
+            break;
+        }
+    }
     given.retain(|piece| !piece.is_empty());
-    assert_eq!((stopped, &*text.text, given), (Some(14), "a東京 ", vec!["a".to_owned(), "東京 ".into()]));
+
+    assert_eq!(stopped_at, Some(14));
+    assert_eq!(text.text, "a東京 ");
+    assert_eq!(given, ["a", "東京 "]);
 }
