@@ -1,13 +1,16 @@
 //! Helpers that the unit tests share: seeded inputs, the reference cases, and checks of generated docs.
 
+use std::{env, fs, process::Command};
+
 use candle_core::{Device, Tensor};
 
-use crate::random::Key;
+use crate::{config::Experiment, random::Key, report::Silent, session::plan_new_run, train::RunPlan};
 
 /// A CPU tensor of seeded uniform values between -1 and 1.
 pub fn random(seed: u64, shape: &[usize]) -> Tensor {
     let mut draws = Key(seed).draws();
-    let values = (0..shape.iter().product()).map(|_| draws.within(1.0)).collect();
+    let count: usize = shape.iter().product();
+    let values = (0..count).map(|_| draws.within(1.0)).collect();
     Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
 }
 
@@ -24,24 +27,36 @@ pub fn case(path: &str) -> String {
 
 /// A default experiment on the tiny reference model of `family` and the reference pairs, with `sets` applied as
 /// `--set`s.
-pub fn experiment(family: &str, sets: &[&str]) -> crate::config::Experiment {
-    let start =
-        [format!("base_model={}", case(&format!("models/{family}"))), format!("data_dir={}", case("data/pairs"))];
-    let sets = start.iter().map(String::as_str).chain(sets.iter().copied()).map(|set| set.parse().unwrap());
-    crate::config::Experiment::bare(".".as_ref(), sets.collect()).unwrap()
+pub fn experiment(family: &str, sets: &[&str]) -> Experiment {
+    let base_model = format!("base_model={}", case(&format!("models/{family}")));
+    let data_dir = format!("data_dir={}", case("data/pairs"));
+    let mut texts = vec![base_model.as_str(), data_dir.as_str()];
+    texts.extend(sets);
+
+    let settings = texts.iter().map(|text| text.parse().unwrap()).collect();
+    Experiment::bare(".".as_ref(), settings).unwrap()
+}
+
+/// The plan of a new run of an experiment.
+pub fn plan(experiment: &Experiment) -> RunPlan {
+    plan_new_run(experiment, None, &Silent).unwrap()
 }
 
 /// Asserts that the part of a docs page between `<!-- name -->` and `<!-- end -->` equals `text`. With `UPDATE_DOCS`
 /// set, it rewrites that part instead.
 pub fn assert_generated(page: &str, name: &str, text: &str) {
     let path = format!("{}/{page}", env!("CARGO_MANIFEST_DIR"));
+    let found = fs::read_to_string(&path).unwrap();
+
     let opening = format!("<!-- {name} -->\n");
-    let found = std::fs::read_to_string(&path).unwrap();
     let (before, rest) = found.split_once(&opening).unwrap();
-    let wanted = format!("{before}{opening}{text}{}", &rest[rest.find("<!-- end -->").unwrap()..]);
-    match std::env::var_os("UPDATE_DOCS") {
-        Some(_) => std::fs::write(path, wanted).unwrap(),
-        None => assert!(found == wanted, "{page} is out of date: run the tests with UPDATE_DOCS=1"),
+    let after = &rest[rest.find("<!-- end -->").unwrap()..];
+    let wanted = format!("{before}{opening}{text}{after}");
+
+    if env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(path, wanted).unwrap();
+    } else {
+        assert!(found == wanted, "{page} is out of date: run the tests with UPDATE_DOCS=1");
     }
 }
 
@@ -49,11 +64,12 @@ pub fn assert_generated(page: &str, name: &str, text: &str) {
 /// new process, asserts that it passes, and returns false.
 pub fn is_alone(name: &str) -> bool {
     const ALONE: &str = "LORADECK_TEST_ALONE";
-    if std::env::var_os(ALONE).is_some() {
+    if env::var_os(ALONE).is_some() {
         return true;
     }
-    let output =
-        std::process::Command::new(std::env::current_exe().unwrap()).arg(name).env(ALONE, "1").output().unwrap();
+
+    let test_program = env::current_exe().unwrap();
+    let output = Command::new(test_program).arg(name).env(ALONE, "1").output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(said.contains("ok. 1 passed"), "{said}");
     false
@@ -68,9 +84,4 @@ pub fn largest_on_the_stand_in(what: &str) -> usize {
     assert!(!function.is_null(), "this test needs tests/gpu/emulate");
     // SAFETY: the stand-in's function of that name has this type.
     unsafe { std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> usize>(function)() }
-}
-
-/// The plan of a new run of an experiment.
-pub fn plan(experiment: &crate::config::Experiment) -> crate::train::RunPlan {
-    crate::session::plan_new_run(experiment, None, &crate::report::Silent).unwrap()
 }

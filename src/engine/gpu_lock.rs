@@ -14,18 +14,25 @@ pub struct GpuLock {
 }
 
 fn lock_file(ordinal: usize) -> Option<File> {
-    let card = cuda::cards().ok()?.into_iter().find(|card| card.ordinal == ordinal)?;
-    File::options().create(true).append(true).read(true).open(Socket::folder().ok()?.join(gpu::uuid(&card))).ok()
+    let cards = cuda::cards().ok()?;
+    let card = cards.iter().find(|card| card.ordinal == ordinal)?;
+    let path = Socket::folder().ok()?.join(gpu::uuid(card));
+    File::options().create(true).append(true).read(true).open(path).ok()
 }
 
 impl GpuLock {
     /// Marks the visible GPU that has this ordinal, if that is possible.
     pub fn take(ordinal: usize) -> Option<Self> {
-        lock_file(ordinal).filter(|file| file.lock_shared().is_ok()).map(|_file| Self { _file })
+        let file = lock_file(ordinal)?;
+        file.lock_shared().ok()?;
+        Some(Self { _file: file })
     }
 
     /// Whether any of this user's processes has marked the GPU.
     pub fn is_taken(ordinal: usize) -> bool {
-        lock_file(ordinal).is_some_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+        let Some(file) = lock_file(ordinal) else {
+            return false;
+        };
+        matches!(file.try_lock(), Err(TryLockError::WouldBlock))
     }
 }

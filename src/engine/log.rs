@@ -51,11 +51,14 @@ impl Log {
     /// Installs the global `tracing` subscriber, unless the process has one already.
     pub fn start() -> Self {
         let log = Self::default();
-        // The lossy way to read RUST_LOG would report a bad value on stderr.
-        let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env();
         let writer = log.clone();
+
+        // The lossy way to read RUST_LOG would report a bad value on stderr.
+        let from_env = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env();
+        let filter = from_env.unwrap_or_else(|_| EnvFilter::new("info"));
+
         let subscriber = tracing_subscriber::fmt()
-            .with_env_filter(filter.unwrap_or_else(|_| EnvFilter::new("info")))
+            .with_env_filter(filter)
             .with_timer(LocalTime)
             .with_target(false)
             .log_internal_errors(false)
@@ -67,19 +70,42 @@ impl Log {
 
     /// Appends the buffered lines to the log file in the folder `run`, and sends later lines there too.
     pub fn write_to_run(&self, run: &Path) -> LogFileGuard {
-        if let Ok(mut file) = File::options().create(true).append(true).open(run.join(LOG)) {
-            let mut destination = self.destination();
-            let dropped = std::mem::take(&mut destination.dropped);
-            let note = (dropped > 0).then(|| format!("{}  WARN {dropped} earlier lines were dropped\n", timestamp()));
-            let lines: String = note.into_iter().chain(destination.buffered.drain(..)).collect();
-            let _ = file.write_all(lines.as_bytes());
-            destination.file = Some(file);
+        if let Ok(file) = File::options().create(true).append(true).open(run.join(LOG)) {
+            self.destination().switch_to(file);
         }
         LogFileGuard(self.clone())
     }
 
     fn destination(&self) -> MutexGuard<'_, Destination> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Destination {
+    /// Writes the buffered lines to `file`, which then gets every later line.
+    fn switch_to(&mut self, mut file: File) {
+        let mut text = String::new();
+        if self.dropped > 0 {
+            text = format!("{}  WARN {} earlier lines were dropped\n", timestamp(), self.dropped);
+            self.dropped = 0;
+        }
+        text.extend(self.buffered.drain(..));
+
+        let _ = file.write_all(text.as_bytes());
+        self.file = Some(file);
+    }
+
+    fn add_line(&mut self, line: String) {
+        if let Some(file) = &mut self.file {
+            let _ = file.write_all(line.as_bytes());
+            return;
+        }
+
+        if self.buffered.len() == MAX_BUFFERED_LINES {
+            self.buffered.pop_front();
+            self.dropped += 1;
+        }
+        self.buffered.push_back(line);
     }
 }
 
@@ -93,17 +119,10 @@ impl Write for Log {
     /// Takes one whole event, which is how the subscriber writes, and stores it as one line that is safe to print.
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = one_line(String::from_utf8_lossy(event).trim_end());
-        let line: String = text.chars().take(MAX_LINE_CHARS).chain(['\n']).collect();
-        let destination = &mut *self.destination();
-        if let Some(file) = &mut destination.file {
-            let _ = file.write_all(line.as_bytes());
-        } else {
-            if destination.buffered.len() == MAX_BUFFERED_LINES {
-                destination.buffered.pop_front();
-                destination.dropped += 1;
-            }
-            destination.buffered.push_back(line);
-        }
+        let mut line: String = text.chars().take(MAX_LINE_CHARS).collect();
+        line.push('\n');
+
+        self.destination().add_line(line);
         Ok(event.len())
     }
 
@@ -128,9 +147,6 @@ impl FormatTime for LocalTime {
 
 /// Logs a command that the worker has received. Mixer states arrive with every slider move, so they are at debug level.
 pub fn command(command: &Command) {
-    let describe = |settings: &[Setting]| {
-        settings.iter().map(|setting| format!("{}={}", setting.key, setting.value)).collect::<Vec<_>>().join(", ")
-    };
     match command {
         Command::MixerState(state) => {
             debug!(scales = ?state.mix.settings(), probe = state.probe, focus = ?state.focus, "command: MixerState");
@@ -141,14 +157,23 @@ pub fn command(command: &Command) {
         Command::Edit(settings) => info!("command: Edit({})", describe(settings)),
         // Neither a conversation nor a key belongs in a log.
         Command::Chat(request) => {
-            info!("command: Chat({} messages)", request.as_ref().map_or(0, |own| own.texts.len()))
+            let messages = request.as_ref().map_or(0, |request| request.texts.len());
+            info!("command: Chat({messages} messages)");
         }
         Command::Results(request) => debug!(set = request.comparison.set, first = request.first, "command: Results"),
-        Command::Serve(options) => info!("command: Serve(port {:?})", options.as_ref().map(|own| own.port)),
+        Command::Serve(options) => {
+            let port = options.as_ref().map(|options| options.port);
+            info!("command: Serve(port {port:?})");
+        }
         Command::Launch(_) | Command::Pause(_) | Command::Stop | Command::Task(_) | Command::CancelTask => {
             info!("command: {command:?}");
         }
     }
+}
+
+fn describe(settings: &[Setting]) -> String {
+    let texts: Vec<_> = settings.iter().map(|setting| format!("{}={}", setting.key, setting.value)).collect();
+    texts.join(", ")
 }
 
 #[cfg(test)]
@@ -159,11 +184,13 @@ mod tests {
     fn the_buffer_keeps_the_latest_lines_for_the_next_run() {
         let run = tempfile::tempdir().unwrap();
         let mut log = Log::default();
+
         let unwritable = log.write_to_run(&run.path().join("missing"));
         for number in 0..MAX_BUFFERED_LINES + 2 {
             log.write_all(format!("line {number}\n").as_bytes()).unwrap();
         }
         drop(unwritable);
+
         let guard = log.write_to_run(run.path());
         log.write_all(b"two\nlines\x1b\n").unwrap();
         drop(guard);

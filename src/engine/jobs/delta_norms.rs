@@ -133,13 +133,17 @@ fn sum_of_squares(x: &Tensor, compute: &Compute) -> Result<f32> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{case, experiment};
+    use crate::{
+        report::Silent,
+        testing::{case, experiment},
+    };
 
     fn adapted(adapter: &str, sets: &[&str]) -> AdaptedModel {
         let plan = crate::testing::plan(&experiment("llama", sets));
-        plan.bind(&crate::report::Silent).unwrap();
+        plan.bind(&Silent).unwrap();
+
         let mut adapted = AdaptedModel::new(plan.model);
-        adapted.load("a", case(&format!("adapters/{adapter}")), &crate::report::Silent).unwrap();
+        adapted.load("a", case(&format!("adapters/{adapter}")), &Silent).unwrap();
         adapted
     }
 
@@ -151,12 +155,19 @@ mod tests {
 
     #[test]
     fn norms_that_need_no_merging_are_those_of_the_merged_changes() {
-        let of_embeddings = ["../../objectives/adapters/llama-embedding", "../../objectives/adapters/llama-tokens"];
-        for adapter in [&["llama-lora", "llama-dora", "llama-ia3"][..], &of_embeddings].concat() {
+        for adapter in [
+            "llama-lora",
+            "llama-dora",
+            "llama-ia3",
+            "../../objectives/adapters/llama-embedding",
+            "../../objectives/adapters/llama-tokens",
+        ] {
             let adapted = adapted(adapter, &["device=cpu"]);
             let norms = norms(&adapted);
             assert!(!norms.is_empty());
-            for (part, norm) in adapted.adapter("a").unwrap().parts.iter().zip(norms) {
+
+            let parts = &adapted.adapter("a").unwrap().parts;
+            for (part, norm) in parts.iter().zip(norms) {
                 let merged = ratio_by_merging(part, &Compute::cpu()).unwrap().sqrt();
                 assert!((norm / merged - 1.0).abs() < 1e-4, "{adapter}: {norm} is not {merged}");
             }
@@ -174,10 +185,13 @@ mod tests {
                 let on_card = adapted("llama-lora", &["device=cuda", quantize]);
                 largest_on_the_stand_in("allocation");
                 let found = norms(&on_card);
+
                 let parts = &on_card.adapter("a").unwrap().parts;
                 let largest_weight = parts.iter().map(|part| part.module.weight.count()).max().unwrap();
                 assert!(largest_on_the_stand_in("allocation") < 2 * largest_weight);
-                for (found, expected) in found.iter().zip(norms(&adapted("llama-lora", &["device=cpu", quantize]))) {
+
+                let on_cpu = adapted("llama-lora", &["device=cpu", quantize]);
+                for (found, expected) in found.iter().zip(norms(&on_cpu)) {
                     assert!((found / expected - 1.0).abs() < 1e-2, "{found} is not {expected}");
                 }
             }

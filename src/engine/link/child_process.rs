@@ -6,7 +6,7 @@
 use std::{
     ffi::OsStr,
     fs::File,
-    io::{BufRead, BufReader, Seek},
+    io::{self, BufRead, BufReader, Seek},
     os::unix::process::CommandExt,
     path::Path,
     process::{Command, Stdio},
@@ -25,14 +25,16 @@ impl ChildError {
     pub fn capture(command: &mut Command) -> Result<Self> {
         let file =
             tempfile::tempfile().map_err(|error| Error::failure(format!("cannot make a temporary file: {error}")))?;
-        command.arg(format!("--{}", Self::FLAG)).stdout(file.try_clone().map_err(Error::failure)?);
+        let stdout = file.try_clone().map_err(Error::failure)?;
+        command.arg(format!("--{}", Self::FLAG)).stdout(stdout);
         Ok(Self(file))
     }
 
     /// The error with which the child ended, or `None` if it reported none, as when it was killed.
     pub fn read(mut self) -> Option<Error> {
         self.0.rewind().ok()?;
-        serde_json::from_str(&BufReader::new(self.0).lines().map_while(Result::ok).last()?).ok()
+        let last_line = BufReader::new(self.0).lines().map_while(Result::ok).last()?;
+        serde_json::from_str(&last_line).ok()
     }
 }
 
@@ -42,6 +44,11 @@ pub fn detached_command(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>, 
     let mut command = Command::new(crate::files::this_program()?);
     command.args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
     // SAFETY: `setsid` is a bare system call, which is safe between fork and exec.
-    unsafe { command.pre_exec(|| rustix::process::setsid().map(drop).map_err(Into::into)) };
+    unsafe { command.pre_exec(start_new_session) };
     Ok(command)
+}
+
+fn start_new_session() -> io::Result<()> {
+    rustix::process::setsid()?;
+    Ok(())
 }

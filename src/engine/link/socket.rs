@@ -11,7 +11,9 @@ use std::{
 
 use crate::{
     config::Experiment,
+    engine::protocol::VERSION,
     error::{Error, FileResult, Result},
+    files::file_name,
     random::Key,
 };
 
@@ -22,39 +24,43 @@ pub struct Socket(pub PathBuf);
 impl Socket {
     /// The socket that all workbenches share if they have the same config file, overrides and protocol version.
     pub fn of(experiment: &Experiment) -> Result<Self> {
-        let file = experiment.file().map_or(experiment.mix_file(), Into::into);
-        let file = file
-            .parent()
-            .and_then(|folder| folder.canonicalize().ok())
-            .map_or(file.clone(), |folder| folder.join(crate::files::file_name(&file)));
-        let name = format!("{} {:?} {}", file.display(), experiment.overrides(), crate::engine::protocol::VERSION);
+        let mut file = match experiment.file() {
+            Some(file) => file.into(),
+            None => experiment.mix_file(),
+        };
+        if let Some(folder) = file.parent()
+            && let Ok(real_folder) = folder.canonicalize()
+        {
+            file = real_folder.join(file_name(&file));
+        }
+
+        let name = format!("{} {:?} {VERSION}", file.display(), experiment.overrides());
         Self::named(Key::default().named(&name))
     }
 
     /// A socket that is unique to this process.
     pub fn private() -> Result<Self> {
-        Self::named(Key(std::process::id().into()).with(jiff::Timestamp::now().as_nanosecond() as u64))
+        let pid = u64::from(std::process::id());
+        let now = jiff::Timestamp::now().as_nanosecond() as u64;
+        Self::named(Key(pid).with(now))
     }
 
     fn named(key: Key) -> Result<Self> {
-        Ok(Self(Self::folder()?.join(format!("{:016x}.sock", key.0))))
+        let name = format!("{:016x}.sock", key.0);
+        Ok(Self(Self::folder()?.join(name)))
     }
 
     /// Creates the user's socket folder, and fails if anyone else could enter it.
     pub(in crate::engine) fn folder() -> Result<PathBuf> {
         let user = rustix::process::geteuid().as_raw();
         let folder = PathBuf::from(format!("/tmp/loradeck-{user}"));
-        let metadata = DirBuilder::new()
-            .mode(0o700)
-            .recursive(true)
-            .create(&folder)
-            .and_then(|()| fs::symlink_metadata(&folder))
-            .writing(&folder)?;
-        if !metadata.is_dir() || metadata.uid() != user || metadata.mode() & 0o077 != 0 {
-            return Err(Error::failure(format!(
-                "{} must be a folder that only you can enter; remove it",
-                folder.display()
-            )));
+        DirBuilder::new().mode(0o700).recursive(true).create(&folder).writing(&folder)?;
+
+        let metadata = fs::symlink_metadata(&folder).writing(&folder)?;
+        let is_private = metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o077 == 0;
+        if !is_private {
+            let message = format!("{} must be a folder that only you can enter; remove it", folder.display());
+            return Err(Error::failure(message));
         }
         Ok(folder)
     }

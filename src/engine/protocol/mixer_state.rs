@@ -60,15 +60,20 @@ pub fn hash_of_mix(mix: &Mix) -> Key {
 impl MixerState {
     /// A hash of everything here on which a preview depends. A preview that carries another hash is out of date.
     pub fn state_hash(&self) -> Key {
-        let paths = self.mix.adapters.values().map(|entry| entry.path.clone());
-        let texts = self
-            .mix
-            .settings()
-            .into_iter()
-            .chain(paths)
-            .chain(self.typed.clone())
-            .chain(self.row.iter().map(|row| format!("{} {}", row.sequence, row.set)));
-        texts.fold(Key(self.probe as u64), |key, text| key.named(&text))
+        let mut hash = Key(self.probe as u64);
+        for setting in self.mix.settings() {
+            hash = hash.named(&setting);
+        }
+        for entry in self.mix.adapters.values() {
+            hash = hash.named(&entry.path);
+        }
+        if let Some(typed) = &self.typed {
+            hash = hash.named(typed);
+        }
+        if let Some(row) = &self.row {
+            hash = hash.named(&format!("{} {}", row.sequence, row.set));
+        }
+        hash
     }
 
     /// A hash of the adapters and their scales alone.
@@ -79,8 +84,8 @@ impl MixerState {
     /// A hash of everything here on which the loss curve depends, which excludes the selected slider's own value. It is
     /// `None` if no valid slider is selected.
     pub fn curve_hash(&self) -> Option<Key> {
-        let mut others = self.clone();
         let slider = self.slider.as_ref()?;
+        let mut others = self.clone();
         // The fixed value is not 0, because the hash would then be the same whether or not the adapter is muted.
         others.mix.set(slider, 1.0).ok()?;
         Some(others.state_hash().named(&slider.to_string()))

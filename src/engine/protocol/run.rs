@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     config::Metric,
     model::gpu::Gpu,
-    runs::{Best, Record, Status},
+    runs::{Best, Record, Status, checkpoints},
 };
 
 /// What a run is doing at the moment.
@@ -52,7 +52,8 @@ pub struct RunView {
 
 /// Lists the steps of the checkpoints in a run's folder. A folder that cannot be read has none.
 pub fn checkpoint_steps(run: &Path) -> Vec<usize> {
-    crate::runs::checkpoints(run).into_iter().flatten().map(|(step, _)| step).collect()
+    let found = checkpoints(run).unwrap_or_default();
+    found.into_iter().map(|(step, _)| step).collect()
 }
 
 impl RunView {
@@ -88,7 +89,9 @@ impl RunView {
 
     /// Updates what is known of the checkpoints from the run's record.
     pub fn take_scores(&mut self, record: &Record) {
-        (self.metric, self.best, self.remarks) = (record.metric(), record.best.clone(), record.remarks());
+        self.metric = record.metric();
+        self.best = record.best.clone();
+        self.remarks = record.remarks();
     }
 
     /// Whether the run has not ended. A paused run is active.

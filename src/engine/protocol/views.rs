@@ -1,16 +1,22 @@
 //! Descriptions of a model, its adapters and its data that hold no tensors. They travel to viewers in events, and the
 //! command line prints from them too.
 
+use std::{ops::Range, path::Path};
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    adapter::{Adapter, Kind, Registry},
+    adapter::{Adapter, Kind, Registry, Target},
     data::{DataWarning, Dataset, Sample, Stats},
+    files::{file_name, relative},
     graph::Node,
     infer::{AdaptedModel, typed_prompt_warning},
     model::Model,
     train::RunPlan,
 };
+
+/// How many bins a split's histogram of lengths has.
+const LENGTH_BINS: usize = 64;
 
 /// A model's name, device and graph.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,7 +31,10 @@ pub struct ModelView {
 
 impl ModelView {
     pub fn of(model: &Model, device: String) -> Self {
-        let name = model.name().map_or("graph.yaml".into(), |name| crate::files::file_name(name.as_ref()));
+        let name = match model.name() {
+            Some(name) => file_name(name.as_ref()),
+            None => "graph.yaml".into(),
+        };
         Self { name, device, tree: model.graph().tree(), is_edited: model.graph_source.is_some() }
     }
 }
@@ -65,19 +74,9 @@ pub struct TargetView {
 
 impl AdapterView {
     pub fn of(name: &str, path: &str, adapter: &Adapter) -> Self {
-        let target = |target: &crate::adapter::Target| TargetView {
-            id: target.part.module.id,
-            path: target.part.module.path.to_string(),
-            is_bias: target.part.is_bias,
-            method: target.part.delta.label().unwrap_or(adapter.method).into(),
-            kind: target.kind,
-            rank: target.part.rank,
-            anchor: target.anchor,
-            own_scale: target.part.own_scale(),
-            layer: target.part.module.layer_glob(),
-        };
         let parameters = adapter.parameters().iter().map(|parameter| parameter.count()).sum();
-        let targets = Registry::new([(name, adapter)]).targets().iter().map(target).collect();
+        let registry = Registry::new([(name, adapter)]);
+        let targets = registry.targets().iter().map(|target| TargetView::of(target, adapter)).collect();
         Self {
             name: name.into(),
             path: path.into(),
@@ -95,28 +94,46 @@ impl AdapterView {
 
     /// The views of the adapted model's loaded adapters, in the order of the mix.
     pub fn all(adapted: &AdaptedModel) -> Vec<Self> {
-        adapted
-            .mix
-            .adapters
-            .iter()
-            .filter_map(|(name, entry)| Some(Self::of(name, &entry.path, adapted.adapter(name)?)))
-            .collect()
+        let mut views = Vec::new();
+        for (name, entry) in &adapted.mix.adapters {
+            if let Some(adapter) = adapted.adapter(name) {
+                views.push(Self::of(name, &entry.path, adapter));
+            }
+        }
+        views
     }
 
     /// The ranges of `targets` that each belong to one layer.
-    pub fn layers(&self) -> Vec<std::ops::Range<usize>> {
-        let mut end = 0;
-        let run = |run: &[TargetView]| {
-            end += run.len();
-            end - run.len()..end
-        };
-        self.targets.chunk_by(|a, b| a.layer == b.layer).map(run).collect()
+    pub fn layers(&self) -> Vec<Range<usize>> {
+        let mut ranges = Vec::new();
+        let mut start = 0;
+        for in_layer in self.targets.chunk_by(|a, b| a.layer == b.layer) {
+            let end = start + in_layer.len();
+            ranges.push(start..end);
+            start = end;
+        }
+        ranges
     }
 }
 
 impl TargetView {
     /// What is shown for a target to which no slider applies.
     pub const SKIPPED: &str = "skipped: its initial scale is 0";
+
+    fn of(target: &Target, adapter: &Adapter) -> Self {
+        let part = &target.part;
+        Self {
+            id: part.module.id,
+            path: part.module.path.to_string(),
+            is_bias: part.is_bias,
+            method: part.delta.label().unwrap_or(adapter.method).into(),
+            kind: target.kind,
+            rank: part.rank,
+            anchor: target.anchor,
+            own_scale: part.own_scale(),
+            layer: part.module.layer_glob(),
+        }
+    }
 
     /// The last component of its path, such as `q_proj`.
     pub fn leaf(&self) -> &str {
@@ -130,17 +147,17 @@ impl TargetView {
 
     /// Its layer's path.
     pub fn layer_name(&self) -> &str {
-        self.layer.as_deref().map_or("outside the layers", |glob| glob.trim_end_matches(".*"))
+        match &self.layer {
+            Some(glob) => glob.trim_end_matches(".*"),
+            None => "outside the layers",
+        }
     }
 
     /// Its path within its layer, such as `self_attn.q_proj`.
     pub fn name(&self) -> String {
-        let own = self
-            .layer
-            .as_ref()
-            .and_then(|glob| self.path.strip_prefix(glob.trim_end_matches('*')))
-            .unwrap_or(&self.path);
-        format!("{own}{}", if self.is_bias { " bias" } else { "" })
+        let layer_prefix = self.layer.as_deref().unwrap_or_default().trim_end_matches('*');
+        let in_layer = self.path.strip_prefix(layer_prefix).unwrap_or(&self.path);
+        if self.is_bias { format!("{in_layer} bias") } else { in_layer.into() }
     }
 }
 
@@ -169,25 +186,29 @@ pub struct SplitView {
     pub samples: Vec<Sample>,
 }
 
+impl SplitView {
+    /// A file that is near the experiment's folder, `root`, is named relative to that.
+    fn of(name: &str, data: &Dataset, root: &Path) -> Self {
+        let is_near = root.parent().is_some_and(|parent| data.path.starts_with(parent));
+        let file = if is_near { relative(root, &data.path) } else { data.path.clone() };
+        Self {
+            name: name.into(),
+            file: file.display().to_string(),
+            stats: data.stats.clone(),
+            lengths: data.histogram(LENGTH_BINS),
+            samples: data.samples.clone(),
+        }
+    }
+}
+
 impl DataView {
     pub fn of(plan: &RunPlan) -> Self {
-        let split = |(name, data): (&str, Option<&Dataset>)| {
-            let (data, root) = (data?, &plan.experiment.root);
-            let is_near = root.parent().is_some_and(|parent| data.path.starts_with(parent));
-            let file = if is_near { crate::files::relative(root, &data.path) } else { data.path.clone() };
-            let file = file.display().to_string();
-            Some(SplitView {
-                name: name.into(),
-                file,
-                stats: data.stats.clone(),
-                lengths: data.histogram(64),
-                samples: data.samples.clone(),
-            })
-        };
-        let splits = [("train", Some(&*plan.corpus.train)), ("val", plan.corpus.val.as_deref())]
-            .into_iter()
-            .filter_map(split)
-            .collect();
+        let root = &plan.experiment.root;
+        let mut splits = vec![SplitView::of("train", &plan.corpus.train, root)];
+        if let Some(val) = &plan.corpus.val {
+            splits.push(SplitView::of("val", val, root));
+        }
+
         Self {
             typed_prompt_warning: typed_prompt_warning(&plan.experiment.train),
             splits,
