@@ -32,7 +32,17 @@ impl View {
     ];
 
     pub fn name(self) -> &'static str {
-        ["Train", "Mixer", "Graph", "Targets", "Data", "Runs", "Config", "Chat", "Results"][self as usize]
+        match self {
+            Self::Train => "Train",
+            Self::Mixer => "Mixer",
+            Self::Graph => "Graph",
+            Self::Targets => "Targets",
+            Self::Data => "Data",
+            Self::Runs => "Runs",
+            Self::Config => "Config",
+            Self::Chat => "Chat",
+            Self::Results => "Results",
+        }
     }
 }
 
@@ -61,7 +71,9 @@ pub enum Action {
     /// Move the selection down by this many rows, or up if it is negative.
     Move(isize),
     ToggleExpanded,
-    SetExpanded(bool),
+    Expand,
+    /// Collapse the selected row, or select its parent if it is not expanded.
+    Collapse,
     Filter,
     Slider(SliderAction),
     Mix(MixAction),

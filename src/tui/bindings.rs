@@ -24,7 +24,7 @@ impl Scope {
         match self {
             Self::Everywhere | Self::Navigation => true,
             Self::Sliders => matches!(view, View::Mixer | View::Targets | View::Chat),
-            Self::Only(own) => own == view,
+            Self::Only(only) => only == view,
         }
     }
 
@@ -126,7 +126,7 @@ pub const BINDINGS: &[Binding] = {
         bind(Navigation, &[("pgup", Move(-10)), ("pgdn", Move(10))], "", "move by ten"),
         bind(Navigation, &[("g", Move(isize::MIN)), ("G", Move(isize::MAX)), ("home", Move(isize::MIN)), ("end", Move(isize::MAX))], "", "go to the top or the bottom"),
         bind(Navigation, &[("enter", ToggleExpanded)], "fold", "fold or unfold"),
-        bind(Navigation, &[("←", SetExpanded(false)), ("→", SetExpanded(true)), ("h", SetExpanded(false)), ("l", SetExpanded(true))], "", "fold or unfold a row that has no slider"),
+        bind(Navigation, &[("←", Collapse), ("→", Expand), ("h", Collapse), ("l", Expand)], "", "fold or unfold a row that has no slider"),
         bind(Everywhere, &[
             ("1", ShowView(View::Train)), ("2", ShowView(View::Mixer)), ("3", ShowView(View::Graph)), ("4", ShowView(View::Targets)),
             ("5", ShowView(View::Data)), ("6", ShowView(View::Runs)), ("7", ShowView(View::Config)), ("8", ShowView(View::Chat)),
@@ -155,33 +155,44 @@ pub const BINDINGS: &[Binding] = {
 impl Binding {
     /// The action of its first key, which a click on its hint runs.
     pub fn action(&self) -> Action {
-        self.keys[0].1
+        let (_, action) = self.keys[0];
+        action
     }
 
     /// All its keys, as the help and the manual list them.
     pub fn label(&self) -> String {
-        match self.keys {
-            [(first, Action::ShowView(_)), .., (last, _)] => format!("{first}–{last}"),
-            keys => keys.iter().map(|(key, _)| *key).collect::<Vec<_>>().join(" "),
+        if let [(first, Action::ShowView(_)), .., (last, _)] = self.keys {
+            return format!("{first}–{last}");
         }
+        let names: Vec<_> = self.keys.iter().map(|(name, _)| *name).collect();
+        names.join(" ")
     }
 
     /// Its first key, or its first two if they are opposites such as `←→`, as the footer shows it.
     pub fn short_label(&self) -> String {
-        match self.keys {
-            [(first, a), (second, b), ..] if a != b && first.chars().count() == 1 => format!("{first}{second}"),
-            keys => keys[0].0.into(),
+        let (first, first_action) = self.keys[0];
+        if let Some(&(second, second_action)) = self.keys.get(1)
+            && second_action != first_action
+            && first.chars().count() == 1
+        {
+            return format!("{first}{second}");
         }
+        first.into()
     }
 }
 
 /// The name of a key in `BINDINGS`, such as `ctrl-c` or `pgup`. It is `None` for a key that cannot be bound.
 pub fn key_name(key: KeyEvent) -> Option<String> {
+    if key.modifiers.contains(KeyModifiers::ALT) {
+        return None;
+    }
+    if let KeyCode::Char(letter) = key.code
+        && key.modifiers.contains(KeyModifiers::CONTROL)
+    {
+        return Some(format!("ctrl-{letter}"));
+    }
+
     let name = match key.code {
-        _ if key.modifiers.contains(KeyModifiers::ALT) => return None,
-        KeyCode::Char(letter) if key.modifiers.contains(KeyModifiers::CONTROL) => {
-            return Some(format!("ctrl-{letter}"));
-        }
         KeyCode::Char(' ') => "space",
         KeyCode::Char(letter) => return Some(letter.into()),
         KeyCode::Left => "←",
@@ -203,6 +214,15 @@ pub fn key_name(key: KeyEvent) -> Option<String> {
 
 /// The action that the key with this name has in this view.
 pub fn lookup(key: &str, view: View) -> Option<Action> {
-    let holding = BINDINGS.iter().filter(|binding| binding.scope.applies_in(view));
-    holding.flat_map(|binding| binding.keys).find(|(bound, _)| *bound == key).map(|(_, action)| *action)
+    for binding in BINDINGS {
+        if !binding.scope.applies_in(view) {
+            continue;
+        }
+        for &(name, action) in binding.keys {
+            if name == key {
+                return Some(action);
+            }
+        }
+    }
+    None
 }

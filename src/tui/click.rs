@@ -7,7 +7,13 @@ use super::action::Action;
 use crate::config::Selector;
 
 /// The clickable areas of a frame. They may overlap, as a slider's track does with its row.
-pub type ClickTargets = Vec<(Rect, ClickTarget)>;
+pub type ClickTargets = Vec<ClickArea>;
+
+/// A part of the screen that can be clicked.
+pub struct ClickArea {
+    pub area: Rect,
+    pub target: ClickTarget,
+}
 
 /// What a clickable area stands for.
 #[derive(Clone, Debug, PartialEq)]

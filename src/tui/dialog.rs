@@ -36,9 +36,23 @@ pub struct MessageBox {
     pub title: String,
     pub text: String,
     pub is_error: bool,
-    /// Each choice's key, label and action. Escape always closes the box without choosing.
-    pub choices: Vec<(char, &'static str, DialogAction)>,
+    /// Escape always closes the box without choosing.
+    pub choices: Vec<Choice>,
     pub scroll: usize,
+}
+
+/// A key that closes a message box and does something.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    pub key: char,
+    pub label: &'static str,
+    pub action: DialogAction,
+}
+
+impl Choice {
+    pub fn new(key: char, label: &'static str, action: DialogAction) -> Self {
+        Self { key, label, action }
+    }
 }
 
 /// What the text of an input dialog is for.
@@ -93,6 +107,19 @@ pub struct PickerItem {
     pub action: DialogAction,
 }
 
+impl PickerItem {
+    pub fn new(label: impl Into<String>, detail: impl Into<String>, action: DialogAction) -> Self {
+        Self { label: label.into(), detail: detail.into(), action }
+    }
+
+    /// Whether each word of `search`, which is in lower case, is in the label or in the detail.
+    fn has_every_word(&self, search: &str) -> bool {
+        let label = self.label.to_lowercase();
+        let detail = self.detail.to_lowercase();
+        search.split_whitespace().all(|word| label.contains(word) || detail.contains(word))
+    }
+}
+
 /// What a choice in a dialog does.
 #[derive(Clone, Debug, PartialEq)]
 pub enum DialogAction {
@@ -124,12 +151,12 @@ pub enum DialogAction {
 
 impl Dialog {
     /// A message box. Text in backticks is highlighted as a key.
-    pub fn message(title: &str, text: impl ToString, choices: Vec<(char, &'static str, DialogAction)>) -> Self {
+    pub fn message(title: &str, text: impl ToString, choices: Vec<Choice>) -> Self {
         Self::Message(MessageBox { title: title.into(), text: text.to_string(), is_error: false, choices, scroll: 0 })
     }
 
     /// A message box with an error's border. Backticks in its text are shown as they are.
-    pub fn error(title: &str, text: impl ToString, choices: Vec<(char, &'static str, DialogAction)>) -> Self {
+    pub fn error(title: &str, text: impl ToString, choices: Vec<Choice>) -> Self {
         Self::Message(MessageBox { title: title.into(), text: text.to_string(), is_error: true, choices, scroll: 0 })
     }
 
@@ -147,36 +174,56 @@ impl Picker {
     /// The items that contain every typed word. Those whose label begins with the typed text come first, and paths last.
     pub fn matching(&self) -> Vec<PickerItem> {
         let typed = self.input.value().trim();
-        let lower = self.input.value().trim().to_lowercase();
-        let has = |item: &&PickerItem| {
-            lower
-                .split_whitespace()
-                .all(|word| [&item.label, &item.detail].iter().any(|text| text.to_lowercase().contains(word)))
-        };
-        let mut items: Vec<_> = self.items.iter().filter(has).cloned().collect();
-        items.sort_by_key(|item| !item.label.starts_with(&lower));
-        let Some(path_use) = self.path_use.filter(|_| !typed.is_empty()) else { return items };
-        let item = |path: &str, detail: &str| PickerItem {
-            label: path.into(),
-            detail: detail.into(),
-            action: DialogAction::UsePath(path_use, path.into()),
-        };
-        let own = item(typed, if path_use == PathUse::Set { "as a path" } else { "as a path or hub id" });
-        let mut paths: Vec<_> = self.completions.iter().map(|path| item(path, "")).collect();
+        let search = typed.to_lowercase();
+
+        let mut items: Vec<_> = self.items.iter().filter(|item| item.has_every_word(&search)).cloned().collect();
+        items.sort_by_key(|item| !item.label.starts_with(&search));
+
+        if let Some(path_use) = self.path_use
+            && !typed.is_empty()
+        {
+            items.extend(self.path_items(path_use, typed));
+        }
+        items
+    }
+
+    /// An item for each completion of the typed text, and one for that text itself.
+    fn path_items(&self, path_use: PathUse, typed: &str) -> Vec<PickerItem> {
+        let mut items = Vec::new();
+        for path in &self.completions {
+            items.push(PickerItem::new(path, "", DialogAction::UsePath(path_use, path.clone())));
+        }
+
+        let detail = if path_use == PathUse::Set { "as a path" } else { "as a path or hub id" };
+        let as_typed = PickerItem::new(typed, detail, DialogAction::UsePath(path_use, typed.into()));
         // A folder that has been typed to its end is meant itself, and any other text is likely to be unfinished.
-        paths.insert(if typed.ends_with('/') { 0 } else { paths.len() }, own);
-        items.into_iter().chain(paths).collect()
+        if typed.ends_with('/') {
+            items.insert(0, as_typed);
+        } else {
+            items.push(as_typed);
+        }
+        items
+    }
+
+    /// The item under the cursor.
+    pub fn selected(&self) -> Option<PickerItem> {
+        self.matching().into_iter().nth(self.cursor)
     }
 
     /// The text that the tab key gives: the selected path if the cursor was moved to one, or else as much as all the
     /// completions begin with.
     pub fn completed(&self) -> Option<String> {
-        let selected = self.matching().into_iter().nth(self.cursor).map(|item| item.label);
-        let first = self.completions.first()?;
-        let ends = first.char_indices().map(|(at, letter)| at + letter.len_utf8());
-        let shared = ends.take_while(|&end| self.completions.iter().all(|path| path.starts_with(&first[..end]))).last();
-        selected
-            .filter(|label| self.cursor > 0 && self.completions.contains(label))
-            .or(shared.map(|end| first[..end].into()))
+        if self.cursor > 0
+            && let Some(selected) = self.selected()
+            && self.completions.contains(&selected.label)
+        {
+            return Some(selected.label);
+        }
+
+        let mut shared = self.completions.first()?.clone();
+        while !self.completions.iter().all(|path| path.starts_with(&shared)) {
+            shared.pop();
+        }
+        if shared.is_empty() { None } else { Some(shared) }
     }
 }

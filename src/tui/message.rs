@@ -9,6 +9,7 @@ use super::{
     curves::Curves,
     dialog::{Dialog, PathUse, PickerItem},
     options::ExitInfo,
+    state::{ListedRun, RunFiles},
     theme::Theme,
 };
 use crate::{
@@ -131,8 +132,13 @@ pub enum Effect {
     Quit(ExitInfo),
 }
 
-/// A file, and a line in it counting from 1.
-pub type FileLocation = (PathBuf, Option<usize>);
+/// A place at which to open the editor.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FileLocation {
+    pub file: PathBuf,
+    /// It counts from 1.
+    pub line: Option<usize>,
+}
 
 /// New values for config keys that can change while a run trains.
 #[derive(Clone, Debug, PartialEq)]
@@ -161,10 +167,10 @@ pub struct RunQuery {
 pub enum RunUpdate {
     /// A run's folder, and its curves so far.
     Curves(PathBuf, Box<Curves>),
-    /// A run's folder, its record, and the steps of its checkpoints.
-    Record(PathBuf, Box<Record>, Vec<usize>),
+    /// A run's folder, and what has been read from it.
+    Files(PathBuf, Box<RunFiles>),
     /// Every readable run in the folder of runs.
-    List(Vec<(PathBuf, Record)>),
+    List(Vec<ListedRun>),
     /// The queue's entries, and the host that trains them if that is not this one.
-    Queue(Vec<Entry>, Option<String>),
+    Queue { entries: Vec<Entry>, host: Option<String> },
 }

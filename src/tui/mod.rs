@@ -8,12 +8,10 @@
 mod action;
 mod bindings;
 mod click;
-mod conversation;
 mod curves;
 mod dialog;
 mod message;
 mod options;
-mod results;
 mod rows;
 mod runtime;
 mod state;
@@ -23,7 +21,6 @@ mod theme;
 mod update;
 mod view;
 mod widget;
-mod worker_state;
 
 pub use options::StartOptions;
 pub use runtime::run;

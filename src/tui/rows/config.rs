@@ -10,7 +10,7 @@ use crate::{
 
 /// The visible settings by key, from top to bottom.
 pub fn rows(state: &State) -> IndexMap<String, Value> {
-    let search = state.lists[View::Config as usize].filter.to_lowercase();
+    let search = state.list_of(View::Config).filter.to_lowercase();
     let mut settings = flatten(state.config());
     settings.retain(|key, _| key.contains(&search) || description(key).to_lowercase().contains(&search));
     settings

@@ -22,7 +22,7 @@ pub struct GraphRow<'a> {
 /// The visible rows, from top to bottom.
 pub fn rows(state: &State) -> Vec<GraphRow<'_>> {
     let Some(model) = &state.worker.model else { return Vec::new() };
-    let list = &state.lists[View::Graph as usize];
+    let list = state.list_of(View::Graph);
 
     let mut tree = Tree { list, is_edited: model.is_edited, rows: Vec::new() };
     let root = Place { depth: 0, repeats: 1, guides: String::new(), indent: String::new() };

@@ -32,7 +32,7 @@ impl MixerRow {
 
 /// The visible rows, from top to bottom.
 pub fn rows(state: &State) -> Vec<MixerRow> {
-    let list = &state.lists[View::Mixer as usize];
+    let list = state.list_of(View::Mixer);
     let mut rows = Vec::new();
     for (index, (name, entry)) in state.mixer_state.mix.adapters.iter().enumerate() {
         let tree_row = TreeRow::branch(0, name.clone(), Fold::open_if_first(index), list).with_slider(name, None);

@@ -19,7 +19,7 @@ pub fn count(state: &State) -> usize {
             let split = state.worker.data.as_ref().and_then(|data| data.splits.get(state.split));
             split.map_or(0, |split| split.samples.len())
         }
-        View::Runs => state.runs.as_ref().map_or(0, Vec::len) + state.queue.len(),
+        View::Runs => state.listed_run_count() + state.queue.len(),
         View::Config => config::rows(state).len(),
         View::Results => state.results_page().map_or(0, |page| page.listed),
         View::Train | View::Mixer | View::Graph | View::Targets | View::Chat => tree_rows(state).len(),

@@ -40,7 +40,7 @@ pub fn adapters(state: &State) -> Vec<&AdapterView> {
 
 /// The visible rows, from top to bottom.
 pub fn rows(state: &State) -> Vec<TargetRow<'_>> {
-    let list = &state.lists[View::Targets as usize];
+    let list = state.list_of(View::Targets);
     let mut rows = Vec::new();
     for (index, adapter) in adapters(state).into_iter().enumerate() {
         let name = &adapter.name;

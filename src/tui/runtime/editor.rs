@@ -2,7 +2,7 @@
 
 use std::{
     path::Path,
-    process::{Child, ExitStatus},
+    process::{Child, Command, ExitStatus},
     time::Duration,
 };
 
@@ -24,36 +24,42 @@ const ACCEPT_LINE_ARGUMENT: [&str; 11] =
 /// While the editor runs, SIGTSTP has its default action. Ctrl-Z stops the whole process group, and unless this process
 /// stops too, the shell never gets the terminal back. SIGINT is ignored, so Ctrl-C reaches only the editor.
 pub fn edit(file: &Path, line: Option<usize>) -> Result<()> {
-    let set_handler = |number, action: &libc::sigaction| {
-        // SAFETY: all zeros is a valid `sigaction`, and what is installed is the default, the ignoring, or the very
-        // handler that was there before.
-        unsafe {
-            let mut before = std::mem::zeroed();
-            libc::sigaction(number, action, &mut before);
-            before
-        }
-    };
-    // SAFETY: as above.
-    let plain = |handler| libc::sigaction { sa_sigaction: handler, ..unsafe { std::mem::zeroed() } };
-    let handlers = [(libc::SIGTSTP, libc::SIG_DFL), (libc::SIGINT, libc::SIG_IGN)]
-        .map(|(number, handler)| (number, set_handler(number, &plain(handler))));
-    let editor =
-        ["VISUAL", "EDITOR"].into_iter().find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
-    let editor = editor.as_deref().unwrap_or("vi");
-    let program = file_name(editor.split_whitespace().next().unwrap_or_default().as_ref());
-    let status = std::process::Command::new("sh")
-        .args(["-c", &format!("{editor} \"$@\""), "sh"])
-        .args(line.filter(|_| ACCEPT_LINE_ARGUMENT.contains(&program.as_str())).map(|line| format!("+{line}")))
-        .arg(file)
-        .spawn()
-        .and_then(wait_while_connected);
-    handlers.iter().for_each(|(number, handler)| _ = set_handler(*number, handler));
-    let status = status.map_err(Error::failure)?;
-    if status.success() {
-        Ok(())
-    } else {
-        Err(Error::failure(format!("it ended with {status}; set EDITOR to your editor's command")))
+    let _stop = ReplacedHandler::install(libc::SIGTSTP, libc::SIG_DFL);
+    let _interrupt = ReplacedHandler::install(libc::SIGINT, libc::SIG_IGN);
+
+    let editor = editor_command(file, line).spawn().map_err(Error::failure)?;
+    let status = wait_while_connected(editor).map_err(Error::failure)?;
+    if !status.success() {
+        return Err(Error::failure(format!("it ended with {status}; set EDITOR to your editor's command")));
     }
+    Ok(())
+}
+
+fn editor_command(file: &Path, line: Option<usize>) -> Command {
+    let editor = chosen_editor();
+    let first_word = editor.split_whitespace().next().unwrap_or_default();
+    let program = file_name(Path::new(first_word));
+
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!("{editor} \"$@\""), "sh"]);
+    if let Some(line) = line
+        && ACCEPT_LINE_ARGUMENT.contains(&program.as_str())
+    {
+        command.arg(format!("+{line}"));
+    }
+    command.arg(file);
+    command
+}
+
+fn chosen_editor() -> String {
+    for variable in ["VISUAL", "EDITOR"] {
+        if let Ok(editor) = std::env::var(variable)
+            && !editor.is_empty()
+        {
+            return editor;
+        }
+    }
+    "vi".into()
 }
 
 /// Waits for the editor. If the terminal goes away, the editor is told so and is not waited for.
@@ -64,6 +70,33 @@ fn wait_while_connected(mut editor: Child) -> std::io::Result<ExitStatus> {
         }
         std::thread::sleep(Duration::from_millis(20));
     }
+
     kill_process(Pid::from_child(&editor), Signal::HUP)?;
     Err(std::io::ErrorKind::BrokenPipe.into())
+}
+
+/// The handler that a signal had. Dropping this puts it back.
+struct ReplacedHandler {
+    signal: libc::c_int,
+    before: libc::sigaction,
+}
+
+impl ReplacedHandler {
+    /// Gives a signal the `disposition`, which is `SIG_DFL` or `SIG_IGN`.
+    fn install(signal: libc::c_int, disposition: libc::sighandler_t) -> Self {
+        // SAFETY: all zeros is a valid `sigaction`.
+        let mut before: libc::sigaction = unsafe { std::mem::zeroed() };
+        let action = libc::sigaction { sa_sigaction: disposition, ..before };
+
+        // SAFETY: both pointers are valid, and what is installed is the default or the ignoring, which run no code.
+        unsafe { libc::sigaction(signal, &action, &mut before) };
+        Self { signal, before }
+    }
+}
+
+impl Drop for ReplacedHandler {
+    fn drop(&mut self) {
+        // SAFETY: what is installed is the very handler that was there before.
+        unsafe { libc::sigaction(self.signal, &self.before, std::ptr::null_mut()) };
+    }
 }

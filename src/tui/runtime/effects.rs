@@ -1,138 +1,211 @@
 //! Carries out the effects that `update` returns. Each is done at once, on the event loop's thread, except for
 //! queueing a grid, which hashes the data.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use rustix::process::{Signal, getpid, kill_process};
+use serde_json::Value;
 
 use super::{
-    dialogs,
-    editor::edit,
-    paths,
-    session::{Session, Wakeup, local_worker_socket},
+    dialogs, editor, paths,
+    terminal::Screen,
     watcher::settings_files,
+    workbench::{Wakeup, Workbench, local_worker_socket},
 };
 use crate::{
+    config::{Experiment, Mix},
     data::{data_extension, own_files},
     engine::{protocol::Command, request_stop},
     error::{Error, Result, input_error},
     files::{absolute, append_line},
-    queue::Queue,
+    queue::{Queue, StopAt},
     runs::{self, Record},
     serve,
     text::display_path,
     tui::{
-        dialog::Dialog,
-        message::{Effect, LiveEdit, Message, RunUpdate},
-        state::State,
+        dialog::{Dialog, PathUse, PickerItem},
+        message::{Effect, FileLocation, LiveEdit, Message, RunUpdate},
+        state::{MixOnConnect, State},
         theme::Theme,
     },
 };
 
+const EDITOR_FAILED: &str = "The editor did not run";
+
 /// Carries out an effect, and returns the message that answers it, if any. It fails only if the terminal is gone.
-pub(super) fn execute(session: &mut Session, effect: Effect) -> std::io::Result<Option<Message>> {
-    let experiment = &session.state.experiment;
-    Ok(match effect {
+pub(super) fn execute(workbench: &mut Workbench, effect: Effect) -> io::Result<Option<Message>> {
+    let state = &workbench.state;
+    let experiment = &state.experiment;
+    let answer = match effect {
         Effect::Send(command) => {
-            session.send(command);
+            workbench.send(command);
             None
         }
         Effect::Connect(socket) => {
-            session.connect(socket);
+            workbench.connect(socket);
             None
         }
         Effect::FindLocalWorker(record) => local_worker_socket(&record).map(Message::LocalWorkerFound),
         Effect::ReportWorkerLost { run, cause, exit_expected } => {
-            Some(dialogs::worker_lost(run, &cause, exit_expected).map_or(Message::Reconnect, Message::ShowDialog))
+            let dialog = dialogs::worker_lost(run, &cause, exit_expected);
+            Some(dialog.map_or(Message::Reconnect, Message::ShowDialog))
         }
-        Effect::SaveMix(mix) => {
-            Some(Message::MixSaved(mix.save(&experiment.mix_file(), &experiment.root).map(|()| *mix)))
-        }
-        Effect::AppendRow(file, row) => {
-            Some(Message::RowAppended(file, append_line(&experiment.root.join(file), &row.to_string()).map(|()| row)))
-        }
+        Effect::SaveMix(mix) => Some(Message::MixSaved(save_mix(experiment, *mix))),
+        Effect::AppendRow(file, row) => Some(Message::RowAppended(file, append_row(experiment, file, row))),
         Effect::Serve(port) => {
-            let api_key = std::env::var(serve::API_KEY_VARIABLE).ok();
-            session.send(Command::Serve(Some(serve::Options { host: serve::LOOPBACK.into(), port, api_key })));
+            start_server(workbench, port);
             None
         }
-        Effect::PickCheckpoint { run, path_use, first } => {
-            let only = |run: PathBuf| vec![(run.clone(), Record::read(&run))];
-            let runs = run.map_or_else(|| runs::list(&experiment.train.output_dir), only);
-            Some(Message::ShowDialog(paths::checkpoint_picker(runs, path_use, first)))
-        }
+        Effect::PickCheckpoint { run, path_use, first } => Some(pick_checkpoint(experiment, run, path_use, first)),
         Effect::ResolvePath(path_use, typed) => Some(paths::resolve(path_use, &typed)),
         Effect::CompletePath(typed) => Some(Message::PathsCompleted(paths::completions(&typed))),
         Effect::Enqueue { axes, halve_at } => {
-            let (experiment, wakeups) = (experiment.clone(), session.wakeups.clone());
-            let submit = move || Message::Enqueued(Queue::submit(&experiment, &axes, &halve_at));
-            std::thread::spawn(move || drop(wakeups.send(Wakeup::Message(submit()))));
+            enqueue_in_background(workbench, axes, halve_at);
             None
         }
-        Effect::MoveQueued(run, by) => Some(edit_queue(&session.state, |queue| queue.move_by(&run, by))),
-        Effect::CancelQueued(run) => Some(edit_queue(&session.state, |queue| queue.cancel(&run))),
-        Effect::EditRow(file, _) if !is_plain_text(&file) => {
-            error_dialog("The editor did not run", Err(input_error!("{} is not a text file", display_path(&file))))
-        }
-        Effect::EditRow(file, line) => {
-            error_dialog("The editor did not run", session.screen.with_normal_terminal(|| edit(&file, Some(line)))?)
-        }
+        Effect::MoveQueued(run, by) => Some(edit_queue(experiment, |queue| queue.move_by(&run, by))),
+        Effect::CancelQueued(run) => Some(edit_queue(experiment, |queue| queue.cancel(&run))),
+        Effect::EditRow(file, line) => edit_row(&mut workbench.screen, file, line)?,
         Effect::AskExportPath(format) => Some(Message::ShowDialog(dialogs::export_path(experiment, format))),
         Effect::ResolveExportPath(format, path) => Some(Message::ExportPathResolved(format, absolute(path))),
-        Effect::ResolveLiveEdit(edit) => Some(resolve_live_edit(&session.state, edit)),
-        Effect::StopViaFile(run) => error_dialog("The run was not stopped", request_stop(&run)),
-        Effect::OpenEditor { problem, selected } => {
-            let editable = [settings_files(&session.state), own_files(experiment)].concat();
-            let (file, line) = problem.filter(|(file, _)| editable.contains(file)).unwrap_or(selected);
-            error_dialog("The editor did not run", session.screen.with_normal_terminal(|| edit(&file, line))?)
-        }
+        Effect::ResolveLiveEdit(edit) => Some(resolve_live_edit(state, edit)),
+        Effect::StopViaFile(run) => report_if_failed("The run was not stopped", request_stop(&run)),
+        Effect::OpenEditor { problem, selected } => edit_settings(workbench, problem, selected)?,
         Effect::LoadTheme(name) => Some(Message::ThemeLoaded(Theme::load(&name))),
-        Effect::OpenOfflineExample => error_dialog("The example did not open", open_offline_example(session)),
+        Effect::OpenOfflineExample => report_if_failed("The example did not open", open_offline_example(workbench)),
         Effect::Suspend => {
-            session.screen.with_normal_terminal(|| _ = kill_process(getpid(), Signal::STOP))?;
+            suspend(&mut workbench.screen)?;
             None
         }
         Effect::Redraw => {
-            session.screen.invalidate();
+            workbench.screen.invalidate();
             None
         }
         // The event loop returns on this effect, and does not pass it here.
         Effect::Quit(_) => None,
-    })
+    };
+    Ok(answer)
+}
+
+/// Writes mix.yaml, and returns the mix that was written.
+fn save_mix(experiment: &Experiment, mix: Mix) -> Result<Mix> {
+    mix.save(&experiment.mix_file(), &experiment.root)?;
+    Ok(mix)
+}
+
+/// Appends a row to a file in the experiment's folder, and returns the row.
+fn append_row(experiment: &Experiment, file: &str, row: Value) -> Result<Value> {
+    append_line(&experiment.root.join(file), &row.to_string())?;
+    Ok(row)
+}
+
+fn start_server(workbench: &Workbench, port: u16) {
+    let api_key = std::env::var(serve::API_KEY_VARIABLE).ok();
+    let options = serve::Options { host: serve::LOOPBACK.into(), port, api_key };
+    workbench.send(Command::Serve(Some(options)));
+}
+
+/// Answers with a picker of the checkpoints of one run, or with `None` of all runs.
+fn pick_checkpoint(
+    experiment: &Experiment,
+    run: Option<PathBuf>,
+    path_use: PathUse,
+    first: Vec<PickerItem>,
+) -> Message {
+    let runs = match run {
+        Some(run) => vec![(run.clone(), Record::read(&run))],
+        None => runs::list(&experiment.train.output_dir),
+    };
+    Message::ShowDialog(paths::checkpoint_picker(runs, path_use, first))
+}
+
+fn enqueue_in_background(workbench: &Workbench, axes: Vec<String>, halve_at: Vec<StopAt>) {
+    let experiment = workbench.state.experiment.clone();
+    let wakeups = workbench.wakeups.clone();
+    std::thread::spawn(move || {
+        let added = Queue::submit(&experiment, &axes, &halve_at);
+        let _ = wakeups.send(Wakeup::Message(Message::Enqueued(added)));
+    });
+}
+
+/// Changes the experiment's queue, and answers with its entries.
+fn edit_queue(experiment: &Experiment, edit: impl FnOnce(&Queue) -> Result<()>) -> Message {
+    let queue = Queue::of(&experiment.train.output_dir);
+    match edit(&queue).and_then(|()| queue.entries()) {
+        Ok(entries) => Message::Runs(RunUpdate::Queue { entries, host: queue.other_host() }),
+        Err(error) => error_message("The queue was not changed", error),
+    }
+}
+
+fn edit_row(screen: &mut Screen, file: PathBuf, line: usize) -> io::Result<Option<Message>> {
+    if !is_plain_text(&file) {
+        let error = input_error!("{} is not a text file", display_path(&file));
+        return Ok(Some(error_message(EDITOR_FAILED, error)));
+    }
+    run_editor(screen, &FileLocation { file, line: Some(line) })
 }
 
 /// Whether an editor can show a data file, as it cannot one that is compressed or in Parquet.
 fn is_plain_text(file: &Path) -> bool {
-    let ending = file.extension().map(|ending| ending.to_string_lossy().to_lowercase());
-    data_extension(file).is_some_and(|kind| kind != "parquet" && ending.as_deref() == Some(kind))
+    let Some(kind) = data_extension(file) else { return false };
+    let is_uncompressed = file.extension().is_some_and(|ending| ending.to_string_lossy().to_lowercase() == kind);
+    is_uncompressed && kind != "parquet"
 }
 
-/// Changes the experiment's queue, and answers with its entries.
-fn edit_queue(state: &State, edit: impl FnOnce(&Queue) -> Result<()>) -> Message {
-    let queue = Queue::of(&state.experiment.train.output_dir);
-    match edit(&queue).and_then(|()| queue.entries()) {
-        Ok(entries) => Message::Runs(RunUpdate::Queue(entries, queue.other_host())),
-        Err(error) => Message::ShowDialog(Dialog::error("The queue was not changed", error, Vec::new())),
-    }
+/// Opens the editor at `problem` if that is in one of the experiment's own files, or else at `selected`.
+fn edit_settings(
+    workbench: &mut Workbench,
+    problem: Option<FileLocation>,
+    selected: FileLocation,
+) -> io::Result<Option<Message>> {
+    let mut editable = settings_files(&workbench.state);
+    editable.extend(own_files(&workbench.state.experiment));
+
+    let location = match problem {
+        Some(problem) if editable.contains(&problem.file) => problem,
+        _ => selected,
+    };
+    run_editor(&mut workbench.screen, &location)
+}
+
+fn run_editor(screen: &mut Screen, location: &FileLocation) -> io::Result<Option<Message>> {
+    let edited = screen.with_normal_terminal(|| editor::edit(&location.file, location.line))?;
+    Ok(report_if_failed(EDITOR_FAILED, edited))
+}
+
+/// Gives the terminal to the shell, and stops the process until the shell continues it.
+pub(super) fn suspend(screen: &mut Screen) -> io::Result<()> {
+    screen.with_normal_terminal(|| {
+        let _ = kill_process(getpid(), Signal::STOP);
+    })
 }
 
 /// Applies a live edit to a copy of the config of the run that is training.
 pub fn resolve_live_edit(state: &State, edit: LiveEdit) -> Message {
-    let running = state.worker.run_config.as_ref().filter(|_| state.active_run().is_some());
-    let edited = running.and_then(|running| running.overridden(edit.settings.clone()).ok());
+    let edited = state.active_run_config().and_then(|running| running.overridden(edit.settings.clone()).ok());
     Message::LiveEditResolved(edit, edited.map(Box::new))
 }
 
 /// Writes the example that needs no download, and replaces the state with a new one for it.
-fn open_offline_example(session: &mut Session) -> Result<()> {
-    let Some(make_example) = session.offline.take() else { return Ok(()) };
+fn open_offline_example(workbench: &mut Workbench) -> Result<()> {
+    let Some(make_example) = workbench.offline.take() else { return Ok(()) };
     let (experiment, mix) = make_example()?;
-    session.state = State::new(experiment, mix, session.state.theme.clone(), session.state.mixer_state.author);
-    session.open_experiment(None, false);
+
+    let theme = workbench.state.theme.clone();
+    let author = workbench.state.mixer_state.author;
+    workbench.state = State::new(experiment, mix, theme, author);
+    workbench.open_experiment(None, MixOnConnect::TakeShared);
     Ok(())
 }
 
 /// The message that shows a failure under this title. A success needs no message.
-fn error_dialog(title: &str, result: Result<(), Error>) -> Option<Message> {
-    result.err().map(|error| Message::ShowDialog(Dialog::error(title, error, Vec::new())))
+fn report_if_failed(title: &str, result: Result<()>) -> Option<Message> {
+    result.err().map(|error| error_message(title, error))
+}
+
+fn error_message(title: &str, error: Error) -> Message {
+    Message::ShowDialog(Dialog::error(title, error, Vec::new()))
 }

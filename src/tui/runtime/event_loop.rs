@@ -5,6 +5,7 @@
 
 use std::{
     collections::VecDeque,
+    io,
     path::PathBuf,
     sync::mpsc,
     time::{Duration, Instant},
@@ -13,14 +14,15 @@ use std::{
 use ratatui::buffer::Buffer;
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::mpsc::{UnboundedReceiver, unbounded_channel},
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    time::timeout_at,
 };
 
 use super::{
     effects, follower,
-    session::{Session, Wakeup},
     terminal::{Screen, is_connected},
     watcher::FileWatcher,
+    workbench::{Wakeup, Workbench},
 };
 use crate::{
     engine::{Incoming, protocol::Event},
@@ -29,7 +31,7 @@ use crate::{
         click::ClickTargets,
         message::{Effect, Message, RunQuery},
         options::{ExitInfo, StartOptions},
-        state::State,
+        state::{MixOnConnect, State},
         update::update,
         view,
     },
@@ -41,10 +43,84 @@ const BYTES_PER_SECOND: f64 = 7000.0;
 const MIN_FRAME_INTERVAL: Duration = Duration::from_millis(50);
 /// How often an idle loop wakes, to expire the toast and to check that the terminal is still there.
 const TICK_INTERVAL: Duration = Duration::from_secs(1);
+/// How many waiting wake-ups are handled, after the one that woke the loop, before a frame may be drawn.
+const MAX_BATCH: usize = 256;
 
-/// A session, with what the loop needs to draw it and to feed it from files.
+/// Takes over the terminal, and runs the workbench until the user quits or a signal ends it.
+pub fn run(options: StartOptions) -> Result<ExitInfo> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?;
+    runtime.block_on(run_workbench(options))
+}
+
+async fn run_workbench(options: StartOptions) -> Result<ExitInfo> {
+    let StartOptions { experiment, mix, overrides_shared_mix, run, theme, offline } = options;
+    let mix_on_connect = if overrides_shared_mix { MixOnConnect::KeepOurs } else { MixOnConnect::TakeShared };
+
+    let (wakeups, received) = unbounded_channel();
+    forward_signals(&wakeups).map_err(Error::failure)?;
+    let screen = open_screen(wakeups.clone()).map_err(unusable_terminal)?;
+
+    let state = State::new(experiment, mix, theme, std::process::id().into());
+    let workbench = Workbench { state, screen, wakeups, connection: None, connection_count: 0, offline };
+    let mut event_loop = EventLoop::new(workbench);
+    event_loop.draw().map_err(unusable_terminal)?;
+    event_loop.workbench.open_experiment(run, mix_on_connect);
+
+    let exit = match event_loop.run_until_exit(received).await {
+        Ok(exit) => exit,
+        // A terminal that cannot be written to has hung up.
+        Err(_) => ExitInfo { message: None, signal: Some(libc::SIGHUP) },
+    };
+    if let Some(connection) = event_loop.workbench.connection.take() {
+        connection.close();
+    }
+    Ok(exit)
+}
+
+fn unusable_terminal(error: io::Error) -> Error {
+    Error::failure(format!("the terminal cannot be used: {error}"))
+}
+
+/// Starts a task for each signal that the workbench handles, which wakes the loop whenever that signal arrives.
+fn forward_signals(wakeups: &UnboundedSender<Wakeup>) -> io::Result<()> {
+    for number in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGTSTP, libc::SIGWINCH] {
+        let mut arrivals = signal(SignalKind::from_raw(number))?;
+        let wakeups = wakeups.clone();
+        tokio::spawn(async move {
+            while arrivals.recv().await.is_some() {
+                if wakeups.send(Wakeup::Signal(number)).is_err() {
+                    break;
+                }
+            }
+        });
+    }
+    Ok(())
+}
+
+/// Takes over the terminal. Its input wakes the loop, and the end of its input does so as a hang-up.
+fn open_screen(wakeups: UnboundedSender<Wakeup>) -> io::Result<Screen> {
+    Screen::open(move |event| {
+        let wakeup = match event {
+            Some(event) => Wakeup::Message(Message::Input(event)),
+            None => Wakeup::Signal(libc::SIGHUP),
+        };
+        let _ = wakeups.send(wakeup);
+    })
+}
+
+/// How the screen stands to the state.
+#[derive(Clone, Copy, PartialEq)]
+enum Freshness {
+    UpToDate,
+    /// The state has changed, and is drawn when the output budget allows.
+    Stale,
+    /// The user is waiting for a change, so it is drawn at once.
+    Awaited,
+}
+
+/// A workbench, with what the loop needs to draw it and to feed it from files.
 struct EventLoop {
-    session: Session,
+    workbench: Workbench,
     /// What a click on each part of the last frame means.
     click_targets: ClickTargets,
     /// Tells the follower thread which runs to read.
@@ -52,135 +128,171 @@ struct EventLoop {
     /// What the follower thread was last asked for.
     query: RunQuery,
     watcher: FileWatcher,
+    freshness: Freshness,
+    /// The earliest time for a frame that the user is not waiting for.
+    next_frame: Instant,
 }
 
-/// Takes over the terminal, and runs the workbench until the user quits or a signal ends it.
-pub fn run(options: StartOptions) -> Result<ExitInfo> {
-    let lost = |error| Error::failure(format!("the terminal cannot be used: {error}"));
-    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?.block_on(async {
-        let (wakeups, received) = unbounded_channel();
-        for number in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGTSTP, libc::SIGWINCH] {
-            let mut arrivals = signal(SignalKind::from_raw(number)).map_err(Error::failure)?;
-            let wakeups = wakeups.clone();
-            tokio::spawn(async move {
-                while arrivals.recv().await.is_some() && wakeups.send(Wakeup::Signal(number)).is_ok() {}
-            });
-        }
-        let (keys, found) = (wakeups.clone(), wakeups.clone());
-        let screen = Screen::open(move |event| {
-            drop(keys.send(event.map_or(Wakeup::Signal(libc::SIGHUP), |event| Wakeup::Message(Message::Input(event)))))
-        })
-        .map_err(lost)?;
-        let follower = follower::spawn(move |event| drop(found.send(Wakeup::Message(Message::Runs(event)))));
-        let StartOptions { experiment, mix, overrides_shared_mix, run, theme, offline } = options;
-        let state = State::new(experiment, mix, theme, std::process::id().into());
-        let session = Session { state, screen, wakeups, connection: None, connection_count: 0, offline };
-        let mut event_loop = EventLoop {
-            session,
+impl EventLoop {
+    /// Starts the follower thread.
+    fn new(workbench: Workbench) -> Self {
+        let wakeups = workbench.wakeups.clone();
+        let follower = follower::spawn(move |found| {
+            let _ = wakeups.send(Wakeup::Message(Message::Runs(found)));
+        });
+        Self {
+            workbench,
             click_targets: ClickTargets::new(),
             follower,
             query: RunQuery::default(),
             watcher: FileWatcher::default(),
-        };
-        event_loop.draw().map_err(lost)?;
-        event_loop.session.open_experiment(run, overrides_shared_mix);
-        // A terminal that cannot be written to has hung up.
-        let exit =
-            event_loop.run_until_exit(received).await.unwrap_or(ExitInfo { message: None, signal: Some(libc::SIGHUP) });
-        if let Some(connection) = event_loop.session.connection.take() {
-            connection.close();
+            freshness: Freshness::Stale,
+            next_frame: Instant::now(),
         }
-        Ok(exit)
-    })
-}
+    }
 
-impl EventLoop {
     /// Handles wake-ups in batches, drawing after each batch if a frame is due. It fails if the terminal is gone.
-    async fn run_until_exit(&mut self, mut received: UnboundedReceiver<Wakeup>) -> std::io::Result<ExitInfo> {
-        let mut next_frame = Instant::now();
-        let mut is_dirty = true;
+    async fn run_until_exit(&mut self, mut received: UnboundedReceiver<Wakeup>) -> io::Result<ExitInfo> {
         loop {
             self.sync_background_readers();
-            let deadline = if is_dirty { next_frame } else { Instant::now() + TICK_INTERVAL };
-            let first = tokio::time::timeout_at(deadline.into(), received.recv()).await.ok().flatten();
-            if first.is_none() && !is_dirty && !is_connected() {
-                return Err(std::io::ErrorKind::BrokenPipe.into());
-            }
-            let tick =
-                (first.is_none() && self.session.state.toast.is_some()).then_some(Wakeup::Message(Message::Tick));
-            let mut is_urgent = false;
-            for wakeup in first.into_iter().chain(tick).chain(std::iter::from_fn(|| received.try_recv().ok()).take(256))
+
+            if let Some(wakeup) = self.wait_for_wakeup(&mut received).await?
+                && let Some(exit) = self.handle(wakeup)?
             {
-                is_urgent |= matches!(
-                    wakeup,
-                    Wakeup::Message(Message::Input(_))
-                        | Wakeup::Signal(_)
-                        | Wakeup::FilesChanged(_)
-                        | Wakeup::Worker(_, Incoming::Event(Event::Preview(_)))
-                );
-                // A page that scrolling or sorting has asked for answers the user too.
-                is_urgent |= matches!(&wakeup, Wakeup::Worker(_, Incoming::Event(Event::Results(page)))
-                    if self.session.state.worker.results.as_ref().is_none_or(|last| last.request != page.request));
-                is_dirty = true;
+                return Ok(exit);
+            }
+            for _ in 0..MAX_BATCH {
+                let Ok(wakeup) = received.try_recv() else { break };
                 if let Some(exit) = self.handle(wakeup)? {
                     return Ok(exit);
                 }
             }
-            if is_dirty && (is_urgent || Instant::now() >= next_frame) {
-                let spent = Duration::from_secs_f64(self.draw()? as f64 / BYTES_PER_SECOND);
-                next_frame =
-                    Instant::now() + if is_urgent { MIN_FRAME_INTERVAL } else { MIN_FRAME_INTERVAL.max(spent) };
-                is_dirty = false;
-            }
+
+            self.draw_if_due()?;
         }
     }
 
+    /// Waits for a wake-up until the next frame or tick is due. If none comes while a toast is shown, it returns a tick.
+    /// It fails if the terminal is gone.
+    async fn wait_for_wakeup(&self, received: &mut UnboundedReceiver<Wakeup>) -> io::Result<Option<Wakeup>> {
+        let is_idle = self.freshness == Freshness::UpToDate;
+        let deadline = if is_idle { Instant::now() + TICK_INTERVAL } else { self.next_frame };
+        if let Ok(Some(wakeup)) = timeout_at(deadline.into(), received.recv()).await {
+            return Ok(Some(wakeup));
+        }
+
+        if is_idle && !is_connected() {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        if self.workbench.state.toast.is_some() {
+            return Ok(Some(Wakeup::Message(Message::Tick)));
+        }
+        Ok(None)
+    }
+
+    fn draw_if_due(&mut self) -> io::Result<()> {
+        let interval = match self.freshness {
+            Freshness::Awaited => {
+                self.draw()?;
+                MIN_FRAME_INTERVAL
+            }
+            Freshness::Stale if Instant::now() >= self.next_frame => {
+                let byte_count = self.draw()?;
+                let time_to_send = Duration::from_secs_f64(byte_count as f64 / BYTES_PER_SECOND);
+                MIN_FRAME_INTERVAL.max(time_to_send)
+            }
+            Freshness::Stale | Freshness::UpToDate => return Ok(()),
+        };
+
+        self.next_frame = Instant::now() + interval;
+        self.freshness = Freshness::UpToDate;
+        Ok(())
+    }
+
     /// Draws the state, and returns the number of bytes written to the terminal.
-    fn draw(&mut self) -> std::io::Result<usize> {
-        let mut frame = Buffer::empty(self.session.screen.area());
-        self.click_targets = view::draw(&self.session.state, &mut frame);
-        self.session.screen.show(frame)
+    fn draw(&mut self) -> io::Result<usize> {
+        let mut frame = Buffer::empty(self.workbench.screen.area());
+        self.click_targets = view::draw(&self.workbench.state, &mut frame);
+        self.workbench.screen.show(frame)
     }
 
     /// Points the file watcher and the follower thread at the files that the state needs now.
     fn sync_background_readers(&mut self) {
-        self.watcher.sync(&self.session.state, self.on_files_changed());
-        let query = self.session.state.run_query();
-        if query != self.query && self.follower.send(query.clone()).is_ok() {
+        self.watcher.sync(&self.workbench.state, self.on_files_changed());
+
+        let query = self.workbench.state.run_query();
+        if query == self.query {
+            return;
+        }
+        let sent = self.follower.send(query.clone());
+        if sent.is_ok() {
             self.query = query;
         }
     }
 
     /// A callback for the file watcher that wakes this loop.
     fn on_files_changed(&self) -> impl Fn(Vec<PathBuf>) + Send + use<> {
-        let wakeups = self.session.wakeups.clone();
-        move |changed| drop(wakeups.send(Wakeup::FilesChanged(changed)))
+        let wakeups = self.workbench.wakeups.clone();
+        move |changed| {
+            let _ = wakeups.send(Wakeup::FilesChanged(changed));
+        }
     }
 
-    /// Runs `update` on a wake-up and on every message that its effects answer with. `Some` ends the loop.
-    fn handle(&mut self, wakeup: Wakeup) -> std::io::Result<Option<ExitInfo>> {
-        let mut messages: VecDeque<_> = match wakeup {
-            Wakeup::Message(message) => [message].into(),
+    /// Whether the user is waiting to see what comes of this wake-up.
+    fn answers_user(&self, wakeup: &Wakeup) -> bool {
+        match wakeup {
+            Wakeup::Message(Message::Input(_)) | Wakeup::Signal(_) | Wakeup::FilesChanged(_) => true,
+            Wakeup::Worker(_, Incoming::Event(Event::Preview(_))) => true,
+            // A page that scrolling or sorting has asked for answers the user too.
+            Wakeup::Worker(_, Incoming::Event(Event::Results(page))) => {
+                let last_page = self.workbench.state.worker.results.as_ref();
+                last_page.is_none_or(|last| last.request != page.request)
+            }
+            _ => false,
+        }
+    }
+
+    /// Turns a wake-up into messages, and applies them. `Some` ends the loop.
+    fn handle(&mut self, wakeup: Wakeup) -> io::Result<Option<ExitInfo>> {
+        if self.answers_user(&wakeup) {
+            self.freshness = Freshness::Awaited;
+        } else if self.freshness == Freshness::UpToDate {
+            self.freshness = Freshness::Stale;
+        }
+
+        let mut messages = VecDeque::new();
+        match wakeup {
+            Wakeup::Message(message) => messages.push_back(message),
             Wakeup::Worker(number, incoming) => {
-                (number == self.session.connection_count).then_some(Message::Worker(incoming)).into_iter().collect()
+                if number == self.workbench.connection_count {
+                    messages.push_back(Message::Worker(incoming));
+                }
             }
             Wakeup::FilesChanged(files) => {
-                self.watcher.add_new_data_files(&self.session.state, self.on_files_changed());
-                self.watcher.reload(&self.session.state, &files).into()
+                self.watcher.add_new_data_files(&self.workbench.state, self.on_files_changed());
+                messages.extend(self.watcher.reload(&self.workbench.state, &files));
             }
-            Wakeup::Signal(libc::SIGTSTP) => return effects::execute(&mut self.session, Effect::Suspend).map(|_| None),
+            Wakeup::Signal(libc::SIGTSTP) => effects::suspend(&mut self.workbench.screen)?,
             Wakeup::Signal(libc::SIGWINCH) => {
-                let size = self.session.screen.area();
-                [Message::Input(crossterm::event::Event::Resize(size.width, size.height))].into()
+                let area = self.workbench.screen.area();
+                let resize = crossterm::event::Event::Resize(area.width, area.height);
+                messages.push_back(Message::Input(resize));
             }
             Wakeup::Signal(signal) => return Ok(Some(ExitInfo { message: None, signal: Some(signal) })),
-        };
+        }
+        self.apply(messages)
+    }
+
+    /// Runs `update` on the messages, and on every message that their effects answer with. `Some` ends the loop.
+    fn apply(&mut self, mut messages: VecDeque<Message>) -> io::Result<Option<ExitInfo>> {
         while let Some(message) = messages.pop_front() {
-            self.session.state.now = Instant::now();
-            for effect in update(&mut self.session.state, message, &self.click_targets) {
-                match effect {
-                    Effect::Quit(exit) => return Ok(Some(exit)),
-                    effect => messages.extend(effects::execute(&mut self.session, effect)?),
+            self.workbench.state.now = Instant::now();
+            for effect in update(&mut self.workbench.state, message, &self.click_targets) {
+                if let Effect::Quit(exit) = effect {
+                    return Ok(Some(exit));
+                }
+                if let Some(answer) = effects::execute(&mut self.workbench, effect)? {
+                    messages.push_back(answer);
                 }
             }
         }

@@ -3,13 +3,14 @@
 //! Only what was typed may act as a key. So the rest of an escape sequence is still recognised when it comes long after
 //! its ESC, and a terminal's replies to queries are dropped. The `terminput` crate gives each whole sequence its meaning.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use crossterm::event::Event;
 
 const ESC: u8 = 0x1b;
 const BELL: u8 = 0x07;
 const CTRL_C: u8 = 0x03;
+const DELETE: u8 = 0x7f;
 const PASTE_START: &[u8] = b"\x1b[200~";
 const PASTE_END: &[u8] = b"\x1b[201~";
 const MAX_PASTE_BYTES: usize = 1 << 20;
@@ -62,21 +63,45 @@ fn is_introducer(byte: u8) -> bool {
     b"[O]P_^X".contains(&byte)
 }
 
+/// Whether the `bytes` of one read go on with a sequence that was given up. One byte alone may have been typed.
+fn continues_abandoned(abandoned: &[u8], bytes: &[u8]) -> bool {
+    let &[first, second, ..] = bytes else { return false };
+    match *abandoned {
+        [ESC] => is_introducer(first) && continues_sequence(first, second),
+        [ESC, introducer] => continues_sequence(introducer, first),
+        [ESC, ..] => true,
+        _ => false,
+    }
+}
+
+/// Whether these bytes are not the beginning of a longer character of UTF-8.
+fn is_whole_character(bytes: &[u8]) -> bool {
+    match std::str::from_utf8(bytes) {
+        Ok(_) => true,
+        Err(error) => error.error_len().is_some(),
+    }
+}
+
+/// Whether a whole sequence is a terminal's reply to a query. That has one of these marks after its bracket, or ends in
+/// one of these letters. No key does.
+fn is_reply(sequence: &[u8]) -> bool {
+    matches!(sequence, [ESC, b'[', b'?' | b'>' | b'=', ..] | [ESC, b'[', .., b'R' | b'n' | b't' | b'c' | b'y'])
+}
+
 impl InputDecoder {
     /// Takes the bytes of one read, and returns the events that they complete.
     pub fn feed(&mut self, bytes: &[u8]) -> Vec<Event> {
-        let abandoned = if bytes.is_empty() { Vec::new() } else { std::mem::take(&mut self.abandoned) };
-        let is_continued = match (&abandoned[..], bytes) {
-            ([ESC], &[first, second, ..]) => is_introducer(first) && continues_sequence(first, second),
-            (&[ESC, first], &[second, _, ..]) => continues_sequence(first, second),
-            ([ESC, _, _, ..], [_, _, ..]) => true,
-            _ => false,
-        };
-        if is_continued {
-            self.pending = abandoned;
+        if !bytes.is_empty() {
+            let abandoned = mem::take(&mut self.abandoned);
+            if continues_abandoned(&abandoned, bytes) {
+                self.pending = abandoned;
+            }
         }
-        bytes.iter().for_each(|&byte| self.take(byte));
-        std::mem::take(&mut self.events)
+
+        for &byte in bytes {
+            self.take(byte);
+        }
+        mem::take(&mut self.events)
     }
 
     /// How long to wait for more bytes before calling [`Self::time_out`], or `None` if nothing is waiting.
@@ -92,11 +117,13 @@ impl InputDecoder {
 
     /// Decides about the waiting bytes, since no more have come, and returns the events that this gives.
     pub fn time_out(&mut self) -> Vec<Event> {
-        match self.state {
-            State::Keys | State::Late => self.abandoned.clone_from(&self.pending),
-            State::AfterEscape | State::Reply | State::Paste => {}
+        let state = mem::take(&mut self.state);
+        let pending = mem::take(&mut self.pending);
+        if matches!(state, State::Keys | State::Late) {
+            self.abandoned.clone_from(&pending);
         }
-        match (std::mem::take(&mut self.state), &std::mem::take(&mut self.pending)[..]) {
+
+        match (state, &pending[..]) {
             (State::Keys, [ESC]) => {
                 self.emit(&[ESC]);
                 self.state = State::AfterEscape;
@@ -104,57 +131,80 @@ impl InputDecoder {
             (State::Late, &[ESC, key]) => self.emit(&[key]),
             (State::Paste, [.., CTRL_C]) => self.emit(&[CTRL_C]),
             // Whatever comes next may still be the paste, so it stays text until it ends or Ctrl-C is pressed.
-            (State::Paste, text) => (self.state, self.pending) = (State::Paste, text.into()),
+            (State::Paste, _) => {
+                self.state = State::Paste;
+                self.pending = pending;
+            }
             _ => {}
         }
-        std::mem::take(&mut self.events)
+        mem::take(&mut self.events)
+    }
+
+    /// Changes to a state, with no bytes pending.
+    fn begin(&mut self, state: State) {
+        self.state = state;
+        self.pending = Vec::new();
     }
 
     fn take(&mut self, byte: u8) {
         match self.state {
-            State::Paste => return self.take_pasted(byte),
-            State::Reply => return self.take_reply(byte),
+            State::Paste => self.take_pasted(byte),
+            State::Reply => self.take_reply(byte),
             State::AfterEscape if is_introducer(byte) => {
-                return (self.state, self.pending) = (State::Late, vec![ESC, byte]);
+                self.state = State::Late;
+                self.pending = vec![ESC, byte];
             }
-            _ => {}
+            State::Keys | State::AfterEscape | State::Late => self.take_typed(byte),
         }
-        let was_late = std::mem::take(&mut self.state) == State::Late;
+    }
+
+    /// Takes a byte outside a paste or a reply. It first settles the pending bytes that this one cannot follow.
+    fn take_typed(&mut self, byte: u8) {
+        let was_late = self.state == State::Late;
+        self.state = State::Keys;
+
         match self.pending[..] {
             // The Linux console begins a function key with two brackets, but then they come together.
             [ESC, b'['] if byte == b'[' && !was_late => {}
-            [ESC, first] if !continues_sequence(first, byte) => {
+            // The two bytes were a key after the Escape key, or a key with Alt.
+            [ESC, key] if !continues_sequence(key, byte) => {
                 self.pending.clear();
-                // The two bytes were a key after the Escape key, or a key with Alt.
-                self.emit(&[ESC, first][usize::from(was_late)..]);
+                if was_late {
+                    self.emit(&[key]);
+                } else {
+                    self.emit(&[ESC, key]);
+                }
             }
             [ESC, b'[' | b'O'] => {}
-            [ESC, _] => return (self.state, self.pending) = (State::Reply, Vec::new()),
+            [ESC, _] => {
+                self.begin(State::Reply);
+                return;
+            }
             // The Escape key was pressed just before another key.
-            [ESC] if byte.is_ascii_control() && byte != 0x7f => {
+            [ESC] if byte.is_ascii_control() && byte != DELETE => {
                 self.pending.clear();
                 self.emit(&[ESC]);
             }
             // No sequence has a control character in it, so the one that was begun is lost.
-            [_, ..] if byte.is_ascii_control() && self.pending.len() > 1 => self.pending.clear(),
+            [_, _, ..] if byte.is_ascii_control() => self.pending.clear(),
             _ => {}
         }
+
         self.pending.push(byte);
         if self.pending == PASTE_START {
-            (self.state, self.pending) = (State::Paste, Vec::new());
+            self.begin(State::Paste);
         } else if self.is_complete() {
-            let sequence = std::mem::take(&mut self.pending);
+            let sequence = mem::take(&mut self.pending);
             self.emit(&sequence);
         } else if self.pending.len() > MAX_SEQUENCE_BYTES {
             // It is too long for a key, so only its end is still of interest.
-            self.pending.splice(2.., [b'?']);
+            self.pending.truncate(2);
+            self.pending.push(b'?');
         }
     }
 
     /// Whether `pending` is a whole key or sequence.
     fn is_complete(&self) -> bool {
-        let is_whole_character =
-            |bytes| std::str::from_utf8(bytes).map_or_else(|error| error.error_len().is_some(), |_| true);
         match &self.pending[..] {
             [ESC] | [ESC, b'[', b'['] => false,
             [ESC, second] if is_introducer(*second) => false,
@@ -165,16 +215,22 @@ impl InputDecoder {
         }
     }
 
+    /// Drops a byte of a reply. A reply ends with a bell, with ESC and a backslash, or when Ctrl-C is pressed.
     fn take_reply(&mut self, byte: u8) {
-        let was_escape = std::mem::replace(&mut self.pending, vec![byte]) == [ESC];
-        if byte == BELL || byte == CTRL_C || was_escape {
-            (self.state, self.pending) = Default::default();
+        let follows_escape = self.pending == [ESC];
+        let is_end = byte == BELL || byte == CTRL_C || follows_escape;
+        if !is_end {
+            self.pending = vec![byte];
+            return;
         }
-        // An ESC that is not followed by a backslash has begun something new.
-        match byte {
-            CTRL_C => self.take(byte),
-            _ if was_escape && byte != b'\\' => [ESC, byte].into_iter().for_each(|byte| self.take(byte)),
-            _ => {}
+
+        self.begin(State::Keys);
+        if byte == CTRL_C {
+            self.take(byte);
+        } else if follows_escape && byte != b'\\' {
+            // An ESC that is not followed by a backslash has begun something new.
+            self.take(ESC);
+            self.take(byte);
         }
     }
 
@@ -182,7 +238,7 @@ impl InputDecoder {
         self.pending.push(byte);
         if let Some(text) = self.pending.strip_suffix(PASTE_END) {
             self.events.push(Event::Paste(String::from_utf8_lossy(text).into()));
-            (self.state, self.pending) = Default::default();
+            self.begin(State::Keys);
         } else if self.pending.len() > MAX_PASTE_BYTES + PASTE_END.len() {
             self.pending.remove(MAX_PASTE_BYTES);
         }
@@ -190,44 +246,66 @@ impl InputDecoder {
 
     /// Passes on a whole sequence if it is a key or a report of the mouse.
     fn emit(&mut self, sequence: &[u8]) {
-        // A reply has one of these marks after its bracket, or ends in one of these letters. No key does.
-        let is_reply =
-            matches!(sequence, [ESC, b'[', b'?' | b'>' | b'=', ..] | [ESC, b'[', .., b'R' | b'n' | b't' | b'c' | b'y']);
-        let parsed = terminput::Event::parse_from(sequence).ok().flatten().filter(|_| !is_reply);
-        let event = parsed.and_then(|event| terminput_crossterm::to_crossterm(event).ok());
-        self.events.extend(event.filter(|event| matches!(event, Event::Key(_) | Event::Mouse(_))));
+        if is_reply(sequence) {
+            return;
+        }
+        let Ok(Some(parsed)) = terminput::Event::parse_from(sequence) else { return };
+        let Ok(event) = terminput_crossterm::to_crossterm(parsed) else { return };
+        if matches!(event, Event::Key(_) | Event::Mouse(_)) {
+            self.events.push(event);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use crossterm::event::KeyModifiers;
+
     use super::*;
 
     /// Feeds the pieces with `gap` between them, and names the events that come of it in the end.
     fn decode(pieces: &[&[u8]], gap: Duration) -> String {
-        let (mut decoder, mut events) = (InputDecoder::default(), Vec::new());
+        let mut decoder = InputDecoder::default();
+        let mut events = Vec::new();
         for (index, piece) in pieces.iter().enumerate() {
             events.extend(decoder.feed(piece));
-            let mut left = if index + 1 == pieces.len() { 2 * SEQUENCE_WAIT } else { gap };
-            while let Some(rest) = decoder.patience().and_then(|patience| left.checked_sub(patience)) {
+
+            let is_last = index + 1 == pieces.len();
+            let mut silence = if is_last { 2 * SEQUENCE_WAIT } else { gap };
+            while let Some(patience) = decoder.patience()
+                && patience <= silence
+            {
                 events.extend(decoder.time_out());
-                left = rest;
+                silence -= patience;
             }
         }
-        let name = |event| match event {
-            Event::Key(key) if key.modifiers.contains(crossterm::event::KeyModifiers::CONTROL) => {
-                format!("^{}", key.code)
-            }
+
+        let names: Vec<_> = events.into_iter().map(event_name).collect();
+        names.join(" ")
+    }
+
+    fn event_name(event: Event) -> String {
+        match event {
+            Event::Key(key) if key.modifiers.contains(KeyModifiers::CONTROL) => format!("^{}", key.code),
             Event::Key(key) => key.code.to_string(),
             Event::Paste(text) => format!("paste({text})"),
             _ => "mouse".into(),
-        };
-        events.into_iter().map(name).collect::<Vec<_>>().join(" ")
+        }
+    }
+
+    /// The bytes cut in two at each place, and cut into single bytes.
+    fn ways_to_cut(bytes: &[u8]) -> Vec<Vec<&[u8]>> {
+        let mut ways = Vec::new();
+        for cut in 0..bytes.len() {
+            ways.push(vec![&bytes[..cut], &bytes[cut..]]);
+        }
+        ways.push(bytes.chunks(1).collect());
+        ways
     }
 
     #[test]
     fn a_sequence_means_the_same_wherever_it_is_cut() {
-        for (bytes, expected) in [
+        let cases = [
             (&b"\x1b[Aq"[..], "Up q"),
             (b"\x1bOAq", "Up q"),
             (b"\x1b[1;2Cq", "Right q"),
@@ -238,17 +316,16 @@ mod tests {
             (b"\x1bP>|tmux 3.4\x1b\\q", "q"),
             (b"\x1b[?62;22c\x1b[12;40Rq", "q"),
             ("é東q".as_bytes(), "é 東 q"),
-        ] {
-            for gap in [20, 400].map(Duration::from_millis) {
-                let in_two = (0..bytes.len()).map(|cut| vec![&bytes[..cut], &bytes[cut..]]);
-                for pieces in in_two.chain([bytes.chunks(1).collect()]) {
+        ];
+        for (bytes, expected) in cases {
+            for gap in [Duration::from_millis(20), Duration::from_millis(400)] {
+                for pieces in ways_to_cut(bytes) {
+                    let mut found = decode(&pieces, gap);
                     // An ESC that stays alone for long has been the Escape key, which does no harm.
-                    let found = decode(&pieces, gap);
-                    assert_eq!(
-                        if gap > ESCAPE_WAIT { found.replace("Esc ", "") } else { found },
-                        expected,
-                        "{pieces:?}"
-                    );
+                    if gap > ESCAPE_WAIT {
+                        found = found.replace("Esc ", "");
+                    }
+                    assert_eq!(found, expected, "{pieces:?}");
                 }
             }
         }
@@ -257,9 +334,11 @@ mod tests {
     #[test]
     fn a_paste_stays_text_however_long_its_start_is_interrupted() {
         let paste = b"\x1b[200~dw t\x1b[201~";
-        for (cut, seconds) in (1..7).flat_map(|cut| [(cut, 2), (cut, 60)]) {
-            let found = decode(&[&paste[..cut], &paste[cut..]], Duration::from_secs(seconds));
-            assert_eq!(found.replace("Esc ", ""), "paste(dw t)", "{cut} {seconds}");
+        for cut in 1..7 {
+            for seconds in [2, 60] {
+                let found = decode(&[&paste[..cut], &paste[cut..]], Duration::from_secs(seconds));
+                assert_eq!(found.replace("Esc ", ""), "paste(dw t)", "{cut} {seconds}");
+            }
         }
     }
 

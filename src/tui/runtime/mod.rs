@@ -9,8 +9,8 @@ mod event_loop;
 mod follower;
 mod input_decoder;
 mod paths;
-mod session;
 pub(super) mod terminal;
 mod watcher;
+mod workbench;
 
 pub use event_loop::run;

@@ -14,28 +14,21 @@ use crate::{
     tui::{
         dialog::{Dialog, DialogAction, PathUse, PickerItem},
         message::Message,
+        state::MAX_MODEL_NAME_CHARS,
     },
 };
 
 const MAX_COMPLETIONS: usize = 200;
 
-/// A picker of the items `first`, and then of the checkpoints of these runs.
+/// A picker of the items `first`, and then of the checkpoints of those of these runs that could be read.
 pub fn checkpoint_picker(runs: Vec<(PathBuf, Result<Record>)>, path_use: PathUse, first: Vec<PickerItem>) -> Dialog {
-    let item = |label: String, detail: String, path: &Path| PickerItem {
-        label,
-        detail,
-        action: DialogAction::UsePath(path_use, path.to_string_lossy().into()),
-    };
     let mut items = first;
-    for (run, record) in runs.into_iter().filter_map(|(run, record)| Some((run, record.ok()?))) {
-        let (saved, name) = (scored_checkpoints(&run, &record), file_name(&run));
-        if let Some(shown) = saved.iter().find(|checkpoint| checkpoint.is_best).or(saved.last()) {
-            let which = if shown.is_best { "best" } else { "newest" };
-            items.push(item(format!("{name} · {which}"), shown.summary(&record), &run));
+    for (run, record) in runs {
+        if let Ok(record) = record {
+            items.extend(checkpoint_items(&run, &record, path_use));
         }
-        let steps = saved.iter().rev();
-        items.extend(steps.map(|own| item(format!("{name} · step {}", own.step), own.summary(&record), &own.path)));
     }
+
     let title = match path_use {
         PathUse::NewRun => "Start a new run from",
         PathUse::Results(Side::Judged) => "Show the results of",
@@ -45,40 +38,99 @@ pub fn checkpoint_picker(runs: Vec<(PathBuf, Result<Record>)>, path_use: PathUse
     Dialog::picker(title, items, Some(path_use))
 }
 
+/// An item for the run itself, which stands for its best or newest checkpoint, and one for each checkpoint.
+fn checkpoint_items(run: &Path, record: &Record, path_use: PathUse) -> Vec<PickerItem> {
+    let checkpoints = scored_checkpoints(run, record);
+    let name = file_name(run);
+    let choose = |path: &Path| DialogAction::UsePath(path_use, path.to_string_lossy().into());
+
+    let mut items = Vec::new();
+    if let Some(best) = checkpoints.iter().find(|checkpoint| checkpoint.is_best) {
+        items.push(PickerItem::new(format!("{name} · best"), best.summary(record), choose(run)));
+    } else if let Some(newest) = checkpoints.last() {
+        items.push(PickerItem::new(format!("{name} · newest"), newest.summary(record), choose(run)));
+    }
+    for checkpoint in checkpoints.iter().rev() {
+        let label = format!("{name} · step {}", checkpoint.step);
+        items.push(PickerItem::new(label, checkpoint.summary(record), choose(&checkpoint.path)));
+    }
+    items
+}
+
 /// The paths that begin with `typed`, written as it is. Hidden files are listed only once their dot has been typed.
 pub fn completions(typed: &str) -> Vec<String> {
-    let (folder, start) = typed.split_at(typed.rfind('/').map_or(0, |slash| slash + 1));
-    let is_wanted = |name: &str| name.starts_with(start) && (!start.is_empty() || !name.starts_with('.'));
+    let name_start = typed.rfind('/').map_or(0, |slash| slash + 1);
+    let folder = &typed[..name_start];
+    let typed_name = &typed[name_start..];
+
     let mut found = entries(&absolute(Path::new(folder).join("."))).unwrap_or_default();
-    found.retain(|path| is_wanted(&file_name(path)));
+    found.retain(|path| is_completion(&file_name(path), typed_name));
     found.sort();
-    let spell = |path: &PathBuf| format!("{folder}{}{}", file_name(path), if path.is_dir() { "/" } else { "" });
-    found.iter().take(MAX_COMPLETIONS).map(spell).collect()
+    found.truncate(MAX_COMPLETIONS);
+
+    let mut completions = Vec::new();
+    for path in found {
+        let slash = if path.is_dir() { "/" } else { "" };
+        completions.push(format!("{folder}{}{slash}", file_name(&path)));
+    }
+    completions
+}
+
+fn is_completion(name: &str, typed_name: &str) -> bool {
+    if typed_name.is_empty() { !name.starts_with('.') } else { name.starts_with(typed_name) }
 }
 
 /// The answer to a chosen path. Where an adapter is wanted, an experiment or a folder of runs gives a picker of its own.
 pub fn resolve(path_use: PathUse, typed: &str) -> Message {
     let path = absolute(typed);
-    let refuse = |error: String| Message::ShowDialog(Dialog::error("That did not work", error, Vec::new()));
-    let is_yaml = path.extension().is_some_and(|ending| ending == "yaml" || ending == "yml");
-    let runs = match path_use {
-        PathUse::Set if !path.exists() => return refuse(format!("there is no {}", display_path(&path))),
-        PathUse::Set => return Message::PathResolved(path_use, path.to_string_lossy().into()),
-        PathUse::Results(side) if is_yaml && !path.ends_with("train.yaml") => {
-            let name = clip(&path.file_stem().unwrap_or_default().to_string_lossy(), 11).into_owned();
-            let chosen = |mix: Mix| Message::MixChosen(side, Scored::Other(name, mix.into()));
-            return Mix::load(&path).map_or_else(|error| refuse(error.to_string()), chosen);
-        }
-        _ if is_yaml || find_here(&path).is_some() || !runs::folders(&path).is_empty() => {
-            match runs::runs_with_adapters_at(&path, &Silent) {
-                Ok(runs) => runs.into_iter().map(|(run, record)| (run, Ok(record))).collect::<Vec<_>>(),
-                Err(error) => return refuse(error.to_string()),
-            }
-        }
-        _ => return Message::PathResolved(path_use, Repo::resolve(".".as_ref(), typed)),
-    };
-    if runs.is_empty() {
-        return refuse(format!("{} has no run yet", display_path(&path)));
+    if path_use == PathUse::Set {
+        return resolve_set(&path);
     }
+
+    let is_yaml = path.extension().is_some_and(|ending| ending == "yaml" || ending == "yml");
+    let is_mix_file = is_yaml && !path.ends_with("train.yaml");
+    if let PathUse::Results(side) = path_use
+        && is_mix_file
+    {
+        return resolve_mix_file(side, &path);
+    }
+
+    let is_experiment = is_yaml || find_here(&path).is_some();
+    if is_experiment || !runs::folders(&path).is_empty() {
+        return pick_among_runs_at(&path, path_use);
+    }
+    Message::PathResolved(path_use, Repo::resolve(Path::new("."), typed))
+}
+
+fn resolve_set(path: &Path) -> Message {
+    if !path.exists() {
+        return refusal(format!("there is no {}", display_path(path)));
+    }
+    Message::PathResolved(PathUse::Set, path.to_string_lossy().into())
+}
+
+fn resolve_mix_file(side: Side, path: &Path) -> Message {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let name = clip(&stem, MAX_MODEL_NAME_CHARS).into_owned();
+    match Mix::load(path) {
+        Ok(mix) => Message::MixChosen(side, Scored::Other(name, mix.into())),
+        Err(error) => refusal(error),
+    }
+}
+
+fn pick_among_runs_at(location: &Path, path_use: PathUse) -> Message {
+    let found = match runs::runs_with_adapters_at(location, &Silent) {
+        Ok(found) => found,
+        Err(error) => return refusal(error),
+    };
+    if found.is_empty() {
+        return refusal(format!("{} has no run yet", display_path(location)));
+    }
+
+    let runs = found.into_iter().map(|(run, record)| (run, Ok(record))).collect();
     Message::ShowDialog(checkpoint_picker(runs, path_use, Vec::new()))
+}
+
+fn refusal(reason: impl ToString) -> Message {
+    Message::ShowDialog(Dialog::error("That did not work", reason, Vec::new()))
 }

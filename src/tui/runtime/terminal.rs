@@ -18,7 +18,6 @@ use ratatui::{
     buffer::Buffer,
     layout::Rect,
 };
-
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
@@ -30,23 +29,47 @@ use super::input_decoder::InputDecoder;
 const ENTER_SEQUENCE: &[u8] = b"\x1b[?1049h\x1b[?25l\x1b[?2004h\x1b[?1002h\x1b[?1006h";
 /// Undoes `ENTER_SEQUENCE`, and resets the text style.
 const LEAVE_SEQUENCE: &[u8] = b"\x1b[?1006l\x1b[?1002l\x1b[?2004l\x1b[0m\x1b[?25h\x1b[?1049l";
+/// Resets the text style, and clears the screen.
+const CLEAR_SEQUENCE: &[u8] = b"\x1b[0m\x1b[2J";
+
+/// The longest that the input thread waits for input at a time, and so that an editor waits for the terminal.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Whether the workbench has the terminal. It is a global so that the panic hook can restore the terminal.
 static IS_RAW: AtomicBool = AtomicBool::new(false);
 
 fn write(bytes: &[u8]) -> io::Result<()> {
-    io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())
+    io::stdout().write_all(bytes)?;
+    io::stdout().flush()
 }
 
 fn enter_raw_screen() -> io::Result<()> {
     IS_RAW.store(true, SeqCst);
-    terminal::enable_raw_mode().and_then(|()| write(ENTER_SEQUENCE))
+    terminal::enable_raw_mode()?;
+    write(ENTER_SEQUENCE)
 }
 
 fn restore_terminal() {
-    if IS_RAW.swap(false, SeqCst) {
-        let _ = (write(LEAVE_SEQUENCE), terminal::disable_raw_mode());
+    let was_raw = IS_RAW.swap(false, SeqCst);
+    if was_raw {
+        // The terminal may be gone, and then there is nothing to restore.
+        let _ = write(LEAVE_SEQUENCE);
+        let _ = terminal::disable_raw_mode();
     }
+}
+
+/// Makes a panic restore the terminal before it is reported, and then end the process.
+fn install_panic_hook() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if crate::error::is_catching_panic() {
+            return;
+        }
+        restore_terminal();
+        report(panic);
+        // A workbench that has lost any of its threads would only seem to work.
+        std::process::exit(101);
+    }));
 }
 
 /// Whether the terminal still exists. It does not after a hang-up.
@@ -59,32 +82,62 @@ pub fn is_connected() -> bool {
 /// crossterm's reader is not used. It spins for ever once the terminal is gone, and takes the rest of a sequence that
 /// comes late for keys.
 fn read_input(input_lock: &Mutex<()>, on_event: &dyn Fn(event::Event)) -> io::Result<()> {
-    /// The longest that an editor waits for the terminal.
-    const POLL_INTERVAL: Duration = Duration::from_millis(200);
-    let (input, mut buffer) = (rustix::stdio::stdin(), [0; 4096]);
-    let (mut decoder, mut last_read) = (InputDecoder::default(), Instant::now());
+    let mut buffer = [0; 4096];
+    let mut decoder = InputDecoder::default();
+    let mut last_read = Instant::now();
     loop {
         while !IS_RAW.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(20));
             decoder = InputDecoder::default();
         }
         let _guard = input_lock.lock();
-        let left = decoder.patience().map(|patience| patience.saturating_sub(last_read.elapsed()));
-        let timeout = left.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL).try_into().map_err(io::Error::other)?;
-        let events = match poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&timeout)) {
-            Err(Errno::INTR) => continue,
-            Ok(0) if left.is_some_and(|left| left <= POLL_INTERVAL) => decoder.time_out(),
-            Ok(0) => continue,
-            // What is typed from now on is the editor's or the shell's.
-            _ if !IS_RAW.load(SeqCst) => continue,
-            ready => match ready.and_then(|_| rustix::io::read(input, &mut buffer)) {
-                Ok(0) => return Ok(()),
-                Err(Errno::INTR | Errno::AGAIN) => continue,
-                count => decoder.feed(&buffer[..count?]),
-            },
+
+        let patience_left = decoder.patience().map(|patience| patience.saturating_sub(last_read.elapsed()));
+        let timeout = patience_left.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL);
+        let waits_out_patience = patience_left == Some(timeout);
+
+        let events = match read_within(timeout, &mut buffer)? {
+            Reading::Bytes(count) => decoder.feed(&buffer[..count]),
+            Reading::TimedOut if waits_out_patience => decoder.time_out(),
+            Reading::TimedOut | Reading::Interrupted => continue,
+            Reading::Closed => return Ok(()),
         };
         last_read = Instant::now();
-        events.into_iter().for_each(on_event);
+        for event in events {
+            on_event(event);
+        }
+    }
+}
+
+/// What came of one wait for input.
+enum Reading {
+    /// This many bytes were read.
+    Bytes(usize),
+    TimedOut,
+    /// Nothing was read, though the time is not up.
+    Interrupted,
+    Closed,
+}
+
+/// Waits for input for at most `timeout`, and reads it into `buffer`.
+fn read_within(timeout: Duration, buffer: &mut [u8]) -> io::Result<Reading> {
+    let input = rustix::stdio::stdin();
+    let timeout = timeout.try_into().map_err(io::Error::other)?;
+
+    let polled = poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&timeout));
+    if polled == Ok(0) {
+        return Ok(Reading::TimedOut);
+    }
+    // Once the terminal has been restored, what is typed is the editor's or the shell's.
+    if !IS_RAW.load(SeqCst) {
+        return Ok(Reading::Interrupted);
+    }
+
+    match polled.and_then(|_| rustix::io::read(input, buffer)) {
+        Ok(0) => Ok(Reading::Closed),
+        Ok(count) => Ok(Reading::Bytes(count)),
+        Err(Errno::INTR | Errno::AGAIN) => Ok(Reading::Interrupted),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -101,20 +154,11 @@ impl Screen {
     /// terminal is gone.
     pub fn open(on_event: impl Fn(Option<event::Event>) + Send + 'static) -> io::Result<Self> {
         static HOOK: Once = Once::new();
-        HOOK.call_once(|| {
-            let report = std::panic::take_hook();
-            std::panic::set_hook(Box::new(move |panic| {
-                if crate::error::is_catching_panic() {
-                    return;
-                }
-                restore_terminal();
-                report(panic);
-                // A workbench that has lost any of its threads would only seem to work.
-                std::process::exit(101);
-            }));
-        });
+        HOOK.call_once(install_panic_hook);
+
         let screen = Self { last_frame: None, input_lock: Arc::default() };
         enter_raw_screen()?;
+
         let input_lock = screen.input_lock.clone();
         std::thread::spawn(move || {
             let _ = read_input(&input_lock, &|event| on_event(Some(event)));
@@ -126,24 +170,31 @@ impl Screen {
     pub fn area(&self) -> Rect {
         // Larger than any real terminal, and small enough to hold in memory.
         const LARGEST: u16 = 1000;
-        let size = rustix::termios::tcgetwinsize(io::stdout()).map_or((0, 0), |size| (size.ws_col, size.ws_row));
-        Rect::new(0, 0, size.0.min(LARGEST), size.1.min(LARGEST))
+        let Ok(size) = rustix::termios::tcgetwinsize(io::stdout()) else { return Rect::ZERO };
+        Rect::new(0, 0, size.ws_col.min(LARGEST), size.ws_row.min(LARGEST))
     }
 
     /// Writes the cells that differ from the last frame, and returns the number of bytes written.
     pub fn show(&mut self, frame: Buffer) -> io::Result<usize> {
         let mut bytes = Vec::new();
-        let last_frame =
-            self.last_frame.take().filter(|last_frame| last_frame.area == frame.area).unwrap_or_else(|| {
-                bytes.extend(b"\x1b[0m\x1b[2J");
+        let last_frame = match self.last_frame.take() {
+            Some(last_frame) if last_frame.area == frame.area => last_frame,
+            _ => {
+                bytes.extend(CLEAR_SEQUENCE);
                 Buffer::empty(frame.area)
-            });
+            }
+        };
+
         let changes = last_frame.diff(&frame);
         if !changes.is_empty() {
             CrosstermBackend::new(&mut bytes).draw(changes.into_iter())?;
         }
         self.last_frame = Some(frame);
-        if bytes.is_empty() { Ok(0) } else { write(&bytes).map(|()| bytes.len()) }
+
+        if !bytes.is_empty() {
+            write(&bytes)?;
+        }
+        Ok(bytes.len())
     }
 
     /// Makes the next frame be written in full.
@@ -154,14 +205,17 @@ impl Screen {
     /// Restores the terminal while `work` runs, so that an editor or the shell can use it. Fails if the terminal is gone.
     pub fn with_normal_terminal<T>(&mut self, work: impl FnOnce() -> T) -> io::Result<T> {
         restore_terminal();
+
         let guard = self.input_lock.lock().unwrap_or_else(PoisonError::into_inner);
         if !is_connected() {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         let result = work();
         drop(guard);
+
         self.last_frame = None;
-        enter_raw_screen().map(|()| result)
+        enter_raw_screen()?;
+        Ok(result)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::PathBuf};
 
 use crate::{
-    config::Watch,
+    config::{DataDir, Watch},
     data::own_files,
     tui::{message::Message, state::State, theme::Theme},
 };
@@ -15,7 +15,7 @@ pub struct FileWatcher {
     /// The watched files other than data files.
     files: Vec<PathBuf>,
     /// The `data_dir` in which `data_files` were found.
-    data_dir: Option<crate::config::DataDir>,
+    data_dir: Option<DataDir>,
     /// Every data file seen so far. One that was deleted stays here, since it may come back.
     data_files: BTreeSet<PathBuf>,
 }
@@ -35,8 +35,11 @@ impl FileWatcher {
     pub fn add_new_data_files(&mut self, state: &State, on_change: impl Fn(Vec<PathBuf>) + Send + 'static) {
         let count_before = self.data_files.len();
         self.data_files.extend(own_files(&state.experiment));
-        if self.watch.is_none() || self.data_files.len() > count_before {
-            self.watch = Some(Watch::new(self.files.iter().chain(&self.data_files).cloned().collect(), on_change));
+        let has_found_more = self.data_files.len() > count_before;
+
+        if self.watch.is_none() || has_found_more {
+            let watched = self.files.iter().chain(&self.data_files).cloned().collect();
+            self.watch = Some(Watch::new(watched, on_change));
         }
     }
 
@@ -45,15 +48,25 @@ impl FileWatcher {
         let State { experiment, theme, .. } = state;
         let any_changed = |files: &[PathBuf]| files.iter().any(|file| changed.contains(file));
         let has_new_data = changed.iter().any(|file| self.data_files.contains(file));
-        let config = (any_changed(&experiment.watched()) || has_new_data)
-            .then(|| Message::ConfigLoaded(experiment.reload().into()));
-        let mix = any_changed(&[experiment.mix_file()]).then(|| Message::MixLoaded(experiment.saved_mix()));
-        let theme = any_changed(&theme.files).then(|| Message::ThemeLoaded(Theme::load(&theme.name)));
-        [config, mix, theme].into_iter().flatten().collect()
+
+        let mut messages = Vec::new();
+        if any_changed(&experiment.watched()) || has_new_data {
+            messages.push(Message::ConfigLoaded(Box::new(experiment.reload())));
+        }
+        if changed.contains(&experiment.mix_file()) {
+            messages.push(Message::MixLoaded(experiment.saved_mix()));
+        }
+        if any_changed(&theme.files) {
+            messages.push(Message::ThemeLoaded(Theme::load(&theme.name)));
+        }
+        messages
     }
 }
 
 /// The files that the config, the mix and the theme are read from.
 pub fn settings_files(state: &State) -> Vec<PathBuf> {
-    [state.experiment.watched(), vec![state.experiment.mix_file()], state.theme.files.clone()].concat()
+    let mut files = state.experiment.watched();
+    files.push(state.experiment.mix_file());
+    files.extend_from_slice(&state.theme.files);
+    files
 }

@@ -1,33 +1,42 @@
 //! The states that the tests begin with, and functions that send them input and read their screen.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use crossterm::event::{Event as Input, KeyCode};
-use ratatui::{buffer::Buffer, layout::Rect};
+use ratatui::{
+    buffer::{Buffer, Cell},
+    layout::Rect,
+};
+use unicode_width::UnicodeWidthStr;
 
 use crate::{
+    Kind, Report,
     config::{Experiment, Mix, MixEntry},
     engine::{
         Incoming,
         protocol::{ChatReplies, Curve, Event, Phase, Preview, ProbeScores, Reply, RunView, Sample, StepDiagnostics},
         views::{AdapterView, DataView, ModelView},
     },
+    files::read_json,
+    random::Key,
     runs::{Record, metrics::MetricsRow},
-    testing::{case, experiment},
+    testing::{self, case, experiment},
     train::RunPlan,
     tui::{
+        click::ClickTargets,
         curves::Curves,
         message::{Effect, Message, RunUpdate},
         runtime::effects::resolve_live_edit,
-        state::State,
+        state::{ConnectionState, ListedRun, State},
         theme::{ColourDepth, Theme},
         update::update,
         view::draw,
-        worker_state::ConnectionState,
     },
 };
 
 const RUN: &str = "/home/me/tidy/runs/20260101-090000-tidy";
+const SPOKEN: &str = "um so the the meeting is uh on tuesday";
+const TIDIED: &str = "So the meeting is on Tuesday.";
 
 pub fn frame(state: &State, (width, height): (u16, u16)) -> Buffer {
     let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
@@ -35,21 +44,37 @@ pub fn frame(state: &State, (width, height): (u16, u16)) -> Buffer {
     buffer
 }
 
-/// The frame as text, with the cell that a wide character covers left out.
-pub fn screen(state: &State, size: (u16, u16)) -> String {
-    let line = |cells: &[ratatui::buffer::Cell]| {
-        let mut covered = 0;
-        let shown = cells
-            .iter()
-            .filter(|cell| std::mem::replace(&mut covered, unicode_width::UnicodeWidthStr::width(cell.symbol())) < 2);
-        format!("{}\n", shown.map(|cell| cell.symbol()).collect::<String>().trim_end())
-    };
-    frame(state, size).content.chunks(size.0.into()).map(line).collect()
+/// The frame as text.
+pub fn screen(state: &State, (width, height): (u16, u16)) -> String {
+    let mut text = String::new();
+    for cells in frame(state, (width, height)).content.chunks(width.into()) {
+        text += line_text(cells).trim_end();
+        text.push('\n');
+    }
+    text
+}
+
+/// One line of a frame as text, with the cell that a wide character covers left out.
+fn line_text(cells: &[Cell]) -> String {
+    let mut text = String::new();
+    let mut is_covered = false;
+    for cell in cells {
+        if !is_covered {
+            text += cell.symbol();
+        }
+        is_covered = cell.symbol().width() >= 2;
+    }
+    text
+}
+
+/// The clickable areas on a screen of 80 by 24.
+pub fn click_targets(state: &State) -> ClickTargets {
+    draw(state, &mut Buffer::empty(Rect::new(0, 0, 80, 24)))
 }
 
 /// Runs `update` and returns its effects. A live edit is resolved here, as the runtime would resolve it.
 pub fn send(state: &mut State, message: Message) -> Vec<Effect> {
-    let click_targets = draw(state, &mut Buffer::empty(Rect::new(0, 0, 80, 24)));
+    let click_targets = click_targets(state);
     let mut effects = Vec::new();
     for effect in update(state, message, &click_targets) {
         match effect {
@@ -65,81 +90,82 @@ pub fn send(state: &mut State, message: Message) -> Vec<Effect> {
 
 /// Presses each character as a key. `\n` is Enter, and `\x1b` is Escape.
 pub fn press(state: &mut State, keys: &str) -> Vec<Effect> {
-    let code = |key| {
-        if key == '\n' {
-            KeyCode::Enter
-        } else if key == '\x1b' {
-            KeyCode::Esc
-        } else {
-            KeyCode::Char(key)
-        }
-    };
-    keys.chars().flat_map(|key| send(state, Message::Input(Input::Key(code(key).into())))).collect()
+    let mut effects = Vec::new();
+    for key in keys.chars() {
+        let code = match key {
+            '\n' => KeyCode::Enter,
+            '\x1b' => KeyCode::Esc,
+            letter => KeyCode::Char(letter),
+        };
+        effects.extend(send(state, Message::Input(Input::Key(code.into()))));
+    }
+    effects
 }
 
-/// Delivers events as if the worker had sent them.
-pub fn receive(state: &mut State, events: impl IntoIterator<Item = Event>) {
-    for event in events {
-        send(state, Message::Worker(Incoming::Event(event)));
-    }
+/// Delivers an event as if the worker had sent it.
+pub fn receive(state: &mut State, event: Event) {
+    send(state, Message::Worker(Incoming::Event(event)));
+}
+
+pub fn finished_reply(text: &str) -> Reply {
+    Reply { text: text.into(), done: true }
+}
+
+/// An experiment whose paths are the same on every machine.
+fn tidy_experiment() -> Experiment {
+    let folder = tempfile::tempdir().unwrap();
+    let config = "base_model: owner/tiny\ndata_dir: data\nlearning_rate: 5e-4\nmax_steps: 90";
+    std::fs::write(folder.path().join("train.yaml"), config).unwrap();
+    let loaded = Experiment::load(folder.path()).unwrap();
+
+    let json = serde_json::to_string(&loaded).unwrap();
+    let moved = json.replace(folder.path().to_str().unwrap(), "/home/me/tidy");
+    serde_json::from_str(&moved).unwrap()
 }
 
 /// A workbench whose worker has not sent any event yet.
 pub fn opened() -> State {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(
-        folder.path().join("train.yaml"),
-        "base_model: owner/tiny\ndata_dir: data\nlearning_rate: 5e-4\nmax_steps: 90",
-    )
-    .unwrap();
-    let moved = serde_json::to_string(&Experiment::load(folder.path()).unwrap())
-        .unwrap()
-        .replace(folder.path().to_str().unwrap(), "/home/me/tidy");
-    State {
-        connection: ConnectionState::Connected { is_own: true },
-        ..State::new(
-            serde_json::from_str(&moved).unwrap(),
-            Mix::default(),
-            Theme::load_for("default", ColourDepth::True).unwrap(),
-            1,
-        )
-    }
+    let theme = Theme::load_for("default", ColourDepth::True).unwrap();
+    let mut state = State::new(tidy_experiment(), Mix::default(), theme, 1);
+    state.connection = ConnectionState::Connected { is_own: true };
+    state
+}
+
+fn tiny_plan() -> RunPlan {
+    testing::plan(&experiment("llama", &[]))
 }
 
 /// A workbench whose worker has read the model and the data, with no run yet.
-pub fn planned() -> (State, RunPlan) {
+pub fn planned() -> State {
+    planned_with(&tiny_plan())
+}
+
+fn planned_with(plan: &RunPlan) -> State {
     let mut state = opened();
-    let plan = crate::testing::plan(&experiment("llama", &[]));
-    let mut data = DataView::of(&plan);
     let accepted = state.experiment.clone();
+    let mut data = DataView::of(plan);
     data.splits[0].file = "data/train.jsonl".into();
-    let model = ModelView::of(&plan.model, "cpu f32".into());
-    let adapter = AdapterView::of("tidy", "", &plan.adapter);
-    receive(
-        &mut state,
-        [
-            Event::Model(model.into()),
-            Event::Planned(adapter),
-            Event::Data(data.into()),
-            Event::Accepted(accepted.into()),
-            Event::Ready(true),
-        ],
-    );
-    (state, plan)
+
+    receive(&mut state, Event::Model(ModelView::of(&plan.model, "cpu f32".into()).into()));
+    receive(&mut state, Event::Planned(AdapterView::of("tidy", "", &plan.adapter)));
+    receive(&mut state, Event::Data(data.into()));
+    receive(&mut state, Event::Accepted(accepted.into()));
+    receive(&mut state, Event::Ready(true));
+    state
 }
 
 pub fn curves(steps: usize) -> Curves {
     let mut curves = Curves::default();
     for step in 1..=steps {
         let loss = 0.2 + 20.0 / (9 + step) as f64;
-        let learning_rate = Some(5e-4 * (step as f64 / 5.0).min((95.0 - step as f64) / 90.0));
-        let eval_loss = (step % 15 == 0).then_some(loss + 0.2);
+        let warmup = step as f64 / 5.0;
+        let decay = (95.0 - step as f64) / 90.0;
         curves.push(MetricsRow {
             step,
             loss: Some(loss),
             grad_norm: Some(1.0 + (step % 7) as f64 / 10.0),
-            learning_rate,
-            eval_loss,
+            learning_rate: Some(5e-4 * warmup.min(decay)),
+            eval_loss: if step % 15 == 0 { Some(loss + 0.2) } else { None },
             ..MetricsRow::default()
         });
     }
@@ -148,112 +174,113 @@ pub fn curves(steps: usize) -> Curves {
 
 /// A workbench in the middle of a run, with a second adapter, a preview and an earlier run.
 pub fn training() -> State {
-    let (mut state, plan) = planned();
-    state.mixer_state.mix.adapters = [
-        ("tidy".into(), MixEntry { scale: 0.8, ..MixEntry::new(RUN) }),
-        ("formal".into(), MixEntry { muted: true, ..MixEntry::new("owner/formal") }),
-    ]
-    .into();
-    state.mixer_state.mix.adapters[0].scales.insert("*.v_proj".into(), 0.5);
-    let (speed, left) = (Some(395.0), Some(70.0));
+    let plan = tiny_plan();
+    let mut state = planned_with(&plan);
+    add_adapters(&mut state, &plan);
+    add_run(&mut state);
+    add_preview(&mut state);
+    add_run_list(&mut state);
+    state
+}
+
+fn add_adapters(state: &mut State, plan: &RunPlan) {
+    let mut tidy = MixEntry { scale: 0.8, ..MixEntry::new(RUN) };
+    tidy.scales.insert("*.v_proj".into(), 0.5);
+    let formal = MixEntry { muted: true, ..MixEntry::new("owner/formal") };
+    state.mixer_state.mix.adapters = [("tidy".into(), tidy), ("formal".into(), formal)].into();
+
+    let adapters =
+        vec![AdapterView::of("tidy", RUN, &plan.adapter), AdapterView::of("formal", "owner/formal", &plan.adapter)];
+    receive(state, Event::Adapters(adapters));
+
+    let report = Report {
+        adapter: "tidy".into(),
+        modified_total: 14,
+        modified_by_kind: [(Kind::SetScaleFactor, 14)].into(),
+        ..Default::default()
+    };
+    receive(state, Event::Reports(vec![report]));
+}
+
+fn add_run(state: &mut State) {
     let run = RunView {
         loss: Some(0.59),
-        tokens_per_second: speed,
-        seconds_left: left,
+        tokens_per_second: Some(395.0),
+        seconds_left: Some(70.0),
         memory: Some(810_000_000),
         checkpoints: vec![15, 30],
         ..RunView::new(RUN.into(), Phase::Training, 42, 90)
     };
-    let input = "um so the the meeting is uh on tuesday".to_owned();
-    let clean = "So the meeting is on Tuesday.";
-    let shares: Vec<_> = (1..=14).map(|target| target as f32 / 500.0).collect();
     let running = state.experiment.clone();
-    let report = crate::Report {
-        adapter: "tidy".into(),
-        modified_total: 14,
-        modified_by_kind: [(crate::Kind::SetScaleFactor, 14)].into(),
-        ..Default::default()
+    receive(state, Event::Run(run.into()));
+    receive(state, Event::RunConfig(running.into(), 45));
+
+    let sample = Sample { step: 40, input: SPOKEN.into(), output: TIDIED.into(), reference: TIDIED.into() };
+    receive(state, Event::Sample(sample));
+
+    let norms: Vec<_> = (1..=14).map(|target| target as f32 / 500.0).collect();
+    receive(state, Event::DeltaNorms(vec![("tidy".into(), norms.clone())]));
+    let diagnostics = StepDiagnostics {
+        grad_norms: norms,
+        times: vec![(Key::default().with(1), Duration::from_secs(1))],
+        values: Vec::new(),
+        expert_loads: Vec::new(),
     };
-    receive(
-        &mut state,
-        [
-            Event::Adapters(vec![
-                AdapterView::of("tidy", RUN, &plan.adapter),
-                AdapterView::of("formal", "owner/formal", &plan.adapter),
-            ]),
-            Event::Reports(vec![report]),
-            Event::Run(run.into()),
-            Event::RunConfig(running.into(), 45),
-            Event::Sample(Sample { step: 40, input: input.clone(), output: clean.into(), reference: clean.into() }),
-            Event::DeltaNorms(vec![("tidy".into(), shares.clone())]),
-            Event::StepDiagnostics(StepDiagnostics {
-                grad_norms: shares,
-                times: vec![(crate::random::Key::default().with(1), std::time::Duration::from_secs(1))],
-                values: Vec::new(),
-                expert_loads: Vec::new(),
-            }),
-        ],
-    );
-    press(&mut state, "2");
-    let reply = |text: &str| Reply { text: text.into(), done: true };
-    let state_hash = state.mixer_state.state_hash();
-    let along = state.mixer_state.curve_hash().unwrap();
-    let reference = clean.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect();
-    let scores = Some(ProbeScores { loss: 0.24, base_loss: 2.08, divergence: 1.31 });
+    receive(state, Event::StepDiagnostics(diagnostics));
+}
+
+/// Goes to the Mixer, and gives it a preview and a loss curve.
+fn add_preview(state: &mut State) {
+    press(state, "2");
+
     let preview = Preview {
-        state_hash,
+        state_hash: state.mixer_state.state_hash(),
         probes: 4,
-        input,
-        base: reply("I'm sorry, I can't attend meetings."),
-        mix: reply(clean),
-        reference,
+        input: SPOKEN.into(),
+        base: finished_reply("I'm sorry, I can't attend meetings."),
+        mix: finished_reply(TIDIED),
+        reference: TIDIED.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect(),
         has_reference: true,
-        scores,
+        scores: Some(ProbeScores { loss: 0.24, base_loss: 2.08, divergence: 1.31 }),
         failure: None,
     };
-    receive(
-        &mut state,
-        [
-            Event::Preview(preview),
-            Event::Curve(Curve {
-                state_hash: along,
-                points: vec![(-1.0, 9.0), (0.0, 2.08), (0.5, 0.6), (1.0, 0.2), (2.0, 0.9)],
-            }),
-        ],
-    );
-
-    let record = |status: &str, rate: f64| -> Record {
-        let mut record = serde_json::to_value(
-            crate::files::read_json::<Record>(case("../../format-1/runs/first/run.json").as_ref()).unwrap(),
-        )
-        .unwrap();
-        record["status"] = status.into();
-        record["settings"]["learning_rate"] = rate.into();
-        record["total_steps"] = 90.into();
-        serde_json::from_value(record).unwrap()
+    let curve = Curve {
+        state_hash: state.mixer_state.curve_hash().unwrap(),
+        points: vec![(-1.0, 9.0), (0.0, 2.08), (0.5, 0.6), (1.0, 0.2), (2.0, 0.9)],
     };
+    receive(state, Event::Preview(preview));
+    receive(state, Event::Curve(curve));
+}
+
+/// Goes to the Runs view, lists the run and an earlier one, marks the first and selects the second.
+fn add_run_list(state: &mut State) {
     let earlier = PathBuf::from(RUN.replace("0900", "0800"));
-    press(&mut state, "6");
-    send(
-        &mut state,
-        Message::Runs(RunUpdate::List(vec![
-            (RUN.into(), record("running", 5e-4)),
-            (earlier.clone(), record("finished", 1e-3)),
-        ])),
-    );
-    press(&mut state, " j");
-    for (run, steps) in [(RUN.into(), 42), (earlier, 90)] {
-        send(&mut state, Message::Runs(RunUpdate::Curves(run, curves(steps).into())));
-    }
-    state
+    let runs = vec![
+        ListedRun { folder: RUN.into(), record: record("running", 5e-4) },
+        ListedRun { folder: earlier.clone(), record: record("finished", 1e-3) },
+    ];
+
+    press(state, "6");
+    send(state, Message::Runs(RunUpdate::List(runs)));
+    press(state, " j");
+    send(state, Message::Runs(RunUpdate::Curves(RUN.into(), curves(42).into())));
+    send(state, Message::Runs(RunUpdate::Curves(earlier, curves(90).into())));
+}
+
+fn record(status: &str, learning_rate: f64) -> Record {
+    let stored: Record = read_json(case("../../format-1/runs/first/run.json").as_ref()).unwrap();
+    let mut json = serde_json::to_value(stored).unwrap();
+    json["status"] = status.into();
+    json["settings"]["learning_rate"] = learning_rate.into();
+    json["total_steps"] = 90.into();
+    serde_json::from_value(json).unwrap()
 }
 
 /// A workbench in the Chat view, whose one message has this reply.
 pub fn chatting(reply: &str) -> State {
     let mut state = training();
     press(&mut state, "8ium hi\n");
-    let mix = Reply { text: reply.into(), done: true };
-    let replies = ChatReplies { id: state.chat.request_id, mix, ..ChatReplies::default() };
-    receive(&mut state, [Event::Chat(replies)]);
+    let replies = ChatReplies { id: state.chat.request_id, mix: finished_reply(reply), ..ChatReplies::default() };
+    receive(&mut state, Event::Chat(replies));
     state
 }

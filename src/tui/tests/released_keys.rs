@@ -30,7 +30,7 @@ fn every_released_key_keeps_its_action() {
             ("m", Runs(RunAction::Load)), ("r", Runs(RunAction::Resume)), ("n", Runs(RunAction::Branch)),
         ]),
         (&[View::Config], &[("e", Edit), ("a", Apply)]),
-        (&without_sliders, &[("← h", SetExpanded(false)), ("→ l", SetExpanded(true))]),
+        (&without_sliders, &[("← h", Collapse), ("→ l", Expand)]),
         (views, &[
             ("↑ k", Move(-1)), ("↓ j", Move(1)), ("pgup", Move(-10)), ("pgdn", Move(10)), ("g home", Move(isize::MIN)),
             ("G end", Move(isize::MAX)), ("tab", CycleView(1)), ("shift-tab", CycleView(-1)), ("t", Train), ("p", Pause),
@@ -42,10 +42,13 @@ fn every_released_key_keeps_its_action() {
             ("5", ShowView(View::Data)), ("6", ShowView(View::Runs)), ("7", ShowView(View::Config)),
         ]),
     ];
+
     for (views, bindings) in released {
         for (keys, action) in bindings {
             for key in keys.split(' ') {
-                views.iter().for_each(|&view| assert_eq!(lookup(key, view), Some(*action), "{key} in {view:?}"));
+                for &view in views {
+                    assert_eq!(lookup(key, view), Some(*action), "{key} in {view:?}");
+                }
             }
         }
     }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::{
-    config::Setting,
-    engine::protocol::{Command, Focus},
-    tui::{action::View, dialog::Dialog, message::Effect, rows, state::State, worker_state::ConnectionState},
+    config::{Selector, Setting},
+    engine::protocol::{Command, Focus, MixerState},
+    tui::{action::View, dialog::Dialog, message::Effect, rows, state::State},
 };
 
 const TOAST_DURATION: Duration = Duration::from_secs(6);
@@ -15,7 +15,7 @@ pub(super) struct Update<'a> {
     pub state: &'a mut State,
     pub effects: Vec<Effect>,
     /// The mixer state as the worker has it. If the state's differs at the end, the worker is sent the new one.
-    pub sent: crate::engine::protocol::MixerState,
+    pub sent: MixerState,
 }
 
 impl Update<'_> {
@@ -23,27 +23,21 @@ impl Update<'_> {
     pub(super) fn send(&mut self, command: Command) {
         if let Command::Launch(launch) = &command {
             self.state.worker.launching = Some(launch.clone());
-            self.state.view = if self.state.view == View::Runs { View::Train } else { self.state.view };
+            if self.state.view == View::Runs {
+                self.state.view = View::Train;
+            }
             // The worker reads the data again first, since a data file may have been added or saved just now.
             self.configure(Vec::new());
         }
+
         self.reconnect_if_lost();
         self.effects.push(Effect::Send(command));
     }
 
     /// Sends the worker the present config. `live` has the settings that a training run is to take at once.
     pub(super) fn configure(&mut self, live: Vec<Setting>) {
-        let load = self.state.preload_weights;
-        self.send(Command::Configure { experiment: self.state.experiment.clone().into(), live, load });
-    }
-
-    /// Connects to the experiment's own worker if there is no connection.
-    pub(super) fn reconnect_if_lost(&mut self) {
-        if self.state.connection == ConnectionState::Lost {
-            self.state.connection = ConnectionState::Connecting { is_own: true, overrides_shared_mix: false };
-            self.effects.push(Effect::Connect(None));
-            self.configure(Vec::new());
-        }
+        let experiment = Box::new(self.state.experiment.clone());
+        self.send(Command::Configure { experiment, live, load: self.state.preload_weights });
     }
 
     /// Queues a dialog behind any that are open.
@@ -51,28 +45,69 @@ impl Update<'_> {
         self.state.dialogs.push_back(dialog);
     }
 
-    /// Runs after every message. It expires the toast, keeps the cursor inside its list, drops curves that are no
-    /// longer shown, and sends the worker the mixer state and the request for results if they have changed.
+    /// Queues a dialog that shows an error, and offers no choice.
+    pub(super) fn show_error(&mut self, title: &str, error: impl ToString) {
+        self.show_dialog(Dialog::error(title, error, Vec::new()));
+    }
+
+    /// Runs after every message. It tidies the state, and tells the worker what has changed.
     pub(super) fn finish(&mut self) {
-        let state = &mut *self.state;
-        state.toast.take_if(|(_, since)| state.now.duration_since(*since) >= TOAST_DURATION);
-        state.list_mut().cursor = state.list().cursor.min(rows::count(state).saturating_sub(1));
-        let wanted = state.run_query().curves;
-        state.curves.retain(|run, _| wanted.contains(run));
-        state.mixer_state.focus = match state.view {
-            View::Mixer => Focus::Mixer,
-            View::Targets => Focus::Targets,
-            View::Chat => Focus::Chat,
-            View::Results => Focus::Results,
-            _ => Focus::Elsewhere,
-        };
-        let selected = (state.view == View::Mixer).then(|| rows::selected(state)).flatten();
-        state.mixer_state.slider = selected
-            .and_then(|tree_row| tree_row.slider.or(Some(crate::config::Selector::adapter(&tree_row.adapter?))));
-        if state.mixer_state != self.sent && matches!(state.connection, ConnectionState::Connected { .. }) {
-            state.worker.saw_other_viewer = false;
-            self.effects.insert(0, Effect::Send(Command::MixerState(state.mixer_state.clone().into())));
-        }
+        self.expire_toast();
+        self.keep_cursor_in_list();
+        self.drop_hidden_curves();
+
+        self.state.mixer_state.focus = focus_of(self.state.view);
+        self.state.mixer_state.slider = selected_mixer_slider(self.state);
+        self.send_mixer_state_if_changed();
         self.request_results();
     }
+
+    fn expire_toast(&mut self) {
+        if let Some(toast) = &self.state.toast
+            && self.state.now.duration_since(toast.shown_at) >= TOAST_DURATION
+        {
+            self.state.toast = None;
+        }
+    }
+
+    fn drop_hidden_curves(&mut self) {
+        let shown = self.state.run_query().curves;
+        self.state.curves.retain(|run, _| shown.contains(run));
+    }
+
+    fn send_mixer_state_if_changed(&mut self) {
+        if self.state.mixer_state == self.sent || !self.state.is_connected() {
+            return;
+        }
+        self.state.worker.saw_other_viewer = false;
+        let command = Command::MixerState(Box::new(self.state.mixer_state.clone()));
+        self.effects.insert(0, Effect::Send(command));
+    }
+}
+
+fn focus_of(view: View) -> Focus {
+    match view {
+        View::Mixer => Focus::Mixer,
+        View::Targets => Focus::Targets,
+        View::Chat => Focus::Chat,
+        View::Results => Focus::Results,
+        _ => Focus::Elsewhere,
+    }
+}
+
+/// While the Mixer is showing, the slider of its selected row. A row that has none stands for its adapter's.
+fn selected_mixer_slider(state: &State) -> Option<Selector> {
+    if state.view != View::Mixer {
+        return None;
+    }
+    let row = rows::selected(state)?;
+    if row.slider.is_some() {
+        return row.slider;
+    }
+    Some(Selector::adapter(&row.adapter?))
+}
+
+/// The index that is `by` places after `index` in a ring of `count` things.
+pub(super) fn step_around(index: usize, by: isize, count: usize) -> usize {
+    (index as isize + by).rem_euclid(count as isize) as usize
 }

@@ -1,19 +1,19 @@
 //! Handles changes to the mix, with undo. A slider moves on screen at once, and the worker is told afterwards.
 
-use std::{path::PathBuf, time::Duration};
+use std::{mem, time::Duration};
 
-use super::context::Update;
+use super::context::{Update, step_around};
 use crate::{
     config::{Mix, Selector},
     engine::protocol::{Command, Task},
-    export::{Format, Request},
+    error::{Result, input_error},
     text::{list, quote},
     tui::{
         action::{MixAction, SliderAction},
-        dialog::{Dialog, DialogAction, InputPurpose, PathUse, PickerItem},
+        dialog::{Choice, Dialog, DialogAction, InputPurpose, PathUse},
         message::Effect,
         rows,
-        state::State,
+        state::{SliderMove, State, Toast},
     },
 };
 
@@ -22,13 +22,51 @@ const UNDO_MERGE_WINDOW: Duration = Duration::from_millis(600);
 const MAX_UNDOS: usize = 200;
 
 impl Update<'_> {
-    /// Saves the present mix as an undo step, and clears the redo steps.
-    pub(super) fn push_undo(&mut self) {
-        let history = &mut self.state.history;
-        history.undo.push(self.state.mixer_state.mix.clone());
-        history.undo.drain(..history.undo.len().saturating_sub(MAX_UNDOS));
-        history.redo = Vec::new();
-        history.last_move = None;
+    pub(super) fn handle_mix_action(&mut self, action: MixAction) {
+        let has_no_adapter = self.state.mixer_state.mix.adapters.is_empty();
+        match action {
+            MixAction::Save => self.request_save(),
+            MixAction::Undo => self.undo(),
+            MixAction::Redo => self.redo(),
+            MixAction::SwapAB => self.swap_mixes(),
+            MixAction::Add => {
+                self.effects.push(Effect::PickCheckpoint { run: None, path_use: PathUse::Adapter, first: Vec::new() });
+            }
+            MixAction::AddSet => self.show_dialog(Dialog::picker("Add a set", Vec::new(), Some(PathUse::Set))),
+            MixAction::EditSets => self.pick_set(),
+            MixAction::Probe(by) => self.cycle_probe(by),
+            MixAction::Prompt => self.show_dialog(Dialog::input(InputPurpose::Prompt, "")),
+            MixAction::Tune { .. } | MixAction::Export if has_no_adapter => {
+                self.state.show_toast("there is no adapter yet: press t to train one, or o to add one");
+            }
+            MixAction::Tune { layers } => {
+                self.push_undo();
+                self.send(Command::Task(Task::Tune { layers }));
+            }
+            MixAction::Export => self.pick_export_format(),
+        }
+    }
+
+    pub(super) fn handle_slider_action(&mut self, action: SliderAction) {
+        let row = rows::selected(self.state).unwrap_or_default();
+        let Some(adapter) = row.adapter else {
+            self.state.show_toast("a slider needs a trained adapter: press t to train one");
+            return;
+        };
+
+        match (action, row.slider) {
+            (SliderAction::By(by), Some(slider)) => self.nudge_slider(&slider, by),
+            (SliderAction::By(by), None) if by > 0.0 => self.expand_row(),
+            (SliderAction::By(_), None) => self.collapse_row(),
+            (SliderAction::To(value), Some(slider)) => self.jump_slider(&slider, value),
+            (SliderAction::Type, Some(slider)) => self.show_dialog(Dialog::input(InputPurpose::Value(slider), "")),
+            (SliderAction::To(_) | SliderAction::Type, None) => {
+                self.state.show_toast("this row is a group: press enter to see its sliders");
+            }
+            (SliderAction::Mute, _) => self.change_mix(|mix| toggle_mute(mix, &adapter)),
+            (SliderAction::Solo, _) => self.change_mix(|mix| toggle_solo(mix, &adapter)),
+            (SliderAction::Remove, _) => self.remove_adapter(&adapter),
+        }
     }
 
     /// Changes the mix, with an undo step if that made a difference.
@@ -41,173 +79,191 @@ impl Update<'_> {
         }
     }
 
+    /// Saves the present mix as an undo step, and clears the redo steps.
+    fn push_undo(&mut self) {
+        let history = &mut self.state.history;
+        history.undo.push(self.state.mixer_state.mix.clone());
+        let excess = history.undo.len().saturating_sub(MAX_UNDOS);
+        history.undo.drain(..excess);
+
+        history.redo.clear();
+        history.last_move = None;
+    }
+
+    fn undo(&mut self) {
+        let Some(earlier) = self.state.history.undo.pop() else {
+            self.state.show_toast("there is nothing to undo");
+            return;
+        };
+        let undone = self.switch_to_mix(earlier);
+        self.state.history.redo.push(undone);
+    }
+
+    fn redo(&mut self) {
+        let Some(later) = self.state.history.redo.pop() else {
+            self.state.show_toast("there is nothing to redo");
+            return;
+        };
+        let earlier = self.switch_to_mix(later);
+        self.state.history.undo.push(earlier);
+    }
+
+    /// Switches between the mixes A and B. B begins as what was last saved, or else as a copy of A.
+    fn swap_mixes(&mut self) {
+        let history = &mut self.state.history;
+        let other = match history.other.take() {
+            Some(other) => other,
+            None => history.saved.as_ref().unwrap_or(&self.state.mixer_state.mix).clone(),
+        };
+        if other == self.state.mixer_state.mix {
+            self.state.show_toast("the two mixes are the same: change this one, and press f to switch");
+        }
+
+        let set_aside = self.switch_to_mix(other);
+        self.state.history.other = Some(set_aside);
+        self.state.history.on_b = !self.state.history.on_b;
+    }
+
+    /// Puts another version of the mix in use, and returns the one that was.
+    fn switch_to_mix(&mut self, mix: Mix) -> Mix {
+        self.state.history.last_move = None;
+        mem::replace(&mut self.state.mixer_state.mix, mix)
+    }
+
     /// Sets a slider's value. Quick moves of the same slider share one undo step.
     pub(super) fn set_slider(&mut self, slider: &Selector, value: f64) {
         let now = self.state.now;
-        let continues = self
-            .state
-            .history
-            .last_move
-            .as_ref()
-            .is_some_and(|(last, when)| last == slider && now.duration_since(*when) < UNDO_MERGE_WINDOW);
-        let set = |mix: &mut Mix| {
-            // A glob's factor of 1 changes nothing, so it is removed from the mix.
-            if let (Ok(()), Some(glob), 1.0) = (mix.set(slider, value), &slider.glob, value) {
-                mix.adapters[&slider.adapter].scales.shift_remove(glob);
-            }
-        };
-        if continues {
-            set(&mut self.state.mixer_state.mix)
+        if self.continues_last_move(slider) {
+            set_scale(&mut self.state.mixer_state.mix, slider, value);
         } else {
-            self.change_mix(set)
+            self.change_mix(|mix| set_scale(mix, slider, value));
         }
-        self.state.history.last_move = Some((slider.clone(), now));
-        if self.state.mixer_state.mix.adapters.get(&slider.adapter).is_some_and(|entry| entry.muted) {
-            self.state.toast = Some(("this adapter is muted: press m to turn it on".into(), now));
+        self.state.history.last_move = Some(SliderMove { slider: slider.clone(), moved_at: now });
+
+        let entry = self.state.mixer_state.mix.adapters.get(&slider.adapter);
+        if entry.is_some_and(|entry| entry.muted) {
+            // A drag would repeat this many times, so it is kept out of the list of messages.
+            let text = "this adapter is muted: press m to turn it on".into();
+            self.state.toast = Some(Toast { text, shown_at: now });
         }
     }
 
-    pub(super) fn handle_slider_action(&mut self, action: SliderAction) {
-        let tree_row = rows::selected(self.state).unwrap_or_default();
-        let Some(adapter) = tree_row.adapter else {
-            return self.state.show_toast("a slider needs a trained adapter: press t to train one");
-        };
-        match (action, tree_row.slider) {
-            (SliderAction::By(by), Some(slider)) => {
-                self.set_slider(&slider, ((self.state.mixer_state.mix.value(&slider) + by) * 1e6).round() / 1e6 + 0.0)
-            }
-            (SliderAction::By(by), None) => self.fold(Some(by > 0.0)),
-            (SliderAction::To(value), Some(slider)) => {
-                self.state.history.last_move = None;
-                self.set_slider(&slider, value);
-            }
-            (SliderAction::Type, Some(slider)) => self.show_dialog(Dialog::input(InputPurpose::Value(slider), "")),
-            (SliderAction::To(_) | SliderAction::Type, None) => {
-                self.state.show_toast("this row is a group: press enter to see its sliders")
-            }
-            (SliderAction::Mute, _) => self.change_mix(|mix| {
-                if let Some(own) = mix.adapters.get_mut(&adapter) {
-                    (own.muted, own.solo) = (!own.muted, false);
-                }
-            }),
-            (SliderAction::Solo, _) => self.change_mix(|mix| {
-                mix.adapters.iter_mut().for_each(|(name, entry)| entry.solo = *name == adapter && !entry.solo)
-            }),
-            (SliderAction::Remove, _) => {
-                self.change_mix(|mix| drop(mix.adapters.shift_remove(&adapter)));
-                self.state.show_toast(format_args!("removed {adapter} from the mix; press u to undo"));
-            }
-        }
+    fn continues_last_move(&self, slider: &Selector) -> bool {
+        let Some(last) = &self.state.history.last_move else { return false };
+        last.slider == *slider && self.state.now.duration_since(last.moved_at) < UNDO_MERGE_WINDOW
     }
 
-    /// Asks the worker to export the mix to `out`, which is an absolute path.
-    pub(super) fn export(&mut self, format: Format, out: PathBuf) {
-        self.send(Command::Task(Task::Export(Request { format, out, dtype: None, quant: None, force: false })));
+    fn nudge_slider(&mut self, slider: &Selector, by: f64) {
+        let value = self.state.mixer_state.mix.value(slider) + by;
+        // Rounding keeps errors from adding up, and adding 0 turns -0 into 0.
+        let rounded = (value * 1e6).round() / 1e6 + 0.0;
+        self.set_slider(slider, rounded);
+    }
+
+    /// Sets a slider's value in a new undo step.
+    fn jump_slider(&mut self, slider: &Selector, value: f64) {
+        self.state.history.last_move = None;
+        self.set_slider(slider, value);
+    }
+
+    pub(super) fn set_slider_to_typed(&mut self, slider: &Selector, text: &str) -> Result<()> {
+        let value = text.parse().map_err(|_| input_error!("{} is not a number", quote(text)))?;
+        // A copy is set first, to find out whether the mix takes this value.
+        self.state.mixer_state.mix.clone().set(slider, value)?;
+        self.jump_slider(slider, value);
+        Ok(())
+    }
+
+    fn remove_adapter(&mut self, adapter: &str) {
+        self.change_mix(|mix| {
+            mix.adapters.shift_remove(adapter);
+        });
+        self.state.show_toast(format_args!("removed {adapter} from the mix; press u to undo"));
+    }
+
+    /// Moves through the probes. From a typed prompt or a chosen row, it goes back to the probe that was shown before.
+    fn cycle_probe(&mut self, by: isize) {
+        let probe_count = self.state.worker.preview.as_ref().map_or(0, |preview| preview.probes);
+        let mixer_state = &mut self.state.mixer_state;
+        let shows_probe = mixer_state.typed.is_none() && mixer_state.row.is_none();
+        let step = if shows_probe { by } else { 0 };
+
+        mixer_state.typed = None;
+        mixer_state.row = None;
+        mixer_state.probe = step_around(mixer_state.probe, step, probe_count.max(1));
+    }
+
+    /// Previews the mix on a typed prompt, or with no text on the probes again.
+    pub(super) fn preview_prompt(&mut self, text: &str) {
+        self.state.mixer_state.row = None;
+        self.state.mixer_state.typed = if text.is_empty() { None } else { Some(text.into()) };
     }
 
     /// Saves the mix. It asks first if mix.yaml has adapters that were in no mix of this session, such as one that
     /// could not be loaded, because saving would drop them.
-    fn save_mix(&mut self) {
-        let State { history, mixer_state, .. } = &*self.state;
-        let mixes = || history.undo.iter().chain(&history.redo).chain(&history.other).chain([&mixer_state.mix]);
-        let was_here = |path: &str| mixes().any(|mix| mix.adapters.values().any(|entry| entry.path == path));
-        let saved = history.saved.iter().flat_map(|saved| &saved.adapters);
-        let lost: Vec<_> = saved.filter(|(_, entry)| !was_here(&entry.path)).map(|(name, _)| quote(name)).collect();
-        if lost.is_empty() {
-            return self.handle_dialog_action(DialogAction::SaveMix);
-        }
-        let text = format!("The saved mix has {}, and this one does not.", list(lost));
-        self.show_dialog(Dialog::message(
-            "Replace the saved mix?",
-            text,
-            vec![('y', "replace", DialogAction::SaveMix)],
-        ));
-    }
-
-    pub(super) fn handle_mix_action(&mut self, action: MixAction) {
-        let state = &mut *self.state;
-        let is_empty = self.sent.mix.adapters.is_empty();
-        let history = &mut state.history;
-        match action {
-            MixAction::Save => self.save_mix(),
-            MixAction::Undo | MixAction::Redo => {
-                let (from, to) = if action == MixAction::Undo {
-                    (&mut history.undo, &mut history.redo)
-                } else {
-                    (&mut history.redo, &mut history.undo)
-                };
-                let Some(mix) = from.pop() else {
-                    return state.show_toast(if action == MixAction::Undo {
-                        "there is nothing to undo"
-                    } else {
-                        "there is nothing to redo"
-                    });
-                };
-                to.push(std::mem::replace(&mut state.mixer_state.mix, mix));
-                history.last_move = None;
-            }
-            MixAction::SwapAB => {
-                // B begins as what was last saved, or else as a copy of A.
-                let other = history.other.take().or(history.saved.clone()).unwrap_or(state.mixer_state.mix.clone());
-                history.other = Some(std::mem::replace(&mut state.mixer_state.mix, other));
-                history.on_b = !history.on_b;
-                history.last_move = None;
-                if history.other.as_ref() == Some(&state.mixer_state.mix) {
-                    state.show_toast("the two mixes are the same: change this one, and press f to switch");
+    fn request_save(&mut self) {
+        let mut dropped = Vec::new();
+        if let Some(saved) = &self.state.history.saved {
+            for (name, entry) in &saved.adapters {
+                if !has_been_in_mix(self.state, &entry.path) {
+                    dropped.push(quote(name));
                 }
             }
-            MixAction::Add => {
-                self.effects.push(Effect::PickCheckpoint { run: None, path_use: PathUse::Adapter, first: Vec::new() })
-            }
-            MixAction::AddSet => self.show_dialog(Dialog::picker("Add a set", Vec::new(), Some(PathUse::Set))),
-            MixAction::EditSets => self.pick_set(),
-            MixAction::Probe(by) => {
-                let count = state.worker.preview.as_ref().map_or(0, |preview| preview.probes).max(1) as isize;
-                let by = if state.mixer_state.typed.take().is_some() | state.mixer_state.row.take().is_some() {
-                    0
-                } else {
-                    by
-                };
-                state.mixer_state.probe = (state.mixer_state.probe as isize + by).rem_euclid(count) as usize;
-            }
-            MixAction::Prompt => self.show_dialog(Dialog::input(InputPurpose::Prompt, "")),
-            MixAction::Tune { .. } | MixAction::Export if is_empty => {
-                state.show_toast("there is no adapter yet: press t to train one, or o to add one")
-            }
-            MixAction::Tune { layers } => {
-                self.push_undo();
-                self.send(Command::Task(Task::Tune { layers }));
-            }
-            MixAction::Export => {
-                let formats = [
-                    (Format::Peft, "peft", "one LoRA, for PEFT and vLLM"),
-                    (Format::Merged, "merged", "a whole model, for transformers and vLLM"),
-                    (Format::GgufAdapter, "gguf-adapter", "one LoRA, for llama.cpp with the base's GGUF file"),
-                    (Format::Gguf, "gguf", "a whole model in one file (q8_0), for llama.cpp and Ollama"),
-                ];
-                let mut active = state.worker.adapters.iter().filter(|view| {
-                    state
-                        .mixer_state
-                        .mix
-                        .adapters
-                        .get(&view.name)
-                        .is_some_and(|own| state.mixer_state.mix.is_applied(own) && own.scale != 0.0)
-                });
-                let is_plain = active.all(|view| view.is_plain);
-                let formats = formats
-                    .into_iter()
-                    .filter(|(format, ..)| is_plain || matches!(format, Format::Merged | Format::Gguf));
-                let item = |(format, label, detail): (_, &str, &str)| PickerItem {
-                    label: label.into(),
-                    detail: detail.into(),
-                    action: DialogAction::Export(format),
-                };
-                self.show_dialog(Dialog::picker(
-                    if is_plain { "Export the mix as" } else { "This mix is not a plain LoRA, so it exports only as" },
-                    formats.map(item).collect(),
-                    None,
-                ));
+        }
+        if dropped.is_empty() {
+            self.save_mix();
+            return;
+        }
+
+        let text = format!("The saved mix has {}, and this one does not.", list(dropped));
+        let replace = Choice::new('y', "replace", DialogAction::SaveMix);
+        self.show_dialog(Dialog::message("Replace the saved mix?", text, vec![replace]));
+    }
+
+    /// Saves the mix with its loss on each set, as far as those are known.
+    pub(super) fn save_mix(&mut self) {
+        let mut mix = self.state.mixer_state.mix.clone();
+        mix.losses.clear();
+        for set in &self.state.worker.set_losses {
+            if let Some(loss) = self.state.mix_loss(set) {
+                mix.losses.insert(set.name.clone(), loss);
             }
         }
+        self.effects.push(Effect::SaveMix(Box::new(mix)));
     }
+}
+
+/// Sets a slider in the mix. A value that the mix refuses changes nothing.
+fn set_scale(mix: &mut Mix, slider: &Selector, value: f64) {
+    if mix.set(slider, value).is_err() {
+        return;
+    }
+    // A glob's factor of 1 changes nothing, so it is removed from the mix.
+    if let Some(glob) = &slider.glob
+        && value == 1.0
+    {
+        mix.adapters[&slider.adapter].scales.shift_remove(glob);
+    }
+}
+
+fn toggle_mute(mix: &mut Mix, adapter: &str) {
+    if let Some(entry) = mix.adapters.get_mut(adapter) {
+        entry.muted = !entry.muted;
+        entry.solo = false;
+    }
+}
+
+fn toggle_solo(mix: &mut Mix, adapter: &str) {
+    for (name, entry) in &mut mix.adapters {
+        entry.solo = name == adapter && !entry.solo;
+    }
+}
+
+/// Whether the adapter at `path` is in the present mix, or in one that undo, redo or the A/B swap would bring back.
+fn has_been_in_mix(state: &State, path: &str) -> bool {
+    let has_adapter = |mix: &Mix| mix.adapters.values().any(|entry| entry.path == path);
+    has_adapter(&state.mixer_state.mix)
+        || state.history.undo.iter().any(has_adapter)
+        || state.history.redo.iter().any(has_adapter)
+        || state.history.other.as_ref().is_some_and(has_adapter)
 }

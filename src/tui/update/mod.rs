@@ -6,10 +6,15 @@
 mod actions;
 mod chat;
 mod config;
+mod connection;
 mod context;
+mod dialog_keys;
+mod export;
 mod files;
 mod input;
+mod lists;
 mod mixer;
+mod mouse;
 mod palette;
 mod paths;
 mod queue;
@@ -30,12 +35,9 @@ use context::Update;
 /// Applies one message. `click_targets` are those of the frame on screen, and give a mouse event its meaning.
 pub fn update(state: &mut State, message: Message, click_targets: &ClickTargets) -> Vec<Effect> {
     let mut update = Update { sent: state.mixer_state.clone(), state, effects: Vec::new() };
+
     match message {
-        Message::Input(event) => {
-            // A key press dismisses the toast.
-            update.state.toast.take_if(|_| event.is_key());
-            update.handle_input(event, click_targets);
-        }
+        Message::Input(event) => update.handle_input(event, click_targets),
         Message::Worker(incoming) => update.handle_worker(incoming),
         Message::Runs(event) => update.handle_run_update(event),
         Message::ConfigLoaded(loaded) => update.config_loaded(*loaded),
@@ -54,6 +56,7 @@ pub fn update(state: &mut State, message: Message, click_targets: &ClickTargets)
         Message::Reconnect => update.reconnect_if_lost(),
         Message::Tick => {}
     }
+
     update.finish();
     update.effects
 }

@@ -8,24 +8,36 @@ use crate::tui::{
 
 /// An entry for each binding that has a single action, other than navigation, and an entry for each view.
 pub(super) fn palette_items() -> Vec<PickerItem> {
-    let views = View::ALL.iter().zip(1..).map(|(&view, key)| PickerItem {
-        label: format!("go to {}", view.name()),
-        detail: key.to_string(),
-        action: DialogAction::Run(None, Action::ShowView(view)),
-    });
-    let named = BINDINGS.iter().filter(|binding| {
-        binding.scope != Scope::Navigation && binding.keys.iter().all(|(_, action)| *action == binding.action())
-    });
-    let mut named: Vec<_> = named.filter(|binding| binding.action() != Action::Palette).collect();
-    named.sort_by_key(|binding| binding.scope != Scope::Everywhere);
-    let item = |binding: &Binding| {
-        let view = match binding.scope {
-            Scope::Only(view) => Some(view),
-            Scope::Sliders => Some(View::Mixer),
-            _ => None,
-        };
-        let detail = view.map_or(binding.label(), |view| format!("{} in {}", binding.label(), view.name()));
-        PickerItem { label: binding.help.into(), detail, action: DialogAction::Run(view, binding.action()) }
+    let mut bindings: Vec<_> = BINDINGS.iter().filter(|binding| is_in_palette(binding)).collect();
+    bindings.sort_by_key(|binding| binding.scope != Scope::Everywhere);
+
+    let mut items: Vec<_> = bindings.into_iter().map(binding_item).collect();
+    for (index, view) in View::ALL.into_iter().enumerate() {
+        let key = index + 1;
+        items.push(PickerItem {
+            label: format!("go to {}", view.name()),
+            detail: key.to_string(),
+            action: DialogAction::Run(None, Action::ShowView(view)),
+        });
+    }
+    items
+}
+
+fn is_in_palette(binding: &Binding) -> bool {
+    let has_single_action = binding.keys.iter().all(|(_, action)| *action == binding.action());
+    has_single_action && binding.scope != Scope::Navigation && binding.action() != Action::Palette
+}
+
+/// The entry for a binding. It switches to the binding's view first, if it has one.
+fn binding_item(binding: &Binding) -> PickerItem {
+    let view = match binding.scope {
+        Scope::Only(view) => Some(view),
+        Scope::Sliders => Some(View::Mixer),
+        Scope::Everywhere | Scope::Navigation => None,
     };
-    named.into_iter().map(item).chain(views).collect()
+    let detail = match view {
+        Some(view) => format!("{} in {}", binding.label(), view.name()),
+        None => binding.label(),
+    };
+    PickerItem::new(binding.help, detail, DialogAction::Run(view, binding.action()))
 }

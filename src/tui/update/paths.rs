@@ -12,11 +12,9 @@ use crate::{
         action::View,
         dialog::{Dialog, PathUse},
         rows,
+        state::MAX_MODEL_NAME_CHARS,
     },
 };
-
-/// The longest name of a model in the Results view.
-const MAX_NAME_CHARS: usize = 11;
 
 impl Update<'_> {
     pub(super) fn show_completions(&mut self, paths: Vec<String>) {
@@ -30,21 +28,11 @@ impl Update<'_> {
         match path_use {
             PathUse::Adapter => self.add_adapter(path),
             PathUse::NewRun => {
-                self.send(Command::Launch(Launch::New { from: Some(path.into()), ignore_memory: false }))
+                let launch = Launch::New { from: Some(path.into()), ignore_memory: false };
+                self.send(Command::Launch(launch));
             }
             PathUse::Set => self.add_set(path.into()),
-            PathUse::Results(side) => {
-                let name = Mix::default().name_for(&path);
-                let label = checkpoint_step(path.as_ref())
-                    .map_or(clip(&name, MAX_NAME_CHARS).into(), |step| format!("step {step}"));
-                self.score(
-                    side,
-                    Scored::Other(
-                        label,
-                        Mix { adapters: [(name, MixEntry::new(path))].into(), ..Mix::default() }.into(),
-                    ),
-                );
-            }
+            PathUse::Results(side) => self.score(side, adapter_alone(path)),
         }
     }
 
@@ -52,21 +40,43 @@ impl Update<'_> {
     /// checkpoint of the same run, since the two would add up.
     fn add_adapter(&mut self, path: String) {
         self.state.view = View::Mixer;
-        let adapters = &self.state.mixer_state.mix.adapters;
-        if let Some((name, _)) = adapters.iter().find(|(_, entry)| entry.path == path) {
-            return self.state.show_toast(format!("that is in the mix already, as {name}"));
+
+        let mix = &self.state.mixer_state.mix;
+        if let Some((name, _)) = mix.adapters.iter().find(|(_, entry)| entry.path == path) {
+            self.state.show_toast(format!("that is in the mix already, as {name}"));
+            return;
         }
-        let is_of_same_run = |entry: &MixEntry| run_by_name(Path::new(&entry.path)) == run_by_name(Path::new(&path));
-        let replaced = adapters.iter().find(|(_, entry)| is_of_same_run(entry));
-        let (name, entry) = match replaced {
-            Some((name, old)) => (name.clone(), MixEntry { path, muted: false, ..old.clone() }),
-            None => (self.state.mixer_state.mix.name_for(&path), MixEntry::new(path)),
-        };
-        if replaced.is_some() {
+
+        let name;
+        let entry;
+        let run = run_by_name(Path::new(&path));
+        let of_same_run = mix.adapters.iter().find(|(_, entry)| run_by_name(Path::new(&entry.path)) == run);
+        if let Some((old_name, old_entry)) = of_same_run {
+            name = old_name.clone();
+            entry = MixEntry { path, muted: false, ..old_entry.clone() };
             self.state.show_toast(format!("replaced the checkpoint of {name}; press u to undo"));
+        } else {
+            name = mix.name_for(&path);
+            entry = MixEntry::new(path);
         }
-        self.change_mix(|mix| drop(mix.adapters.insert(name.clone(), entry)));
-        let row = rows::tree_rows(self.state).iter().position(|row| row.adapter.as_ref() == Some(&name));
-        self.state.list_mut().cursor = row.unwrap_or(0);
+        self.change_mix(|mix| {
+            mix.adapters.insert(name.clone(), entry);
+        });
+
+        let first_row = rows::tree_rows(self.state).iter().position(|row| row.adapter.as_ref() == Some(&name));
+        self.state.list_mut().cursor = first_row.unwrap_or(0);
     }
+}
+
+/// A model for the Results view that has only the adapter at `path`.
+fn adapter_alone(path: String) -> Scored {
+    let mut mix = Mix::default();
+    let name = mix.name_for(&path);
+    let label = match checkpoint_step(Path::new(&path)) {
+        Some(step) => format!("step {step}"),
+        None => clip(&name, MAX_MODEL_NAME_CHARS).into_owned(),
+    };
+
+    mix.adapters.insert(name, MixEntry::new(path));
+    Scored::Other(label, mix.into())
 }

@@ -2,84 +2,114 @@
 
 use std::path::PathBuf;
 
-use super::context::Update;
+use super::context::{Update, step_around};
 use crate::{
-    config::Mix,
     data::Split,
     engine::protocol::{Command, Phase, ResultsPage, RowProbe, Scored},
-    eval::{Order, RowFilter, Side},
+    eval::{Order, ResultRow, RowFilter, Side},
     queue::Entry,
     runs::Status,
     tui::{
         action::{ResultsAction, View},
-        dialog::{Dialog, DialogAction, PathUse, PickerItem},
+        dialog::{Choice, Dialog, DialogAction, PathUse, PickerItem},
         message::Effect,
-        state::State,
-        worker_state::ConnectionState,
+        state::{MixHistory, State},
     },
 };
 
 impl Update<'_> {
     pub(super) fn handle_results_action(&mut self, action: ResultsAction) {
-        let state = &mut *self.state;
-        let row = state.result_row(state.list().cursor).cloned();
-        let results = &mut state.results;
-        match (action, row) {
-            (ResultsAction::Sort, _) => {
-                results.order = match results.order {
-                    Order::File => Order::Loss,
-                    Order::Loss => Order::Change,
-                    Order::Change => Order::File,
-                };
-                state.list_mut().cursor = 0;
-            }
-            (ResultsAction::Filter, _) => {
-                results.filter = match results.filter {
-                    RowFilter::All => RowFilter::Wrong,
-                    RowFilter::Wrong => RowFilter::Worse,
-                    RowFilter::Worse => RowFilter::All,
-                };
-                state.list_mut().cursor = 0;
-            }
-            (ResultsAction::Set(by), _) => {
-                let Some(sets) = state.worker.results.as_ref().map(|page| &page.sets).filter(|sets| !sets.is_empty())
-                else {
-                    return;
-                };
-                let index = sets.iter().position(|name| Some(name) == results.comparison.set.as_ref()).unwrap_or(0);
-                results.comparison.set =
-                    Some(sets[(index as isize + by).rem_euclid(sets.len() as isize) as usize].clone());
-            }
-            (ResultsAction::ToggleMetrics, _) => {
-                (results.shows_metrics, results.metrics_scroll) = (!results.shows_metrics, 0)
-            }
-            (ResultsAction::Choose(side), _) => {
-                let first = mix_choices(state, side);
-                self.effects.push(Effect::PickCheckpoint { run: None, path_use: PathUse::Results(side), first });
-            }
-            (ResultsAction::Probe | ResultsAction::Edit, None) => state.show_toast("no row is selected"),
-            (ResultsAction::Probe, Some(row)) => {
-                let set = state.results_page().map(|page| page.set.clone()).unwrap_or_default();
-                state.mixer_state.row =
-                    Some(RowProbe { set, sequence: row.sequence, input: row.input, reference: row.reference });
-                (state.mixer_state.typed, state.view) = (None, View::Mixer);
-            }
+        let selected = self.state.result_row(self.state.list().cursor).cloned();
+        match (action, selected) {
+            (ResultsAction::Sort, _) => self.cycle_row_order(),
+            (ResultsAction::Filter, _) => self.cycle_row_filter(),
+            (ResultsAction::Set(by), _) => self.cycle_results_set(by),
+            (ResultsAction::ToggleMetrics, _) => self.toggle_metrics(),
+            (ResultsAction::Choose(side), _) => self.pick_model(side),
+            (ResultsAction::Probe, Some(row)) => self.show_row_in_mixer(row),
             (ResultsAction::Edit, Some(row)) => self.edit_row(row.file, row.line),
+            (ResultsAction::Probe | ResultsAction::Edit, None) => self.state.show_toast("no row is selected"),
         }
+    }
+
+    fn cycle_row_order(&mut self) {
+        self.state.results.order = match self.state.results.order {
+            Order::File => Order::Loss,
+            Order::Loss => Order::Change,
+            Order::Change => Order::File,
+        };
+        self.state.list_mut().cursor = 0;
+    }
+
+    fn cycle_row_filter(&mut self) {
+        self.state.results.filter = match self.state.results.filter {
+            RowFilter::All => RowFilter::Wrong,
+            RowFilter::Wrong => RowFilter::Worse,
+            RowFilter::Worse => RowFilter::All,
+        };
+        self.state.list_mut().cursor = 0;
+    }
+
+    fn cycle_results_set(&mut self, by: isize) {
+        let Some(ResultsPage { sets, .. }) = &self.state.worker.results else { return };
+        if sets.is_empty() {
+            return;
+        }
+
+        let comparison = &mut self.state.results.comparison;
+        let index = sets.iter().position(|name| Some(name) == comparison.set.as_ref()).unwrap_or(0);
+        let next = step_around(index, by, sets.len());
+        comparison.set = Some(sets[next].clone());
+    }
+
+    pub(super) fn is_showing_metrics(&self) -> bool {
+        self.state.view == View::Results && self.state.results.shows_metrics
+    }
+
+    fn toggle_metrics(&mut self) {
+        let results = &mut self.state.results;
+        results.shows_metrics = !results.shows_metrics;
+        results.metrics_scroll = 0;
+    }
+
+    pub(super) fn scroll_metrics(&mut self, by: isize) {
+        let mut line_count = 0;
+        if let Some(page) = self.state.results_page() {
+            line_count += page.summary.figures.len();
+            if let Some(table) = &page.summary.confusion {
+                line_count += table.labels.len() + table.other_replies.len();
+            }
+        }
+
+        let results = &mut self.state.results;
+        results.metrics_scroll = results.metrics_scroll.saturating_add_signed(by).min(line_count);
+    }
+
+    fn pick_model(&mut self, side: Side) {
+        let first = mix_choices(&self.state.history, side);
+        self.effects.push(Effect::PickCheckpoint { run: None, path_use: PathUse::Results(side), first });
+    }
+
+    fn show_row_in_mixer(&mut self, row: ResultRow) {
+        let set = self.state.results_page().map(|page| page.set.clone()).unwrap_or_default();
+        let probe = RowProbe { set, sequence: row.sequence, input: row.input, reference: row.reference };
+
+        self.state.mixer_state.row = Some(probe);
+        self.state.mixer_state.typed = None;
+        self.state.view = View::Mixer;
     }
 
     /// Opens a row in the editor. It asks first if that would keep a run from being resumed or started.
     fn edit_row(&mut self, file: PathBuf, line: usize) {
-        let state = &*self.state;
-        let is_split = |page: &ResultsPage| [Split::Train.name(), Split::Val.name()].contains(&&*page.set);
-        let is_unfinished = state.shown_run().is_some_and(|run| run.phase != Phase::Ended(Status::Finished));
-        let edit = DialogAction::EditRow(file, line);
-        if !state.results_page().is_some_and(is_split) || !is_unfinished && !state.queue.iter().any(Entry::is_open) {
-            return self.handle_dialog_action(edit);
+        if !are_shown_rows_in_use(self.state) {
+            self.effects.push(Effect::EditRow(file, line));
+            return;
         }
+
         let text = "A run that is not finished uses these rows. Once they have changed, it cannot be resumed, and a \
                     queued grid cannot go on.";
-        self.show_dialog(Dialog::message("Edit the run's data?", text, vec![('y', "edit", edit)]));
+        let edit = Choice::new('y', "edit", DialogAction::EditRow(file, line));
+        self.show_dialog(Dialog::message("Edit the run's data?", text, vec![edit]));
     }
 
     /// Shows the Results view, with this as the model on one side.
@@ -98,33 +128,51 @@ impl Update<'_> {
 
     /// Tells the worker which page the Results view needs, if that has changed.
     pub(super) fn request_results(&mut self) {
-        let state = &mut *self.state;
-        let is_shown = state.view == View::Results && matches!(state.connection, ConnectionState::Connected { .. });
-        let request = is_shown.then(|| state.results_request());
-        if std::mem::replace(&mut state.results.sent, request.clone()) != request {
-            // It goes before a change of view, so that the worker never begins on the request from last time.
-            self.effects.splice(0..0, request.map(|request| Effect::Send(Command::Results(request.into()))));
+        if self.state.view != View::Results || !self.state.is_connected() {
+            self.state.results.sent = None;
+            return;
         }
+
+        let request = self.state.results_request();
+        if self.state.results.sent.as_ref() == Some(&request) {
+            return;
+        }
+        self.state.results.sent = Some(request.clone());
+        // It goes before a change of view, so that the worker never begins on the request from last time.
+        self.effects.insert(0, Effect::Send(Command::Results(request.into())));
     }
 }
 
+/// Whether the Results view shows a split that an unfinished run or a queued one trains or validates on.
+fn are_shown_rows_in_use(state: &State) -> bool {
+    let Some(page) = state.results_page() else { return false };
+    if page.set != Split::Train.name() && page.set != Split::Val.name() {
+        return false;
+    }
+
+    let has_unfinished_run = state.shown_run().is_some_and(|run| run.phase != Phase::Ended(Status::Finished));
+    has_unfinished_run || state.queue.iter().any(Entry::is_open)
+}
+
 /// The choices of a model other than checkpoints.
-fn mix_choices(state: &State, side: Side) -> Vec<PickerItem> {
-    let history = &state.history;
-    let other = |name: &str, mix: &Mix| Scored::Other(name.into(), mix.clone().into());
-    let choices = [
-        Some((Scored::Mix, "what the Mixer has")),
-        Some((Scored::Base, "the model with no adapter")),
-        history.saved.as_ref().map(|mix| (other("saved mix", mix), "what mix.yaml has")),
-        history
-            .other
-            .as_ref()
-            .map(|mix| (other(if history.on_b { "mix A" } else { "mix B" }, mix), "the Mixer's other mix")),
+fn mix_choices(history: &MixHistory, side: Side) -> Vec<PickerItem> {
+    let mut items = vec![
+        model_item(side, Scored::Mix, "what the Mixer has"),
+        model_item(side, Scored::Base, "the model with no adapter"),
     ];
-    let item = |(scored, detail): (Scored, &str)| PickerItem {
-        label: scored.name().into(),
-        detail: detail.into(),
-        action: DialogAction::Score(side, scored),
-    };
-    choices.into_iter().flatten().map(item).collect()
+    if let Some(mix) = &history.saved {
+        let saved = Scored::Other("saved mix".into(), mix.clone().into());
+        items.push(model_item(side, saved, "what mix.yaml has"));
+    }
+    if let Some(mix) = &history.other {
+        let name = if history.on_b { "mix A" } else { "mix B" };
+        let other = Scored::Other(name.into(), mix.clone().into());
+        items.push(model_item(side, other, "the Mixer's other mix"));
+    }
+    items
+}
+
+fn model_item(side: Side, model: Scored, detail: &str) -> PickerItem {
+    let label = model.name().to_owned();
+    PickerItem::new(label, detail, DialogAction::Score(side, model))
 }

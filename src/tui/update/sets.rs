@@ -11,39 +11,48 @@ use crate::{
 
 impl Update<'_> {
     pub(super) fn add_set(&mut self, path: PathBuf) {
-        let (mix, shown) = (&self.state.mixer_state.mix, &self.state.worker.set_losses);
-        if let Some((name, _)) =
-            self.state.config().train.eval_sets.iter().chain(&mix.sets).find(|(_, set)| set.settings().path == path)
-        {
-            return self.state.show_toast(format!("that is a set already, named {name}"));
+        let mix = &self.state.mixer_state.mix;
+        let mut known_sets = self.state.config().train.eval_sets.iter().chain(&mix.sets);
+        if let Some((name, _)) = known_sets.find(|(_, set)| set.settings().path == path) {
+            self.state.show_toast(format!("that is a set already, named {name}"));
+            return;
         }
-        let name =
-            EvalSet::name_for(&path, |name| mix.sets.contains_key(name) || shown.iter().any(|set| set.name == name));
-        self.change_mix(|mix| drop(mix.sets.insert(name, EvalSet::Path(path))));
+
+        let scored_sets = &self.state.worker.set_losses;
+        let is_taken = |name: &str| mix.sets.contains_key(name) || scored_sets.iter().any(|set| set.name == name);
+        let name = EvalSet::name_for(&path, is_taken);
+        self.change_mix(|mix| {
+            mix.sets.insert(name, EvalSet::Path(path));
+        });
     }
 
     pub(super) fn remove_set(&mut self, name: &str) {
-        self.change_mix(|mix| drop((mix.sets.shift_remove(name), mix.weights.shift_remove(name))));
+        self.change_mix(|mix| {
+            mix.sets.shift_remove(name);
+            mix.weights.shift_remove(name);
+        });
     }
 
     /// Offers to change each set's weight, and to remove those that were added to the mix.
     pub(super) fn pick_set(&mut self) {
         let mix = &self.state.mixer_state.mix;
-        let weigh = self.state.worker.set_losses.iter().map(|set| PickerItem {
-            label: format!("change the weight of {}", set.name),
-            detail: format!("now {}", mix.weight(&set.name)),
-            action: DialogAction::AskWeight(set.name.clone()),
-        });
-        let remove = mix.sets.keys().map(|name| PickerItem {
-            label: format!("remove {name}"),
-            detail: String::new(),
-            action: DialogAction::RemoveSet(name.clone()),
-        });
-        let items: Vec<_> = weigh.chain(remove).collect();
-        if items.is_empty() {
-            return self.state.show_toast("there is no set yet: press O to add one");
+        let mut items = Vec::new();
+        for set in &self.state.worker.set_losses {
+            items.push(PickerItem {
+                label: format!("change the weight of {}", set.name),
+                detail: format!("now {}", mix.weight(&set.name)),
+                action: DialogAction::AskWeight(set.name.clone()),
+            });
         }
-        self.show_dialog(Dialog::picker("Sets", items, None));
+        for name in mix.sets.keys() {
+            items.push(PickerItem::new(format!("remove {name}"), "", DialogAction::RemoveSet(name.clone())));
+        }
+
+        if items.is_empty() {
+            self.state.show_toast("there is no set yet: press O to add one");
+        } else {
+            self.show_dialog(Dialog::picker("Sets", items, None));
+        }
     }
 
     pub(super) fn set_weight(&mut self, set: &str, text: &str) -> Result<()> {

@@ -12,8 +12,7 @@ use crate::{
     config::Selector,
     text::{display_path, shell_word},
     tui::{
-        conversation::{Conversation, Mode, PAIRS_FILE, Turn},
-        state::State,
+        state::{Conversation, Mode, PAIRS_FILE, State, Turn},
         theme::Role,
         widget::{Painter, Spans, below, slider, text::width},
     },
@@ -84,8 +83,8 @@ pub fn editor_keys(painter: &mut Painter, area: Rect, state: &State) {
     };
 
     let mut left = area;
-    if let Some((toast, _)) = &state.toast {
-        left = painter.right_aligned_text(area, Role::Warning, format_args!(" {toast} "));
+    if let Some(toast) = &state.toast {
+        left = painter.right_aligned_text(area, Role::Warning, format_args!(" {} ", toast.text));
     }
     painter.line(left, painter.with_keys(Role::Quiet, keys));
 }

@@ -161,7 +161,7 @@ pub fn tabs(painter: &mut Painter, area: Rect, state: &State) {
         };
 
         let tab = Rect { x, width: width(&spans) as u16, ..area }.intersection(area);
-        painter.click_targets.push((tab, ClickTarget::Action(Action::ShowView(view))));
+        painter.make_clickable(tab, ClickTarget::Action(Action::ShowView(view)));
         painter.line(tab, spans);
         x += tab.width;
     }
@@ -227,7 +227,7 @@ pub fn footer(painter: &mut Painter, area: Rect, state: &State) {
             break;
         }
 
-        painter.click_targets.push((Rect { width: hint_width, ..room }, ClickTarget::Action(binding.action())));
+        painter.make_clickable(Rect { width: hint_width, ..room }, ClickTarget::Action(binding.action()));
         painter.line(room, spans);
         room.x += hint_width;
         room.width -= hint_width;
@@ -239,8 +239,8 @@ fn footer_note(painter: &Painter, state: &State) -> Spans {
     if state.worker.working.is_some() {
         return painter.with_keys(Role::Quiet, "`esc` cancels ");
     }
-    if let Some((toast, _)) = &state.toast {
-        return vec![painter.span(Role::Warning, format_args!(" {toast} "))];
+    if let Some(toast) = &state.toast {
+        return vec![painter.span(Role::Warning, format_args!(" {} ", toast.text))];
     }
     let help = BINDINGS.iter().filter(|binding| binding.action() == Action::Help);
     help.flat_map(|binding| hint(painter, binding)).collect()

@@ -171,7 +171,8 @@ fn choice_keys(message: &MessageBox) -> String {
     if message.choices.is_empty() {
         return "`esc` close".into();
     }
-    let choices: String = message.choices.iter().map(|(key, label, _)| format!("`{key}` {label}   ")).collect();
+    let choices: String =
+        message.choices.iter().map(|choice| format!("`{}` {}   ", choice.key, choice.label)).collect();
     choices + "`esc` cancel"
 }
 

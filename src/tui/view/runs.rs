@@ -1,6 +1,6 @@
 //! Draws the Runs view: a table of all runs, and the loss curves and config differences of those being compared.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use indexmap::IndexSet;
 use ratatui::layout::{
@@ -19,7 +19,7 @@ use crate::{
     runs::{Record, differing},
     text::{figure, plural},
     tui::{
-        state::State,
+        state::{ListedRun, State},
         theme::Role,
         widget::{
             Painter, Spans, below,
@@ -28,9 +28,6 @@ use crate::{
         },
     },
 };
-
-/// A run's folder and its record.
-type Run = (PathBuf, Record);
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let runs = state.sorted_runs();
@@ -58,7 +55,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     }
 }
 
-fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&Run], compared: &[&Run]) {
+fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], compared: &[&ListedRun]) {
     let note = format!("{}, sorted by {}", plural(runs.len(), "run"), state.run_order.name());
     let inside = painter.pane(area, "Runs", vec![painter.span(Role::Quiet, note)]);
     if runs.is_empty() {
@@ -75,11 +72,11 @@ fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&Run], compar
         Some(metric) => format!("best eval_{metric}"),
         None => "best evaluation".into(),
     };
-    let has_sets = runs.iter().any(|(_, record)| record.set_losses().next().is_some());
+    let has_sets = runs.iter().any(|run| run.record.set_losses().next().is_some());
     let last_heading = if has_sets { "set losses, settings" } else { "settings" };
 
-    let name_width = runs.iter().map(|(folder, _)| title(folder).len().min(48) as u16).fold(4, u16::max);
-    let step_digits = runs.iter().map(|(_, record)| record.total_steps.to_string().len() as u16).fold(2, u16::max);
+    let name_width = runs.iter().map(|run| title(&run.folder).len().min(48) as u16).fold(4, u16::max);
+    let step_digits = runs.iter().map(|run| run.record.total_steps.to_string().len() as u16).fold(2, u16::max);
     let best_width = if common_metric.is_some() { best_heading.len().min(24) as u16 + 1 } else { 19 };
     let widths = [1, name_width.min(inside.width / 3), 11, 2 * step_digits + 1, 11, best_width, 0];
     headings(painter, inside, widths, ["", "run", "status", "step", "train loss", &best_heading, last_heading]);
@@ -88,18 +85,18 @@ fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&Run], compar
         state,
         compared,
         widths,
-        differing_keys: differing(runs.iter().map(|(_, record)| record)),
+        differing_keys: differing(runs.iter().map(|run| &run.record)),
         rows_name_metric: common_metric.is_none(),
     };
     painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
-        let (folder, record) = runs[index];
+        let ListedRun { folder, record } = runs[index];
         table.draw_row(painter, line, folder, record);
     });
 }
 
 /// The metric by which the runs picked their best checkpoints, or `None` if they used several.
-fn common_metric(runs: &[&Run]) -> Option<String> {
-    let bests = runs.iter().filter_map(|(_, record)| record.best.as_ref());
+fn common_metric(runs: &[&ListedRun]) -> Option<String> {
+    let bests = runs.iter().filter_map(|run| run.record.best.as_ref());
     let mut metrics: IndexSet<_> = bests.map(|best| best.metric.to_string()).collect();
     match metrics.len() {
         0 => Some("loss".into()),
@@ -120,7 +117,7 @@ fn title(folder: &Path) -> String {
 /// What the rows of the table have in common.
 struct Table<'a> {
     state: &'a State,
-    compared: &'a [&'a Run],
+    compared: &'a [&'a ListedRun],
     widths: [u16; 7],
     /// The settings that are not the same in all runs.
     differing_keys: Vec<String>,
@@ -133,7 +130,7 @@ impl Table<'_> {
         let [mark_cell, name_cell, status_cell, step_cell, loss_cell, best_cell, settings_cell] =
             columns(line, self.widths);
 
-        if let Some(index) = self.compared.iter().position(|(other, _)| other == folder) {
+        if let Some(index) = self.compared.iter().position(|run| run.folder == folder) {
             let label = CurveLabel::nth(index);
             painter.text(mark_cell, label.role, label.letter);
         }
@@ -182,15 +179,15 @@ impl Table<'_> {
 }
 
 /// Draws the losses of the compared runs, or their rewards if none of them is judged by its loss.
-fn compared_curves(painter: &mut Painter, area: Rect, state: &State, compared: &[&Run]) {
-    let shows_reward = !compared.is_empty() && compared.iter().all(|(_, record)| !record.is_judged_by_loss());
+fn compared_curves(painter: &mut Painter, area: Rect, state: &State, compared: &[&ListedRun]) {
+    let shows_reward = !compared.is_empty() && compared.iter().all(|run| !run.record.is_judged_by_loss());
     let title = if shows_reward { "Reward" } else { "Loss" };
     let inside = painter.pane(area, title, vec![painter.span(Role::Quiet, "─ train  • eval")]);
 
     let mut plots = Vec::new();
     let mut steps_done = 0;
-    for (index, (folder, _)) in compared.iter().enumerate() {
-        let Some(curves) = state.curves.get(folder) else { continue };
+    for (index, run) in compared.iter().enumerate() {
+        let Some(curves) = state.curves.get(&run.folder) else { continue };
         let trained = if shows_reward { &curves.reward } else { &curves.loss };
         let evaluated = if shows_reward { curves.metrics.get(&Metric::Reward) } else { Some(&curves.eval_loss) };
 
@@ -202,15 +199,15 @@ fn compared_curves(painter: &mut Painter, area: Rect, state: &State, compared: &
         steps_done = steps_done.max(curves.step);
     }
 
-    let total_steps = compared.iter().map(|(_, record)| record.total_steps).max().unwrap_or(0);
+    let total_steps = compared.iter().map(|run| run.record.total_steps).max().unwrap_or(0);
     let chart = Chart { plots, x_range: step_axis_range(steps_done, total_steps), ..Chart::default() };
     chart.draw(painter, inside);
 }
 
 /// Draws the settings in which the compared runs differ. For a single run, it draws the error or what its
 /// evaluations have shown.
-fn differences(painter: &mut Painter, area: Rect, compared: &[&Run]) {
-    if let [(_, record)] = compared {
+fn differences(painter: &mut Painter, area: Rect, compared: &[&ListedRun]) {
+    if let [ListedRun { record, .. }] = compared {
         if let Some(error) = &record.error {
             let inside = painter.pane(area, "Differences", Vec::new());
             painter.paragraph(inside, Role::Warning, error);
@@ -230,7 +227,7 @@ fn differences(painter: &mut Painter, area: Rect, compared: &[&Run]) {
         return;
     }
 
-    let keys = differing(compared.iter().map(|(_, record)| record));
+    let keys = differing(compared.iter().map(|run| &run.record));
     if keys.is_empty() {
         painter.placeholder(inside, "Their configs are the same.");
         return;
@@ -256,12 +253,12 @@ fn findings(record: &Record) -> Vec<String> {
 }
 
 /// A setting's key, and its value in each run after that run's letter.
-fn values_of_key(painter: &Painter, key: &str, compared: &[&Run]) -> Spans {
+fn values_of_key(painter: &Painter, key: &str, compared: &[&ListedRun]) -> Spans {
     let mut spans = vec![painter.span(Role::Title, key)];
-    for (index, (_, record)) in compared.iter().enumerate() {
+    for (index, run) in compared.iter().enumerate() {
         let CurveLabel { letter, role } = CurveLabel::nth(index);
         spans.push(painter.span(role, format_args!("  {letter} ")));
-        spans.push(painter.span(Role::Text, record.brief(key)));
+        spans.push(painter.span(Role::Text, run.record.brief(key)));
     }
     spans
 }

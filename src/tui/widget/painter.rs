@@ -15,7 +15,7 @@ use super::text::{self, Spans};
 use crate::{
     text::one_line,
     tui::{
-        click::{ClickTarget, ClickTargets},
+        click::{ClickArea, ClickTarget, ClickTargets},
         state::ListState,
         theme::{Role, Theme},
     },
@@ -53,6 +53,11 @@ impl Painter<'_> {
     pub fn on_border(&self, spans: impl IntoIterator<Item = Span<'static>>) -> Spans {
         let ground = Style::reset().patch(self.theme[Role::Text]);
         spans.into_iter().map(|span| Span::styled(span.content, ground.patch(span.style))).collect()
+    }
+
+    /// Records what a click on an area means.
+    pub fn make_clickable(&mut self, area: Rect, target: ClickTarget) {
+        self.click_targets.push(ClickArea { area, target });
     }
 
     /// Renders a ratatui widget, clipped to the frame.
@@ -189,7 +194,7 @@ impl Painter<'_> {
             let line = row(area, index - top);
             let with_margins = Rect { x: line.x.saturating_sub(1), width: line.width + 2, ..line };
             let with_margins = with_margins.intersection(self.buffer.area);
-            self.click_targets.push((with_margins, ClickTarget::Row(first + index)));
+            self.make_clickable(with_margins, ClickTarget::Row(first + index));
             if Some(index) == cursor {
                 self.buffer.set_style(with_margins, self.theme[Role::Selection]);
                 self.text(Rect { width: 1, ..with_margins }, Role::Key, "▌");

@@ -79,6 +79,6 @@ pub fn draw(painter: &mut Painter, area: Rect, width: u16, slider: &Selector, va
     spans.push(painter.span(number_role, format_args!("{number:>number_width$}")));
 
     let track = Rect { x: area.right().saturating_sub(width + VALUE_WIDTH), width, ..area };
-    painter.click_targets.push((track, ClickTarget::SliderTrack(slider.clone())));
+    painter.make_clickable(track, ClickTarget::SliderTrack(slider.clone()));
     painter.right_aligned(area, spans)
 }

@@ -15,16 +15,23 @@ use crate::{
 /// that was joined because it is training a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ConnectionState {
-    /// Waiting for the worker's first events. With `overrides_shared_mix`, our mix replaces the one that the worker has.
+    /// Waiting for the worker's first events.
     Connecting {
         is_own: bool,
-        overrides_shared_mix: bool,
+        mix: MixOnConnect,
     },
     Connected {
         is_own: bool,
     },
     /// There is no worker. Another is started once the user has read why the last one is gone.
     Lost,
+}
+
+/// Which mix is used if the worker has one already when the connection is made.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MixOnConnect {
+    TakeShared,
+    KeepOurs,
 }
 
 /// The newest value of each thing that the worker reports. Most fields mirror one variant of its `Event`.

@@ -1,5 +1,7 @@
 //! The state of the Chat view: the conversation, and the editor under it.
 
+use std::cell::Cell;
+
 use ratatui_textarea::{TextArea, WrapMode};
 use serde_json::{Value, json};
 
@@ -26,9 +28,15 @@ pub struct Conversation {
     /// What the worker has last said of that request.
     pub replies: ChatReplies,
     /// How many lines it is scrolled back. Drawing limits it, because only drawing knows how many there are.
-    pub scroll: std::cell::Cell<usize>,
-    /// The rows that have been appended, each with its file, so that none is appended twice.
-    pub appended: Vec<(&'static str, Value)>,
+    pub scroll: Cell<usize>,
+    /// The rows that have been appended, so that none is appended twice.
+    pub appended: Vec<AppendedRow>,
+}
+
+/// A row of training data, and the name of the file that it was appended to.
+pub struct AppendedRow {
+    pub file: &'static str,
+    pub row: Value,
 }
 
 /// A user's message and its reply.
@@ -78,43 +86,66 @@ impl Conversation {
 
     /// The messages and replies in turn, without the last reply.
     fn texts(&self) -> Vec<String> {
-        let mut texts: Vec<_> = self.turns.iter().flat_map(|turn| [turn.message.clone(), turn.reply.clone()]).collect();
+        let mut texts = Vec::new();
+        for turn in &self.turns {
+            texts.push(turn.message.clone());
+            texts.push(turn.reply.clone());
+        }
         texts.pop();
         texts
     }
 
     /// What the worker is to reply to, if anything.
     pub fn request(&self) -> Option<ChatRequest> {
-        self.follows_mix.then(|| ChatRequest { id: self.request_id, texts: self.texts(), with_base: self.shows_base })
+        if !self.follows_mix {
+            return None;
+        }
+        Some(ChatRequest { id: self.request_id, texts: self.texts(), with_base: self.shows_base })
     }
 
     fn prompt_messages(&self) -> Vec<Value> {
-        let roles = ["user", "assistant"].into_iter().cycle();
-        self.texts().iter().zip(roles).map(|(text, role)| message(role, text).into()).collect()
+        let mut messages = Vec::new();
+        for (index, text) in self.texts().iter().enumerate() {
+            let role = if index % 2 == 0 { "user" } else { "assistant" };
+            messages.push(message(role, text).into());
+        }
+        messages
     }
 
     /// The conversation as a row of training data.
     pub fn row(&self) -> Option<Value> {
+        let last_turn = self.turns.last()?;
         let mut messages = self.prompt_messages();
-        messages.push(message("assistant", &self.turns.last()?.reply).into());
+        messages.push(message("assistant", &last_turn.reply).into());
         Some(json!({"messages": messages}))
     }
 
     /// The conversation as a preference pair, if its last reply has been corrected.
     pub fn pair(&self) -> Option<Value> {
-        let Turn { reply, rejected, .. } = self.turns.last()?;
-        let [chosen, rejected] = [reply, rejected.as_ref()?].map(|text| [message("assistant", text)]);
-        Some(json!({"prompt": self.prompt_messages(), "chosen": chosen, "rejected": rejected}))
+        let last_turn = self.turns.last()?;
+        let rejected = message("assistant", last_turn.rejected.as_ref()?);
+        let chosen = message("assistant", &last_turn.reply);
+        Some(json!({"prompt": self.prompt_messages(), "chosen": [chosen], "rejected": [rejected]}))
     }
 
     /// The file to which the conversation, as it is now, was appended last.
     pub fn appended_to(&self) -> Option<&'static str> {
-        let rows = if self.appended.is_empty() { [None, None] } else { [self.row(), self.pair()] };
-        self.appended
-            .iter()
-            .rev()
-            .find(|(_, known)| rows.iter().flatten().any(|row| row == known))
-            .map(|(file, _)| *file)
+        if self.appended.is_empty() {
+            return None;
+        }
+
+        let as_row = self.row();
+        let as_pair = self.pair();
+        for AppendedRow { file, row } in self.appended.iter().rev() {
+            if as_row.as_ref() == Some(row) || as_pair.as_ref() == Some(row) {
+                return Some(file);
+            }
+        }
+        None
+    }
+
+    pub fn has_appended(&self, file: &str, row: &Value) -> bool {
+        self.appended.iter().any(|appended| appended.file == file && appended.row == *row)
     }
 
     /// Whether it has a correction that is in neither file.

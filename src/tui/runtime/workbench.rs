@@ -1,4 +1,4 @@
-//! What effects act on: the state, the terminal and the connection to the worker.
+//! The running workbench, which effects act on: the state, the terminal and the connection to the worker.
 
 use std::path::PathBuf;
 
@@ -11,8 +11,7 @@ use crate::{
     tui::{
         message::Message,
         options::MakeOfflineExample,
-        state::{FollowedRun, State},
-        worker_state::ConnectionState,
+        state::{ConnectionState, FollowedRun, MixOnConnect, State},
     },
 };
 
@@ -26,10 +25,10 @@ pub enum Wakeup {
 }
 
 /// The state, with the terminal and the connection to the worker that effects act on.
-pub struct Session {
+pub struct Workbench {
     pub state: State,
     pub screen: Screen,
-    /// Wakes the event loop. Every background thread holds a clone.
+    /// Wakes the event loop. Every background thread holds a clone, and sending fails only once the loop has ended.
     pub wakeups: UnboundedSender<Wakeup>,
     pub connection: Option<Connection>,
     /// How many connections there have been, which is also the number of the present one.
@@ -38,51 +37,63 @@ pub struct Session {
     pub offline: Option<MakeOfflineExample>,
 }
 
-impl Session {
+impl Workbench {
     /// Chooses the run to show, connects to a worker and sends it the config.
     ///
     /// The run is `run`, or else the experiment's running or newest one. If a process on this host is training it, that
-    /// is the worker. With `overrides_shared_mix`, our mix replaces the worker's.
-    pub fn open_experiment(&mut self, run: Option<PathBuf>, overrides_shared_mix: bool) {
+    /// is the worker.
+    pub fn open_experiment(&mut self, run: Option<PathBuf>, mix: MixOnConnect) {
         let state = &mut self.state;
         let shown = match run {
             Some(run) => Record::read(&run).ok().map(|record| (run, record)),
             None => runs::run_to_show(&state.experiment),
         };
-        let shown = shown.as_ref();
-        let running =
-            shown.filter(|(_, record)| record.status == Status::Running).and_then(|(_, record)| record.worker.as_ref());
-        let socket = shown.and_then(|(_, record)| local_worker_socket(record));
+
+        let mut socket = None;
+        let mut is_training = false;
+        if let Some((_, record)) = &shown {
+            socket = local_worker_socket(record);
+            is_training = record.status == Status::Running && record.worker.is_some();
+        }
+
+        state.followed = shown.map(|(run, _)| FollowedRun::new(run));
         // While another process trains the run, no weights are loaded here until something needs them.
-        state.followed = shown.map(|(run, _)| FollowedRun { run: run.clone(), record: None });
-        state.preload_weights = running.is_none();
+        state.preload_weights = !is_training;
         state.has_offline_example = self.offline.is_some();
-        state.connection = ConnectionState::Connecting { is_own: socket.is_none(), overrides_shared_mix };
-        state.history.saved = state.experiment.saved_mix().ok().flatten();
-        let configure = Command::Configure {
-            experiment: state.experiment.clone().into(),
-            live: Vec::new(),
-            load: state.preload_weights,
-        };
+        state.connection = ConnectionState::Connecting { is_own: socket.is_none(), mix };
+        state.history.saved = state.experiment.saved_mix().unwrap_or(None);
+
         self.connect(socket);
-        self.send(configure);
+        let experiment = Box::new(self.state.experiment.clone());
+        self.send(Command::Configure { experiment, live: Vec::new(), load: self.state.preload_weights });
     }
 
     /// Replaces the connection with one to `socket`, or with `None` to the experiment's own worker.
     pub fn connect(&mut self, socket: Option<PathBuf>) {
         self.connection_count += 1;
-        let number = self.connection_count;
-        let wakeups = self.wakeups.clone();
+        let on_event = self.on_worker_event();
+
         let if_absent = if socket.is_none() { IfAbsent::Start } else { IfAbsent::Fail };
-        let on_event = move |incoming| drop(wakeups.send(Wakeup::Worker(number, incoming)));
-        let socket = socket.map_or_else(|| Socket::of(&self.state.experiment), |path| Ok(Socket(path)));
-        self.connection = match socket {
-            Ok(socket) => Some(Connection::open(socket, if_absent, on_event)),
+        let socket = match socket {
+            Some(path) => Ok(Socket(path)),
+            None => Socket::of(&self.state.experiment),
+        };
+        match socket {
+            Ok(socket) => self.connection = Some(Connection::open(socket, if_absent, on_event)),
             Err(error) => {
                 on_event(Incoming::Lost(error));
-                None
+                self.connection = None;
             }
-        };
+        }
+    }
+
+    /// A callback for the present connection that wakes the event loop.
+    fn on_worker_event(&self) -> impl Fn(Incoming) + Send + Sync + use<> {
+        let number = self.connection_count;
+        let wakeups = self.wakeups.clone();
+        move |incoming| {
+            let _ = wakeups.send(Wakeup::Worker(number, incoming));
+        }
     }
 
     pub fn send(&self, command: Command) {
@@ -94,5 +105,6 @@ impl Session {
 
 /// The socket of the worker that is training this run, if that worker is on this host.
 pub fn local_worker_socket(record: &Record) -> Option<PathBuf> {
-    record.worker.as_ref().filter(|worker| record.status == Status::Running && worker.is_here())?.socket.clone()
+    let worker = record.worker.as_ref()?;
+    if record.status == Status::Running && worker.is_here() { worker.socket.clone() } else { None }
 }

@@ -1,0 +1,190 @@
+//! The runs that the workbench shows: the worker's, one that is followed from its files, and those of the Runs view.
+
+use std::{cmp::Ordering, path::PathBuf};
+
+use super::State;
+use crate::{
+    engine::protocol::{Phase, RunView},
+    queue::Entry,
+    runs::{Record, Status},
+    tui::{action::View, message::RunQuery},
+};
+
+/// A run that is shown by reading its folder.
+pub struct FollowedRun {
+    pub folder: PathBuf,
+    /// It is `None` until the folder has been read.
+    pub files: Option<RunFiles>,
+}
+
+impl FollowedRun {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, files: None }
+    }
+}
+
+/// What is read from the folder of a followed run, other than its curves.
+pub struct RunFiles {
+    pub record: Record,
+    pub checkpoint_steps: Vec<usize>,
+}
+
+/// A run in a list, such as that of the Runs view.
+#[derive(Clone, PartialEq)]
+pub struct ListedRun {
+    pub folder: PathBuf,
+    pub record: Record,
+}
+
+/// The column by which the Runs view is sorted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RunOrder {
+    Newest,
+    Best,
+    Loss,
+    Status,
+    Name,
+}
+
+impl RunOrder {
+    /// The word that the Runs view shows for this order.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Newest => "start time",
+            Self::Best => "best evaluation",
+            Self::Loss => "train loss",
+            Self::Status => "status",
+            Self::Name => "name",
+        }
+    }
+
+    /// The order that the sort key switches to.
+    pub fn next(self) -> Self {
+        match self {
+            Self::Newest => Self::Best,
+            Self::Best => Self::Loss,
+            Self::Loss => Self::Status,
+            Self::Status => Self::Name,
+            Self::Name => Self::Newest,
+        }
+    }
+
+    fn compare(self, a: &ListedRun, b: &ListedRun) -> Ordering {
+        let loss = |run: &ListedRun| run.record.loss.unwrap_or(f64::INFINITY);
+        match self {
+            Self::Newest => b.record.started.cmp(&a.record.started),
+            Self::Best => a.record.compare(&b.record),
+            Self::Loss => loss(a).total_cmp(&loss(b)),
+            Self::Status => a.record.status.cmp(&b.record.status),
+            Self::Name => a.record.name.cmp(&b.record.name).then_with(|| a.folder.cmp(&b.folder)),
+        }
+    }
+}
+
+impl State {
+    /// The worker's run, if it has not ended.
+    pub fn active_run(&self) -> Option<&RunView> {
+        self.worker.run.as_ref().filter(|run| run.is_active())
+    }
+
+    /// The run that the Train view shows.
+    pub fn shown_run(&self) -> Option<RunView> {
+        match &self.followed {
+            Some(followed) => self.view_of(followed),
+            None => self.worker.run.clone(),
+        }
+    }
+
+    /// A followed run, as a worker would report it.
+    fn view_of(&self, followed: &FollowedRun) -> Option<RunView> {
+        let RunFiles { record, checkpoint_steps } = followed.files.as_ref()?;
+        let curves = self.curves.get(&followed.folder);
+
+        let phase = if record.status == Status::Running { Phase::Training } else { Phase::Ended(record.status) };
+        let step = curves.map_or(0, |curves| curves.step).max(record.step);
+
+        let mut view = RunView::new(followed.folder.clone(), phase, step, record.total_steps);
+        view.take_scores(record);
+        view.loss = curves.and_then(|curves| curves.loss.last).or(record.loss);
+        view.reward = curves.and_then(|curves| curves.reward.last);
+        view.error = record.error.clone();
+        view.checkpoints = checkpoint_steps.clone();
+        Some(view)
+    }
+
+    /// How many runs the Runs view lists before the queue.
+    pub fn listed_run_count(&self) -> usize {
+        self.runs.as_ref().map_or(0, Vec::len)
+    }
+
+    /// The runs that the Runs view lists, in the chosen order.
+    pub fn sorted_runs(&self) -> Vec<&ListedRun> {
+        let Some(runs) = &self.runs else { return Vec::new() };
+        let mut sorted: Vec<_> = runs.iter().collect();
+        sorted.sort_by(|a, b| self.run_order.compare(a, b));
+        sorted
+    }
+
+    /// The run that is selected in the Runs view.
+    pub fn selected_run(&self) -> Option<&ListedRun> {
+        let cursor = self.list_of(View::Runs).cursor;
+        self.sorted_runs().get(cursor).copied()
+    }
+
+    /// The queue's entry that is selected in the Runs view.
+    pub fn selected_entry(&self) -> Option<&Entry> {
+        let cursor = self.list_of(View::Runs).cursor;
+        let place_in_queue = cursor.checked_sub(self.listed_run_count())?;
+        self.queue.get(place_in_queue)
+    }
+
+    /// The runs whose curves the Runs view overlays: those that are marked, and the selected one.
+    pub fn compared_runs(&self) -> Vec<&ListedRun> {
+        let Some(runs) = &self.runs else { return Vec::new() };
+
+        let mut compared = Vec::new();
+        for marked in &self.marked {
+            if let Some(run) = runs.iter().find(|run| run.folder == *marked) {
+                compared.push(run);
+            }
+        }
+        if let Some(selected) = self.selected_run()
+            && !self.marked.contains(&selected.folder)
+        {
+            compared.push(selected);
+        }
+        compared
+    }
+
+    /// What the follower thread must read from the run folders for the present screen.
+    pub fn run_query(&self) -> RunQuery {
+        let output_dir = &self.experiment.train.output_dir;
+        let mut query = RunQuery::default();
+
+        if let Some(followed) = &self.followed {
+            query.record = Some(followed.folder.clone());
+            query.curves.push(followed.folder.clone());
+        } else if let Some(run) = &self.worker.run {
+            query.curves.push(run.folder.clone());
+        }
+
+        if self.view == View::Runs {
+            query.list = Some(output_dir.clone());
+            for run in self.compared_runs() {
+                query.curves.push(run.folder.clone());
+            }
+        }
+
+        if self.experiment.file().is_some() {
+            query.queue = Some(output_dir.clone());
+        }
+
+        if let Some(run) = &self.worker.run {
+            query.step = run.step + run.checkpoints.len();
+            if run.phase == Phase::Training {
+                query.step += 1;
+            }
+        }
+        query
+    }
+}
