@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use super::{
-    Record, portable_experiment,
+    Record, Status, portable_experiment,
     rows::{START_AGAIN, accept_changed_set},
 };
 use crate::{
@@ -56,6 +56,11 @@ pub(super) fn convert_record(record: &mut Map<String, Value>) {
         }
     }
     record.insert("format_1".into(), format_1.into());
+}
+
+/// Whether the run has steps left, and can take them only while its data files stay as they are.
+pub fn needs_data_files(record: &Record) -> bool {
+    record.rows.is_none() && record.status != Status::Finished
 }
 
 /// Whether a new run with the same config and files would be validated on other rows than this run.

@@ -34,7 +34,11 @@ fn an_export_with_no_config_states_its_runs_prompt_format() {
         exported["prompt"],
         json!({"chat_template": "auto", "template_args": {"mark": "x"}, "system_prompt": "Be brief."})
     );
-    project.fails("generate --model @models/llama --adapter a.gguf --prompt a", 0, "Be brief.");
+
+    let eval = "eval --model @models/llama --adapter a.gguf --data data/val.jsonl";
+    let with_config = project.json("eval . --adapter a.gguf --data data/val.jsonl");
+    assert_eq!(project.json(eval)["loss"], with_config["loss"]);
+    project.fails(&format!("{eval} --set system_prompt=null"), 0, "Be brief.");
 }
 
 #[test]
@@ -155,7 +159,7 @@ fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
     for adapter in ["run", "run/checkpoint-1", "peft"] {
         assert_close(&eval(&format!("--adapter {adapter}")), &expected, 1e-5, adapter);
         project.fails(
-            &format!("generate --model ./model --adapter {adapter} --prompt a --max-new-tokens 1"),
+            &format!("generate --model ./model --adapter {adapter} --prompt a --max-new-tokens 1 --set system_prompt=b"),
             0,
             "its system prompt was `Say",
         );

@@ -162,7 +162,7 @@ class Trial:
     def checks(self) -> None:
         shutil.copytree(FIXTURE, self.folder / "seeded", ignore=shutil.ignore_patterns("runs", "variants", "mix.yaml"))
         for command in ("prepare seeded", "check seeded", "train seeded --run-dir fresh"):
-            self.same_result(command, "fresh", new_flags="--set reader_version=1")
+            self.same_result(command, "fresh")
 
     def workbench(self) -> None:
         (self.folder / "mine.yaml").write_text('inherits: dark\nstyles: {brand: {fg: "#123456"}}\n')

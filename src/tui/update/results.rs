@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use super::context::{Update, step_around};
 use crate::{
     data::Split,
-    engine::protocol::{Command, Phase, ResultsPage, RowProbe, Scored},
+    engine::protocol::{Command, ResultsPage, RowProbe, Scored},
     eval::{Order, ResultRow, RowFilter, Side},
     queue::Entry,
-    runs::Status,
+    runs::needs_data_files,
     tui::{
         action::{ResultsAction, View},
         dialog::{Choice, Dialog, DialogAction, PathUse, PickerItem},
@@ -106,8 +106,8 @@ impl Update<'_> {
             return;
         }
 
-        let text = "A run that is not finished uses these rows. Once they have changed, it cannot be resumed, and a \
-                    queued grid cannot go on.";
+        let text = "A queued run, or an unfinished one of an earlier release, has yet to read these rows. Once they have \
+                    changed, it may not be able to go on.";
         let edit = Choice::new('y', "edit", DialogAction::EditRow(file, line));
         self.show_dialog(Dialog::message("Edit the run's data?", text, vec![edit]));
     }
@@ -143,15 +143,17 @@ impl Update<'_> {
     }
 }
 
-/// Whether the Results view shows a split that an unfinished run or a queued one trains or validates on.
+/// Whether the Results view shows a split that a run has yet to read from its files.
 fn are_shown_rows_in_use(state: &State) -> bool {
     let Some(page) = state.results_page() else { return false };
     if page.set != Split::Train.name() && page.set != Split::Val.name() {
         return false;
     }
 
-    let has_unfinished_run = state.shown_run().is_some_and(|run| run.phase != Phase::Ended(Status::Finished));
-    has_unfinished_run || state.queue.iter().any(Entry::is_open)
+    let followed = state.followed.as_ref().and_then(|run| run.files.as_ref());
+    followed.is_some_and(|files| needs_data_files(&files.record))
+        || state.runs.iter().flatten().any(|run| needs_data_files(&run.record))
+        || state.queue.iter().any(Entry::is_open)
 }
 
 /// The choices of a model other than checkpoints.
