@@ -1,52 +1,31 @@
-//! Training: the loop, its optimiser and schedule, checkpoints, and everything that writes to a run folder.
+//! Training: from a checked experiment to a run folder with checkpoints and an adapter.
 //!
-//! A [`RunPlan`] is an experiment that has been checked and is ready to load. A [`Trainer`] runs the loop over it and owns
-//! the run folder, while `state` and an `objective` do the arithmetic of each step on every MPI rank. Reading run
-//! folders is the plan of [`crate::runs`].
+//! The folders follow a run's stages:
+//!
+//! - `plan` checks an experiment and estimates its memory. The result is a [`RunPlan`], which is ready to load.
+//! - `trainer` has the loop, [`Trainer`], which decides when to step, log, evaluate, save and stop.
+//! - `step` has the values that training changes, and one optimiser step.
+//! - `objective` turns a step's rows into batches and a loss.
+//! - `distributed` keeps several MPI ranks in step, and sums over them.
+//! - `checkpoint` saves and restores all that an exact resume needs.
+//! - `folder` makes and locks the run folder, and writes its other files.
+//!
+//! Every rank runs `step` and `objective`. Only rank 0 has a trainer, and only it writes. Run folders are read by
+//! [`crate::runs`].
 
-mod all_reduce;
-mod append_file;
 mod checkpoint;
-mod diagnostics;
-#[cfg(test)]
-mod fault_tests;
+mod distributed;
 pub mod folder;
-mod follower;
-mod forward_backward;
-mod journal;
-mod launcher;
-mod loss_scale;
-pub mod memory;
-mod model_card;
 mod objective;
-mod optimizer;
 mod plan;
-mod precision;
-mod rank_command;
-pub mod ranks;
-mod resume;
-mod run_log;
-mod schedule;
-mod state;
-mod stop_at;
-mod supervisor;
-mod tensorboard;
+mod step;
 #[cfg(test)]
 mod tests;
-mod throughput;
 mod trainer;
-mod validation;
 
-pub use diagnostics::StepDiagnostics;
-pub use follower::follow;
-pub use launcher::{STOP_SIGNALS, single_core_notice};
+pub use distributed::{STOP_SIGNALS, dismiss, follow, ranks, single_core_notice};
+pub use folder::RunLog;
 pub use objective::{GroupView, ReplyView};
-pub use plan::{PlanParts, RunPlan, trained_values};
-pub use rank_command::dismiss;
-pub use resume::plan_to_resume;
-pub use run_log::RunLog;
-pub use schedule::Schedule;
-pub use stop_at::StopAt;
-pub use supervisor::{StepRequest, Supervisor, TrainEvent};
-pub use throughput::Throughput;
-pub use trainer::{Outcome, Trainer};
+pub use plan::{PlanParts, RunPlan, memory, plan_to_resume, trained_values};
+pub use step::{Schedule, StepDiagnostics};
+pub use trainer::{Outcome, StepRequest, StopAt, Supervisor, Throughput, TrainEvent, Trainer};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{schedule::Schedule, state::TrainState};
+use super::step::{Schedule, TrainState};
 use crate::{
     config::{Experiment, Quantize},
     infer::{AdaptedModel, SingleRow},
@@ -115,7 +115,7 @@ fn nothing_else_in_a_step_reads_from_the_device() {
         "nn/mlp",
         "nn/embedding",
         "adapter/delta/dora",
-        "train/optimizer"
+        "train/step/optimizer"
     ];
     for (path, source) in step {
         assert!(

@@ -10,7 +10,7 @@ use crate::{
     files::{Staged, copy, digest, file_name, write_new},
     model::{MODULES, TOKENIZER_FILES},
     runs::{self, ADAPTER, Best, Record, checkpoints},
-    train::model_card,
+    train::folder::model_card,
 };
 
 /// Removes the temporary checkpoints before `step`, and then the oldest ones beyond `limit`. That of `step`, the best,

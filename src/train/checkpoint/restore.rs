@@ -14,7 +14,7 @@ use crate::{
     report::Reporter,
     runs::{self, Record, STATE, checkpoints},
     text::{clip, display_path},
-    train::{optimizer::flat, state::TrainState},
+    train::step::{TrainState, flat},
 };
 
 /// How often a checkpoint is read before it counts as damaged or unreadable.

@@ -16,7 +16,7 @@ use crate::{
     ops::all_finite,
     runs::{self, STATE, TrainedOn},
     text::display_path,
-    train::{loss_scale::LossScale, state::TrainState},
+    train::step::{LossScale, TrainState},
 };
 
 /// The trained values and the optimiser's state after one step.

@@ -8,9 +8,9 @@ use crate::{
     files::{entries, file_name, read_json},
     runs::{Best, ObjectiveFigures, STATE, TrainedOn, metrics::MetricsRow},
     train::{
-        journal::{JournalPosition, LiveEdit},
-        loss_scale::LossScale,
+        folder::{JournalPosition, LiveEdit},
         objective::Rollout,
+        step::LossScale,
     },
 };
 

@@ -2,14 +2,21 @@
 //!
 //! The folder's layout and everything that only reads it are in [`crate::runs`].
 
+mod append_file;
 mod create;
 mod inputs;
+mod journal;
 mod lock;
+pub(super) mod model_card;
 mod record;
 mod rows;
+mod run_log;
+mod tensorboard;
 
 pub use create::{claim, claim_beside, ensure_unused, reserve};
 pub(super) use inputs::write_inputs;
+pub(super) use journal::{Journal, JournalPosition, LiveEdit};
 pub use lock::{RunLock, ensure_no_writer, remove_if_never_begun, request_stop, stop_is_requested};
 pub(super) use record::{new_record, write_record};
 pub(super) use rows::write_rows;
+pub use run_log::RunLog;

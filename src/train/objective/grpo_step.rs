@@ -18,7 +18,7 @@ use crate::{
     random::Key,
     runs::{ObjectiveFigures, metrics::MetricsRow},
     text::clip,
-    train::{forward_backward::TokenWeights, plan::RunPlan, ranks},
+    train::{plan::RunPlan, ranks, step::TokenWeights},
 };
 
 /// A text that is shown is cut to this many characters.

@@ -8,7 +8,7 @@ use crate::{
     graph::Pause,
     infer::Runner,
     runs::{ObjectiveFigures, metrics::MetricsRow},
-    train::{forward_backward::TokenWeights, plan::RunPlan},
+    train::{plan::RunPlan, step::TokenWeights},
 };
 
 /// The step that is being trained.

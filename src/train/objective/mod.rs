@@ -16,10 +16,12 @@ mod sft;
 mod simpo;
 #[cfg(test)]
 mod tests;
+mod validation;
 
 pub use interface::{Objective, Step, StepFigures};
 pub use pairs::pair_batch;
 pub use rollout::{GroupView, ReplyView, Rollout};
+pub use validation::{judge_replies, mean_loss};
 
 use super::plan::RunPlan;
 use crate::{config::ObjectiveName, error::Result};

@@ -19,7 +19,7 @@ use crate::{
     model::Model,
     nn::Attached,
     runs::{ObjectiveFigures, metrics::MetricsRow},
-    train::{forward_backward::TokenWeights, plan::RunPlan, ranks},
+    train::{plan::RunPlan, ranks, step::TokenWeights},
 };
 
 /// Validation takes this many pairs at once, whatever the live `eval_batch_size` is.

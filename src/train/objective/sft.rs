@@ -1,12 +1,15 @@
 //! Supervised training. The loss is the cross-entropy of a trained token, on average over the whole step.
 
-use super::interface::{Objective, Pass, Step, StepFigures};
+use super::{
+    interface::{Objective, Pass, Step, StepFigures},
+    validation::mean_loss,
+};
 use crate::{
     data::{Batch, Split},
     error::Result,
     graph::Pause,
     runs::metrics::MetricsRow,
-    train::{forward_backward::TokenWeights, ranks, validation::mean_loss},
+    train::{ranks, step::TokenWeights},
 };
 
 pub struct Supervised;

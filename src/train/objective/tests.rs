@@ -10,7 +10,7 @@ use crate::{
     config::{Experiment, LossType, ScaleRewards, TrainConfig},
     report::Silent,
     runs::metrics::MetricsRow,
-    train::state::TrainState,
+    train::step::TrainState,
 };
 
 fn defaults() -> TrainConfig {

@@ -2,18 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Trainer, save::Keep};
+use super::{Supervisor, TrainEvent, Trainer, save::Keep};
 use crate::{
     data::Split,
     error::{Error, ErrorKind, Result, without_panic},
     eval::{Measure, reply_labels},
     graph::Pause,
     runs::{Best, metrics::MetricsRow},
-    train::{
-        folder,
-        supervisor::{Supervisor, TrainEvent},
-        validation::judge_replies,
-    },
+    train::{folder, objective::judge_replies},
 };
 
 /// How long the evaluation after a stop may take. Slurm by default waits only half a minute for the process to end.

@@ -1,7 +1,7 @@
 //! The end of a run, however it came: the last checkpoint, the final status, and the advice that follows an error.
 
 use super::{
-    DIVERGENCE_HINT, MAX_NON_FINITE_STEPS, Outcome, Trainer,
+    DIVERGENCE_HINT, MAX_NON_FINITE_STEPS, Outcome, Supervisor, Trainer,
     save::{Keep, SnapshotResult, with_retries},
 };
 use crate::{
@@ -13,9 +13,8 @@ use crate::{
     text::{display_path, shell_word},
     train::{
         checkpoint::{self, CheckpointWriter},
+        distributed::dismiss,
         folder,
-        rank_command::dismiss,
-        supervisor::Supervisor,
     },
 };
 

@@ -1,14 +1,11 @@
 //! Live edits: changes to config keys that a run takes on between two steps.
 
-use super::{Trainer, save::Keep};
+use super::{Supervisor, TrainEvent, Trainer, save::Keep};
 use crate::{
     config::{Setting, Timing, changes},
     error::Result,
     runs::metrics::MetricsRow,
-    train::{
-        journal::LiveEdit,
-        supervisor::{Supervisor, TrainEvent},
-    },
+    train::folder::LiveEdit,
 };
 
 impl Trainer {

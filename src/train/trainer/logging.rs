@@ -1,10 +1,7 @@
 //! What a run reports as it goes: rows of metrics, notices and warnings. Each goes to its files and to the supervisor.
 
-use super::Trainer;
-use crate::{
-    runs::{ObjectiveFigures, metrics::MetricsRow},
-    train::supervisor::{Supervisor, TrainEvent},
-};
+use super::{Supervisor, TrainEvent, Trainer};
+use crate::runs::{ObjectiveFigures, metrics::MetricsRow};
 
 impl Trainer {
     /// Writes a row of metrics for the steps since the last such row, if there were any.

@@ -7,21 +7,28 @@
 //! loop, which calls on `live_edits`, `logging`, `save` and `evaluate`, and `finish` ends the run.
 
 mod evaluate;
+#[cfg(test)]
+mod fault_tests;
 mod finish;
 mod live_edits;
 mod logging;
 mod open;
 mod save;
 mod steps;
+mod stop_at;
+mod supervisor;
+mod throughput;
 
 use std::sync::Arc;
 
+pub use stop_at::StopAt;
+pub use supervisor::{StepRequest, Supervisor, TrainEvent};
+pub use throughput::Throughput;
+
 use super::{
     checkpoint::{CheckpointWriter, LoopState},
-    folder::RunLock,
-    journal::Journal,
-    schedule::Schedule,
-    state::TrainState,
+    folder::{Journal, RunLock},
+    step::{Schedule, TrainState},
 };
 use crate::{
     adapter::Adapter,

@@ -12,12 +12,9 @@ use crate::{
     runs::{self, Record, Status, Worker},
     train::{
         checkpoint::{self, CheckpointWriter, RunProgress},
-        folder::{self, RunLock},
-        journal::{Journal, LiveEdit},
-        plan::RunPlan,
-        resume,
-        schedule::Schedule,
-        state::TrainState,
+        folder::{self, Journal, LiveEdit, RunLock},
+        plan::{RunPlan, ensure_same_weights},
+        step::{Schedule, TrainState},
     },
 };
 
@@ -36,7 +33,7 @@ impl Trainer {
         Self::open(lock, train_state, record, &[], reporter)
     }
 
-    /// Continues a run from its newest intact checkpoint. `plan` comes from [`resume::plan_to_resume`], with its weights
+    /// Continues a run from its newest intact checkpoint. `plan` comes from `plan_to_resume`, with its weights
     /// loaded.
     pub fn resume(
         plan: RunPlan,
@@ -46,7 +43,7 @@ impl Trainer {
         reporter: &dyn Reporter,
     ) -> Result<Self> {
         let stored = Record::stored(&lock.folder)?;
-        resume::ensure_same_weights(&stored, &plan)?;
+        ensure_same_weights(&stored, &plan)?;
         Staged::remove_leftovers(&lock.folder)?;
 
         let record = Record {

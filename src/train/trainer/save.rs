@@ -5,13 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Trainer;
+use super::{Supervisor, TrainEvent, Trainer};
 use crate::{
     error::{Error, Result},
-    train::{
-        checkpoint::{RunProgress, Save, Snapshot, Written},
-        supervisor::{Supervisor, TrainEvent},
-    },
+    train::checkpoint::{RunProgress, Save, Snapshot, Written},
 };
 
 /// At the end of a run, how long a write is tried again when no trained step depends on it.

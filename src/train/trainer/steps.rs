@@ -2,17 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::{DIVERGENCE_HINT, MAX_NON_FINITE_STEPS, Outcome, Trainer, save::Keep};
+use super::{DIVERGENCE_HINT, MAX_NON_FINITE_STEPS, Outcome, StopAt, Supervisor, TrainEvent, Trainer, save::Keep};
 use crate::{
     error::{Error, ErrorKind, Result, without_panic},
     runs::metrics::MetricsRow,
     text::{display_path, list},
-    train::{
-        folder, ranks,
-        state::StepResult,
-        stop_at::StopAt,
-        supervisor::{Supervisor, TrainEvent},
-    },
+    train::{folder, ranks, step::StepResult},
 };
 
 impl Trainer {

@@ -9,17 +9,11 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use super::{
-    all_reduce::AllReduce,
     diagnostics::StepDiagnostics,
     forward_backward::{PassOptions, PassRecord, TokenWeights, forward_backward},
     loss_scale::LossScale,
-    objective::{self, GroupView, Objective, Rollout, Step, StepFigures},
     optimizer::{Optimizer, StepGradients},
-    plan::RunPlan,
-    rank_command::{RankCommand, send_plan},
-    ranks,
     schedule::Schedule,
-    validation::mean_loss,
 };
 use crate::{
     adapter::{Adapter, Registry, Scales},
@@ -33,6 +27,11 @@ use crate::{
     report::Silent,
     runs::{ObjectiveFigures, adapter_path, metrics::MetricsRow},
     text::quote,
+    train::{
+        distributed::{AllReduce, RankCommand, ranks, send_plan},
+        objective::{self, GroupView, Objective, Rollout, Step, StepFigures, mean_loss},
+        plan::RunPlan,
+    },
 };
 
 /// A plan together with the values that training changes.

@@ -1,6 +1,5 @@
 //! A run's evaluation on a set, of which each MPI rank computes its share.
 
-use super::ranks;
 use crate::{
     data::LoadedSet,
     error::Result,
@@ -8,6 +7,7 @@ use crate::{
     graph::Pause,
     infer::Runner,
     report::Silent,
+    train::ranks,
 };
 
 /// The mean cross-entropy of a trained token. Of a preference pair, only the chosen side counts.

@@ -3,8 +3,8 @@
 use std::{path::Path, sync::Arc};
 
 use super::{
-    plan::{PlanParts, RunPlan},
     precision::Bf16Products,
+    run_plan::{PlanParts, RunPlan},
 };
 use crate::{
     config::{Change, Experiment, Setting, Timing, changes, flatten, keys},

@@ -6,12 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    loss_scale::LossScale,
-    objective::Rollout,
-    plan::{PlanParts, RunPlan},
-    ranks,
-};
+use super::ranks;
 use crate::{
     config::{Experiment, TrainConfig},
     data::{Corpus, CorpusOrigin, Dataset, Datasets, Encoder},
@@ -19,6 +14,11 @@ use crate::{
     model::{Model, device::Placement},
     ops::BackendKind,
     report::Silent,
+    train::{
+        objective::Rollout,
+        plan::{PlanParts, RunPlan},
+        step::LossScale,
+    },
 };
 
 /// What a rank needs in order to plan the same plan as rank 0.

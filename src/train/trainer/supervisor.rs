@@ -4,11 +4,14 @@
 
 use std::time::Duration;
 
-use super::{diagnostics::StepDiagnostics, objective::GroupView, schedule::Schedule};
 use crate::{
     config::{Experiment, Setting},
     files::HeldFolder,
     runs::metrics::MetricsRow,
+    train::{
+        objective::GroupView,
+        step::{Schedule, StepDiagnostics},
+    },
 };
 
 /// Callbacks from the training loop. `()` implements it by doing nothing.

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::{precision::Bf16Products, schedule::Schedule};
+use super::precision::Bf16Products;
 use crate::{
     adapter::{
         Adapter, Registry, Scales,
@@ -20,6 +20,7 @@ use crate::{
     report::{Reporter, Silent},
     runs::adapter_path,
     text::{display_path, quote},
+    train::step::Schedule,
 };
 
 /// Everything that a run needs. The model has no weights until [`Self::bind`] is called.
@@ -58,13 +59,13 @@ impl RunPlan {
     }
 
     /// What the passes that train compute with.
-    pub(super) fn training_compute(&self) -> Result<Compute> {
+    pub(in crate::train) fn training_compute(&self) -> Result<Compute> {
         if self.bf16_products.are_used { Ok(Compute::cpu_with_bf16_products()) } else { self.model.compute().cloned() }
     }
 
     /// The model under these adapters, in the precision of training. A reference that the trained model is compared
     /// with must be computed so, or the two would differ before the first step.
-    pub(super) fn training_reference(&self, attached: Arc<Attached>) -> Result<Runner> {
+    pub(in crate::train) fn training_reference(&self, attached: Arc<Attached>) -> Result<Runner> {
         Ok(Runner { model: self.model.clone(), attached, compute: Some(self.training_compute()?) })
     }
 
@@ -200,7 +201,7 @@ impl RunPlan {
 
     /// The adapters of the model as the run began, if the objective compares with that: a frozen copy of
     /// `init_adapter`, or none. The base weights are shared.
-    pub(super) fn reference_adapters(&self) -> Result<Option<Arc<Attached>>> {
+    pub(in crate::train) fn reference_adapters(&self) -> Result<Option<Arc<Attached>>> {
         let config = &self.experiment.train;
         let Some(source) = config.init_adapter.as_ref().filter(|_| config.needs_reference()) else {
             let mut base = Attached::default();
@@ -218,7 +219,7 @@ impl RunPlan {
     }
 
     /// The adapter to train: `init_adapter` loaded onto `device`, or else a new one as the `lora` keys describe.
-    pub(super) fn adapter_on(
+    pub(in crate::train) fn adapter_on(
         experiment: &Experiment,
         model: &Model,
         device: &candle_core::Device,

@@ -182,7 +182,7 @@ mod backend {
     pub fn open() -> crate::Result<(usize, usize, usize)> {
         let error = crate::error::input_error!(
             "this build has no MPI, so the {} launched processes would each train a copy of their own",
-            crate::train::launcher::launched_ranks()
+            super::launched_ranks()
         );
         Err(error.note("Install with `cargo install --features mpi`, or launch one task."))
     }

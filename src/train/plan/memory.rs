@@ -6,11 +6,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{
-    objective::pair_batch,
-    plan::{RunPlan, trained_values},
-    ranks,
-};
+use super::run_plan::{RunPlan, trained_values};
 use crate::{
     adapter::{Adapter, Part},
     config::{ObjectiveName, Quantize, TrainConfig},
@@ -21,6 +17,7 @@ use crate::{
     nn::Experts,
     ops::{BackendKind, Packing, cuda::fused_scan_bytes, queries_at_once},
     text::bytes,
+    train::{objective::pair_batch, ranks},
 };
 
 /// The bytes in an f32.

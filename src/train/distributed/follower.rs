@@ -1,13 +1,13 @@
 //! The main loop of every MPI rank except rank 0. These ranks only compute: they never write to the run folder.
 
 use super::{
-    rank_command::{RankCommand, receive_plan},
+    command::{RankCommand, receive_plan},
     ranks,
-    state::TrainState,
 };
 use crate::{
     error::{ErrorKind, Result},
     report::Silent,
+    train::step::TrainState,
 };
 
 /// Loads the plan that rank 0 broadcasts, then carries out its commands until it ends the run.

@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-use super::{RunPlan, StepRequest, Supervisor, TrainEvent, Trainer, folder, plan_to_resume};
+use super::{StepRequest, Supervisor, TrainEvent, Trainer};
 use crate::{
     config::Setting,
     error::Result,
     files::{disk::faults, entries, file_name},
     report::Silent,
     testing::{case, experiment, is_alone},
+    train::{RunPlan, folder, plan_to_resume},
 };
 
 /// Counts the steps, edits the learning rate after the first, and stops the run after the step `stop_at`.

@@ -1,0 +1,11 @@
+//! What is decided before a run starts or resumes: its model, data, device and precision, and whether it fits.
+//!
+//! Planning reads no weights and creates no folder, so mistakes are reported quickly and `check` can make a plan too.
+
+pub mod memory;
+mod precision;
+mod resume;
+mod run_plan;
+
+pub use resume::{ensure_same_weights, plan_to_resume};
+pub use run_plan::{PlanParts, RunPlan, trained_values};
