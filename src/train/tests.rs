@@ -1,10 +1,10 @@
 //! Tests of training that need private items: the schedule, the cost of a step, and graph.yaml's new modules.
 
-use std::sync::Arc;
+use std::{fs, sync::Arc};
 
 use candle_core::{DType, Device, Tensor};
 
-use super::step::{Schedule, TrainState};
+use super::step::{Diagnostics, Schedule, TrainState};
 use crate::{
     config::{Experiment, Quantize},
     infer::{AdaptedModel, SingleRow},
@@ -14,51 +14,57 @@ use crate::{
     testing::{case, experiment, is_alone},
 };
 
+/// The learning rates of the first and the third step, in a run of 1.1 epochs over eight rows.
+fn rates(settings: &[&str]) -> [f32; 2] {
+    let mut all_settings = vec!["learning_rate=1", "warmup_ratio=0", "train_batch_size=3", "num_epochs=1.1"];
+    all_settings.extend(settings);
+    let config = experiment("llama", &all_settings).train;
+    let schedule = Schedule::new(&config, 8);
+
+    let steps = (0..schedule.total).map(|done| schedule.rows_of_step(done));
+    let epochs_and_places: Vec<_> = steps.map(|rows| (rows.epoch, rows.places)).collect();
+    assert_eq!(epochs_and_places, [(0, 0..3), (0, 3..6), (0, 6..8), (1, 0..3)]);
+
+    [schedule.learning_rate(&config, 0) as f32, schedule.learning_rate(&config, 2) as f32]
+}
+
 /// The reference cases have a warm-up in every schedule, and whole epochs.
 #[test]
 fn schedules_hold_without_a_warm_up_and_over_part_of_an_epoch() {
-    let rates = |sets: &[&str]| {
-        let config = experiment(
-            "llama",
-            &[&["learning_rate=1", "warmup_ratio=0", "train_batch_size=3", "num_epochs=1.1"], sets].concat(),
-        )
-        .train;
-        let plan = Schedule::new(&config, 8);
-        assert_eq!(
-            (0..plan.total).map(|done| plan.rows_of_step(done)).collect::<Vec<_>>(),
-            [(0, 0..3), (0, 3..6), (0, 6..8), (1, 0..3)]
-        );
-        [0, 2].map(|done| plan.learning_rate(&config, done) as f32)
-    };
     assert_eq!(rates(&["lr_scheduler_type=cosine_with_restarts"]), [1.0, 0.5]);
     assert_eq!(rates(&["lr_scheduler_type=inverse_sqrt"]), [1.0, (10_000f64 / 10_002.0).sqrt() as f32]);
     assert_eq!(rates(&["warmup_ratio=1"]), [0.0, 0.5]);
 }
 
-/// Every candle call makes a tensor, and candle numbers the tensors of a process in order.
+/// The number of a new tensor. Every candle call makes a tensor, and candle numbers the tensors of a process in order.
+fn next_tensor_number() -> usize {
+    let id = format!("{:?}", Tensor::new(0u8, &Device::Cpu).unwrap().id());
+    id.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()
+}
+
+/// The candle calls in a step of this many rows on the composed backend. It must make one transfer to the host.
+fn calls_in_a_step(rows: usize) -> usize {
+    let plan = crate::testing::plan(&experiment("llama", &[&format!("train_batch_size={rows}")]));
+    plan.model.bind(&Compute::composed(&Device::Cpu, DType::BF16), Quantize::None, 0, &Silent).unwrap();
+    let config = plan.experiment.train.clone();
+    let mut train_state = TrainState::new(plan).unwrap();
+
+    let number_before = next_tensor_number();
+    let transfers_before = transfers_to_host();
+    assert!(train_state.step(&config, 0, Diagnostics::Skip, &mut || Ok(())).unwrap().is_finite());
+    assert_eq!(transfers_to_host() - transfers_before, 1);
+    next_tensor_number() - number_before
+}
+
 #[test]
 fn the_calls_and_transfers_of_a_portable_step_do_not_grow_with_its_rows() {
     if !is_alone("the_calls_and_transfers_of_a_portable_step") {
         return;
     }
-    let number = || {
-        format!("{:?}", Tensor::new(0u8, &Device::Cpu).unwrap().id())
-            .trim_matches(|c: char| !c.is_ascii_digit())
-            .parse::<usize>()
-            .unwrap()
-    };
-    let calls = [4, 16].map(|rows| {
-        let plan = crate::testing::plan(&experiment("llama", &[&format!("train_batch_size={rows}")]));
-        plan.model.bind(&Compute::composed(&Device::Cpu, DType::BF16), Quantize::None, 0, &Silent).unwrap();
-        let config = plan.experiment.train.clone();
-        let mut train_state = TrainState::new(plan).unwrap();
-        let before = (number(), transfers_to_host());
-        assert!(train_state.step(&config, 0, false, &mut || Ok(())).unwrap().is_finite());
-        assert_eq!(transfers_to_host() - before.1, 1);
-        number() - before.0
-    });
-    assert_eq!(calls[0], calls[1]);
-    assert!(calls[0] < 2000, "{calls:?}");
+
+    let calls = calls_in_a_step(4);
+    assert_eq!(calls, calls_in_a_step(16));
+    assert!(calls < 2000, "{calls}");
 }
 
 /// A read from the device cannot be observed on a CPU, so the source of a step is searched for uncounted reads.
@@ -118,47 +124,54 @@ fn nothing_else_in_a_step_reads_from_the_device() {
         "train/step/optimizer"
     ];
     for (path, source) in step {
-        assert!(
-            ["to_vec0", "to_vec1", "to_vec2", "to_scalar", "Device::Cpu"].iter().all(|read| !source.contains(read)),
-            "{path}"
-        );
+        for read in ["to_vec0", "to_vec1", "to_vec2", "to_scalar", "Device::Cpu"] {
+            assert!(!source.contains(read), "{path} has {read}");
+        }
     }
+}
+
+/// Trains the experiment with this seed, and returns the run's path.
+fn train_with_seed(experiment: &Experiment, seed: &str) -> String {
+    let run = crate::train(&experiment.with("seed", seed).unwrap(), None).unwrap();
+    run.display().to_string()
+}
+
+/// The logits of a fixed row.
+fn logits(adapted: &AdaptedModel) -> Vec<Vec<f32>> {
+    let logits = SingleRow::new(adapted.runner()).logits(&[1, 2], 0, &mut || Ok(())).unwrap();
+    logits.to_vec2().unwrap()
 }
 
 #[test]
 fn new_modules_depend_only_on_the_current_mix() {
     let folder = tempfile::tempdir().unwrap();
     let graph = "[through: {embedding: {count: 257, width: 8}}, through: {linear: {input: 8, output: 257}}]";
-    std::fs::write(folder.path().join("graph.yaml"), graph).unwrap();
-    std::fs::write(
-        folder.path().join("train.yaml"),
-        format!("{{data_dir: {}, max_steps: 2}}", serde_json::json!(case("data/text"))),
-    )
-    .unwrap();
-    let experiment = Experiment::load(folder.path()).unwrap();
-    let [a, b] = ["1", "2"]
-        .map(|seed| crate::train(&experiment.with("seed", seed).unwrap(), None).unwrap().display().to_string());
+    let config = format!("{{data_dir: {}, max_steps: 2}}", serde_json::json!(case("data/text")));
+    fs::write(folder.path().join("graph.yaml"), graph).unwrap();
+    fs::write(folder.path().join("train.yaml"), config).unwrap();
 
-    let bits = |adapted: &AdaptedModel| {
-        SingleRow::new(adapted.runner()).logits(&[1, 2], 0, &mut || Ok(())).unwrap().to_vec2::<f32>().unwrap()
-    };
+    let experiment = Experiment::load(folder.path()).unwrap();
+    let a = train_with_seed(&experiment, "1");
+    let b = train_with_seed(&experiment, "2");
 
     // The workbench loads the mix before the weights.
     let model = Arc::new(Model::over(None, &experiment).unwrap());
-    AdaptedModel::new(Arc::clone(&model)).load("a", &a, &crate::report::Silent).unwrap();
+    AdaptedModel::new(Arc::clone(&model)).load("a", &a, &Silent).unwrap();
     model.bind_on_demand(7, &Silent).unwrap();
     let mut adapted = AdaptedModel::new(model);
-    let untrained = bits(&adapted);
-    adapted.load("a", &a, &crate::report::Silent).unwrap();
-    let of_a = bits(&adapted);
-    adapted.load("b", &b, &crate::report::Silent).unwrap();
-    assert!(of_a != untrained && bits(&adapted) == of_a);
+    let untrained = logits(&adapted);
+
+    adapted.load("a", &a, &Silent).unwrap();
+    let of_a = logits(&adapted);
+    adapted.load("b", &b, &Silent).unwrap();
+    assert!(of_a != untrained && logits(&adapted) == of_a);
+
     adapted.set_scale("a", None, 0.0).unwrap();
-    assert!(bits(&adapted) != of_a);
+    assert!(logits(&adapted) != of_a);
     adapted.unload("b").unwrap();
-    assert!(bits(&adapted) == of_a);
+    assert!(logits(&adapted) == of_a);
     adapted.unload("a").unwrap();
-    assert!(bits(&adapted) == untrained);
+    assert!(logits(&adapted) == untrained);
 }
 
 /// These need the stand-in for a card.
@@ -178,7 +191,7 @@ mod gpu {
         let mut train_state = TrainState::new(plan).unwrap();
         largest_on_the_stand_in("download");
         let start = Event::record(&device).unwrap();
-        let step = train_state.step(&config, 0, true, &mut || Ok(())).unwrap();
+        let step = train_state.step(&config, 0, Diagnostics::Collect, &mut || Ok(())).unwrap();
         let on_the_card = start.until(&Event::record(&device).unwrap()).unwrap();
 
         let diagnostics = step.diagnostics.unwrap();
@@ -196,7 +209,7 @@ mod gpu {
             return;
         }
         const BYTES: u64 = 100_000_000;
-        let (placement, _) = Placement::choose(&experiment("llama", &["device=cuda"]).train).unwrap();
+        let placement = Placement::choose(&experiment("llama", &["device=cuda"]).train, &Silent).unwrap();
         let device = placement.open_device().unwrap();
         let before = placement.free_memory().unwrap();
         drop(Tensor::zeros(BYTES as usize, DType::U8, &device).unwrap());

@@ -38,38 +38,38 @@ impl Snapshot {
     pub fn take(train_state: &TrainState, dropout: Option<f64>) -> Result<Self> {
         let optimizer = &train_state.optimizer;
         let model = &train_state.plan.model;
-        let parts = |buffer: &Tensor| {
-            optimizer.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
-        };
-        let new: Vec<_> = model.new_parameters().iter().map(|parameter| parameter.name().to_owned()).collect();
-        let (modules, mut adapter): (Vec<_>, Vec<_>) =
-            parts(&optimizer.state().values)?.into_iter().partition(|(name, _)| new.contains(name));
+
+        let trained = optimizer.parts(&copy_to_host(&optimizer.state().values)?)?;
+        let new_parameters = model.new_parameters();
+        let mut adapter = Vec::new();
+        let mut modules = Vec::new();
+        for (name, values) in trained {
+            if new_parameters.iter().any(|parameter| parameter.name() == name) {
+                modules.push((name, values));
+            } else {
+                adapter.push((name, values));
+            }
+        }
         for frozen in train_state.adapter.parameters().iter().filter(|parameter| !parameter.is_trained()) {
             adapter.push((frozen.name().into(), frozen.values()?.to_device(&Device::Cpu)?));
         }
+
         let mut moments = Vec::new();
         for (suffix, buffer) in [("exp_avg", &optimizer.state().first), ("exp_avg_sq", &optimizer.state().second)] {
-            moments.extend(parts(buffer)?.into_iter().map(|(name, values)| (format!("{name}.{suffix}"), values)));
+            for (name, values) in optimizer.parts(&copy_to_host(buffer)?)? {
+                moments.push((format!("{name}.{suffix}"), values));
+            }
         }
-        let config = train_state
-            .adapter
-            .lora
-            .clone()
-            .filter(|_| !train_state.adapter.parts.is_empty())
-            .map(|config| config.for_model(model.name(), model.revision(), dropout));
-        let updates = optimizer.updates;
-        let loss_scale = train_state.loss_scale;
-        let trained_on = TrainedOn::new(model.graph());
-        let tokenizer = model.tokenizer.clone();
+
         Ok(Self {
-            config,
-            tokenizer,
+            config: adapter_config(train_state, dropout),
+            tokenizer: model.tokenizer.clone(),
             adapter,
             modules,
             moments,
-            updates,
-            loss_scale,
-            trained_on,
+            updates: optimizer.updates,
+            loss_scale: train_state.loss_scale,
+            trained_on: TrainedOn::new(model.graph()),
             files: OnceLock::new(),
         })
     }
@@ -87,36 +87,34 @@ impl Snapshot {
     /// Writes the checkpoint of `progress`. If these tensors are there already, only state.json is replaced.
     pub fn write(&self, run: &Path, progress: &RunProgress) -> Result<()> {
         let folder = runs::checkpoint(run, progress.position.step);
-        let state = |files: &FileHashes| CheckpointState {
+        let existing = CheckpointState::of(&folder);
+        if let Some(files) = self.files.get()
+            && has_files(&folder, existing.as_ref(), files)
+        {
+            return self.write_state(&folder, progress, files);
+        }
+
+        // The hashes are known only once the files have been written, and may then be those of the folder's own.
+        let staged = Staged::folder(&folder)?;
+        let written = self.write_tensor_files(&staged.path())?;
+        let files = self.files.get_or_init(|| written);
+        if has_files(&folder, existing.as_ref(), files) {
+            return self.write_state(&folder, progress, files);
+        }
+
+        self.write_state(&staged.path(), progress, files)?;
+        put_in_place(staged, &folder, existing)
+    }
+
+    fn write_state(&self, folder: &Path, progress: &RunProgress, files: &FileHashes) -> Result<()> {
+        let state = CheckpointState {
             progress: progress.clone(),
             updates: self.updates,
             loss_scale: self.loss_scale,
             trained_on: self.trained_on.clone(),
             files: files.clone(),
         };
-        let existing = CheckpointState::of(&folder);
-        let is_there = |files: &&FileHashes| {
-            existing.as_ref().is_some_and(|existing| existing.files == **files)
-                && files.keys().all(|name| folder.join(name).exists())
-        };
-        if let Some(files) = self.files.get().filter(is_there) {
-            return write_json(&folder.join(STATE), &state(files));
-        }
-        let staged = Staged::folder(&folder)?;
-        let files = self.write_tensor_files(&staged.path())?;
-        let files = self.files.get_or_init(|| files);
-        if is_there(&files) {
-            return write_json(&folder.join(STATE), &state(files));
-        }
-        write_json(&staged.path().join(STATE), &state(files))?;
-        match existing.filter(|existing| existing.accounts_for(&folder)) {
-            Some(existing) => staged.replace(|old| match existing.accounts_for(old) {
-                true => Ok(()),
-                false => bail!("a file has been added to {}", display_path(&folder)),
-            }),
-            None if is_taken(&folder) => move_aside(&folder).and_then(|()| staged.publish_new()),
-            None => staged.publish_new(),
-        }
+        write_json(&folder.join(STATE), &state)
     }
 
     fn write_tensor_files(&self, folder: &Path) -> Result<FileHashes> {
@@ -128,6 +126,54 @@ impl Snapshot {
             write_tensors(&folder.join(MODULES), &self.modules)?;
         }
         write_tensors(&folder.join(OPTIMIZER_FILE), &self.moments)?;
-        entries(folder)?.iter().map(|file| Ok((file_name(file), digest([file])?))).collect()
+
+        let mut hashes = FileHashes::new();
+        for file in entries(folder)? {
+            hashes.insert(file_name(&file), digest([&file])?);
+        }
+        Ok(hashes)
     }
+}
+
+/// A copy in host memory, which later steps do not change.
+fn copy_to_host(buffer: &Tensor) -> Result<Tensor> {
+    if buffer.device().is_cpu() {
+        return Ok(buffer.copy()?);
+    }
+    Ok(buffer.to_device(&Device::Cpu)?)
+}
+
+/// The config to store with the adapter. A run that trains only new modules has none.
+fn adapter_config(train_state: &TrainState, dropout: Option<f64>) -> Option<PeftConfig> {
+    if train_state.adapter.parts.is_empty() {
+        return None;
+    }
+    let model = &train_state.plan.model;
+    let config = train_state.adapter.lora.clone()?;
+    Some(config.for_model(model.name(), model.revision(), dropout))
+}
+
+/// Whether the checkpoint in `folder`, whose state is `existing`, was saved with these `files` and still has them all.
+fn has_files(folder: &Path, existing: Option<&CheckpointState>, files: &FileHashes) -> bool {
+    existing.is_some_and(|existing| existing.files == *files) && files.keys().all(|name| folder.join(name).exists())
+}
+
+/// Gives a staged checkpoint its name, `folder`. An `existing` one is replaced if it holds only its own files, and
+/// anything else that has the name is moved aside.
+fn put_in_place(staged: Staged, folder: &Path, existing: Option<CheckpointState>) -> Result<()> {
+    if let Some(existing) = existing
+        && existing.accounts_for(folder)
+    {
+        return staged.replace(|old| {
+            if !existing.accounts_for(old) {
+                bail!("a file has been added to {}", display_path(folder));
+            }
+            Ok(())
+        });
+    }
+
+    if is_taken(folder) {
+        move_aside(folder)?;
+    }
+    staged.publish_new()
 }

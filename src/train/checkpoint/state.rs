@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    files::{entries, file_name, read_json},
+    files::{entries, file_name, is_temporary, read_json},
     runs::{Best, ObjectiveFigures, STATE, TrainedOn, metrics::MetricsRow},
     train::{
         folder::{JournalPosition, LiveEdit},
@@ -58,6 +58,16 @@ pub struct LogWindow {
     pub figure_sums: ObjectiveFigures,
 }
 
+impl LogWindow {
+    /// The mean loss of its steps, if it has any.
+    pub fn mean_loss(&self) -> Option<f64> {
+        if self.steps == 0 {
+            return None;
+        }
+        Some(self.loss_sum / self.steps as f64)
+    }
+}
+
 /// How far a run has come, apart from its tensors.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct RunProgress {
@@ -97,8 +107,15 @@ impl CheckpointState {
 
     /// Whether the checkpoint's `folder` holds only what was saved there, so that removing it loses nothing else.
     pub fn accounts_for(&self, folder: &Path) -> bool {
-        let is_listed = |name: String| name == STATE || self.files.contains_key(&name);
-        let is_ours = |path: &Path| is_listed(file_name(path)) || crate::files::is_temporary(path);
-        !folder.is_symlink() && entries(folder).is_ok_and(|found| found.iter().all(|path| is_ours(path)))
+        if folder.is_symlink() {
+            return false;
+        }
+        let Ok(found) = entries(folder) else { return false };
+        found.iter().all(|path| self.lists(&file_name(path)) || is_temporary(path))
+    }
+
+    /// Whether the checkpoint was saved with a file of this name.
+    fn lists(&self, name: &str) -> bool {
+        name == STATE || self.files.contains_key(name)
     }
 }

@@ -41,13 +41,14 @@ impl Save {
     }
 
     fn write_checkpoint(&mut self, run: &Path) -> Result<()> {
-        if !self.is_on_disk {
-            // The checkpoint records how long the metrics are, so they are synced first. It is saved even if that
-            // fails.
-            let _ = disk::sync(&run.join(METRICS));
-            self.snapshot.write(run, &self.progress)?;
-            self.is_on_disk = true;
+        if self.is_on_disk {
+            return Ok(());
         }
+
+        // The checkpoint records how long the metrics are, so they are synced first. It is saved even if that fails.
+        let _ = disk::sync(&run.join(METRICS));
+        self.snapshot.write(run, &self.progress)?;
+        self.is_on_disk = true;
         Ok(())
     }
 
@@ -56,9 +57,30 @@ impl Save {
         let best = self.progress.position.best.as_ref();
         let is_best = best.is_none_or(|best| best.step == self.step());
         let published = if is_best { publish_adapter(run, self.step(), &self.record) } else { Ok(()) };
-        write_record(run, &self.record).and(published)?;
+
+        // The record is written even if the adapter could not be.
+        write_record(run, &self.record)?;
+        published?;
         rotate(run, self.step(), best, self.limit)
     }
+}
+
+/// Writes the checkpoints of all these saves before anything that follows from them.
+fn write_all(saves: &mut [Save], run: &Path) -> Result<()> {
+    for save in saves.iter_mut() {
+        save.write_checkpoint(run)?;
+    }
+    for save in saves.iter() {
+        save.write_the_rest(run)?;
+    }
+    Ok(())
+}
+
+/// What the writing thread returns.
+struct EndedAttempt {
+    /// The saves that it was given, as they are now.
+    saves: Vec<Save>,
+    result: Result<()>,
 }
 
 /// How an attempt to write all waiting saves has ended.
@@ -73,8 +95,8 @@ pub enum Written {
 pub struct CheckpointWriter {
     run: HeldFolder,
     waiting: Vec<Save>,
-    /// The thread that is writing copies of `waiting`. It returns them as they then are.
-    attempt: Option<JoinHandle<(Vec<Save>, Result<()>)>>,
+    /// The thread that is writing copies of `waiting`.
+    attempt: Option<JoinHandle<EndedAttempt>>,
     retry_delay: Duration,
     retry_at: Instant,
 }
@@ -103,13 +125,11 @@ impl CheckpointWriter {
     }
 
     fn start_attempt(&mut self) {
-        let (run, mut saves) = (self.run.clone(), self.waiting.clone());
+        let run = self.run.clone();
+        let mut saves = self.waiting.clone();
         self.attempt = Some(std::thread::spawn(move || {
-            let result = without_panic(|| {
-                saves.iter_mut().try_for_each(|save| save.write_checkpoint(&run))?;
-                saves.iter().try_for_each(|save| save.write_the_rest(&run))
-            });
-            (saves, result)
+            let result = without_panic(|| write_all(&mut saves, &run));
+            EndedAttempt { saves, result }
         }));
     }
 
@@ -118,19 +138,23 @@ impl CheckpointWriter {
         if self.attempt.is_none() && !self.is_idle() && Instant::now() >= self.retry_at {
             self.start_attempt();
         }
-        self.attempt.as_ref().is_some_and(JoinHandle::is_finished).then(|| self.wait()).flatten()
+
+        let has_ended = self.attempt.as_ref().is_some_and(JoinHandle::is_finished);
+        if has_ended { self.wait() } else { None }
     }
 
     /// Waits for the attempt that is under way, if there is one, and returns its outcome.
     pub fn wait(&mut self) -> Option<Written> {
-        let (saves, result) = self.attempt.take()?.join().ok()?;
-        self.waiting = saves;
+        let EndedAttempt { mut saves, result } = self.attempt.take()?.join().ok()?;
         match result {
             Ok(()) => {
+                self.waiting.clear();
                 self.retry_delay = FIRST_RETRY_DELAY;
-                std::mem::take(&mut self.waiting).pop().map(|save| Written::All(save.record.into()))
+                let newest = saves.pop()?;
+                Some(Written::All(newest.record.into()))
             }
             Err(error) => {
+                self.waiting = saves;
                 self.retry_at = Instant::now() + self.retry_delay;
                 self.retry_delay = LONGEST_RETRY_DELAY.min(2 * self.retry_delay);
                 Some(Written::Failed(error))

@@ -30,9 +30,9 @@ fn count_ranks(says_yes: bool) -> usize {
 }
 
 /// This rank's result, or an error on every rank if any has one.
-fn on_every_rank<T>(own: Result<T>) -> Result<T> {
-    let failures = count_ranks(own.is_err());
-    let value = own?;
+fn on_every_rank<T>(local: Result<T>) -> Result<T> {
+    let failures = count_ranks(local.is_err());
+    let value = local?;
     if failures > 0 {
         return Err(Error::failure(format!("it fails in {failures} of the other processes")));
     }
@@ -41,8 +41,9 @@ fn on_every_rank<T>(own: Result<T>) -> Result<T> {
 
 /// Rank 0's id, on every rank.
 fn shared_id(nccl: &Nccl) -> Result<UniqueId> {
-    let own = if ranks::rank() == 0 { nccl.unique_id().map_err(Error::from) } else { Ok(UniqueId([0; 128])) };
-    let mut id = on_every_rank(own)?;
+    let local = if ranks::rank() == 0 { nccl.unique_id().map_err(Error::from) } else { Ok(UniqueId([0; 128])) };
+    let mut id = on_every_rank(local)?;
+
     let sums = ranks::sum(&id.0.map(f32::from));
     for (byte, sum) in id.0.iter_mut().zip(sums) {
         *byte = sum as u8;
@@ -55,20 +56,26 @@ fn shared_id(nccl: &Nccl) -> Result<UniqueId> {
 fn together<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     const PAUSE: Duration = Duration::from_millis(50);
     const TWO_MINUTES_OF_PAUSES: usize = 2400;
+
     let (sender, receiver) = mpsc::channel();
     let worker = thread::Builder::new().spawn(move || sender.send(work()).is_ok());
     on_every_rank(worker.map_err(|error| Error::failure(error.to_string())))?;
+
     let mut done = None;
     for _ in 0..TWO_MINUTES_OF_PAUSES {
-        let mut own = Ok(());
+        let mut status = Ok(());
         if done.is_none()
             && let Ok(result) = receiver.recv_timeout(PAUSE)
         {
-            own = result.map(|value| done = Some(value));
+            match result {
+                Ok(value) => done = Some(value),
+                Err(error) => status = Err(error),
+            }
         }
-        on_every_rank(own)?;
+        on_every_rank(status)?;
+
         let all_are_done = count_ranks(done.is_some()) == ranks::count();
-        if let Some(value) = done.take_if(|_| all_are_done) {
+        if all_are_done && let Some(value) = done {
             return Ok(value);
         }
     }
@@ -80,11 +87,12 @@ fn start_nccl(device: &Device) -> Result<Communicator> {
     const VALUES: usize = 1 << 18;
     let nccl = on_every_rank(Nccl::load().map_err(Error::from))?;
     let id = shared_id(&nccl)?;
+
     let rank = ranks::rank();
     let count = ranks::count();
-    let own: Vec<f32> = (0..VALUES).map(|index| ((index + 1) * (rank + 1) % 1021) as f32).collect();
-    let expected = ranks::sum(&own);
-    let values = on_every_rank(Tensor::new(own, device).map_err(Error::from))?;
+    let summand: Vec<f32> = (0..VALUES).map(|index| ((index + 1) * (rank + 1) % 1021) as f32).collect();
+    let expected = ranks::sum(&summand);
+    let values = on_every_rank(Tensor::new(summand, device).map_err(Error::from))?;
 
     // The first sum makes the connections, and so can fail as joining can.
     let summed = values.clone();
@@ -93,6 +101,7 @@ fn start_nccl(device: &Device) -> Result<Communicator> {
         communicator.all_reduce(&summed)?;
         Ok(communicator)
     })?;
+
     let agrees = on_every_rank(to_host(&values).map_err(Error::from))? == expected;
     if count_ranks(!agrees) > 0 {
         return Err(Error::failure("its sum differs from MPI's"));
@@ -106,6 +115,7 @@ impl AllReduce {
         if ranks::count() == 1 || count_ranks(device.is_cuda()) < ranks::count() {
             return Self::default();
         }
+
         match start_nccl(device) {
             Ok(communicator) => Self { on_cards: Some(ManuallyDrop::new(communicator)), warning: None },
             Err(error) => {
@@ -118,14 +128,16 @@ impl AllReduce {
     }
 
     /// The elementwise sum over all ranks of a flat f32 tensor, `[n]`, which it may overwrite.
-    pub fn sum(&self, own: Tensor) -> Result<Tensor> {
+    pub fn sum(&self, local: Tensor) -> Result<Tensor> {
         if ranks::count() == 1 {
-            return Ok(own);
+            return Ok(local);
         }
         if let Some(communicator) = &self.on_cards {
-            communicator.all_reduce(&own)?;
-            return Ok(own);
+            communicator.all_reduce(&local)?;
+            return Ok(local);
         }
-        Ok(Tensor::new(ranks::sum(&own.to_vec1()?), own.device())?)
+
+        let sums = ranks::sum(&local.to_vec1()?);
+        Ok(Tensor::new(sums, local.device())?)
     }
 }

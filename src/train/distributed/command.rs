@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// What a rank needs in order to plan the same plan as rank 0.
+/// What a rank needs in order to make the same plan as rank 0.
 #[derive(Serialize, Deserialize)]
 pub struct Beginning {
     pub experiment: Experiment,
@@ -34,12 +34,12 @@ pub struct Beginning {
 /// What rank 0 tells the other ranks to do.
 #[derive(Serialize, Deserialize)]
 pub enum RankCommand {
-    /// Load this plan.
+    /// Make this plan, and load its weights.
     Begin(Box<Beginning>),
     /// Take these values from a checkpoint, then receive the optimiser's buffers.
     Restore { updates: usize, loss_scale: LossScale, rollout: Option<Rollout> },
-    /// Run the step that follows this many finished steps, with this config.
-    Step(Box<TrainConfig>, usize),
+    /// Run the step that follows `done` finished steps, with this config.
+    Step { config: Box<TrainConfig>, done: usize },
     /// Evaluate with this config.
     Evaluate(Box<TrainConfig>),
     /// The run is over.
@@ -60,7 +60,10 @@ pub fn send_plan(plan: &RunPlan) -> Result<()> {
         has_bf16_products: plan.bf16_products.are_used,
     };
     ranks::broadcast(&RankCommand::Begin(beginning.into()))?;
-    datasets.try_map(|data| data.to_bytes().map(ranks::broadcast_bytes))?;
+    datasets.try_map(|data| {
+        ranks::broadcast_bytes(data.to_bytes()?);
+        Ok(())
+    })?;
     Ok(())
 }
 

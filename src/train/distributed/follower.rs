@@ -7,16 +7,17 @@ use super::{
 use crate::{
     error::{ErrorKind, Result},
     report::Silent,
-    train::step::TrainState,
+    train::step::{Diagnostics, TrainState},
 };
 
 /// Loads the plan that rank 0 broadcasts, then carries out its commands until it ends the run.
 pub fn follow() -> Result<()> {
-    let RankCommand::Begin(begin) = ranks::receive()? else { return Ok(()) };
-    let plan = receive_plan(*begin)?;
+    let RankCommand::Begin(beginning) = ranks::receive()? else { return Ok(()) };
+    let plan = receive_plan(*beginning)?;
     plan.bind(&Silent)?;
     plan.model.compute()?.keep_memory(true)?;
     let mut train_state = TrainState::new(plan)?;
+
     loop {
         match ranks::receive()? {
             RankCommand::Restore { updates, loss_scale, rollout } => {
@@ -24,14 +25,19 @@ pub fn follow() -> Result<()> {
                 train_state.loss_scale = loss_scale;
                 train_state.restore(None, rollout)?;
             }
-            RankCommand::Step(config, done) => match train_state.step(&config, done, false, &mut || Ok(())) {
-                // Rank 0 has failed, for example in a reward command, and will save the run before it ends it.
-                Err(error) if error.kind() == ErrorKind::Cancelled => {}
-                stepped => drop(stepped?),
-            },
-            // Rank 0 hears of a failure here, and training goes on.
+            RankCommand::Step { config, done } => {
+                let stepped = train_state.step(&config, done, Diagnostics::Skip, &mut || Ok(()));
+                // A cancellation means that rank 0 has failed, for example in a reward command. It will save the run
+                // before it ends it.
+                if let Err(error) = stepped
+                    && error.kind() != ErrorKind::Cancelled
+                {
+                    return Err(error);
+                }
+            }
             RankCommand::Evaluate(config) => {
-                drop(train_state.evaluate(&config, &mut Default::default(), &mut || Ok(())))
+                // Rank 0 hears of a failure here, and training goes on.
+                let _ = train_state.evaluate(&config, &mut Default::default(), &mut || Ok(()));
             }
             RankCommand::Begin(_) | RankCommand::End => return Ok(()),
         }

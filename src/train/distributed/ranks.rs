@@ -10,33 +10,52 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::launcher::{STOP_SIGNALS, launched_ranks};
 use crate::error::{Error, Result};
 
-/// This process's rank, the world size, and its local rank on its host.
-static TOPOLOGY: OnceLock<(usize, usize, usize)> = OnceLock::new();
+/// This process's place among the ranks.
+struct Topology {
+    rank: usize,
+    /// The number of ranks.
+    count: usize,
+    /// Its rank among those on its host.
+    local_rank: usize,
+}
+
+/// It is set only if there are several ranks.
+static TOPOLOGY: OnceLock<Topology> = OnceLock::new();
 
 /// This process's MPI rank.
 pub fn rank() -> usize {
-    TOPOLOGY.get().map_or(0, |topology| topology.0)
+    TOPOLOGY.get().map_or(0, |topology| topology.rank)
 }
 
 /// The number of ranks, which PyTorch calls the world size.
 pub fn count() -> usize {
-    TOPOLOGY.get().map_or(1, |topology| topology.1)
+    TOPOLOGY.get().map_or(1, |topology| topology.count)
 }
 
 /// Initialises MPI, if a launcher started more than one rank.
 pub fn join() -> Result<()> {
-    if launched_ranks() > 1 {
-        let topology = backend::open()?;
-        TOPOLOGY.get_or_init(|| topology);
-        crate::model::device::prefer_gpu(topology.2);
-        // A job scheduler signals every rank. Rank 0 then saves a checkpoint and needs the others until it releases
-        // them, so they ignore the signal.
-        for signal in STOP_SIGNALS.into_iter().chain([libc::SIGHUP]).filter(|_| rank() > 0) {
-            // SAFETY: ignoring a signal installs no code.
-            unsafe { libc::signal(signal, libc::SIG_IGN) };
+    if launched_ranks() <= 1 {
+        return Ok(());
+    }
+
+    let opened = backend::open()?;
+    let topology = TOPOLOGY.get_or_init(|| opened);
+    crate::model::device::prefer_gpu(topology.local_rank);
+
+    // A job scheduler signals every rank. Rank 0 then saves a checkpoint and needs the others until it releases them,
+    // so they ignore the signal.
+    if topology.rank > 0 {
+        for signal in STOP_SIGNALS {
+            ignore_signal(signal);
         }
+        ignore_signal(libc::SIGHUP);
     }
     Ok(())
+}
+
+fn ignore_signal(signal: i32) {
+    // SAFETY: ignoring a signal installs no code.
+    unsafe { libc::signal(signal, libc::SIG_IGN) };
 }
 
 /// Shuts MPI down. With the exit status of a `failure` it aborts every rank, since the others would wait for ever.
@@ -48,7 +67,9 @@ pub fn leave(failure: Option<u8>) {
 
 /// This rank's contiguous share of `rows`. It may be empty.
 pub fn share(rows: &[usize]) -> &[usize] {
-    &rows[rows.len() * rank() / count()..rows.len() * (rank() + 1) / count()]
+    let start = rows.len() * rank() / count();
+    let end = rows.len() * (rank() + 1) / count();
+    &rows[start..end]
 }
 
 /// The most rows that one rank takes at once, when all ranks together take `batch_size`.
@@ -57,49 +78,72 @@ pub fn per_rank_batch_size(batch_size: usize) -> usize {
 }
 
 /// The elementwise sum over all ranks.
-pub fn sum(own: &[f32]) -> Vec<f32> {
-    if count() == 1 { own.into() } else { backend::sum(own) }
+pub fn sum(local: &[f32]) -> Vec<f32> {
+    if count() == 1 { local.into() } else { backend::sum(local) }
 }
 
 /// The elementwise sum over all ranks of `length` values, which pass as f32 if there are several ranks.
 ///
 /// A rank that has failed or been stopped must take part too, since the others wait for it. Then all fail: rank 0 with
 /// an error, and any other that had none of its own with a cancellation.
-pub fn sum_or_fail(own: Result<Vec<f64>>, length: usize) -> Result<Vec<f64>> {
+pub fn sum_or_fail(local: Result<Vec<f64>>, length: usize) -> Result<Vec<f64>> {
     if count() == 1 {
-        return own;
+        return local;
     }
-    let mut sent: Vec<f32> = own.iter().flatten().map(|&value| value as f32).collect();
+
+    // A rank that has failed sends zeros. One more value at the end counts those ranks.
+    let mut sent = Vec::with_capacity(length + 1);
+    if let Ok(values) = &local {
+        sent.extend(values.iter().map(|&value| value as f32));
+    }
     sent.resize(length, 0.0);
-    sent.push(own.is_err().into());
-    let mut sums: Vec<f64> = backend::sum(&sent).into_iter().map(f64::from).collect();
-    own?;
-    match sums.pop() {
-        Some(0.0) => Ok(sums),
-        _ if rank() == 0 => Err(Error::failure("another MPI process has failed")),
-        _ => Err(Error::cancelled()),
+    sent.push(if local.is_err() { 1.0 } else { 0.0 });
+    let sums = backend::sum(&sent);
+
+    local?;
+    let failures = sums[length];
+    if failures == 0.0 {
+        return Ok(sums[..length].iter().copied().map(f64::from).collect());
     }
+    if rank() == 0 {
+        return Err(Error::failure("another MPI process has failed"));
+    }
+    Err(Error::cancelled())
 }
 
-/// Gives every rank all of `count` lists, each of which at most one rank has filled. The values must be exact in f32.
+/// Gives every rank all of `list_count` lists, each of which at most one rank has filled. The values must be exact in
+/// f32. As in [`sum_or_fail`], a rank that has failed must take part too.
 pub fn gather<T: Copy>(
-    own: Result<Vec<Vec<T>>>,
-    count: usize,
+    local: Result<Vec<Vec<T>>>,
+    list_count: usize,
     encode: fn(T) -> f64,
     decode: fn(f64) -> T,
 ) -> Result<Vec<Vec<T>>> {
-    if self::count() == 1 {
-        return own;
+    if count() == 1 {
+        return local;
     }
-    let own_lengths = own.as_ref().map(|lists| lists.iter().map(|list| list.len() as f64).collect());
-    let lengths = sum_or_fail(own_lengths.map_err(Clone::clone), count)?;
-    let padded = |(list, &length): (Vec<T>, &f64)| {
-        list.into_iter().map(encode).chain(std::iter::repeat(0.0)).take(length as usize)
+
+    let local_lengths = match &local {
+        Ok(lists) => Ok(lists.iter().map(|list| list.len() as f64).collect()),
+        Err(error) => Err(error.clone()),
     };
-    let joined: Vec<_> = own?.into_iter().zip(&lengths).flat_map(padded).collect();
-    let length = joined.len();
-    let mut all = sum_or_fail(Ok(joined), length)?.into_iter().map(decode);
-    Ok(lengths.iter().map(|&length| all.by_ref().take(length as usize).collect()).collect())
+    let lengths = sum_or_fail(local_lengths, list_count)?;
+
+    // Each rank sends the lists end to end, with zeros for those that another rank has filled.
+    let mut joined = Vec::new();
+    for (list, &length) in local?.into_iter().zip(&lengths) {
+        let end = joined.len() + length as usize;
+        joined.extend(list.into_iter().map(encode));
+        joined.resize(end, 0.0);
+    }
+    let joined_length = joined.len();
+    let mut values = sum_or_fail(Ok(joined), joined_length)?.into_iter().map(decode);
+
+    let mut lists = Vec::with_capacity(list_count);
+    for length in lengths {
+        lists.push(values.by_ref().take(length as usize).collect());
+    }
+    Ok(lists)
 }
 
 /// On rank 0, sends a message to all other ranks, which must call [`receive`].
@@ -133,18 +177,25 @@ mod backend {
 
     use mpi::{Threading, collective::SystemOperation, environment::Universe, topology::SimpleCommunicator, traits::*};
 
+    use super::Topology;
     use crate::error::{Error, Result};
 
     thread_local!(static UNIVERSE: RefCell<Option<Universe>> = const { RefCell::new(None) });
 
-    pub fn open() -> Result<(usize, usize, usize)> {
+    pub fn open() -> Result<Topology> {
         // Only the main thread, which is the one that trains, calls MPI.
-        let (universe, _) = mpi::initialize_with_threading(Threading::Funneled)
-            .ok_or_else(|| Error::failure("MPI has been started twice"))?;
+        let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
+            return Err(Error::failure("MPI has been started twice"));
+        };
         let world = universe.world();
-        let topology = (world.rank() as usize, world.size() as usize, world.split_shared(world.rank()).rank() as usize);
+        let topology = Topology {
+            rank: world.rank() as usize,
+            count: world.size() as usize,
+            local_rank: world.split_shared(world.rank()).rank() as usize,
+        };
         UNIVERSE.set(Some(universe));
-        if topology.1 == 1 {
+
+        if topology.count == 1 {
             return Err(Error::failure(
                 "several tasks were launched, but MPI does not connect them: try `srun --mpi=pmix`",
             ));
@@ -155,13 +206,14 @@ mod backend {
     pub fn close(failure: Option<u8>) {
         match failure {
             Some(status) => SimpleCommunicator::world().abort(status.into()),
+            // Dropping the universe finalises MPI.
             None => drop(UNIVERSE.take()),
         }
     }
 
-    pub fn sum(own: &[f32]) -> Vec<f32> {
-        let mut total = vec![0.0; own.len()];
-        SimpleCommunicator::world().all_reduce_into(own, &mut total[..], SystemOperation::sum());
+    pub fn sum(local: &[f32]) -> Vec<f32> {
+        let mut total = vec![0.0; local.len()];
+        SimpleCommunicator::world().all_reduce_into(local, &mut total[..], SystemOperation::sum());
         total
     }
 
@@ -170,6 +222,7 @@ mod backend {
         let mut length = bytes.len() as u64;
         world.process_at_rank(0).broadcast_into(&mut length);
         bytes.resize(length as usize, 0);
+
         // MPI counts the elements of a message in 31 bits.
         for chunk in bytes.chunks_mut(1 << 30) {
             world.process_at_rank(0).broadcast_into(chunk);
@@ -179,18 +232,21 @@ mod backend {
 
 #[cfg(not(feature = "mpi"))]
 mod backend {
-    pub fn open() -> crate::Result<(usize, usize, usize)> {
-        let error = crate::error::input_error!(
+    use super::{Topology, launched_ranks};
+    use crate::error::{Result, input_error};
+
+    pub fn open() -> Result<Topology> {
+        let error = input_error!(
             "this build has no MPI, so the {} launched processes would each train a copy of their own",
-            super::launched_ranks()
+            launched_ranks()
         );
         Err(error.note("Install with `cargo install --features mpi`, or launch one task."))
     }
 
     pub fn close(_: Option<u8>) {}
 
-    pub fn sum(own: &[f32]) -> Vec<f32> {
-        own.into()
+    pub fn sum(local: &[f32]) -> Vec<f32> {
+        local.into()
     }
 
     pub fn broadcast(_: &mut Vec<u8>) {}

@@ -41,7 +41,10 @@ impl AppendFile {
         while !self.unwritten.is_empty() {
             match disk::Writer(&self.file).write(&self.unwritten) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero).writing(&run.join(self.name)),
-                written => drop(self.unwritten.drain(..written.writing(&run.join(self.name))?)),
+                Ok(written) => {
+                    self.unwritten.drain(..written);
+                }
+                Err(error) => return Err(error).writing(&run.join(self.name)),
             }
         }
         Ok(())
@@ -51,12 +54,14 @@ impl AppendFile {
     /// file that has taken the name is moved aside.
     pub fn restore(&mut self, run: &Path) -> Result<()> {
         let path = run.join(self.name);
-        if !is_same_file(&self.file, &path) {
-            let staged = Staged::new(&path)?;
-            copy_open(&self.file, &staged.path())?;
-            staged.merge(|_| false)?;
-            self.file = open(&path)?;
+        if is_same_file(&self.file, &path) {
+            return Ok(());
         }
+
+        let staged = Staged::new(&path)?;
+        copy_open(&self.file, &staged.path())?;
+        staged.merge(|_| false)?;
+        self.file = open(&path)?;
         Ok(())
     }
 }

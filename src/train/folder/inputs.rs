@@ -22,11 +22,19 @@ pub fn write_inputs(plan: &RunPlan, run: &Path) -> Result<()> {
     if plan.experiment.train.tokenizer.is_some() {
         plan.model.tokenizer.write_if_changed(&run.join(runs::TOKENIZER))?;
     }
-    let Some(source) = &plan.experiment.train.init_adapter else { return Ok(()) };
+    if let Some(source) = &plan.experiment.train.init_adapter {
+        copy_init_adapter(source, plan, run)?;
+    }
+    Ok(())
+}
+
+/// Copies the adapter at `source`, with the tokenizer and any new modules that were trained with it.
+fn copy_init_adapter(source: &str, plan: &RunPlan, run: &Path) -> Result<()> {
     let staged = Staged::folder(&run.join(runs::INITIAL))?;
     let place = runs::adapter_path(source)?;
     AdapterFiles::find(&place, &Silent)?.copy_to(&staged.path())?;
     plan.model.tokenizer.write_if_changed(&staged.path())?;
+
     let modules = Path::new(&place).join(MODULES);
     if modules.exists() {
         files::copy(&modules, &staged.path().join(MODULES))?;

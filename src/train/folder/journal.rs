@@ -4,7 +4,7 @@
 //! edits are saved to edits.json before they take effect, so that those made after the checkpoint are replayed at the
 //! same steps. No failed write here ends a run: what could not be written stays in memory, and is tried again.
 
-use std::os::unix::fs::FileExt;
+use std::{fs::File, io, os::unix::fs::FileExt};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -63,35 +63,19 @@ impl Journal {
         applied: &[LiveEdit],
         reporter: &dyn Reporter,
     ) -> Result<Self> {
-        let mut edits: Vec<LiveEdit> = if run.join(EDITS).exists() { read_json(&run.join(EDITS))? } else { Vec::new() };
+        let edits_path = run.join(EDITS);
+        let mut edits: Vec<LiveEdit> = if edits_path.exists() { read_json(&edits_path)? } else { Vec::new() };
         let has_unwritten_edits = !edits.starts_with(applied);
         if has_unwritten_edits {
+            // The checkpoint's copy takes the place of all that the file has up to the last of those edits.
             edits.retain(|edit| applied.iter().all(|applied| applied.step < edit.step));
             edits.splice(0..0, applied.iter().cloned());
         }
         position.edits = position.edits.min(edits.len());
-        let files = [AppendFile::open(run, METRICS)?, AppendFile::open(run, tensorboard::FILE)?];
-        let [metrics, events] = files.each_ref().map(AppendFile::file);
-        let mut truncate = || {
-            let length = metrics.metadata()?.len();
-            let mut end = vec![0; length.min(1 << 16) as usize];
-            metrics.read_exact_at(&mut end, length - length.min(1 << 16))?;
-            let partial_line_bytes = end.iter().rev().take_while(|&&byte| byte != b'\n').count() as u64;
-            if partial_line_bytes > 0 || length < position.metrics_bytes {
-                let lost = if length - partial_line_bytes < position.metrics_bytes {
-                    "some rows from before the checkpoint are gone"
-                } else {
-                    "nothing is lost"
-                };
-                reporter.warn(&format!("{METRICS} was cut short, and goes on from its last whole line: {lost}"));
-            }
-            position.metrics_bytes = position.metrics_bytes.min(length - partial_line_bytes);
-            position.event_bytes =
-                if events.metadata()?.len() < position.event_bytes { 0 } else { position.event_bytes };
-            metrics.set_len(position.metrics_bytes).and_then(|()| events.set_len(position.event_bytes))
-        };
-        truncate().writing(&run.join(METRICS))?;
-        let [metrics, events] = files;
+
+        let metrics = AppendFile::open(run, METRICS)?;
+        let events = AppendFile::open(run, tensorboard::FILE)?;
+        truncate(metrics.file(), events.file(), &mut position, reporter).writing(&run.join(METRICS))?;
         Ok(Self { run: run.clone(), metrics, events, edits, has_unwritten_edits, position })
     }
 
@@ -102,27 +86,47 @@ impl Journal {
 
     /// Adds a row to metrics.jsonl and to the TensorBoard events. [`Self::flush`] writes it.
     pub fn add(&mut self, row: &MetricsRow) {
-        let file_header = if self.position.event_bytes == 0 { tensorboard::file_header() } else { Vec::new() };
         let line = serde_json::to_string(row).map(|line| line + "\n").unwrap_or_default();
-        let event = [file_header, tensorboard::scalars(row)].concat();
         self.position.metrics_bytes += line.len() as u64;
-        self.position.event_bytes += event.len() as u64;
         self.metrics.add(line.as_bytes());
-        self.events.add(&event);
+
+        if self.position.event_bytes == 0 {
+            self.add_event(&tensorboard::file_header());
+        }
+        self.add_event(&tensorboard::scalars(row));
     }
 
-    /// Writes all that has not been written yet. After an error, the rest waits for the next call.
+    fn add_event(&mut self, event: &[u8]) {
+        self.position.event_bytes += event.len() as u64;
+        self.events.add(event);
+    }
+
+    /// Writes all that has not been written yet. Every file is tried, and what fails waits for the next call.
     pub fn flush(&mut self) -> Result<()> {
-        let edits = if self.has_unwritten_edits { write_json(&self.run.join(EDITS), &self.edits) } else { Ok(()) };
-        self.has_unwritten_edits = edits.is_err();
-        self.metrics.flush(&self.run).and(self.events.flush(&self.run)).and(edits)
+        let edits = self.flush_edits();
+        let metrics = self.metrics.flush(&self.run);
+        let events = self.events.flush(&self.run);
+        metrics.and(events).and(edits)
     }
 
-    /// Puts back any file that has been deleted or replaced since it was opened, and flushes.
+    fn flush_edits(&mut self) -> Result<()> {
+        if self.has_unwritten_edits {
+            write_json(&self.run.join(EDITS), &self.edits)?;
+            self.has_unwritten_edits = false;
+        }
+        Ok(())
+    }
+
+    /// Puts back any file that has been deleted or replaced since it was opened, and flushes. Every file is tried.
     pub fn repair(&mut self) -> Result<()> {
-        self.has_unwritten_edits |= !self.edits.is_empty() && !self.run.join(EDITS).exists();
-        let restored = self.metrics.restore(&self.run).and(self.events.restore(&self.run));
-        self.flush().and(restored)
+        if !self.edits.is_empty() && !self.run.join(EDITS).exists() {
+            self.has_unwritten_edits = true;
+        }
+
+        let metrics = self.metrics.restore(&self.run);
+        let events = self.events.restore(&self.run);
+        let flushed = self.flush();
+        flushed.and(metrics).and(events)
     }
 
     /// Appends a timestamped line to worker.log. A failure to write is ignored.
@@ -144,21 +148,54 @@ impl Journal {
 
     /// Removes these keys from the edits still to be replayed, which would otherwise undo a resume's `--set`.
     pub fn cancel_pending_edits(&mut self, settings: &[Setting]) {
-        let mut pending = self.edits.split_off(self.position.edits);
-        for edit in &mut pending {
-            edit.changed.retain(|key, _| settings.iter().all(|setting| !setting.covers(key)));
+        let pending = self.edits.split_off(self.position.edits);
+        if !pending.is_empty() && !settings.is_empty() {
+            self.has_unwritten_edits = true;
         }
-        let had_any = !pending.is_empty();
-        self.edits.extend(pending.into_iter().filter(|edit| !edit.changed.is_empty()));
-        self.has_unwritten_edits |= had_any && !settings.is_empty();
+
+        for mut edit in pending {
+            edit.changed.retain(|key, _| !settings.iter().any(|setting| setting.covers(key)));
+            if !edit.changed.is_empty() {
+                self.edits.push(edit);
+            }
+        }
     }
 
     /// Returns the next edit that is due after `done` steps, and counts it as applied.
     pub fn next_edit(&mut self, done: usize) -> Option<LiveEdit> {
-        self.edits
-            .get(self.position.edits)
-            .filter(|edit| edit.step <= done)
-            .cloned()
-            .inspect(|_| self.position.edits += 1)
+        let edit = self.edits.get(self.position.edits)?;
+        if edit.step > done {
+            return None;
+        }
+        self.position.edits += 1;
+        Some(edit.clone())
     }
+}
+
+/// Cuts the files back to `position`. If one is shorter than that, `position` is moved back too: the metrics go on from
+/// their last whole line, and the events begin again.
+fn truncate(metrics: &File, events: &File, position: &mut JournalPosition, reporter: &dyn Reporter) -> io::Result<()> {
+    let length = metrics.metadata()?.len();
+    let whole_lines = length - partial_line_bytes(metrics, length)?;
+    let has_lost_rows = whole_lines < position.metrics_bytes;
+    if has_lost_rows || whole_lines < length {
+        let lost = if has_lost_rows { "some rows from before the checkpoint are gone" } else { "nothing is lost" };
+        reporter.warn(&format!("{METRICS} was cut short, and goes on from its last whole line: {lost}"));
+    }
+
+    position.metrics_bytes = position.metrics_bytes.min(whole_lines);
+    if events.metadata()?.len() < position.event_bytes {
+        position.event_bytes = 0;
+    }
+
+    metrics.set_len(position.metrics_bytes)?;
+    events.set_len(position.event_bytes)
+}
+
+/// How many bytes follow the last line break in a file of this `length`. Only its last 64 KiB are read.
+fn partial_line_bytes(file: &File, length: u64) -> io::Result<u64> {
+    let tail_length = length.min(1 << 16);
+    let mut tail = vec![0; tail_length as usize];
+    file.read_exact_at(&mut tail, length - tail_length)?;
+    Ok(tail.iter().rev().take_while(|&&byte| byte != b'\n').count() as u64)
 }

@@ -34,31 +34,90 @@ pub fn stop_is_requested(run: &Path) -> bool {
 
 /// Refuses a run that a process is training or loading.
 pub fn ensure_no_writer(run: &Path) -> Result<()> {
-    let running = Record::read(run).ok().filter(|record| record.status == Status::Running);
-    match running.map(|record| record.worker).or_else(|| Worker::starting(run).map(Some)) {
-        Some(worker) => Err(already_training_error(run, worker)),
-        None => Ok(()),
+    if let Ok(record) = Record::read(run)
+        && record.status == Status::Running
+    {
+        return Err(already_training_error(run, record.worker));
     }
+    if let Some(worker) = Worker::starting(run) {
+        return Err(already_training_error(run, Some(worker)));
+    }
+    Ok(())
 }
 
 fn already_training_error(run: &Path, worker: Option<Worker>) -> crate::Error {
-    let by = worker.map(|worker| format!(" by process {} on {}", worker.pid, worker.host));
-    input_error!("{} is being trained{}, and a run has one writer", display_path(run), by.unwrap_or_default())
+    let by = match worker {
+        Some(worker) => format!(" by process {} on {}", worker.pid, worker.host),
+        None => String::new(),
+    };
+    input_error!("{} is being trained{by}, and a run has one writer", display_path(run))
         .note("`loradeck attach` shows it, and `loradeck stop` ends it.")
 }
 
 /// Whether a run's folder holds nothing but its lock file and its log.
 fn has_stored_nothing(run: &Path) -> bool {
-    let is_lock_or_log = |path: &PathBuf| [LOCK, LOG].contains(&file_name(path).as_str());
-    entries(run).is_ok_and(|found| found.iter().all(is_lock_or_log))
+    let Ok(found) = entries(run) else { return false };
+    found.iter().all(|path| [LOCK, LOG].contains(&file_name(path).as_str()))
 }
 
 /// Removes the folder of a run that has stored nothing and that no process is loading, together with its log.
 pub fn remove_if_never_begun(run: &Path) {
     if has_stored_nothing(run) && Worker::starting(run).is_none() {
-        let _ = [LOCK, LOG].map(|name| fs::remove_file(run.join(name)));
+        let _ = fs::remove_file(run.join(LOCK));
+        let _ = fs::remove_file(run.join(LOG));
         let _ = fs::remove_dir(run);
     }
+}
+
+/// What has come of trying to lock a run.
+#[derive(Clone, Copy, PartialEq)]
+enum Locking {
+    Locked,
+    HeldByAnother,
+    /// The file system has no locks.
+    Unsupported,
+}
+
+/// Locks a run's folder, where that works, and its lock file. A reader that checks whether the run is alive holds the
+/// lock for an instant, so this tries several times.
+fn try_to_lock(folder: &File, lock: &File) -> Locking {
+    const ATTEMPTS: usize = 20;
+    const PAUSE: Duration = Duration::from_millis(25);
+
+    for attempt in 0..ATTEMPTS {
+        if attempt > 0 {
+            std::thread::sleep(PAUSE);
+        }
+        if let Err(TryLockError::WouldBlock) = folder.try_lock() {
+            continue;
+        }
+        match lock.try_lock() {
+            Ok(()) => return Locking::Locked,
+            Err(TryLockError::WouldBlock) => {}
+            Err(TryLockError::Error(_)) => return Locking::Unsupported,
+        }
+    }
+    Locking::HeldByAnother
+}
+
+/// The process that the run's lock file names as loading it, or else its record as training it. It may be dead.
+fn named_writer(run: &Path) -> Option<Worker> {
+    if let Some(worker) = Worker::named_in_lock(run) {
+        return Some(worker);
+    }
+    let record = Record::stored(run).ok()?;
+    if record.status == Status::Running { record.worker } else { None }
+}
+
+/// Starts a thread that touches the lock file regularly, until the returned sender is dropped.
+fn start_heartbeat(lock: File) -> Sender<()> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || {
+        while receiver.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+            let _ = lock.set_modified(SystemTime::now());
+        }
+    });
+    sender
 }
 
 /// The exclusive right to write to a run folder, held until this is dropped or the process ends.
@@ -81,35 +140,26 @@ impl RunLock {
         let path = folder.join(LOCK);
         let lock = File::options().create(true).truncate(false).write(true).read(true).open(&path).writing(&path)?;
         let folder_lock = File::open(&*folder).writing(run)?;
-        // A reader that checks whether the run is alive holds the lock for an instant, so the lock is tried several
-        // times.
-        let mut attempts = (0..20).map(|attempt| {
-            std::thread::sleep(Duration::from_millis(attempt.min(1) * 25));
-            match folder_lock.try_lock() {
-                Err(TryLockError::WouldBlock) => Err(TryLockError::WouldBlock),
-                _ => lock.try_lock(),
-            }
-        });
-        let locked = attempts.find(|attempt| !matches!(attempt, Err(TryLockError::WouldBlock)));
-        let running = || Record::stored(&folder).ok().filter(|record| record.status == Status::Running)?.worker;
-        let other = Worker::named_in_lock(&folder).or_else(running);
-        let is_alive = |locks_work| other.as_ref().is_some_and(|other| other.has_recent_heartbeat(&folder, locks_work));
+        let locking = try_to_lock(&folder_lock, &lock);
+
+        let other = named_writer(&folder);
+        let locks_work = locking != Locking::Unsupported;
+        let has_other_writer = locking == Locking::HeldByAnother
+            || other.as_ref().is_some_and(|other| other.has_recent_heartbeat(&folder, locks_work));
         // A start that fails removes its lock file, and a lock on that file would exclude nobody.
-        if locked.is_none_or(|locked| is_alive(locked.is_ok())) || !is_same_file(&lock, &path) {
+        if has_other_writer || !is_same_file(&lock, &path) {
             return Err(already_training_error(run, other));
         }
+
         let _ = fs::remove_file(folder.join(STOP));
-        let this = serde_json::to_vec(&Worker::this(None)).writing(&path)?;
-        let _ = lock.set_len(0).and_then(|()| lock.write_all_at(&this, 0));
+        let this_process = serde_json::to_vec(&Worker::this(None)).writing(&path)?;
+        if lock.set_len(0).is_ok() {
+            let _ = lock.write_all_at(&this_process, 0);
+        }
+
         lock.set_modified(SystemTime::now()).writing(&path)?;
-        let (_heartbeat, ended) = mpsc::channel();
-        let touched = lock.try_clone().writing(&path)?;
-        std::thread::spawn(move || {
-            while ended.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
-                let _ = touched.set_modified(SystemTime::now());
-            }
-        });
-        Ok(Self { folder, lock, folder_lock, created: Vec::new(), _heartbeat })
+        let heartbeat = start_heartbeat(lock.try_clone().writing(&path)?);
+        Ok(Self { folder, lock, folder_lock, created: Vec::new(), _heartbeat: heartbeat })
     }
 
     /// Marks the end of the start. From now on the run's record names its process.
@@ -123,9 +173,15 @@ impl RunLock {
         let _ = fs::remove_file(self.folder.join(STOP));
         if has_stored_nothing(&self.folder) {
             let _ = fs::remove_file(self.folder.join(LOCK));
-            let _ = self.created.iter().try_for_each(fs::remove_dir);
+            for folder in &self.created {
+                if fs::remove_dir(folder).is_err() {
+                    break;
+                }
+            }
         }
-        let _ = (self.lock.unlock(), self.folder_lock.unlock());
+
+        let _ = self.lock.unlock();
+        let _ = self.folder_lock.unlock();
     }
 }
 

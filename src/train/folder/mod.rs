@@ -1,4 +1,9 @@
-//! Creates run folders, and controls who may write to one. A run has a single writer, and is never trained over.
+//! Creates run folders, controls who may write to one, and writes all in it but the checkpoints. A run has a single
+//! writer, and is never trained over.
+//!
+//! `create` makes a folder and `lock` guards it. A new run stores its `inputs`, its `rows` and its `record`. As it
+//! trains, the `journal` writes its metrics, its `tensorboard` events and its live edits, and `run_log` its log. The
+//! `model_card` goes with its adapter.
 //!
 //! The folder's layout and everything that only reads it are in [`crate::runs`].
 

@@ -8,8 +8,8 @@ use crate::{
     config::keys,
     files::{file_name, is_taken},
     random::short_hash,
-    runs::Record,
-    text::printable,
+    runs::{Record, card_has_template_args},
+    text::{one_line, printable},
 };
 
 pub const FILE: &str = "README.md";
@@ -27,56 +27,87 @@ fn with_hash(body: &str) -> String {
 pub fn is_replaceable(card: &Path, run: &Path) -> bool {
     let Ok(text) = std::fs::read_to_string(card) else { return !is_taken(card) };
     let last_line = text.trim_end().rfind('\n').map_or(0, |end| end + 1);
+    if text == with_hash(&text[..last_line]) {
+        return true;
+    }
+
     // The first release wrote no hash, so its card is compared with the one that its record gives.
-    let is_of_record =
-        |record: Record| text == body(&record, record.best.as_ref().map_or(record.step, |best| best.step));
-    text == with_hash(&text[..last_line]) || Record::stored(run).is_ok_and(is_of_record)
+    let Ok(record) = Record::stored(run) else { return false };
+    let step = record.best.as_ref().map_or(record.step, |best| best.step);
+    text == body(&record, step)
 }
 
 /// The card's Markdown, with the hub's YAML front matter.
 fn body(record: &Record, step: usize) -> String {
-    let setting = |key: &str| record.setting(key);
-    let model = setting("base_model")
-        .as_str()
-        .map(|name| if Path::new(name).is_absolute() { file_name(name.as_ref()) } else { name.into() });
-    let model = model.map(|name| name.split('@').next().unwrap_or_default().to_owned());
-    let mut front = json!({
+    let model = base_model_name(record);
+    let mut front_matter = json!({
         "library_name": "peft",
-        "language": [setting("language")],
+        "language": [record.setting("language")],
         "pipeline_tag": "text-generation",
         "tags": ["lora", "loradeck"],
     });
     if let Some(model) = &model {
-        front["base_model"] = model.as_str().into();
+        front_matter["base_model"] = model.as_str().into();
     }
-    // With `init_adapter`, that adapter's own config stands in place of `lora`.
-    let shown =
-        keys::on_model_card().into_iter().filter(|key| !key.starts_with("lora.") || setting("init_adapter").is_null());
-    let mut facts =
-        json!({"step": step, "of_steps": record.total_steps, "device": record.device, "data_sha256": record.data_hash});
-    if let Some(commit) = &record.model_revision {
-        facts["base_model_revision"] = commit.as_str().into();
-    }
-    for best in record.best.iter().filter(|best| best.step == step) {
-        facts[format!("eval_{}", best.metric)] = best.value.into();
-    }
-    for key in shown {
-        facts[key] = setting(key);
-    }
-    if setting("template_args").as_object().is_some_and(|arguments| !arguments.is_empty())
-        && crate::runs::card_has_template_args(record)
-    {
-        facts["template_args"] = setting("template_args");
-    }
-    let yaml = |value: &Value| serde_yaml::to_string(value).unwrap_or_default();
-    let indented: String = yaml(&facts).lines().map(|line| format!("    {line}\n")).collect();
+
+    let facts = to_yaml(&facts(record, step));
+    let indented: String = facts.lines().map(|line| format!("    {line}\n")).collect();
     let text = format!(
         "---\n{}---\n\n# {}\n\nAn adapter for {}, trained with loradeck {}. \
          Prompts should use the system prompt below, if there is one.\n\n{indented}",
-        yaml(&front),
-        crate::text::one_line(&record.name),
+        to_yaml(&front_matter),
+        one_line(&record.name),
         model.as_deref().unwrap_or("a model built from graph.yaml"),
         record.version,
     );
     printable(&text).into()
+}
+
+/// The run's `base_model` without its revision. Of an absolute path, it is only the last part.
+fn base_model_name(record: &Record) -> Option<String> {
+    let setting = record.setting("base_model");
+    let given = setting.as_str()?;
+    let mut name = if Path::new(given).is_absolute() { file_name(given.as_ref()) } else { given.to_owned() };
+    if let Some(at) = name.find('@') {
+        name.truncate(at);
+    }
+    Some(name)
+}
+
+/// What the card lists about the training of checkpoint `step`.
+fn facts(record: &Record, step: usize) -> Value {
+    let mut facts = json!({
+        "step": step,
+        "of_steps": record.total_steps,
+        "device": record.device,
+        "data_sha256": record.data_hash,
+    });
+    if let Some(commit) = &record.model_revision {
+        facts["base_model_revision"] = commit.as_str().into();
+    }
+    if let Some(best) = &record.best
+        && best.step == step
+    {
+        facts[format!("eval_{}", best.metric)] = best.value.into();
+    }
+
+    // With `init_adapter`, that adapter's own config stands in place of `lora`.
+    let has_init_adapter = !record.setting("init_adapter").is_null();
+    for key in keys::on_model_card() {
+        if has_init_adapter && key.starts_with("lora.") {
+            continue;
+        }
+        facts[key] = record.setting(key);
+    }
+
+    let template_args = record.setting("template_args");
+    let has_template_args = template_args.as_object().is_some_and(|arguments| !arguments.is_empty());
+    if has_template_args && card_has_template_args(record) {
+        facts["template_args"] = template_args;
+    }
+    facts
+}
+
+fn to_yaml(value: &Value) -> String {
+    serde_yaml::to_string(value).unwrap_or_default()
 }

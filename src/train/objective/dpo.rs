@@ -7,20 +7,30 @@
 //! ipo:      (h_chosen/n_chosen − h_rejected/n_rejected − 1/(2β))²
 //! ```
 
-use super::pair_loss::{PairLoss, Side, logistic_loss};
+use super::pair_loss::{PairLoss, Side, logistic_gradient, logistic_loss};
 use crate::config::{LossType, TrainConfig};
 
-pub fn loss(config: &TrainConfig, [chosen, rejected]: [Side; 2]) -> PairLoss {
-    let (beta, gain) = (config.beta(), |side: Side| side.log_prob - side.reference);
-    let margin = beta * (gain(chosen) - gain(rejected));
+pub fn loss(config: &TrainConfig, chosen: Side, rejected: Side) -> PairLoss {
+    let beta = config.beta();
+    let chosen_gain = chosen.log_prob - chosen.reference;
+    let rejected_gain = rejected.log_prob - rejected.reference;
+    let margin = beta * (chosen_gain - rejected_gain);
+
     if config.loss_type() == LossType::Ipo {
-        let error = gain(chosen) / chosen.tokens - gain(rejected) / rejected.tokens - 0.5 / beta;
+        let error = chosen_gain / chosen.tokens - rejected_gain / rejected.tokens - 0.5 / beta;
         return PairLoss {
             loss: error * error,
-            gradients: [2.0 * error / chosen.tokens, -2.0 * error / rejected.tokens],
+            chosen_gradient: 2.0 * error / chosen.tokens,
+            rejected_gradient: -2.0 * error / rejected.tokens,
             margin,
         };
     }
-    let (loss, gradient) = logistic_loss(margin);
-    PairLoss { loss, gradients: [beta * gradient, -beta * gradient], margin }
+
+    let gradient = logistic_gradient(margin);
+    PairLoss {
+        loss: logistic_loss(margin),
+        chosen_gradient: beta * gradient,
+        rejected_gradient: -beta * gradient,
+        margin,
+    }
 }

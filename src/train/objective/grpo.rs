@@ -12,10 +12,15 @@
 
 use crate::config::{LossType, ScaleRewards, TrainConfig};
 
-/// The mean, and the sample standard deviation.
-fn mean_and_std(values: &[f64]) -> (f64, f64) {
-    let mean = values.iter().sum::<f64>() / values.len() as f64;
-    (mean, (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (values.len() - 1) as f64).sqrt())
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// The sample standard deviation.
+fn standard_deviation(values: &[f64]) -> f64 {
+    let mean = mean(values);
+    let sum_of_squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
+    (sum_of_squares / (values.len() - 1) as f64).sqrt()
 }
 
 /// Whether a group's rewards are all the same.
@@ -25,26 +30,31 @@ pub fn are_all_equal(rewards: &[f64]) -> bool {
 
 /// Each reply's advantage. The replies of a group are neighbours.
 pub fn advantages(config: &TrainConfig, rewards: &[f64]) -> Vec<f64> {
-    let in_batch = mean_and_std(rewards).1;
-    let of_group = |group: &[f64]| {
-        let (mean, in_group) = mean_and_std(group);
+    let batch_deviation = standard_deviation(rewards);
+
+    let mut advantages = Vec::with_capacity(rewards.len());
+    for group in rewards.chunks(config.num_generations) {
+        // Rounding may set the mean of equal rewards apart from them, and their advantage must be exactly 0.
+        if are_all_equal(group) {
+            advantages.extend(std::iter::repeat_n(0.0, group.len()));
+            continue;
+        }
+
+        let mean = mean(group);
         let divisor = match config.scale_rewards {
-            ScaleRewards::Group => in_group + 1e-4,
-            ScaleRewards::Batch => in_batch + 1e-4,
+            ScaleRewards::Group => standard_deviation(group) + 1e-4,
+            ScaleRewards::Batch => batch_deviation + 1e-4,
             ScaleRewards::None => 1.0,
         };
-        group
-            .iter()
-            .map(|reward| if are_all_equal(group) { 0.0 } else { (reward - mean) / divisor })
-            .collect::<Vec<_>>()
-    };
-    rewards.chunks(config.num_generations).flat_map(of_group).collect()
+        advantages.extend(group.iter().map(|reward| (reward - mean) / divisor));
+    }
+    advantages
 }
 
-/// What each token's loss is divided by, in a reply of `own_tokens` among `replies` that have `all_tokens`.
-pub fn divisor(config: &TrainConfig, own_tokens: usize, replies: usize, all_tokens: usize) -> f64 {
+/// What each token's loss is divided by, in a reply of `reply_tokens` among `replies` that have `all_tokens`.
+pub fn divisor(config: &TrainConfig, reply_tokens: usize, replies: usize, all_tokens: usize) -> f64 {
     match config.loss_type() {
-        LossType::Grpo => own_tokens as f64 * replies as f64,
+        LossType::Grpo => reply_tokens as f64 * replies as f64,
         LossType::DrGrpo => replies as f64 * config.max_completion_length.get() as f64,
         _ => all_tokens as f64,
     }
@@ -61,10 +71,15 @@ pub struct TokenLoss {
 /// policy that sampled it, and under the reference model.
 pub fn token_loss(config: &TrainConfig, advantage: f64, now: f64, old: f64, reference: Option<f64>) -> TokenLoss {
     let ratio = (now - old).exp();
+    let lowest_ratio = 1.0 - config.epsilon;
+    let highest_ratio = 1.0 + config.epsilon_high.unwrap_or(config.epsilon);
     let unclipped = ratio * advantage;
-    let clipped = ratio.clamp(1.0 - config.epsilon, 1.0 + config.epsilon_high.unwrap_or(config.epsilon)) * advantage;
+    let clipped = ratio.clamp(lowest_ratio, highest_ratio) * advantage;
+    let policy_gradient = if unclipped <= clipped { -unclipped } else { 0.0 };
+
+    let beta = config.beta();
     let d = reference.map_or(0.0, |reference| reference - now);
     let kl = ratio * (d.exp_m1() - d);
-    let gradient = if unclipped <= clipped { -unclipped } else { 0.0 } - config.beta() * ratio * d;
-    TokenLoss { loss: config.beta() * kl - unclipped.min(clipped), gradient, kl }
+
+    TokenLoss { loss: beta * kl - unclipped.min(clipped), gradient: policy_gradient - beta * ratio * d, kl }
 }

@@ -6,16 +6,32 @@
 //! NLL − β·log σ(o_chosen − o_rejected)
 //! ```
 //!
-//! As in TRL, NLL is the mean cross-entropy of a batch's chosen sequences, with their prompts. `pairs` adds that term.
+//! As in TRL, NLL is the mean cross-entropy of a batch's chosen sequences, with their prompts. `pair_scoring` adds
+//! that term.
 
-use super::pair_loss::{PairLoss, Side, logistic_loss};
+use super::pair_loss::{PairLoss, Side, logistic_gradient, logistic_loss};
 use crate::config::TrainConfig;
 
-pub fn loss(config: &TrainConfig, sides: [Side; 2]) -> PairLoss {
-    // A reply that is certain in f32 would have infinite odds.
-    let means = sides.map(|side| (side.log_prob / side.tokens).clamp(f64::NEG_INFINITY, -1e-9));
-    let rests = means.map(|mean| -mean.exp_m1());
-    let (beta, (loss, gradient)) = (config.beta(), logistic_loss(means[0] - rests[0].ln() - means[1] + rests[1].ln()));
-    let gradients = [beta * gradient / (rests[0] * sides[0].tokens), -beta * gradient / (rests[1] * sides[1].tokens)];
-    PairLoss { loss: beta * loss, gradients, margin: beta * (means[0] - means[1]) }
+pub fn loss(config: &TrainConfig, chosen: Side, rejected: Side) -> PairLoss {
+    let beta = config.beta();
+    let chosen_mean = mean_below_zero(chosen);
+    let rejected_mean = mean_below_zero(rejected);
+
+    // These are 1 − eᵐ.
+    let chosen_rest = -chosen_mean.exp_m1();
+    let rejected_rest = -rejected_mean.exp_m1();
+    let log_odds_ratio = chosen_mean - chosen_rest.ln() - rejected_mean + rejected_rest.ln();
+
+    let gradient = logistic_gradient(log_odds_ratio);
+    PairLoss {
+        loss: beta * logistic_loss(log_odds_ratio),
+        chosen_gradient: beta * gradient / (chosen_rest * chosen.tokens),
+        rejected_gradient: -beta * gradient / (rejected_rest * rejected.tokens),
+        margin: beta * (chosen_mean - rejected_mean),
+    }
+}
+
+/// A reply's mean log-probability, kept below 0. A reply that is certain in f32 would have infinite odds.
+fn mean_below_zero(side: Side) -> f64 {
+    side.mean_log_prob().clamp(f64::NEG_INFINITY, -1e-9)
 }

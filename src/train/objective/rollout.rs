@@ -69,7 +69,8 @@ impl SampledReply {
     }
 
     pub fn text(&self, encoder: &Encoder) -> String {
-        encoder.tokenizer.decode(&self.ids[..self.ids.len() - usize::from(self.has_ended(encoder))])
+        let length = if self.has_ended(encoder) { self.ids.len() - 1 } else { self.ids.len() };
+        encoder.tokenizer.decode(&self.ids[..length])
     }
 }
 
@@ -98,60 +99,59 @@ impl Sampler<'_> {
         rewards: &mut Rewards,
         pause: Pause,
     ) -> Result<Vec<SampledReply>> {
-        let mut replies = self.generate(prompts, seed, pause)?;
-        let attempt = |reply: &SampledReply| Attempt {
-            problem: &self.data.problems[self.data.row_of(reply.prompt)],
-            text: reply.text(self.encoder),
-            tokens: reply.ids.len(),
-        };
-        let own = match ranks::rank() {
-            0 => rewards.score(&Vec::from_iter(replies.iter().map(attempt)), pause),
-            _ => Ok(Vec::new()),
-        };
-        let count = self.config.rewards.len();
-        for (reply, scores) in replies.iter_mut().zip(ranks::sum_or_fail(own, prompts.len() * count)?.chunks(count)) {
+        let local_ids = self.generate_share(prompts, seed, pause);
+        let all_ids = ranks::gather(local_ids, prompts.len(), f64::from, |id| id as u32)?;
+        let mut replies = Vec::with_capacity(prompts.len());
+        for (&prompt, ids) in prompts.iter().zip(all_ids) {
+            replies.push(SampledReply { prompt, ids, ..SampledReply::default() });
+        }
+
+        let reward_count = self.config.rewards.len();
+        let local_scores = if ranks::rank() == 0 { self.score(&replies, rewards, pause) } else { Ok(Vec::new()) };
+        let all_scores = ranks::sum_or_fail(local_scores, prompts.len() * reward_count)?;
+        for (reply, scores) in replies.iter_mut().zip(all_scores.chunks(reward_count)) {
             reply.rewards = scores.iter().map(|&score| score as f32).collect();
         }
         Ok(replies)
     }
 
-    fn generate(&self, prompts: &[usize], seed: Option<Key>, pause: Pause) -> Result<Vec<SampledReply>> {
+    /// The tokens of the reply to each prompt that is in this rank's share, and no tokens for the others.
+    fn generate_share(&self, prompts: &[usize], seed: Option<Key>, pause: Pause) -> Result<Vec<Vec<u32>>> {
+        let places: Vec<_> = (0..prompts.len()).collect();
+        let requests = ranks::share(&places).iter().map(|&place| Ok((place, self.request(prompts, place, seed))));
+
+        let mut ids = vec![Vec::new(); prompts.len()];
+        generate_in_order(&self.runner.model, requests, pause, &mut |place, reply| {
+            let reply = reply.map_err(|error| Error::failure(format!("a reply could not be sampled: {error}")))?;
+            ids[place] = reply.ids;
+            Ok(())
+        })?;
+        Ok(ids)
+    }
+
+    /// The request for the reply to the prompt at `place`.
+    fn request(&self, prompts: &[usize], place: usize, seed: Option<Key>) -> Request {
         let TrainConfig { temperature, top_p, top_k, max_completion_length, .. } = *self.config;
         let greedy = Sampling::greedy(max_completion_length.get());
-        let request = |&place: &usize| {
-            let sampling = seed.map_or(greedy, |seed| Sampling {
-                temperature,
-                top_p,
-                top_k,
-                seed: seed.with(place as u64).0,
-                ..greedy
-            });
-            Ok((
-                place,
-                Request::new(
-                    prompt_ids(self.data, prompts[place]),
-                    self.runner.attached.clone(),
-                    &self.encoder.stops,
-                    sampling,
-                ),
-            ))
+        let sampling = match seed {
+            Some(seed) => Sampling { temperature, top_p, top_k, seed: seed.with(place as u64).0, ..greedy },
+            None => greedy,
         };
-        let (places, mut ids) = (Vec::from_iter(0..prompts.len()), vec![Vec::new(); prompts.len()]);
-        let generated = generate_in_order(
-            &self.runner.model,
-            ranks::share(&places).iter().map(request),
-            pause,
-            &mut |place, reply| {
-                ids[place] =
-                    reply.map_err(|error| Error::failure(format!("a reply could not be sampled: {error}")))?.ids;
-                Ok(())
-            },
-        );
-        let ids = ranks::gather(generated.map(|()| ids), prompts.len(), f64::from, |id| id as u32)?;
-        Ok(prompts
-            .iter()
-            .zip(ids)
-            .map(|(&prompt, ids)| SampledReply { prompt, ids, ..SampledReply::default() })
-            .collect())
+
+        let prompt = prompt_ids(self.data, prompts[place]);
+        Request::new(prompt, self.runner.attached.clone(), &self.encoder.stops, sampling)
+    }
+
+    /// Each reward of the first reply, then each of the second, and so on.
+    fn score(&self, replies: &[SampledReply], rewards: &mut Rewards, pause: Pause) -> Result<Vec<f64>> {
+        let mut attempts = Vec::with_capacity(replies.len());
+        for reply in replies {
+            attempts.push(Attempt {
+                problem: &self.data.problems[self.data.row_of(reply.prompt)],
+                text: reply.text(self.encoder),
+                tokens: reply.ids.len(),
+            });
+        }
+        rewards.score(&attempts, pause)
     }
 }

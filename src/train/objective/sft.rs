@@ -16,16 +16,16 @@ pub struct Supervised;
 
 impl Objective for Supervised {
     fn run_passes(&mut self, step: &Step, pass: Pass) -> Result<StepFigures> {
-        let sequences =
-            |rows: &[usize]| Vec::from_iter(rows.iter().map(|&index| step.plan.corpus.train.sequence(index)));
-        let trained_tokens = sequences(step.rows).iter().map(|sequence| sequence.trained().count()).sum();
-        for rows in ranks::share(step.rows).chunks(ranks::per_rank_batch_size(step.config.train_batch_size.get())) {
-            pass(
-                &Batch::new(sequences(rows), step.plan.model.rope_switch_length),
-                TokenWeights::MeanOf(trained_tokens),
-            )?;
+        let data = &step.plan.corpus.train;
+        let trained_tokens = step.rows.iter().map(|&index| data.sequence(index).trained().count()).sum();
+        let tokens = step.rows.iter().map(|&index| data.sequence(index).len()).sum();
+
+        let batch_size = ranks::per_rank_batch_size(step.config.train_batch_size.get());
+        for rows in ranks::share(step.rows).chunks(batch_size) {
+            let sequences = rows.iter().map(|&index| data.sequence(index));
+            let batch = Batch::new(sequences, step.plan.model.rope_switch_length);
+            pass(&batch, TokenWeights::MeanOf(trained_tokens))?;
         }
-        let tokens = sequences(step.rows).iter().map(|sequence| sequence.len()).sum();
         Ok(StepFigures { trained_tokens, tokens, ..StepFigures::default() })
     }
 

@@ -6,12 +6,19 @@
 //! −log σ(β·(m_chosen − m_rejected) − γ)
 //! ```
 
-use super::pair_loss::{PairLoss, Side, logistic_loss};
+use super::pair_loss::{PairLoss, Side, logistic_gradient, logistic_loss};
 use crate::config::TrainConfig;
 
-pub fn loss(config: &TrainConfig, [chosen, rejected]: [Side; 2]) -> PairLoss {
+pub fn loss(config: &TrainConfig, chosen: Side, rejected: Side) -> PairLoss {
     let beta = config.beta();
-    let margin = beta * (chosen.log_prob / chosen.tokens - rejected.log_prob / rejected.tokens);
-    let (loss, gradient) = logistic_loss(margin - config.simpo_gamma);
-    PairLoss { loss, gradients: [beta * gradient / chosen.tokens, -beta * gradient / rejected.tokens], margin }
+    let margin = beta * (chosen.mean_log_prob() - rejected.mean_log_prob());
+
+    let logit = margin - config.simpo_gamma;
+    let gradient = logistic_gradient(logit);
+    PairLoss {
+        loss: logistic_loss(logit),
+        chosen_gradient: beta * gradient / chosen.tokens,
+        rejected_gradient: -beta * gradient / rejected.tokens,
+        margin,
+    }
 }

@@ -10,7 +10,7 @@ use crate::{
     config::{Experiment, LossType, ScaleRewards, TrainConfig},
     report::Silent,
     runs::metrics::MetricsRow,
-    train::step::TrainState,
+    train::step::{Diagnostics, TrainState},
 };
 
 fn defaults() -> TrainConfig {
@@ -27,40 +27,37 @@ fn assert_is_gradient(gradient: f64, loss: impl Fn(f64) -> f64) {
 fn each_pair_loss_has_the_gradients_that_it_reports() {
     let formulas: [(Formula, _); 4] =
         [(dpo::loss, None), (dpo::loss, Some(LossType::Ipo)), (orpo::loss, None), (simpo::loss, None)];
+    let chosen = Side { log_prob: -4.0, reference: -5.0, tokens: 3.0 };
+    let rejected = Side { log_prob: -2.5, reference: -3.0, tokens: 7.0 };
+    let moved = |side: Side, by: f64| Side { log_prob: side.log_prob + by, ..side };
+
     for (formula, loss_type) in formulas {
         let config = TrainConfig { beta: Some(0.7), loss_type, ..defaults() };
-        let moved = |side: usize, by: f64| {
-            let mut sides = [
-                Side { log_prob: -4.0, reference: -5.0, tokens: 3.0 },
-                Side { log_prob: -2.5, reference: -3.0, tokens: 7.0 },
-            ];
-            sides[side].log_prob += by;
-            formula(&config, sides)
-        };
-        (0..2).for_each(|side| assert_is_gradient(moved(side, 0.0).gradients[side], |by| moved(side, by).loss));
+        let reported = formula(&config, chosen, rejected);
+        assert_is_gradient(reported.chosen_gradient, |by| formula(&config, moved(chosen, by), rejected).loss);
+        assert_is_gradient(reported.rejected_gradient, |by| formula(&config, chosen, moved(rejected, by)).loss);
     }
 }
 
 #[test]
 fn a_token_of_a_reply_has_the_gradient_that_it_reports_whether_clipped_or_not() {
     let config = TrainConfig { beta: Some(0.3), ..defaults() };
-    for (advantage, old) in
-        [-1.5, 0.8].into_iter().flat_map(|advantage| [-2.0, -1.1, -1.0, -0.2].map(|old| (advantage, old)))
-    {
-        let moved = |by: f64| grpo::token_loss(&config, advantage, -1.0 + by, old, Some(-1.4));
-        assert_is_gradient(moved(0.0).gradient, |by| moved(by).loss);
+    for advantage in [-1.5, 0.8] {
+        for old in [-2.0, -1.1, -1.0, -0.2] {
+            let moved = |by: f64| grpo::token_loss(&config, advantage, -1.0 + by, old, Some(-1.4));
+            assert_is_gradient(moved(0.0).gradient, |by| moved(by).loss);
+        }
     }
     assert_eq!(grpo::token_loss(&config, 1.0, -1.0, -2.0, None).loss, -1.2);
 }
 
 #[test]
 fn an_advantage_is_relative_to_its_group() {
-    let advantages = |scale_rewards| {
-        grpo::advantages(
-            &TrainConfig { num_generations: 3, scale_rewards, ..defaults() },
-            &[0.0, 2.0, 4.0, 0.1, 0.1, 0.1],
-        )
-    };
+    fn advantages(scale_rewards: ScaleRewards) -> Vec<f64> {
+        let config = TrainConfig { num_generations: 3, scale_rewards, ..defaults() };
+        grpo::advantages(&config, &[0.0, 2.0, 4.0, 0.1, 0.1, 0.1])
+    }
+
     assert_eq!(advantages(ScaleRewards::None), [-2.0, 0.0, 2.0, 0.0, 0.0, 0.0]);
     assert_eq!(advantages(ScaleRewards::Group), [-2.0 / 2.0001, 0.0, 2.0 / 2.0001, 0.0, 0.0, 0.0]);
 }
@@ -78,17 +75,21 @@ fn grpo_gives_trls_losses_and_gradient_norms_on_fixed_replies() {
     let folder = std::path::PathBuf::from(crate::testing::case("../objectives"));
     let cases: Vec<Case> = serde_json::from_slice(&std::fs::read(folder.join("grpo.json")).unwrap()).unwrap();
     assert_eq!(cases.len(), 4);
+
     for case in cases {
         let experiment = Experiment::load(folder.join(&case.config)).unwrap().with("device", "cpu").unwrap();
-        let (plan, config) = (crate::testing::plan(&experiment), &experiment.train);
+        let config = &experiment.train;
+        let plan = crate::testing::plan(&experiment);
         plan.bind(&Silent).unwrap();
         let mut state = TrainState::new(plan).unwrap();
+
         for (done, expected) in case.steps.iter().enumerate() {
             if done % config.num_iterations == 0 {
                 let index = done / config.num_iterations;
                 state.objective.restore_rollout(Rollout { index, replies: case.rollouts[index].clone() });
             }
-            let found = state.step(config, done, false, &mut || Ok(())).unwrap();
+
+            let found = state.step(config, done, Diagnostics::Skip, &mut || Ok(())).unwrap();
             for (found, expected) in [(found.loss, expected.loss), (found.grad_norm, expected.grad_norm)] {
                 // A group's advantages sum to 0, and so may its loss.
                 let expected = expected.unwrap();

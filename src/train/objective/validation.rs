@@ -17,7 +17,9 @@ pub fn mean_loss(runner: &Runner, set: &LoadedSet, batch_size: usize, pause: Pau
 
     let of_this_rank = evaluation.run(pause, &Silent).map(|outcomes| total_loss(&outcomes));
     let sums = ranks::sum_or_fail(of_this_rank.map(|loss| vec![loss.sum, loss.tokens as f64]), 2)?;
-    Ok(sums[0] / sums[1])
+    let loss_sum = sums[0];
+    let tokens = sums[1];
+    Ok(loss_sum / tokens)
 }
 
 /// The metrics of the replies on a set. `training_labels` are those of the run's training rows. Only rank 0 generates.

@@ -1,7 +1,11 @@
 //! What is decided before a run starts or resumes: its model, data, device and precision, and whether it fits.
 //!
 //! Planning reads no weights and creates no folder, so mistakes are reported quickly and `check` can make a plan too.
+//!
+//! `run_plan` has the plan itself, and `checks` what it must pass. `resume` makes the plan of a stored run, `precision`
+//! chooses how a CPU multiplies, and `memory` estimates the peak.
 
+mod checks;
 pub mod memory;
 mod precision;
 mod resume;

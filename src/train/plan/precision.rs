@@ -66,6 +66,7 @@ impl Bf16Products {
                 "this run began without bf16 products, so it goes on in f32; `resume --set bf16=true` changes that",
             ),
         };
+
         let are_chosen = stored.unwrap_or(support == Support::Fast);
         Self { are_chosen, are_used: are_chosen && support != Support::Missing, notice }
     }

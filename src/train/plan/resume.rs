@@ -20,6 +20,7 @@ use crate::{
 pub fn plan_to_resume(run: &Path, overrides: &[Setting], reporter: &dyn Reporter) -> Result<RunPlan> {
     let record = Record::stored(run)?;
     let stored = runs::experiment(run)?;
+
     // The trainer records the other overrides as live edits.
     let fixed = overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun);
     let wanted = stored.overridden(fixed.cloned())?;

@@ -7,13 +7,23 @@ use std::{collections::HashMap, time::Duration};
 use candle_core::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{forward_backward::PassRecord, optimizer::Optimizer};
+use super::{
+    forward_backward::{Observation, PassRecord},
+    optimizer::Optimizer,
+};
 use crate::{
     adapter::Adapter,
     error::Result,
     ops::{Compute, to_host},
     random::Key,
 };
+
+/// Whether a step collects its [`StepDiagnostics`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum Diagnostics {
+    Collect,
+    Skip,
+}
 
 /// The diagnostics of one step, which the Train, Graph and Targets views show.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,10 +42,16 @@ pub struct StepDiagnostics {
 /// Sums the experts' tokens over a step's passes.
 fn expert_loads(passes: &[Vec<Tensor>]) -> Result<Vec<Vec<u32>>> {
     let mut loads = Vec::new();
-    for (layer, offsets) in passes.iter().flat_map(|pass| pass.iter().enumerate()) {
-        let offsets = offsets.to_vec1::<u32>()?;
-        loads.resize_with(loads.len().max(layer + 1), || vec![0; offsets.len() - 1]);
-        loads[layer].iter_mut().zip(offsets.windows(2)).for_each(|(load, pair)| *load += pair[1] - pair[0]);
+    for pass in passes {
+        for (layer, offsets) in pass.iter().enumerate() {
+            let offsets = offsets.to_vec1::<u32>()?;
+            if layer == loads.len() {
+                loads.push(vec![0; offsets.len() - 1]);
+            }
+            for (load, bounds) in loads[layer].iter_mut().zip(offsets.windows(2)) {
+                *load += bounds[1] - bounds[0];
+            }
+        }
     }
     Ok(loads)
 }
@@ -55,6 +71,7 @@ fn gradient_norms(
         sums.push(compute.backend.sum_of_squares(&part)?);
     }
     let squares: HashMap<_, _> = names.into_iter().zip(to_host(&Tensor::cat(&sums, 0)?)?).collect();
+
     let mut norms = Vec::new();
     for part in &adapter.parts {
         let square: f32 = part.delta.parameters().iter().filter_map(|parameter| squares.get(parameter.name())).sum();
@@ -79,7 +96,7 @@ impl StepDiagnostics {
         compute: &Compute,
     ) -> Result<Self> {
         let mut values = Vec::new();
-        for (node, tag, value) in record.values.into_iter().flatten() {
+        for Observation { node, tag, value } in record.values.unwrap_or_default() {
             let figures = if tag.is_empty() {
                 to_host(&value.to_dtype(DType::F32)?.mean(0)?.flatten_all()?)?
             } else {
@@ -87,6 +104,7 @@ impl StepDiagnostics {
             };
             values.push((node, tag, figures));
         }
+
         Ok(Self {
             times: record.stopwatch.times()?.into_iter().collect(),
             values,

@@ -7,7 +7,7 @@
 //! gradient is linear in its weight, so each is then scaled below the head. Only a head that is trained itself must be
 //! run twice.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use candle_core::{DType, Device, Tensor, Var};
 
@@ -16,7 +16,7 @@ use crate::{
     error::Result,
     graph::{Context, Stopwatch},
     model::Model,
-    ops::{Gradients, to_host},
+    ops::{BatchIndices, Gradients, to_host},
     random::Key,
 };
 
@@ -29,15 +29,31 @@ pub struct PassRecord {
     pub stopwatch: Arc<Stopwatch>,
     /// The tagged activations of the latest pass. They are kept only if this starts as `Some`, because they hold memory
     /// through the backward pass.
-    pub values: Option<Vec<(Key, String, Tensor)>>,
+    pub values: Option<Vec<Observation>>,
     /// For each pass and each of its layers of experts, where each expert's slots begin. They stay on the device.
     pub expert_offsets: Vec<Vec<Tensor>>,
+}
+
+/// A value that a node of the graph has tagged. The weights of a gate have an empty tag.
+pub struct Observation {
+    pub node: Key,
+    pub tag: String,
+    pub value: Tensor,
 }
 
 impl PassRecord {
     /// One that also keeps what a step's diagnostics need.
     pub fn for_diagnostics(device: &Device) -> Self {
         Self { stopwatch: Stopwatch::on(device).into(), values: Some(Vec::new()), ..Self::default() }
+    }
+
+    /// Takes what a forward pass has left in its context. Activations that are not kept are freed.
+    fn take_from(&mut self, cx: &mut Context) {
+        let observations = cx.take_observations();
+        if let Some(values) = &mut self.values {
+            *values = observations.map(|(node, tag, value)| Observation { node, tag, value: value.detach() }).collect();
+        }
+        self.expert_offsets.push(std::mem::take(&mut cx.expert_offsets));
     }
 }
 
@@ -64,7 +80,19 @@ pub struct PassOptions<'a> {
 
 /// Multiplies each row by its f32 factor, which is not rounded to the rows' type.
 fn scale_rows(rows: &Tensor, factors: &Tensor) -> Result<Tensor> {
-    Ok(rows.to_dtype(DType::F32)?.broadcast_mul(&factors.unsqueeze(1)?)?.to_dtype(rows.dtype())?)
+    let scaled = rows.to_dtype(DType::F32)?.broadcast_mul(&factors.unsqueeze(1)?)?;
+    Ok(scaled.to_dtype(rows.dtype())?)
+}
+
+/// The rows of `all` that belong to a chunk.
+fn rows_in(all: &Tensor, chunk: &Range<usize>) -> Result<Tensor> {
+    Ok(all.narrow(0, chunk.start, chunk.len())?)
+}
+
+/// Runs the model up to its head, and gives the hidden states `[targets, width]` of the trained tokens.
+fn trained_features(model: &Model, indices: &BatchIndices, cx: &mut Context) -> Result<Tensor> {
+    let features = model.features(&indices.ids, cx)?;
+    cx.tape.gather(&features, &indices.sources)
 }
 
 /// The output head, on the hidden states `[targets, width]` of a batch's trained tokens.
@@ -86,63 +114,102 @@ impl Head<'_> {
         gradients: &mut Gradients,
         losses: &mut Vec<Tensor>,
     ) -> Result<Option<Tensor>> {
+        let tempered_weight = weight.map(|weight| (weight / self.temperature) as f32);
         let mut feature_gradients = Vec::new();
         for chunk in self.model.chunks(self.targets.elem_count())? {
             cx.pause()?;
-            let own = |all: &Tensor| all.narrow(0, chunk.start, chunk.len());
-            let (rows, mut head) = (Var::from_tensor(&own(&self.features)?)?, cx.aside());
-            let logits = self.model.logits(&rows, &mut head)?;
-            let tempered =
-                if self.temperature == 1.0 { logits.detach() } else { (logits.detach() / self.temperature)? };
-            let weight = weight.map(|weight| (weight / self.temperature) as f32);
-            let (own_losses, d_logits) = cx.compute().backend.cross_entropy(tempered, &own(self.targets)?, weight)?;
-            if let Some(d_logits) = d_logits {
-                let d_logits = factors.map_or(Ok(d_logits.clone()), |factors| scale_rows(&d_logits, &own(factors)?))?;
-                head.backward_from(logits, d_logits, gradients)?;
+            let features = Var::from_tensor(&rows_in(&self.features, &chunk)?)?;
+            let mut head_cx = cx.aside();
+            let logits = self.model.logits(&features, &mut head_cx)?;
+
+            let tempered = self.temper(&logits)?;
+            let targets = rows_in(self.targets, &chunk)?;
+            let (chunk_losses, d_logits) = cx.compute().backend.cross_entropy(tempered, &targets, tempered_weight)?;
+
+            if let Some(mut d_logits) = d_logits {
+                if let Some(factors) = factors {
+                    d_logits = scale_rows(&d_logits, &rows_in(factors, &chunk)?)?;
+                }
+                head_cx.backward_from(logits, d_logits, gradients)?;
             }
-            feature_gradients.extend(gradients.take(&rows));
-            losses.push(own_losses);
+            if let Some(d_features) = gradients.take(&features) {
+                feature_gradients.push(d_features);
+            }
+            losses.push(chunk_losses);
         }
-        Ok(weight.map(|_| Tensor::cat(&feature_gradients, 0)).transpose()?)
+
+        if weight.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(Tensor::cat(&feature_gradients, 0)?))
+    }
+
+    /// The logits divided by the temperature, off the tape.
+    fn temper(&self, logits: &Tensor) -> Result<Tensor> {
+        if self.temperature == 1.0 {
+            return Ok(logits.detach());
+        }
+        Ok((logits.detach() / self.temperature)?)
+    }
+
+    /// The gradient of the hidden states, when `weigh` gives each token's weight from all the tokens' losses.
+    fn run_with_computed_weights(
+        &self,
+        options: PassOptions,
+        weigh: &mut dyn FnMut(&[f32]) -> Vec<f64>,
+        cx: &mut Context,
+        gradients: &mut Gradients,
+    ) -> Result<Option<Tensor>> {
+        // This keeps the head's gradients as small as those of a mean, so that fp16 holds them.
+        let tokens = self.targets.elem_count() as f64;
+        let mean_weight = options.loss_scale / tokens;
+
+        // A trained head's own gradient cannot be scaled afterwards, so its first run gives only the losses.
+        let first_weight = if options.is_head_trained { None } else { Some(mean_weight) };
+        let mut losses = Vec::new();
+        let unscaled = self.run(first_weight, None, cx, gradients, &mut losses)?;
+
+        let weights = weigh(&to_host(&Tensor::cat(&losses, 0)?)?);
+        let factors = weights.into_iter().map(|weight| (weight * tokens) as f32);
+        let factors = Tensor::from_iter(factors, &cx.compute().device)?;
+        match unscaled {
+            Some(unscaled) => Ok(Some(scale_rows(&unscaled, &factors)?)),
+            None => self.run(Some(mean_weight), Some(&factors), cx, gradients, &mut Vec::new()),
+        }
     }
 }
 
 /// Adds the gradient of the batch's weighted cross-entropies to `gradients`, and for a mean the unweighted ones to
 /// `record`.
 pub fn forward_backward(
-    PassOptions { model, loss_scale, is_head_trained }: PassOptions,
+    options: PassOptions,
     batch: &Batch,
     weights: TokenWeights,
     cx: Context,
     gradients: &mut Gradients,
     record: &mut PassRecord,
 ) -> Result<()> {
+    let model = options.model;
     let mut cx = cx.packed(batch.packing.clone()).timed(record.stopwatch.clone());
     let indices = batch.upload(&cx.compute().device)?;
-    let target_features =
-        model.features(&indices.ids, &mut cx).and_then(|features| cx.tape.gather(&features, &indices.sources))?;
-    let observations = cx.take_observations().map(|(node, name, value)| (node, name, value.detach()));
-    record.values = record.values.is_some().then(move || observations.collect());
-    record.expert_offsets.push(std::mem::take(&mut cx.expert_offsets));
-    let head = Head { model, features: target_features.detach(), targets: &indices.targets, temperature: 1.0 };
+    let features = trained_features(model, &indices, &mut cx)?;
+    record.take_from(&mut cx);
+
+    let head = Head { model, features: features.detach(), targets: &indices.targets, temperature: 1.0 };
     let d_features = match weights {
         TokenWeights::MeanOf(count) => {
-            head.run(Some(loss_scale / count as f64), None, &mut cx, gradients, &mut record.losses)?
+            let weight = options.loss_scale / count as f64;
+            head.run(Some(weight), None, &mut cx, gradients, &mut record.losses)?
         }
         TokenWeights::Computed { temperature, weigh } => {
-            // This keeps the head's gradients as small as those of a mean, so that fp16 holds them.
-            let (head, tokens, mut losses) = (Head { temperature, ..head }, batch.targets.len() as f64, Vec::new());
-            let weight = Some(loss_scale / tokens);
-            let unscaled = head.run(weight.filter(|_| !is_head_trained), None, &mut cx, gradients, &mut losses)?;
-            let factors = weigh(&to_host(&Tensor::cat(&losses, 0)?)?).into_iter().map(|own| (own * tokens) as f32);
-            let factors = Tensor::from_iter(factors, &cx.compute().device)?;
-            match unscaled {
-                Some(unscaled) => Some(scale_rows(&unscaled, &factors)?),
-                None => head.run(weight, Some(&factors), &mut cx, gradients, &mut Vec::new())?,
-            }
+            let head = Head { temperature, ..head };
+            head.run_with_computed_weights(options, weigh, &mut cx, gradients)?
         }
     };
-    d_features.map_or(Ok(()), |d_features| cx.backward_from(target_features, d_features, gradients))?;
+
+    if let Some(d_features) = d_features {
+        cx.backward_from(features, d_features, gradients)?;
+    }
     record.stopwatch.switch_to(None);
     Ok(())
 }

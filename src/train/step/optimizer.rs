@@ -35,6 +35,13 @@ struct Group {
     rate_factor: f64,
 }
 
+impl Group {
+    /// This group's part of a flat `[values]` tensor.
+    fn part_of(&self, flat: &Tensor) -> Result<Tensor> {
+        Ok(flat.narrow(0, self.start, self.values)?)
+    }
+}
+
 /// A step's gradients while they are being summed.
 pub struct StepGradients {
     pub sums: Gradients,
@@ -46,30 +53,48 @@ fn decays(parameter: &Parameter) -> bool {
     parameter.shape().len() > 1 || parameter.name().ends_with("lora_magnitude_vector")
 }
 
+/// LoRA+'s `ratio`, if it applies to this parameter. As in PEFT, it does to B matrices and to vectors.
+fn rate_factor(parameter: &Parameter, ratio: Option<f64>) -> Option<f64> {
+    let learns_faster = parameter.name().contains("lora_B") || parameter.shape().len() == 1;
+    if learns_faster { ratio } else { None }
+}
+
+/// The groups of parameters that are in buffer order.
+fn groups_of(parameters: &[Parameter], ratio: Option<f64>) -> Vec<Group> {
+    let mut groups = Vec::new();
+    let mut start = 0;
+    for members in parameters.chunk_by(|a, b| rate_factor(a, ratio) == rate_factor(b, ratio)) {
+        let values = members.iter().map(Parameter::count).sum();
+        let decayed = members.iter().filter(|parameter| decays(parameter)).map(Parameter::count).sum();
+        let rate_factor = rate_factor(&members[0], ratio).unwrap_or(1.0);
+        groups.push(Group { start, values, decayed, rate_factor });
+        start += values;
+    }
+    groups
+}
+
+/// What a gradient of this L2 norm is multiplied by, so that its norm is at most `max_norm`. A limit of 0 is none.
+fn clip_factor(norm: f64, max_norm: f64) -> f64 {
+    /// What PyTorch adds to the norm that it clips by.
+    const CLIP_EPSILON: f64 = 1e-6;
+    if max_norm > 0.0 { (max_norm / (norm + CLIP_EPSILON)).min(1.0) } else { 1.0 }
+}
+
 impl Optimizer {
     /// Moves the parameters' values into one buffer. With LoRA+'s `ratio`, B matrices and vectors get that factor on
     /// their learning rate, as in PEFT.
     pub fn new(mut parameters: Vec<Parameter>, ratio: Option<f64>, compute: &Compute) -> Result<Self> {
-        let factor = |parameter: &Parameter| {
-            ratio.filter(|_| parameter.name().contains("lora_B") || parameter.shape().len() == 1)
-        };
-        parameters.sort_by_key(|parameter| (factor(parameter).is_some(), !decays(parameter)));
-        let mut groups = Vec::<Group>::new();
-        for members in parameters.chunk_by(|a, b| factor(a) == factor(b)) {
-            groups.push(Group {
-                start: groups.last().map_or(0, |last| last.start + last.values),
-                values: members.iter().map(Parameter::count).sum(),
-                decayed: members.iter().filter(|parameter| decays(parameter)).map(Parameter::count).sum(),
-                rate_factor: factor(&members[0]).unwrap_or(1.0),
-            });
-        }
+        parameters.sort_by_key(|parameter| (rate_factor(parameter, ratio).is_some(), !decays(parameter)));
+        let groups = groups_of(&parameters, ratio);
+
         // The buffer is a variable, so that the tape wants gradients for its views.
         let buffer = Var::from_tensor(&flat(&parameters, Parameter::values)?)?;
         let values = buffer.as_detached_tensor();
         let state = Moments { first: values.zeros_like()?, second: values.zeros_like()?, values };
+
         let optimizer = Self { parameters, groups, state, updates: 0, compute: compute.clone() };
-        for (parameter, view) in optimizer.parameters.iter().zip(optimizer.views(&buffer)) {
-            parameter.become_view(view?);
+        for (parameter, view) in optimizer.parameters.iter().zip(optimizer.views(&buffer)?) {
+            parameter.become_view(view);
         }
         Ok(optimizer)
     }
@@ -81,16 +106,24 @@ impl Optimizer {
     /// Replaces the values and moments with stored ones, which must be on this optimiser's device.
     pub fn restore(&mut self, Moments { values, first, second }: Moments) -> Result<()> {
         self.state.values.slice_set(&values, 0, 0)?;
-        (self.state.first, self.state.second) = (first, second);
-        self.parameters.iter().for_each(Parameter::mark_changed);
+        self.state.first = first;
+        self.state.second = second;
+        self.mark_parameters_changed();
         Ok(())
+    }
+
+    fn mark_parameters_changed(&self) {
+        for parameter in &self.parameters {
+            parameter.mark_changed();
+        }
     }
 
     /// Zeroed gradients, for a step's backward passes to add to.
     pub fn begin_step(&self) -> Result<StepGradients> {
-        let (mut sums, flat) = (Gradients::new(&self.compute), self.state.values.zeros_like()?);
-        for (parameter, view) in self.parameters.iter().zip(self.views(&flat)) {
-            sums.sum_into(&parameter.operand()?, view?);
+        let mut sums = Gradients::new(&self.compute);
+        let flat = self.state.values.zeros_like()?;
+        for (parameter, view) in self.parameters.iter().zip(self.views(&flat)?) {
+            sums.sum_into(&parameter.operand()?, view);
         }
         Ok(StepGradients { sums, flat })
     }
@@ -107,21 +140,20 @@ impl Optimizer {
     }
 
     /// Cuts a flat `[values]` tensor into one view for each parameter, in that parameter's shape.
-    fn views<'a>(&'a self, flat: &'a Tensor) -> impl Iterator<Item = candle_core::Result<Tensor>> + 'a {
-        self.parameters.iter().scan(0, move |start, parameter| {
-            let view = flat.narrow(0, *start, parameter.count()).and_then(|part| part.reshape(parameter.shape()));
-            *start += parameter.count();
-            Some(view)
-        })
+    fn views(&self, flat: &Tensor) -> Result<Vec<Tensor>> {
+        let mut views = Vec::with_capacity(self.parameters.len());
+        let mut start = 0;
+        for parameter in &self.parameters {
+            views.push(flat.narrow(0, start, parameter.count())?.reshape(parameter.shape())?);
+            start += parameter.count();
+        }
+        Ok(views)
     }
 
     /// Each parameter's name, and its part of a flat tensor.
     pub fn parts(&self, flat: &Tensor) -> Result<Vec<(String, Tensor)>> {
-        self.parameters
-            .iter()
-            .zip(self.views(flat))
-            .map(|(parameter, view)| Ok((parameter.name().into(), view?)))
-            .collect()
+        let names = self.parameters.iter().map(|parameter| parameter.name().to_owned());
+        Ok(names.zip(self.views(flat)?).collect())
     }
 
     /// Clips and applies the gradient `gradient · scale`, whose L2 norm is `norm`. `gradient` is flat, `[values]`.
@@ -133,35 +165,40 @@ impl Optimizer {
         learning_rate: f64,
         config: &TrainConfig,
     ) -> Result<()> {
-        /// What PyTorch adds to the norm that it clips by.
-        const CLIP_EPSILON: f64 = 1e-6;
         self.updates += 1;
-        let clip =
-            if config.max_grad_norm > 0.0 { (config.max_grad_norm / (norm + CLIP_EPSILON)).min(1.0) } else { 1.0 };
-        let bias_correction = |beta: f64| 1.0 - beta.powf(self.updates as f64);
+        let gradient_scale = scale * clip_factor(norm, config.max_grad_norm);
+        let bias_correction1 = 1.0 - config.adam_beta1.powf(self.updates as f64);
+        let bias_correction2 = 1.0 - config.adam_beta2.powf(self.updates as f64);
+
         for group in &self.groups {
             let rate = learning_rate * group.rate_factor;
             let step = AdamStep {
-                gradient_scale: scale * clip,
+                gradient_scale,
                 betas: (config.adam_beta1, config.adam_beta2),
                 epsilon: config.adam_epsilon,
-                step_size: rate / bias_correction(config.adam_beta1),
-                bias_correction2: bias_correction(config.adam_beta2),
+                step_size: rate / bias_correction1,
+                bias_correction2,
                 decay_factor: 1.0 - rate * config.weight_decay,
                 decayed: group.decayed,
             };
-            let own = |all: &Tensor| all.narrow(0, group.start, group.values);
-            let Moments { values, first, second } = &self.state;
-            let state = Moments { values: own(values)?, first: own(first)?, second: own(second)? };
-            self.compute.backend.adamw(&state, &own(gradient)?, &step)?;
+            let state = Moments {
+                values: group.part_of(&self.state.values)?,
+                first: group.part_of(&self.state.first)?,
+                second: group.part_of(&self.state.second)?,
+            };
+            self.compute.backend.adamw(&state, &group.part_of(gradient)?, &step)?;
         }
-        self.parameters.iter().for_each(Parameter::mark_changed);
+
+        self.mark_parameters_changed();
         Ok(())
     }
 }
 
 /// Flattens and concatenates the tensor that `values` gives for each parameter. A single tensor is not copied.
 pub fn flat(parameters: &[Parameter], mut values: impl FnMut(&Parameter) -> Result<Tensor>) -> Result<Tensor> {
-    let parts = parameters.iter().map(|parameter| Ok(values(parameter)?.flatten_all()?)).collect::<Result<Vec<_>>>()?;
+    let mut parts = Vec::with_capacity(parameters.len());
+    for parameter in parameters {
+        parts.push(values(parameter)?.flatten_all()?);
+    }
     Ok(Tensor::cat(&parts, 0)?)
 }

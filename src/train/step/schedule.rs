@@ -25,6 +25,13 @@ pub struct Schedule {
     pub warmup: usize,
 }
 
+/// The rows that one step takes.
+pub struct StepRows {
+    pub epoch: usize,
+    /// Their places in that epoch's [`Schedule::order`].
+    pub places: Range<usize>,
+}
+
 impl Schedule {
     /// The schedule for a training set of `sequences` rows.
     pub fn new(config: &TrainConfig, sequences: usize) -> Self {
@@ -32,14 +39,8 @@ impl Schedule {
         let repeats = if config.objective == ObjectiveName::Grpo { config.num_iterations.get() } else { 1 };
         let steps_per_epoch = sequences.div_ceil(rows).max(1).saturating_mul(repeats);
         let total = crate::runs::total_steps(config, steps_per_epoch);
-        Self {
-            sequences,
-            rows,
-            repeats,
-            steps_per_epoch,
-            total,
-            warmup: config.warmup_steps.unwrap_or((total as f64 * config.warmup_ratio).ceil() as usize),
-        }
+        let warmup = config.warmup_steps.unwrap_or((total as f64 * config.warmup_ratio).ceil() as usize);
+        Self { sequences, rows, repeats, steps_per_epoch, total, warmup }
     }
 
     /// The length in steps of an interval such as `eval_steps`.
@@ -47,11 +48,12 @@ impl Schedule {
         interval.steps(self.steps_per_epoch, self.total)
     }
 
-    /// For the step after `done` finished steps: its epoch, and the range that it takes from that epoch's
-    /// [`Self::order`].
-    pub fn rows_of_step(self, done: usize) -> (usize, Range<usize>) {
-        let start = done % self.steps_per_epoch / self.repeats * self.rows;
-        (done / self.steps_per_epoch, start..self.sequences.min(start.saturating_add(self.rows)))
+    /// The rows of the step after `done` finished steps.
+    pub fn rows_of_step(self, done: usize) -> StepRows {
+        let done_in_epoch = done % self.steps_per_epoch;
+        let start = done_in_epoch / self.repeats * self.rows;
+        let end = self.sequences.min(start.saturating_add(self.rows));
+        StepRows { epoch: done / self.steps_per_epoch, places: start..end }
     }
 
     /// The dataset indices in the order in which an epoch visits them.
@@ -68,21 +70,34 @@ impl Schedule {
         /// The rate at which `polynomial` ends, and the time scale of `inverse_sqrt` when there is no warm-up.
         const FINAL_RATE: f64 = 1e-7;
         const TIME_SCALE: f64 = 10_000.0;
+
         let peak = config.learning_rate;
         let t = done as f64;
         let warmup = self.warmup as f64;
+        if done < self.warmup && config.lr_scheduler_type != Scheduler::Constant {
+            return peak * t / warmup;
+        }
+
         let progress = (t - warmup) / (self.total as f64 - warmup).max(1.0);
-        let decay_to = |end: f64, factor: f64| (peak - end.min(peak)) * factor + end.min(peak);
         let least = config.min_learning_rate;
         match config.lr_scheduler_type {
-            Scheduler::Constant => peak,
-            _ if done < self.warmup => peak * t / warmup,
-            Scheduler::ConstantWithWarmup => peak,
-            Scheduler::Linear => decay_to(least, 1.0 - progress),
-            Scheduler::Cosine | Scheduler::CosineWithRestarts => decay_to(least, (1.0 + (PI * progress).cos()) / 2.0),
-            Scheduler::Polynomial => decay_to(if least > 0.0 { least } else { FINAL_RATE }, 1.0 - progress),
+            Scheduler::Constant | Scheduler::ConstantWithWarmup => peak,
+            Scheduler::Linear => decay(peak, least, 1.0 - progress),
+            Scheduler::Cosine | Scheduler::CosineWithRestarts => {
+                decay(peak, least, (1.0 + (PI * progress).cos()) / 2.0)
+            }
+            Scheduler::Polynomial => {
+                let end = if least > 0.0 { least } else { FINAL_RATE };
+                decay(peak, end, 1.0 - progress)
+            }
             Scheduler::InverseSqrt if self.warmup == 0 => peak * (TIME_SCALE / (t + TIME_SCALE)).sqrt(),
             Scheduler::InverseSqrt => peak * (warmup / t).sqrt(),
         }
     }
+}
+
+/// The rate that is `peak` where `factor` is 1, and falls to `end` where it is 0.
+fn decay(peak: f64, end: f64, factor: f64) -> f64 {
+    let end = end.min(peak);
+    (peak - end) * factor + end
 }

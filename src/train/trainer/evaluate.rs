@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Supervisor, TrainEvent, Trainer, save::Keep};
+use super::{Completion, Supervisor, TrainEvent, Trainer, save::Keep};
 use crate::{
+    config::TrainConfig,
     data::Split,
     error::{Error, ErrorKind, Result, without_panic},
     eval::{Measure, reply_labels},
+    files::HeldFolder,
     graph::Pause,
     runs::{Best, metrics::MetricsRow},
     train::{folder, objective::judge_replies},
@@ -14,6 +16,40 @@ use crate::{
 
 /// How long the evaluation after a stop may take. Slurm by default waits only half a minute for the process to end.
 const TIME_AFTER_STOP: Duration = Duration::from_secs(10);
+
+/// What has come of an evaluation.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verdict {
+    /// It is the best so far.
+    Best,
+    /// It is not the best so far, or it has failed.
+    NotBest,
+    /// It was given up, and has left no row.
+    Abandoned,
+}
+
+/// When an evaluation is given up.
+enum GiveUp {
+    /// On any request to stop, from the supervisor or through this run folder.
+    OnStop(HeldFolder),
+    /// Once this time has passed.
+    After(Instant),
+    /// On the supervisor's request to stop, but not until this time has passed.
+    OnStopAfter(Instant),
+}
+
+impl GiveUp {
+    /// Lets the supervisor work between two layers, and cancels the evaluation if it is to be given up.
+    fn pause(&self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let wants_stop = supervisor.between_layers();
+        let gives_up = match self {
+            Self::OnStop(run) => wants_stop || folder::stop_is_requested(run),
+            Self::After(deadline) => Instant::now() > *deadline,
+            Self::OnStopAfter(deadline) => wants_stop && Instant::now() > *deadline,
+        };
+        if gives_up { Err(Error::cancelled()) } else { Ok(()) }
+    }
+}
 
 impl Trainer {
     /// Whether there are rows to evaluate, and the current step has not been evaluated on them.
@@ -31,119 +67,118 @@ impl Trainer {
             && patience.is_some_and(|patience| position.evaluations_without_gain >= patience.get())
     }
 
-    /// Does the evaluation that is due at the current step, if one is. Returns false if a stop has interrupted it.
-    pub(super) fn evaluate_if_due(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
+    /// Does the evaluation that is due at the current step, if one is.
+    pub(super) fn evaluate_if_due(&mut self, supervisor: &mut dyn Supervisor) -> Result<Completion> {
         // Before the first step there is nothing to save.
         if self.position.step == 0 && self.experiment.train.eval_on_start && self.is_unevaluated() {
-            return Ok(self.evaluate_until_stopped(supervisor).is_some());
+            return match self.evaluate_until_stopped(supervisor) {
+                Verdict::Best | Verdict::NotBest => Ok(Completion::Done),
+                Verdict::Abandoned => Ok(Completion::Interrupted),
+            };
         }
-        Ok(!self.position.evaluation_is_due || self.save_and_evaluate(supervisor)?)
+
+        if !self.position.evaluation_is_due {
+            return Ok(Completion::Done);
+        }
+        self.save_and_evaluate(supervisor)
     }
 
-    /// Saves the current step, evaluates it, and adds the result to its checkpoint. Returns false if a stop has
-    /// interrupted the evaluation, which is then still due.
-    pub(super) fn save_and_evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
+    /// Saves the current step, evaluates it, and adds the result to its checkpoint. An evaluation that a stop has
+    /// interrupted is still due.
+    fn save_and_evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<Completion> {
         let is_scheduled =
             self.is_multiple_of(self.experiment.train.save_steps) || self.position.step >= self.schedule().total;
-        let keep = |is_kept: bool| if is_kept { Keep::ByLimit } else { Keep::UntilNext };
-        let Some(snapshot) = self.save(keep(is_scheduled), supervisor)? else {
+        let keep = if is_scheduled { Keep::ByLimit } else { Keep::UntilNext };
+        let Some(snapshot) = self.save(keep, supervisor)? else {
             self.position.evaluation_is_due = false;
-            return Ok(true);
+            return Ok(Completion::Done);
         };
-        let Some(is_best) = self.evaluate_until_stopped(supervisor) else {
-            return Ok(false);
-        };
-        self.submit(snapshot, keep(is_scheduled || is_best), supervisor);
-        Ok(true)
+
+        match self.evaluate_until_stopped(supervisor) {
+            Verdict::Best => self.submit(snapshot, Keep::ByLimit, supervisor),
+            Verdict::NotBest => self.submit(snapshot, keep, supervisor),
+            Verdict::Abandoned => return Ok(Completion::Interrupted),
+        }
+        Ok(Completion::Done)
     }
 
     /// Calls [`Self::evaluate`], and abandons it on any request to stop.
-    fn evaluate_until_stopped(&mut self, supervisor: &mut dyn Supervisor) -> Option<bool> {
-        let run = self.folder().clone();
-        self.evaluate(supervisor, &|stops| stops || folder::stop_is_requested(&run))
+    fn evaluate_until_stopped(&mut self, supervisor: &mut dyn Supervisor) -> Verdict {
+        self.evaluate(GiveUp::OnStop(self.folder().clone()), supervisor)
     }
 
-    /// Evaluates a run that has been stopped and saved, if that is quick or the stop was planned. Returns whether the
-    /// result is the best so far.
-    pub(super) fn evaluate_after_stop(&mut self, supervisor: &mut dyn Supervisor) -> bool {
-        let (start, is_planned) = (Instant::now(), self.is_stop_planned);
-        self.evaluate(supervisor, &|stops| (stops || !is_planned) && start.elapsed() > TIME_AFTER_STOP).unwrap_or(false)
+    /// Evaluates a run that has been stopped and saved, if that is quick or the stop was planned.
+    pub(super) fn evaluate_after_stop(&mut self, supervisor: &mut dyn Supervisor) -> Verdict {
+        let deadline = Instant::now() + TIME_AFTER_STOP;
+        let give_up = if self.is_stop_planned { GiveUp::OnStopAfter(deadline) } else { GiveUp::After(deadline) };
+        self.evaluate(give_up, supervisor)
     }
 
-    /// Evaluates and logs the current step. Returns whether it is the best so far, or `None` if it was abandoned.
-    /// `should_abandon` is called between layers, with whether a stop has been requested.
-    fn evaluate(&mut self, supervisor: &mut dyn Supervisor, should_abandon: &dyn Fn(bool) -> bool) -> Option<bool> {
+    /// Evaluates and logs the current step.
+    fn evaluate(&mut self, give_up: GiveUp, supervisor: &mut dyn Supervisor) -> Verdict {
         supervisor.on_event(TrainEvent::Evaluating);
         let step = self.position.step;
         let mut row = MetricsRow { step, ..MetricsRow::default() };
-        let mut pause = || if should_abandon(supervisor.between_layers()) { Err(Error::cancelled()) } else { Ok(()) };
-        let measured = without_panic(|| self.measure(&mut row, &mut pause));
+        let measured = without_panic(|| self.measure(&mut row, &mut || give_up.pause(supervisor)));
+
         if let Err(error) = &measured {
             if error.kind() == ErrorKind::Cancelled {
-                return None;
+                return Verdict::Abandoned;
             }
             row.skipped = Some(format!("the evaluation failed: {}", error.headline()));
-            self.warn(
-                format!("the evaluation of step {step} failed, and the run goes on without it: {error}"),
-                supervisor,
-            );
+            let warning = format!("the evaluation of step {step} failed, and the run goes on without it: {error}");
+            self.warn(warning, supervisor);
         }
-        let is_best = self.compare_with_best(&row, measured.is_ok());
-        let position = &mut self.position;
-        position.evaluated_at = Some(step);
-        position.evaluation_is_due = false;
-        position.evaluation_failed = measured.is_err();
+
+        self.position.evaluated_at = Some(step);
+        self.position.evaluation_is_due = false;
+        self.position.evaluation_failed = measured.is_err();
+        let verdict = self.update_best(&row);
         self.write_row(row, supervisor);
-        Some(is_best)
+        verdict
     }
 
-    /// Updates the best evaluation and the count for early stopping, and returns whether `row` is the best. As in
+    /// Updates the best evaluation and the count for early stopping with the latest evaluation's `row`. As in
     /// transformers, any gain makes a new best, and only one above the threshold resets the count.
-    fn compare_with_best(&mut self, row: &MetricsRow, is_complete: bool) -> bool {
-        let (config, position) = (&self.experiment.train, &mut self.position);
+    fn update_best(&mut self, row: &MetricsRow) -> Verdict {
+        let config = &self.experiment.train;
+        let position = &mut self.position;
+        let is_complete = !position.evaluation_failed;
         if row.step == 0 {
             position.baseline = is_complete.then(|| row.clone());
-            return false;
+            return Verdict::NotBest;
         }
-        let (metric, sign) = (&config.metric_for_best_model, if config.maximises() { 1.0 } else { -1.0 });
+
+        let metric = &config.metric_for_best_model;
         let value = row.metric(metric);
-        let gain = value.map(|value| position.best.as_ref().map_or(f64::INFINITY, |best| sign * (value - best.value)));
+        let gain = value.map(|value| gain_over(position.best.as_ref(), value, config));
         if gain.is_some_and(|gain| gain > config.early_stopping_threshold) {
             position.evaluations_without_gain = 0;
         } else if is_complete && position.best.is_some() {
             position.evaluations_without_gain += 1;
         }
-        let best =
-            value.filter(|_| gain > Some(0.0)).map(|value| Best { step: row.step, metric: metric.clone(), value });
-        let is_best = best.is_some();
-        if is_best || position.best.is_none() {
-            (position.best, position.evaluation) = (best, Some(row.clone()));
+
+        if let Some(value) = value
+            && gain.is_some_and(|gain| gain > 0.0)
+        {
+            position.best = Some(Best { step: row.step, metric: metric.clone(), value });
+            position.evaluation = Some(row.clone());
+            return Verdict::Best;
         }
-        is_best
+        if position.best.is_none() {
+            position.evaluation = Some(row.clone());
+        }
+        Verdict::NotBest
     }
 
     /// Fills in the row's losses, and then its text metrics if one of those picks the best checkpoint.
     fn measure(&mut self, row: &mut MetricsRow, pause: Pause) -> Result<()> {
         let config = &self.experiment.train;
+        // An evaluation that fails partway leaves its figures so far in the row, and those are logged too.
         let evaluated = self.train_state.evaluate(config, row, pause);
-        let not_finite = row.evaluation().find(|(_, value)| !value.is_finite());
-        if let Some((_, value)) = not_finite {
-            row.skipped = Some(format!("the evaluation's loss is {value}"));
-            row.set_losses.retain(|_, loss| loss.is_finite());
-            if [row.eval_loss, row.eval_reward_margin, row.eval_reward]
-                .into_iter()
-                .flatten()
-                .any(|value| !value.is_finite())
-            {
-                *row = MetricsRow {
-                    step: row.step,
-                    skipped: row.skipped.take(),
-                    set_losses: row.set_losses.clone(),
-                    ..MetricsRow::default()
-                };
-            }
-        }
+        remove_non_finite_figures(row);
         evaluated?;
+
         let corpus = &self.train_state.plan.corpus;
         if config.metric_for_best_model.needs_replies()
             && let Some(val) = corpus.split(Split::Val)
@@ -154,5 +189,30 @@ impl Trainer {
             row.eval_wer = summary.value(&Measure::Wer);
         }
         Ok(())
+    }
+}
+
+/// By how much a `value` of `metric_for_best_model` beats the best so far. The first beats it without limit.
+fn gain_over(best: Option<&Best>, value: f64, config: &TrainConfig) -> f64 {
+    let Some(best) = best else { return f64::INFINITY };
+    let increase = value - best.value;
+    if config.maximises() { increase } else { -increase }
+}
+
+/// Marks a row as skipped if one of its figures is not finite, and removes that. The validation split's figures are
+/// removed together.
+fn remove_non_finite_figures(row: &mut MetricsRow) {
+    let Some((_, value)) = row.evaluation().find(|(_, value)| !value.is_finite()) else { return };
+    row.skipped = Some(format!("the evaluation's loss is {value}"));
+    row.set_losses.retain(|_, loss| loss.is_finite());
+
+    let of_validation = [row.eval_loss, row.eval_reward_margin, row.eval_reward];
+    if of_validation.iter().flatten().any(|value| !value.is_finite()) {
+        *row = MetricsRow {
+            step: row.step,
+            skipped: row.skipped.take(),
+            set_losses: std::mem::take(&mut row.set_losses),
+            ..MetricsRow::default()
+        };
     }
 }

@@ -11,31 +11,39 @@ use crate::{
 impl Trainer {
     /// Applies a viewer's live edits. An edit can ruin the weights, so the steps before it are saved first.
     pub(super) fn take_edits(&mut self, settings: Vec<Setting>, supervisor: &mut dyn Supervisor) -> Result<()> {
-        match self.queue_edit(settings) {
-            Ok(false) => return Ok(()),
-            Ok(true) => self.flush_journal(supervisor),
+        match self.live_edit_of(settings) {
+            Ok(None) => return Ok(()),
+            Ok(Some(edit)) => {
+                self.journal.queue_edit(edit);
+                self.flush_journal(supervisor);
+            }
             Err(error) => self.warn(format!("the edit is not applied: {error}"), supervisor),
         }
+
         if self.position.step > self.saved_step {
             self.save(Keep::UntilNext, supervisor)?;
         }
         self.apply_due_edits(supervisor)
     }
 
-    /// Queues, as one edit, those of `settings` that are live keys and differ from the current config. Returns whether
-    /// there were any.
-    pub(super) fn queue_edit(&mut self, settings: Vec<Setting>) -> Result<bool> {
+    /// One edit with those of `settings` that are live keys and differ from the current config, if there are any.
+    pub(super) fn live_edit_of(&self, settings: Vec<Setting>) -> Result<Option<LiveEdit>> {
         if settings.is_empty() {
-            return Ok(false);
+            return Ok(None);
         }
-        let wanted = changes(&self.experiment, &self.experiment.overridden(settings)?).into_iter();
-        let live = wanted.filter(|change| change.timing() == Timing::Live);
-        let changed: serde_json::Map<_, _> = live.map(|change| (change.key, change.to)).collect();
-        let has_changes = !changed.is_empty();
-        if has_changes {
-            self.journal.queue_edit(LiveEdit { step: self.position.step, changed });
+
+        let wanted = self.experiment.overridden(settings)?;
+        let mut changed = serde_json::Map::new();
+        for change in changes(&self.experiment, &wanted) {
+            if change.timing() == Timing::Live {
+                changed.insert(change.key, change.to);
+            }
         }
-        Ok(has_changes)
+
+        if changed.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(LiveEdit { step: self.position.step, changed }))
     }
 
     /// Applies the queued edits that are due at this step, and logs each as a row of metrics.
@@ -45,10 +53,9 @@ impl Trainer {
             if self.experiment.train.init_adapter.is_some() && edit.changed.contains_key("lora.dropout") {
                 self.notice("`lora.dropout` has no effect here: `init_adapter` keeps its own".into(), supervisor);
             }
-            self.write_row(
-                MetricsRow { step: self.position.step, changed: Some(edit.changed), ..MetricsRow::default() },
-                supervisor,
-            );
+
+            let row = MetricsRow { step: self.position.step, changed: Some(edit.changed), ..MetricsRow::default() };
+            self.write_row(row, supervisor);
             supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
         }
         Ok(())

@@ -7,22 +7,23 @@ impl Trainer {
     /// Writes a row of metrics for the steps since the last such row, if there were any.
     pub(super) fn log_window(&mut self, supervisor: &mut dyn Supervisor) {
         let window = std::mem::take(&mut self.position.window);
-        let step = self.position.step;
-        if window.steps == 0 {
-            return;
-        }
-        self.position.last_loss = Some(window.loss_sum / window.steps as f64);
-        let epoch = Some(step as f64 / self.schedule().steps_per_epoch as f64);
-        let loss = self.position.last_loss;
-        let grad_norm = Some(window.grad_norm);
-        let learning_rate = Some(window.learning_rate);
-        let tokens = Some(window.tokens);
+        let Some(loss) = window.mean_loss() else { return };
+        self.position.last_loss = Some(loss);
+
         let mut figures = ObjectiveFigures::default();
         figures.add(window.figure_sums, 1.0 / window.steps as f64);
-        self.write_row(
-            MetricsRow { step, epoch, loss, grad_norm, learning_rate, tokens, figures, ..MetricsRow::default() },
-            supervisor,
-        )
+        let step = self.position.step;
+        let row = MetricsRow {
+            step,
+            epoch: Some(step as f64 / self.schedule().steps_per_epoch as f64),
+            loss: Some(loss),
+            grad_norm: Some(window.grad_norm),
+            learning_rate: Some(window.learning_rate),
+            tokens: Some(window.tokens),
+            figures,
+            ..MetricsRow::default()
+        };
+        self.write_row(row, supervisor);
     }
 
     pub(super) fn write_row(&mut self, row: MetricsRow, supervisor: &mut dyn Supervisor) {
@@ -33,7 +34,9 @@ impl Trainer {
 
     pub(super) fn flush_journal(&mut self, supervisor: &mut dyn Supervisor) {
         let flushed = self.journal.flush();
-        if let (Err(error), false) = (&flushed, self.journal_is_failing) {
+        if let Err(error) = &flushed
+            && !self.journal_is_failing
+        {
             self.warn(format!("{error}. Training goes on, and this will be written as soon as it can be."), supervisor);
         }
         self.journal_is_failing = flushed.is_err();

@@ -4,7 +4,8 @@
 //! Only a failed step ends a run, and then the steps before it are saved.
 //!
 //! This file has the trainer's state. Its methods are divided by topic: `open` starts or resumes a run, `steps` is the
-//! loop, which calls on `live_edits`, `logging`, `save` and `evaluate`, and `finish` ends the run.
+//! loop, which calls on `live_edits`, `logging`, `save` and `evaluate`, and `finish` ends the run. A caller
+//! watches and steers it as a `supervisor`, may end it early with `stop_at`, and measures its speed with `throughput`.
 
 mod evaluate;
 #[cfg(test)]
@@ -47,6 +48,14 @@ const DIVERGENCE_HINT: &str = "A lower `learning_rate` usually prevents this.";
 pub enum Outcome {
     Finished,
     Stopped,
+}
+
+/// How a piece of work has ended that a stop can interrupt.
+#[derive(Clone, Copy, PartialEq)]
+#[must_use]
+enum Completion {
+    Done,
+    Interrupted,
 }
 
 /// A run that is open for training, with its folder locked.
@@ -94,17 +103,27 @@ impl Trainer {
     /// How many checkpoints to keep, or `None` for all. While steps are not finite, the newest weights may be to blame,
     /// so older checkpoints stay.
     fn checkpoint_limit(&self) -> Option<usize> {
-        self.experiment.train.save_total_limit.map(usize::from).filter(|_| self.position.not_finite.is_empty())
+        if !self.position.not_finite.is_empty() {
+            return None;
+        }
+        self.experiment.train.save_total_limit.map(usize::from)
     }
 
     /// The record, updated with the loop's current step, loss and settings.
     fn current_record(&self) -> Record {
-        let LoopState { step, best, baseline, evaluation, last_loss, window, .. } = self.position.clone();
-        // A run that stops before its first logged row is still compared with others by its loss.
-        let loss = last_loss.or((window.steps > 0).then(|| window.loss_sum / window.steps as f64));
-        let (total_steps, stopped_early) = (self.schedule().total, self.should_stop_early());
-        let settings = flatten(&self.experiment);
-        Record { step, best, baseline, evaluation, stopped_early, loss, total_steps, settings, ..self.record.clone() }
+        let position = &self.position;
+        Record {
+            step: position.step,
+            total_steps: self.schedule().total,
+            // A run that stops before its first logged row is still compared with others by its loss.
+            loss: position.last_loss.or(position.window.mean_loss()),
+            best: position.best.clone(),
+            baseline: position.baseline.clone(),
+            evaluation: position.evaluation.clone(),
+            stopped_early: self.should_stop_early(),
+            settings: flatten(&self.experiment),
+            ..self.record.clone()
+        }
     }
 
     /// Whether the current step is one of those that come `every` so many steps.

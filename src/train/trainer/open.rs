@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use super::{Trainer, save::with_retries};
 use crate::{
-    config::{Setting, Timing, changes, keys},
+    config::{Experiment, Setting, Timing, changes, keys},
     error::{Result, bail},
     files::Staged,
     model::kernel_check::KernelsUsed,
@@ -70,24 +70,24 @@ impl Trainer {
         reporter: &dyn Reporter,
     ) -> Result<Self> {
         let run = &lock.folder.clone();
+
         // The overrides are fully checked before any of them is written.
         let stored = runs::experiment(&run.location())?;
         let wanted = stored.overridden(overrides.to_vec())?;
-        let RunProgress { position, journal, applied_edits, .. } =
+        let RunProgress { position, journal: journal_position, applied_edits, .. } =
             checkpoint::restore(run, &mut train_state, &record, reporter)?;
-        let total = Schedule::new(&wanted.train, train_state.plan.corpus.train.len()).total;
-        if total < position.step && overrides.iter().any(|edit| keys::setting_run_length().contains(&edit.key.as_str()))
-        {
-            bail!("the run has done {} steps, so it cannot end at {total}", position.step);
-        }
-        let (edits, fixed): (Vec<_>, _) =
+        ensure_end_is_ahead(&wanted, overrides, &train_state.plan, position.step)?;
+
+        // An override of a live key becomes a live edit. Any other is stored in the run's config.
+        let (live, fixed): (Vec<_>, Vec<_>) =
             overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);
         let kept = stored.overridden(fixed)?;
         if !changes(&stored, &kept).is_empty() {
             kept.write(&run.join(runs::CONFIG))?;
         }
-        let mut journal = Journal::open(run, journal, &applied_edits, reporter)?;
-        journal.cancel_pending_edits(&edits);
+        let mut journal = Journal::open(run, journal_position, &applied_edits, reporter)?;
+        journal.cancel_pending_edits(&live);
+
         let mut trainer = Self {
             experiment: kept.overridden(journal.applied_edits().iter().flat_map(LiveEdit::settings))?,
             writer: CheckpointWriter::new(run.clone()),
@@ -101,22 +101,33 @@ impl Trainer {
             record,
             position,
         };
-        trainer.queue_edit(edits)?;
-        trainer.record = trainer.current_record();
-        with_retries(|| trainer.journal.flush())?;
+        if let Some(edit) = trainer.live_edit_of(live)? {
+            trainer.journal.queue_edit(edit);
+        }
+        trainer.bring_folder_up_to_date(reporter)?;
+        Ok(trainer)
+    }
+
+    /// Makes the run's files agree with the state that has been restored, and marks the run as started.
+    fn bring_folder_up_to_date(&mut self, reporter: &dyn Reporter) -> Result<()> {
+        self.record = self.current_record();
+        with_retries(|| self.journal.flush())?;
+
         // The model card is recognised by the old record, so that is replaced last.
-        if let Err(error) = with_retries(|| trainer.catch_up_with_checkpoint(reporter)) {
+        if let Err(error) = with_retries(|| self.catch_up_with_checkpoint(reporter)) {
             reporter.warn(&error.to_string());
         }
-        with_retries(|| folder::write_record(run, &trainer.record))?;
-        trainer.lock.mark_started();
-        Ok(trainer)
+        with_retries(|| folder::write_record(self.folder(), &self.record))?;
+
+        self.lock.mark_started();
+        Ok(())
     }
 
     /// Updates `adapter/` and removes old checkpoints, in case the previous process died before it had done that.
     fn catch_up_with_checkpoint(&self, reporter: &dyn Reporter) -> Result<()> {
-        let run = &self.lock.folder;
-        let shown = self.position.best.as_ref().map_or(self.position.step, |best| best.step);
+        let run = self.folder();
+        let best = self.position.best.as_ref();
+        let shown = best.map_or(self.position.step, |best| best.step);
         if runs::checkpoint(run, shown).exists() {
             match checkpoint::damage(run, shown) {
                 None => checkpoint::publish_adapter(run, shown, &self.record)?,
@@ -125,7 +136,17 @@ impl Trainer {
                 )),
             }
         }
-        let limit = self.checkpoint_limit();
-        checkpoint::rotate(run, self.position.step, self.position.best.as_ref(), limit)
+
+        checkpoint::rotate(run, self.position.step, best, self.checkpoint_limit())
     }
+}
+
+/// Refuses `overrides` that would end a run before the `done` steps that it has trained. `wanted` has them applied.
+fn ensure_end_is_ahead(wanted: &Experiment, overrides: &[Setting], plan: &RunPlan, done: usize) -> Result<()> {
+    let total = Schedule::new(&wanted.train, plan.corpus.train.len()).total;
+    let sets_length = overrides.iter().any(|setting| keys::setting_run_length().contains(&setting.key.as_str()));
+    if sets_length && total < done {
+        bail!("the run has done {done} steps, so it cannot end at {total}");
+    }
+    Ok(())
 }

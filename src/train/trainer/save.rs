@@ -36,22 +36,26 @@ impl Trainer {
     pub(super) fn take_snapshot(&mut self, supervisor: &mut dyn Supervisor) -> Result<SnapshotResult> {
         // The copy before this one is freed first.
         self.wait_for_writer(supervisor);
-        let (config, step) = (&self.experiment.train, self.position.step);
         if self.train_state.is_half_updated {
             return Err(Error::failure("the last optimiser step failed partway, so its weights cannot be saved"));
         }
+
+        let config = &self.experiment.train;
         // If the check itself fails, as when memory has run out, the weights are saved all the same.
         let gives_finite_results = self.train_state.gives_finite_results(config).unwrap_or(true);
-        let snapshot = Snapshot::take(&self.train_state, config.init_adapter.is_none().then_some(config.lora.dropout))?;
-        Ok(match (snapshot.non_finite_tensor()?, gives_finite_results) {
-            (Some(name), _) => {
-                SnapshotResult::Diverged(format!("step {step} has made `{name}` not finite, and is not saved"))
-            }
-            (_, false) => {
-                SnapshotResult::Diverged(format!("step {step} gives results that are not finite, and is not saved"))
-            }
-            _ => SnapshotResult::Finite(snapshot.into()),
-        })
+        let dropout = config.init_adapter.is_none().then_some(config.lora.dropout);
+        let snapshot = Snapshot::take(&self.train_state, dropout)?;
+
+        let step = self.position.step;
+        if let Some(name) = snapshot.non_finite_tensor()? {
+            let why = format!("step {step} has made `{name}` not finite, and is not saved");
+            return Ok(SnapshotResult::Diverged(why));
+        }
+        if !gives_finite_results {
+            let why = format!("step {step} gives results that are not finite, and is not saved");
+            return Ok(SnapshotResult::Diverged(why));
+        }
+        Ok(SnapshotResult::Finite(snapshot.into()))
     }
 
     /// Starts to save the current step, and returns its tensors. Weights that have diverged get a warning instead.
@@ -73,6 +77,7 @@ impl Trainer {
         self.wait_for_writer(supervisor);
         // A failure here is tried again at the next save, and reported at the end.
         let _ = self.journal.repair();
+
         let progress = RunProgress {
             position: self.position.clone(),
             journal: self.journal.position,
@@ -87,38 +92,44 @@ impl Trainer {
 
     /// Reports a save that has ended, or tries a failed one again. It does not wait.
     pub(super) fn poll_writer(&mut self, supervisor: &mut dyn Supervisor) {
-        let written = self.writer.poll();
-        self.report(written, supervisor);
+        if let Some(written) = self.writer.poll() {
+            self.report_attempt(written, supervisor);
+        }
     }
 
     /// Waits for the attempt to save that is under way, if there is one, and reports it.
     fn wait_for_writer(&mut self, supervisor: &mut dyn Supervisor) {
-        let written = self.writer.wait();
-        self.report(written, supervisor);
+        if let Some(written) = self.writer.wait() {
+            self.report_attempt(written, supervisor);
+        }
     }
 
-    fn report(&mut self, written: Option<Written>, supervisor: &mut dyn Supervisor) {
+    /// Takes note of how an attempt to save has ended. The user is told of the first failure, and of the success that
+    /// follows it.
+    fn report_attempt(&mut self, written: Written, supervisor: &mut dyn Supervisor) {
+        let was_failing = self.save_error.is_some();
         match written {
-            Some(Written::All(record)) => {
+            Written::All(record) => {
                 let saved = format!("saved checkpoint-{}", record.step);
-                match self.save_error.take() {
-                    Some(_) => self.notice(saved, supervisor),
-                    None => self.journal.log(&saved),
+                if was_failing {
+                    self.notice(saved, supervisor);
+                } else {
+                    self.journal.log(&saved);
                 }
+
+                self.save_error = None;
                 self.record = *record;
                 supervisor.on_event(TrainEvent::Saved(self.folder().clone()));
             }
-            Some(Written::Failed(error)) => {
-                if self.save_error.is_none() {
+            Written::Failed(error) => {
+                if !was_failing {
                     let step = self.saved_step;
-                    self.warn(
-                        format!("{error}. Step {step} is kept in memory, and saving it is tried again until it works."),
-                        supervisor,
-                    );
+                    let warning =
+                        format!("{error}. Step {step} is kept in memory, and saving it is tried again until it works.");
+                    self.warn(warning, supervisor);
                 }
                 self.save_error = Some(error);
             }
-            None => {}
         }
     }
 
@@ -132,23 +143,31 @@ impl Trainer {
                 deadline = Instant::now() + RETRY_TIMEOUT;
             }
             if self.writer.is_idle() || Instant::now() > deadline || self.folder().is_deleted() {
-                return self.save_error.take().map_or(Ok(()), Err);
+                break;
             }
+
             supervisor.between_layers();
             std::thread::sleep(POLL_INTERVAL);
             self.poll_writer(supervisor);
+        }
+
+        match self.save_error.take() {
+            Some(error) => Err(error),
+            None => Ok(()),
         }
     }
 }
 
 /// Calls `write` until it succeeds, or for a few seconds.
 pub fn with_retries<T>(mut write: impl FnMut() -> Result<T>) -> Result<T> {
-    let (start, mut delay) = (Instant::now(), POLL_INTERVAL);
+    let start = Instant::now();
+    let mut delay = POLL_INTERVAL;
     loop {
-        match write() {
-            Err(_) if start.elapsed() + delay < RETRY_TIMEOUT => std::thread::sleep(delay),
-            result => return result,
+        let result = write();
+        if result.is_ok() || start.elapsed() + delay >= RETRY_TIMEOUT {
+            return result;
         }
+        std::thread::sleep(delay);
         delay *= 2;
     }
 }

@@ -1,5 +1,7 @@
 //! The step at which `--stop-at` or successive halving stops a run.
 
+use crate::text::quote;
+
 /// A point at which to stop a run before its end.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(untagged)]
@@ -24,14 +26,18 @@ impl std::str::FromStr for StopAt {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match (text.trim().parse(), text.trim().parse()) {
-            (Ok(step @ 1..), _) => Ok(Self::Step(step)),
-            (_, Ok(share)) if share > 0.0 && share < 1.0 => Ok(Self::Share(share)),
-            _ => Err(format!(
-                "{} is neither a step, such as 100, nor a fraction of the run, such as 0.25",
-                crate::text::quote(text)
-            )),
+        if let Ok(step) = text.trim().parse::<usize>()
+            && step > 0
+        {
+            return Ok(Self::Step(step));
         }
+        if let Ok(share) = text.trim().parse::<f64>()
+            && share > 0.0
+            && share < 1.0
+        {
+            return Ok(Self::Share(share));
+        }
+        Err(format!("{} is neither a step, such as 100, nor a fraction of the run, such as 0.25", quote(text)))
     }
 }
 

@@ -1,0 +1,173 @@
+//! Checks that a plan's model, adapter and data fit together. It refuses what cannot be trained, and warns of what may
+//! not do what the user meant.
+
+use super::run_plan::RunPlan;
+use crate::{
+    adapter::BaseModule,
+    config::{Metric, Mix, MixEntry, RewardKind, TemplateChoice, spelled},
+    data::Dataset,
+    error::{Result, input_error},
+    infer::warn_of_other_prompts,
+    report::Reporter,
+    text::{display_path, quote},
+};
+
+impl RunPlan {
+    /// The number of tokens in the longest row that is trained or evaluated.
+    fn longest_row(&self) -> usize {
+        let longest_evaluated = self.corpus.evaluated().map(|data| data.stats.longest).max().unwrap_or(0);
+        self.corpus.train.stats.longest.max(longest_evaluated)
+    }
+
+    fn adds_tokens(&self) -> bool {
+        self.experiment.train.adds_tokens() && !self.model.base_modules.new_tokens.is_empty()
+    }
+
+    /// Refuses a model, an adapter and data that cannot be trained together.
+    pub(super) fn check_parts(&self) -> Result<()> {
+        let Self { model, adapter, .. } = self;
+        model.ensure_runs()?;
+
+        if adapter.parts.is_empty() && model.new_parameters().is_empty() {
+            return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
+                .at_key("lora.target_modules"));
+        }
+        if self.adds_tokens() && !adapter.changes_tables() {
+            return Err(input_error!("`init_adapter` trains no embeddings, so it cannot learn new tokens")
+                .at_key("init_adapter"));
+        }
+        self.check_objective()?;
+
+        let longest = self.longest_row();
+        if let Some(known) = model.positions()
+            && longest > known + 1
+        {
+            let error = input_error!(
+                "this model has position embeddings for {known} tokens, and a row has {longest} tokens: lower `max_seq_length`"
+            );
+            return Err(error.at_key("max_seq_length"));
+        }
+        Ok(())
+    }
+
+    /// Tells the user what may not do what they meant, although it can be trained.
+    pub fn report_concerns(&self, reporter: &dyn Reporter) {
+        let Self { experiment, model, corpus, adapter, .. } = self;
+        let config = &experiment.train;
+
+        if let Some(notice) = self.bf16_products.notice {
+            reporter.note(notice);
+        }
+        model.report_caveats(reporter);
+        for warning in &corpus.warnings {
+            reporter.warn(&warning.to_string());
+        }
+
+        let longest = self.longest_row();
+        if let Some(context) = model.base.as_ref().and_then(|base| base.context)
+            && longest > context + 1
+        {
+            reporter.warn(&format!(
+                "a row has {longest} tokens, and the model's context is {context}; a lower `max_seq_length` cuts it"
+            ));
+        }
+
+        if let Some(source) = &config.init_adapter {
+            let mix = Mix { adapters: [("init_adapter".into(), MixEntry::new(source))].into(), ..Mix::default() };
+            warn_of_other_prompts(config, &mix, &model.tokenizer, reporter);
+        }
+
+        let has_metric = corpus.val.is_some() || matches!(config.metric_for_best_model, Metric::SetLoss(_));
+        if config.early_stopping_patience.is_some() && !(has_metric && config.eval_steps.is_some()) {
+            reporter.warn("`early_stopping_patience` has no effect without validation rows and `eval_steps`");
+        }
+
+        if let Some(warning) = adapter.ignored_tensors_warning("init_adapter") {
+            reporter.warn(&warning);
+        }
+        self.warn_of_untrained_tokens(reporter);
+    }
+
+    /// Warns of tokens that the rows need, and that neither the base model has learned nor the adapter can.
+    fn warn_of_untrained_tokens(&self, reporter: &dyn Reporter) {
+        let Self { experiment, model, corpus, adapter, .. } = self;
+
+        let trains_head = adapter.parts.iter().any(|part| part.module.is_head);
+        if !trains_head && let Some(warning) = model.untrained_stop_warning(&corpus.encoder.stops) {
+            reporter.warn(&warning);
+        }
+
+        if let Some(embedding) = model.base_modules.embedding() {
+            self.warn_of_frozen_table(embedding, reporter);
+        }
+        if let Some(head) = model.base_modules.head() {
+            self.warn_of_frozen_table(head, reporter);
+        }
+
+        let has_chatml_tokens = model.tokenizer.inner.token_to_id("<|im_end|>").is_some();
+        if experiment.train.chat_template == TemplateChoice::ChatMl && !has_chatml_tokens {
+            reporter.warn(
+                "the tokenizer lacks ChatML's tokens; add them with `special_tokens: [<|im_start|>, <|im_end|>]`",
+            );
+        }
+    }
+
+    /// Warns if tokens are added, and their rows in `table`, which is the embedding or the head, are not trained.
+    fn warn_of_frozen_table(&self, table: &BaseModule, reporter: &dyn Reporter) {
+        let is_trained = self.adapter.parts.iter().any(|part| part.module.id == table.id);
+        if self.adds_tokens() && !is_trained {
+            let name = table.leaf();
+            reporter.warn(&format!("the new tokens are not trained in {name}; add {name} to `lora.modules_to_save`"));
+        }
+    }
+
+    /// Refuses data or a model that the objective cannot train.
+    fn check_objective(&self) -> Result<()> {
+        let config = &self.experiment.train;
+        if config.needs_reference() && !self.model.new_parameters().is_empty() {
+            let objective = spelled(config.objective);
+            let error = input_error!(
+                "`objective: {objective}` needs a frozen reference model, which a graph.yaml with new modules does not have"
+            );
+            return Err(error.note("orpo, simpo, and grpo with `beta: 0` need none.").at_key("objective"));
+        }
+
+        self.check_rows(&self.corpus.train)?;
+        if let Some(val) = &self.corpus.val {
+            self.check_rows(val)?;
+        }
+        Ok(())
+    }
+
+    /// Refuses a split with a row that lacks what the objective or one of its rewards needs.
+    fn check_rows(&self, data: &Dataset) -> Result<()> {
+        let config = &self.experiment.train;
+        let file = display_path(&data.path);
+
+        if config.objective.takes_pairs()
+            && let Some(line) = data.first_unpaired_line
+        {
+            let objective = spelled(config.objective);
+            let error = input_error!(
+                "`objective: {objective}` needs pairs, and line {line} of {file} has no `chosen` and `rejected`"
+            );
+            return Err(error.at_key("objective"));
+        }
+
+        if let Some(reward) = config.rewards.iter().find(|reward| compares_with_reference(&reward.0.kind))
+            && let Some(line) = data.first_line_without_reply
+        {
+            let name = reward.name();
+            let error =
+                input_error!("the reward {} needs a reference, and line {line} of {file} has none", quote(&name));
+            let note = "It is read from `answer`, `solution` or `completion`, or as `columns` says.";
+            return Err(error.note(note).at_key("rewards"));
+        }
+        Ok(())
+    }
+}
+
+/// Whether a reward of this kind compares a reply with the row's own.
+fn compares_with_reference(kind: &RewardKind) -> bool {
+    matches!(kind, RewardKind::ExactMatch | RewardKind::FinalNumber | RewardKind::Chrf)
+}

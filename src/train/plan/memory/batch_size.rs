@@ -1,0 +1,103 @@
+//! Measures the largest batch that a run will train on.
+
+use crate::{
+    config::{ObjectiveName, TrainConfig},
+    data::Dataset,
+    ops::Packing,
+    train::{objective::pair_batch, plan::RunPlan, ranks},
+};
+
+/// How many of the first epoch's batches are measured. The batch with the longest row is always measured too.
+const BATCHES_MEASURED: usize = 2000;
+
+/// The sizes of a batch that decide its memory.
+#[derive(Clone, Copy, Default)]
+pub struct BatchSize {
+    /// The tokens after packing.
+    pub tokens: usize,
+    /// The tokens that count towards the loss.
+    pub trained: usize,
+    /// The number of rows times the length of the longest.
+    pub padded: usize,
+    pub longest: usize,
+}
+
+impl BatchSize {
+    /// The maximum of each size over the measured batches.
+    pub fn largest(plan: &RunPlan, config: &TrainConfig) -> Self {
+        if config.objective == ObjectiveName::Grpo {
+            return Self::largest_sampled(plan, config);
+        }
+
+        let data = &plan.corpus.train;
+        let order = plan.schedule().order(config, 0);
+        let rows_in_a_batch = ranks::per_rank_batch_size(config.train_batch_size.get());
+        let place_of_longest = (0..order.len()).max_by_key(|&place| data.sequence(order[place]).len()).unwrap_or(0);
+        let batch_of_longest = place_of_longest / rows_in_a_batch;
+
+        let mut largest = Self::default();
+        for (index, rows) in order.chunks(rows_in_a_batch).enumerate() {
+            if index >= BATCHES_MEASURED && index != batch_of_longest {
+                continue;
+            }
+            let size = if config.objective.takes_pairs() {
+                Self::of_pairs(plan, config, rows)
+            } else {
+                Self::of_rows(data, rows)
+            };
+            largest = largest.max(size);
+        }
+        largest
+    }
+
+    /// A batch whose rows all have `max_seq_length` trained tokens.
+    pub fn of_full_rows(config: &TrainConfig) -> Self {
+        let longest = config.max_seq_length;
+        let sides = if config.objective.takes_pairs() { 2 } else { 1 };
+        let rows = ranks::per_rank_batch_size(config.train_batch_size.get());
+        let tokens = longest.saturating_mul(sides).saturating_mul(rows).min(1 << 30);
+        Self { tokens, trained: tokens, padded: tokens, longest }
+    }
+
+    fn of_rows(data: &Dataset, rows: &[usize]) -> Self {
+        let ids: Vec<_> = rows.iter().map(|&index| data.sequence(index).ids()).collect();
+        let slices: Vec<_> = ids.iter().map(Vec::as_slice).collect();
+        let (_, packed_ids) = Packing::of(&slices);
+
+        let longest = ids.iter().map(Vec::len).max().unwrap_or(0);
+        let trained = rows.iter().map(|&index| data.sequence(index).trained().count()).sum();
+        Self { tokens: packed_ids.len(), trained, padded: rows.len() * longest, longest }
+    }
+
+    fn of_pairs(plan: &RunPlan, config: &TrainConfig, pairs: &[usize]) -> Self {
+        let batch = pair_batch(&plan.model, config, &plan.corpus.train, pairs);
+        let longest = batch.packing.lengths().iter().copied().max().unwrap_or(0);
+        Self { tokens: batch.ids.len(), trained: batch.targets.len(), padded: 2 * pairs.len() * longest, longest }
+    }
+
+    /// A batch of the longest prompt, with every reply at its limit.
+    fn largest_sampled(plan: &RunPlan, config: &TrainConfig) -> Self {
+        let data = &plan.corpus.train;
+        let prompt_lengths = (0..data.len()).filter_map(|index| data.sequence(index).trained().next());
+        let prompt_length = prompt_lengths.max().unwrap_or(0);
+        let reply_length = config.max_completion_length.get().min(plan.model.room_after(prompt_length));
+
+        let replies = ranks::per_rank_batch_size(config.train_batch_size.get());
+        let groups_in_a_step = config.rows_in_a_step() / config.num_generations;
+        // Replies that get no pass leave room for those of more groups.
+        let prompts = (replies.div_ceil(config.num_generations) + 1).min(groups_in_a_step);
+
+        let trained = replies * reply_length;
+        let longest = prompt_length + reply_length;
+        Self { tokens: prompts * prompt_length + trained, trained, padded: replies * longest, longest }
+    }
+
+    fn max(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens.max(other.tokens),
+            trained: self.trained.max(other.trained),
+            padded: self.padded.max(other.padded),
+            longest: self.longest.max(other.longest),
+        }
+    }
+}

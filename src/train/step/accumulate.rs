@@ -1,0 +1,127 @@
+//! Sums a step's loss and gradient over its batches and over all ranks. No parameter changes here.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Tensor};
+
+use super::{
+    diagnostics::Diagnostics,
+    forward_backward::{PassRecord, forward_backward},
+    optimizer::Optimizer,
+    pass_setup::PassSetup,
+    state::TrainState,
+};
+use crate::{
+    config::TrainConfig,
+    error::Result,
+    graph::Pause,
+    ops::{Compute, Noise, to_host},
+    random::Key,
+    train::{
+        distributed::AllReduce,
+        objective::{Objective, Step, StepFigures},
+    },
+};
+
+/// What all of a step's passes have given.
+pub struct Accumulated {
+    /// The flat `[values]` gradient, multiplied by `scale`.
+    pub gradient: Tensor,
+    /// The loss scale with which the passes ran.
+    pub scale: f64,
+    pub loss: f64,
+    /// The L2 norm of the gradient without that scale.
+    pub grad_norm: f64,
+    /// The record of this rank's passes.
+    pub record: PassRecord,
+    pub figures: StepFigures,
+}
+
+impl Accumulated {
+    /// Whether the loss scale may be all that keeps the gradient from being finite.
+    fn has_overflowed(&self) -> bool {
+        !self.grad_norm.is_finite() && self.loss.is_finite() && self.scale > 1.0
+    }
+}
+
+impl TrainState {
+    /// Runs the passes of the step on `rows`. If a scaled fp16 gradient overflows, they run again with a smaller scale.
+    pub(super) fn accumulate(
+        &mut self,
+        config: &TrainConfig,
+        done: usize,
+        rows: &[usize],
+        diagnostics: Diagnostics,
+        pause: Pause,
+    ) -> Result<Accumulated> {
+        let compute = self.plan.model.compute()?;
+        let step = Step { plan: &self.plan, config, done, rows, policy: self.runner() };
+        self.objective.prepare(&step, pause)?;
+
+        let accumulator = Accumulator {
+            step: &step,
+            setup: PassSetup { plan: &self.plan, adapter: &self.adapter, scales: &self.scales },
+            noise: Arc::new(Noise::new(Key(config.seed).named("dropout").with(done as u64))),
+            optimizer: &self.optimizer,
+            all_reduce: &self.all_reduce,
+            compute,
+            diagnostics,
+        };
+        loop {
+            let scale = if compute.dtype == DType::F16 { self.loss_scale.value() } else { 1.0 };
+            let accumulated = accumulator.run(self.objective.as_mut(), scale, pause)?;
+            if !accumulated.has_overflowed() {
+                return Ok(accumulated);
+            }
+            self.loss_scale.halve();
+        }
+    }
+}
+
+/// What stays the same when a step's passes are repeated with a smaller scale.
+struct Accumulator<'a> {
+    step: &'a Step<'a>,
+    setup: PassSetup<'a>,
+    noise: Arc<Noise>,
+    optimizer: &'a Optimizer,
+    all_reduce: &'a AllReduce,
+    compute: &'a Compute,
+    diagnostics: Diagnostics,
+}
+
+impl Accumulator<'_> {
+    /// Runs this rank's passes with the loss multiplied by `scale`, and sums the results over all ranks.
+    fn run(&self, objective: &mut dyn Objective, scale: f64, pause: Pause) -> Result<Accumulated> {
+        let mut gradients = self.optimizer.begin_step()?;
+        let mut record = match self.diagnostics {
+            Diagnostics::Collect => PassRecord::for_diagnostics(&self.compute.device),
+            Diagnostics::Skip => PassRecord::default(),
+        };
+        let figures = objective.run_passes(self.step, &mut |batch, weights| {
+            // A context borrows its pause for as long as it lives, so each pass gets a new one.
+            let mut pause = || pause();
+            let cx = self.setup.context(self.step.config, &self.noise)?.pausing(&mut pause);
+            forward_backward(self.setup.options(scale), batch, weights, cx, &mut gradients.sums, &mut record)
+        })?;
+
+        let loss_sum = self.all_reduce.sum(self.sum_of_losses(&record)?)?;
+        let gradient = self.all_reduce.sum(self.optimizer.flat_gradient(&mut gradients)?)?;
+        let sum_of_squares = self.compute.backend.sum_of_squares(&gradient)?;
+
+        // The loss and the gradient norm are read together, as a supervised step's only transfer to the host.
+        let on_host = to_host(&Tensor::cat(&[loss_sum, sum_of_squares], 0)?)?;
+        let loss_sum = f64::from(on_host[0]);
+        let sum_of_squares = f64::from(on_host[1]);
+
+        let loss = figures.loss.unwrap_or(loss_sum / figures.trained_tokens as f64);
+        let grad_norm = sum_of_squares.sqrt() / scale;
+        Ok(Accumulated { gradient, scale, loss, grad_norm, record, figures })
+    }
+
+    /// The sum `[1]` of the token losses that this rank has recorded, which may be none.
+    fn sum_of_losses(&self, record: &PassRecord) -> Result<Tensor> {
+        let mut losses = record.losses.clone();
+        losses.push(Tensor::zeros(1, DType::F32, &self.compute.device)?);
+        Ok(self.compute.backend.sum(&Tensor::cat(&losses, 0)?)?)
+    }
+}
