@@ -42,14 +42,24 @@ impl DeviceThread {
         self.loaded.as_ref().map(|loaded| &loaded.accepted)
     }
 
+    /// Whether the model has modules from a graph.yaml, which have only one set of weights at a time.
+    pub fn has_new_modules(&self) -> bool {
+        self.loaded.as_ref().is_some_and(|loaded| loaded.adapted.has_new_modules())
+    }
+
+    /// Whether this config is for the model that is loaded.
+    pub fn has_model_of(&self, accepted: &Accepted) -> bool {
+        self.loaded.as_ref().is_some_and(|loaded| Arc::ptr_eq(&loaded.adapted.model, &accepted.setup.model))
+    }
+
     /// Switches to a new config, and tells the viewers. If its model is the current one, the adapters are kept.
     pub fn use_config(&mut self, accepted: Accepted) {
         self.followed_version = None;
         accepted.publish(&self.shared);
         self.shared.publish(Event::Ready(accepted.setup.model.compute().is_ok()));
 
-        if let Some(loaded) = &mut self.loaded
-            && Arc::ptr_eq(&loaded.adapted.model, &accepted.setup.model)
+        if self.has_model_of(&accepted)
+            && let Some(loaded) = &mut self.loaded
         {
             loaded.reconfigure(accepted);
             return;
@@ -142,6 +152,11 @@ impl DeviceThread {
         tasks::cancel_if_asked(&mut self.jobs, &shared);
         self.cancel_unwanted_jobs(&state);
 
+        // Another mix could replace the weights of the new modules under the task. Its end brings us here again.
+        if self.jobs.is_running(Slot::Task) && self.has_new_modules() {
+            return;
+        }
+
         // A mix that is refused has been taken back, which changes the inbox, so this will be called again.
         if self.apply_mix(&state).is_err() {
             return;
@@ -225,6 +240,10 @@ impl DeviceThread {
         let view = self.watched_view(state);
         let Self { shared, loaded, jobs, workspace, .. } = self;
         let Some(loaded) = loaded else {
+            let mut inbox = shared.inbox();
+            if inbox.accepted.is_none() && !inbox.awaits_planner() {
+                inbox.task = None;
+            }
             return;
         };
         if !loaded.has_weights() {

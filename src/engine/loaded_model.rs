@@ -47,6 +47,8 @@ pub struct Prompts {
 /// The row that is the Mixer's probe, with its tokens. They are kept because an edit of its file may move the row.
 struct ChosenRow {
     row: RowProbe,
+    /// The adapters in whose prompt format it is.
+    format_of: Option<Vec<String>>,
     probe: Probe,
 }
 
@@ -139,6 +141,7 @@ impl LoadedModel {
         let tokenizer = &setup.model.tokenizer;
         let experiment = with_prompt_of(&self.adapted.mix, &setup.experiment, tokenizer, reporter)?;
         let mut list = SetList::new(&experiment, tokenizer, &self.adapted.mix);
+        sets.keep_only(&list);
 
         if experiment.train == setup.experiment.train {
             if let Some(plan) = &setup.plan {
@@ -186,6 +189,7 @@ impl LoadedModel {
     fn probe_of_row(&mut self, row: &RowProbe, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Probe> {
         if let Some(chosen) = &self.row_probe
             && chosen.row == *row
+            && chosen.format_of == self.prompts.decided_by
         {
             return Ok(chosen.probe.clone());
         }
@@ -197,7 +201,8 @@ impl LoadedModel {
         }
 
         let probe = Probe::from_sequence(&row.input, data.sequence(row.sequence));
-        self.row_probe = Some(ChosenRow { row: row.clone(), probe: probe.clone() });
+        let format_of = self.prompts.decided_by.clone();
+        self.row_probe = Some(ChosenRow { row: row.clone(), format_of, probe: probe.clone() });
         Ok(probe)
     }
 }

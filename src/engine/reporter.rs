@@ -29,6 +29,12 @@ impl SharedState {
     pub fn reporter<'a>(self: &Arc<Self>, event: fn(Option<ProgressReport>) -> Event) -> ViewerReporter<'a> {
         ViewerReporter { shared: self.clone(), event, last_report: Cell::new(None), is_unwanted: None }
     }
+
+    /// A reporter for reading a set's rows, which a run that is asked to stop does not wait for.
+    pub fn reporter_for_sets(self: &Arc<Self>) -> ViewerReporter<'static> {
+        let shared = self.clone();
+        self.reporter(Event::Loading).cancelling_when(move || shared.inbox().stop)
+    }
 }
 
 impl<'a> ViewerReporter<'a> {

@@ -16,8 +16,8 @@ use crate::{
 
 /// The longest that urgent jobs keep the shared ones waiting, so that replies go on while a slider is held down.
 const MAX_SHARED_WAIT: Duration = Duration::from_millis(200);
-/// The most seconds that training and the shared jobs can owe each other.
-const MAX_DEBT: f64 = 1.0;
+/// The most seconds that training can owe the shared jobs.
+const MAX_CREDIT: f64 = 1.0;
 
 /// How a job competes for the device.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,7 +74,7 @@ pub struct Scheduler<S, W> {
     left_at: Instant,
     /// Since when the shared jobs have been waiting.
     shared_waiting_since: Instant,
-    /// How long all urgent steps so far have taken.
+    /// How long urgent steps have kept training waiting so far.
     pub urgent_time: Duration,
     clock: fn() -> Instant,
 }
@@ -130,14 +130,14 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         let start = (self.clock)();
         let has_shared_jobs = self.with_priority(Priority::Shared).next().is_some();
         if training == Training::Waiting && has_shared_jobs {
-            self.credit = MAX_DEBT.min(self.credit + (start - self.left_at).as_secs_f64());
+            self.credit = MAX_CREDIT.min(self.credit + (start - self.left_at).as_secs_f64());
         } else {
             self.credit = 0.0;
         }
 
         let due = self.due_slot(training, start);
         if let Some(slot) = due {
-            self.step_job(slot, workspace, pause);
+            self.step_job(slot, workspace, training, pause);
         }
         self.left_at = (self.clock)();
         due.is_some()
@@ -163,7 +163,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         }
     }
 
-    fn step_job(&mut self, slot: S, workspace: &mut W, pause: Pause) {
+    fn step_job(&mut self, slot: S, workspace: &mut W, training: Training, pause: Pause) {
         let Some(entry) = self.running.get_mut(&slot) else {
             return;
         };
@@ -173,13 +173,13 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         let end = (self.clock)();
 
         match priority {
-            Priority::Urgent => self.urgent_time += end - start,
+            Priority::Urgent if training == Training::Waiting => self.urgent_time += end - start,
             Priority::Shared => {
                 entry.time_used += end - start;
-                self.credit = (self.credit - (end - start).as_secs_f64()).max(-MAX_DEBT);
+                self.credit -= (end - start).as_secs_f64();
                 self.shared_waiting_since = end;
             }
-            Priority::Idle => {}
+            Priority::Urgent | Priority::Idle => {}
         }
 
         match result {
@@ -275,13 +275,14 @@ mod tests {
             writer('u', Priority::Urgent, 2, 1),
         ]);
         assert_eq!(run(&mut scheduler, Training::Absent), "uuvvssaabb");
-        assert_eq!(scheduler.urgent_time, Duration::from_millis(4));
+        assert_eq!(scheduler.urgent_time, Duration::ZERO);
     }
 
     #[test]
     fn training_waits_for_urgent_jobs_and_never_for_idle_ones() {
         let mut scheduler = scheduler([writer('i', Priority::Idle, 1, 1), writer('u', Priority::Urgent, 3, 50)]);
         assert_eq!(train(&mut scheduler, 3), "uuu...");
+        assert_eq!(scheduler.urgent_time, Duration::from_millis(150));
         assert_eq!(run(&mut scheduler, Training::Absent), "i");
     }
 
@@ -293,6 +294,12 @@ mod tests {
         let milliseconds = |name: char, each: usize| written.matches(name).count() * each;
         assert!(milliseconds('a', 5).abs_diff(1000) <= 50, "{written}");
         assert!(milliseconds('b', 50).abs_diff(1000) <= 50, "{written}");
+    }
+
+    #[test]
+    fn training_gets_its_half_however_long_a_shared_step_takes() {
+        let mut scheduler = scheduler([writer('a', Priority::Shared, 999, 10_000)]);
+        assert_eq!(train(&mut scheduler, 2500).matches('a').count(), 3);
     }
 
     #[test]

@@ -256,9 +256,14 @@ impl SharedState {
         })
     }
 
-    /// Takes the task that is waiting, and marks it as running until [`Self::end_task`].
-    pub fn begin_task(&self) -> Option<Task> {
+    /// Takes the task that is waiting, and marks it as running until [`Self::end_task`]. It goes on waiting if the Mixer's
+    /// mix is no longer the one that has been `applied`.
+    pub fn begin_task(&self, applied: &Mix) -> Option<Task> {
         let mut inbox = self.inbox();
+        if inbox.mixer_state.mix != *applied {
+            return None;
+        }
+
         inbox.running_task = inbox.task.take();
         inbox.task_is_cancelled = false;
         inbox.running_task.clone()
@@ -315,6 +320,11 @@ impl SharedState {
 }
 
 impl Inbox {
+    /// Whether the planner has a config to work on.
+    pub fn awaits_planner(&self) -> bool {
+        self.configure.is_some() || self.is_planning
+    }
+
     /// Takes a viewer's mixer state. Changing the mix by hand cancels tuning, which would undo the change.
     fn take_mixer_state(&mut self, state: &MixerState) {
         // A viewer that only changes its view may send a mix that tuning has just left behind.

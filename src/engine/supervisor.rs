@@ -10,6 +10,7 @@ use tracing::{debug, error, info};
 
 use super::{
     device_thread::DeviceThread,
+    jobs::Slot,
     protocol::{Event, Phase, RunView, Severity},
     scheduler::Training,
     shared::SharedState,
@@ -113,6 +114,10 @@ impl<'a> RunSupervisor<'a> {
 
         self.follow_rename();
         self.refresh_previews();
+        if self.device.has_new_modules() {
+            // Their weights are about to be replaced by a checkpoint's.
+            while self.device.jobs.is_running(Slot::Sample) && self.device.work(Training::Absent, &mut || false) {}
+        }
         self.device.set_live(None);
         self.view.read_folder();
         if self.view.checkpoints.is_empty() {

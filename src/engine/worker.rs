@@ -175,11 +175,13 @@ impl Worker {
 
     /// Switches to any config that the planner has accepted, and takes the launch that waits, unless the planner is busy.
     /// Commands for a run that has ended are dropped.
+    ///
+    /// A task holds its model's weights, so whatever may load other weights waits for its end.
     fn take_config_and_launch(&mut self) -> Option<Launch> {
+        let has_task = self.device.jobs.is_running(Slot::Task);
         let mut inbox = self.device.shared.inbox();
-        let planner_is_idle = inbox.configure.is_none() && !inbox.is_planning;
-        let launch = if planner_is_idle { inbox.launch.take() } else { None };
-        let accepted = inbox.accepted.take();
+        let launch = if has_task || inbox.awaits_planner() { None } else { inbox.launch.take() };
+        let accepted = inbox.accepted.take_if(|accepted| !has_task || self.device.has_model_of(accepted));
 
         inbox.running = launch.is_some();
         inbox.stop = false;

@@ -224,6 +224,11 @@ impl AdaptedModel {
         self.modules = NewModuleWeights::Unknown;
     }
 
+    /// Whether a run is training an adapter on this model.
+    pub fn is_in_training(&self) -> bool {
+        self.live.is_some()
+    }
+
     /// Makes the next [`Self::apply`] read every adapter again.
     pub fn forget_adapters(&mut self) {
         self.loaded.clear();

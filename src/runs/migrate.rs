@@ -68,10 +68,15 @@ pub fn has_older_split(record: &Record) -> bool {
     record.format_1.as_ref().is_some_and(|format_1| format_1.splits_by_position)
 }
 
-/// Whether the run's model card names its `template_args`. The first release's did not, and a card that differs from
-/// what its record gives is taken to be the user's.
-pub fn card_has_template_args(record: &Record) -> bool {
-    record.format_1.as_ref().is_none_or(|format_1| format_1.token_hash.is_some())
+/// If the run is from the first release, whose model card had no hash by which to notice an edit: the record that gives
+/// that card. It did not name the `template_args`.
+pub fn record_of_unhashed_card(mut record: Record) -> Option<Record> {
+    if record.format_1.as_ref()?.token_hash.is_some() {
+        return None;
+    }
+
+    record.settings.shift_remove("template_args");
+    Some(record)
 }
 
 /// Makes `splits` hold out the rows that the run held out, if it drew them by position. Those are found again only if

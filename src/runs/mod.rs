@@ -26,7 +26,7 @@ pub use find::{
 };
 pub use lineage::warn_of_repeated_adapters;
 pub use listing::{folders, list, runs_of, starting};
-pub use migrate::{card_has_template_args, has_older_split, needs_data_files};
+pub use migrate::{has_older_split, needs_data_files, record_of_unhashed_card};
 pub use objective_figures::{ObjectiveFigures, step_figure};
 pub use record::{Best, FORMAT, Record, Status, differing, total_steps};
 pub use rows::{START_AGAIN, corpus_to_resume, own_split, rows_file, trained_row_ids, training_stats};

@@ -13,7 +13,7 @@ use indexmap::IndexMap;
 use super::{ROWS, Record, migrate, portable_experiment};
 use crate::{
     config::{Experiment, Metric},
-    data::{Corpus, CorpusOrigin, Dataset, Encoder, Split, Splits, Stats, load_eval_set},
+    data::{Corpus, CorpusOrigin, Dataset, Datasets, Encoder, Split, Splits, Stats, load_eval_set},
     error::{FileResult, Result, input_error},
     files::sha256,
     report::Reporter,
@@ -30,13 +30,28 @@ pub fn rows_file(run: &Path, hash: &str) -> PathBuf {
 
 fn read_dataset(run: &Path, hash: &str) -> Result<Arc<Dataset>> {
     let path = rows_file(run, hash);
-    let advice = format!("Copy the file of that name from a run on the same rows, {START_AGAIN}");
+    let advice = format!("Put back that file, or the data files as they were when the run began, {START_AGAIN}");
 
     let bytes = std::fs::read(&path).reading(&path).map_err(|error| error.note(&advice))?;
     if sha256(&bytes) != hash {
         return Err(input_error!("{} is damaged, and it holds the run's rows", display_path(&path)).note(advice));
     }
     Dataset::from_bytes(&bytes).map(Arc::new)
+}
+
+/// The datasets with these hashes, if the experiment's data files still give them. Runs share their files of rows, so one
+/// that is damaged would otherwise end all those runs.
+fn read_from_data_files(
+    hashes: &Datasets<String>,
+    experiment: &Experiment,
+    encoder: &Arc<Encoder>,
+    reporter: &dyn Reporter,
+) -> Option<Datasets<Arc<Dataset>>> {
+    let splits = Splits::find(experiment, reporter).ok()?;
+    let datasets = Corpus::from_splits(splits, encoder.clone(), reporter).ok()?.datasets();
+
+    let found = datasets.try_map(|data| Ok(sha256(data.to_bytes()?))).ok()?;
+    if found == *hashes { Some(datasets) } else { None }
 }
 
 /// The rows with which a run goes on, whatever has become of its data files.
@@ -53,7 +68,10 @@ pub fn corpus_to_resume(
     let Some(hashes) = &record.rows else {
         return migrate::read_corpus(record, experiment, encoder, reporter);
     };
-    let mut datasets = hashes.try_map(|hash| read_dataset(run, hash))?;
+    let mut datasets = match hashes.try_map(|hash| read_dataset(run, hash)) {
+        Ok(datasets) => datasets,
+        Err(damage) => read_from_data_files(hashes, experiment, &encoder, reporter).ok_or(damage)?,
+    };
 
     let mut eval_sets = IndexMap::new();
     for (name, set) in experiment.train.eval_sets.iter() {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    infer::{ReplyStream, SharedDecoder, Update},
+    infer::{ReplyStream, RoomClaim, SharedDecoder, Update},
 };
 
 /// A running server. Dropping it closes the socket.
@@ -25,6 +25,8 @@ pub struct Server {
     arrivals: mpsc::Receiver<Submission>,
     waiting: VecDeque<Submission>,
     running: Vec<RunningRequest>,
+    /// It is held while a request is waiting.
+    claim: Option<RoomClaim>,
     _stop: oneshot::Sender<()>,
 }
 
@@ -52,6 +54,7 @@ impl Server {
             arrivals,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            claim: None,
             _stop: listener::spawn(listener, routes::router(service))?,
         })
     }
@@ -65,6 +68,9 @@ impl Server {
     pub fn take_arrivals(&mut self) {
         self.waiting.extend(self.arrivals.try_iter());
         self.waiting.retain(|submission| !submission.updates.is_closed());
+        if self.waiting.is_empty() {
+            self.claim = None;
+        }
         self.running.retain(|request| !request.client.is_closed());
     }
 
@@ -82,6 +88,7 @@ impl Server {
             self.running.push(RunningRequest { stream, client: next.updates.clone(), has_ended: false });
             self.waiting.pop_front();
         }
+        self.claim = if self.waiting.is_empty() { None } else { Some(decoder.claim_room()) };
 
         decoder.step_without_pause()?;
         for request in &mut self.running {

@@ -34,8 +34,8 @@ fn each_set_is_logged_from_before_the_first_step_and_can_pick_the_best_checkpoin
     for (checkpoint, (own_step, loss)) in listed["checkpoints"].as_array().unwrap().iter().zip(&general[1..]) {
         assert_eq!((&checkpoint["eval_general_loss"], &checkpoint["best"]), (&json!(loss), &json!(*own_step == step)));
     }
-    project.write("general.csv", "prompt,completion\nThe capital of Italy?,Rome\n");
-    project.fails("resume run --set max_steps=8", 2, "it picks the best checkpoint");
+    project.write("other.csv", "prompt,completion\nThe capital of Italy?,Rome\n");
+    project.fails("resume run --set max_steps=8 --set eval_sets.general=other.csv", 2, "it picks the best checkpoint");
 }
 
 #[test]

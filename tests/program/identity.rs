@@ -106,7 +106,7 @@ fn a_run_is_scored_on_its_own_split_and_trained_rows_get_a_warning() {
 }
 
 #[test]
-fn runs_on_the_same_rows_share_one_file_and_a_damaged_one_is_refused() {
+fn runs_on_the_same_rows_share_one_file_and_a_damaged_one_is_made_again_or_refused() {
     use std::os::unix::fs::MetadataExt;
 
     let project = Project::new("max_steps: 1");
@@ -123,9 +123,17 @@ fn runs_on_the_same_rows_share_one_file_and_a_damaged_one_is_refused() {
     std::fs::remove_dir_all(project.path("runs/one")).unwrap();
     assert_eq!(project.json("resume runs/two --set max_steps=2")["step"], 2);
 
+    assert_eq!(project.path("runs/two/rows").metadata().unwrap().mode() & 0o077, 0);
+
     std::fs::write(file("runs/two", "train"), "other").unwrap();
+    let original = project.read("data/train.jsonl");
+    project.write("data/train.jsonl", original.replacen('a', "o", 1));
     project.fails("resume runs/two --set max_steps=3", 2, "is damaged, and it holds the run's rows");
+
+    project.write("data/train.jsonl", original);
     project.json("train --run-dir runs/four");
+    assert_eq!(project.json("resume runs/two --set max_steps=3")["step"], 3);
+    assert_eq!(file("runs/two", "train").metadata().unwrap().nlink(), 2);
     assert_eq!(project.json("resume runs/four --set max_steps=2")["step"], 2);
 }
 
@@ -159,7 +167,9 @@ fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
     for adapter in ["run", "run/checkpoint-1", "peft"] {
         assert_close(&eval(&format!("--adapter {adapter}")), &expected, 1e-5, adapter);
         project.fails(
-            &format!("generate --model ./model --adapter {adapter} --prompt a --max-new-tokens 1 --set system_prompt=b"),
+            &format!(
+                "generate --model ./model --adapter {adapter} --prompt a --max-new-tokens 1 --set system_prompt=b"
+            ),
             0,
             "its system prompt was `Say",
         );

@@ -122,7 +122,11 @@ fn a_checkpoint_that_cannot_be_read_for_now_is_not_taken_for_damaged() {
 fn stop_ends_a_run_that_is_still_loading() {
     let project = Project::new("max_steps: 2\nval_rows: 0");
     project.json("train --run-dir runs/done");
+
+    // Loading waits at these pipes.
     project.make_pipe("data/train.jsonl");
+    let rows = project.record("runs/done")["rows"]["train"].as_str().unwrap().to_owned();
+    project.make_pipe(&format!("runs/done/rows/{rows}.safetensors"));
     for (start, stop) in [("train --detach", "stop"), ("resume runs/done --set max_steps=9 --detach", "stop done")] {
         let started = project.json(start);
         project.fails(&format!("train --run-dir {} --resume", started["run_dir"].as_str().unwrap()), 2, "one writer");

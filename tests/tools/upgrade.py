@@ -91,12 +91,12 @@ class Trial:
     def metrics(self, run: Path) -> list[dict[str, object]]:
         return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
-    def same_result(self, command: str, runs: str = "", new_flags: str = "") -> None:
+    def same_result(self, command: str, runs: str = "") -> None:
         """Runs a command with each binary on the same files, and compares the JSON and the metrics of `runs`."""
         shutil.copytree(self.folder, self.backup, symlinks=True)
         results = []
-        for binary, flags in ((self.old, ""), (self.new, new_flags)):
-            result = json.loads(self.output(binary, *command.split(), *flags.split(), "--json"))
+        for binary in (self.old, self.new):
+            result = json.loads(self.output(binary, *command.split(), "--json"))
             metrics = [self.metrics(run) for run in sorted(self.folder.glob(runs))] if runs else []
             # A run that the new binary begins also evaluates before its first step.
             results.append({"result": result, "metrics": [[row for row in rows if row["step"]] for rows in metrics]})

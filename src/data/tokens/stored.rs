@@ -136,13 +136,13 @@ impl Dataset {
 
     /// The [`Self::row_ids`] of the dataset in a file, without reading its tokens.
     pub fn stored_row_ids(path: &Path) -> Result<Vec<u64>> {
-        let ids: Vec<i64> = TensorFile::open(path)?.read(ROW_IDS)?.to_vec1()?;
-        Ok(ids.into_iter().map(i64::cast_unsigned).collect())
+        let bytes = TensorFile::open(path)?.read_bytes(ROW_IDS)?;
+        Ok(pod_collect_to_vec(&bytes))
     }
 
     /// The counts of the dataset in a file, without reading its tokens.
     pub fn stored_stats(path: &Path) -> Result<Stats> {
-        let json: Vec<u8> = TensorFile::open(path)?.read(DESCRIPTION)?.to_vec1()?;
+        let json = TensorFile::open(path)?.read_bytes(DESCRIPTION)?;
         Ok(parse::<Description>(&json)?.stats.into_owned())
     }
 }

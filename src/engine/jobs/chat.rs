@@ -14,7 +14,7 @@ use crate::{
     },
     error::{Error, Result, input_error},
     graph::Pause,
-    infer::{Finish, ReplyStream, Request, Runner, Sampling},
+    infer::{Finish, ReplyStream, Request, RoomClaim, Runner, Sampling},
     model::Model,
     random::Key,
 };
@@ -36,6 +36,7 @@ struct ChatJob {
     request: Request,
     /// `None` until the decoder has had room for it.
     stream: Option<ReplyStream>,
+    claim: Option<RoomClaim>,
 }
 
 /// Begins whichever replies to the conversation are missing, or are for another mix than the one whose hash is `mix`.
@@ -46,23 +47,29 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
         *replies = ChatReplies { id: chat.id, ..ChatReplies::default() };
     }
 
-    if !jobs.has(Slot::ChatWithMix, mix) {
+    let encoder = &loaded.prompts.encoder;
+    let prompt = prompt(&chat.texts, encoder, &loaded.adapted.model);
+    let prompt_key = Key::default().named(&format!("{:?}", prompt.as_ref().ok()));
+
+    let mix_key = prompt_key.with(mix.0);
+    if !jobs.has(Slot::ChatWithMix, mix_key) {
         jobs.cancel(Slot::ChatWithMix);
         replies.mix = Reply::default();
         replies.is_cut = false;
-        replies.failure = None;
-        match ChatJob::new(Speaker::Mix, loaded.adapted.runner(), chat, &loaded.prompts.encoder) {
-            Ok(job) => jobs.start_keyed(Slot::ChatWithMix, mix, job),
-            Err(error) => replies.failure = Some(error.to_string()),
+        replies.failure = prompt.as_ref().err().map(Error::to_string);
+        if let Ok(prompt) = &prompt {
+            let job = ChatJob::new(Speaker::Mix, loaded.adapted.runner(), prompt, encoder);
+            jobs.start_keyed(Slot::ChatWithMix, mix_key, job);
         }
     }
 
-    if chat.with_base && !jobs.has(Slot::ChatWithBase, Key(chat.id)) {
+    if let Ok(prompt) = &prompt
+        && chat.with_base
+        && !jobs.has(Slot::ChatWithBase, prompt_key)
+    {
         replies.base = Reply::default();
-        match ChatJob::new(Speaker::Base, loaded.adapted.base_runner(), chat, &loaded.prompts.encoder) {
-            Ok(job) => jobs.start_keyed(Slot::ChatWithBase, Key(chat.id), job),
-            Err(error) => replies.failure = Some(error.to_string()),
-        }
+        let job = ChatJob::new(Speaker::Base, loaded.adapted.base_runner(), prompt, encoder);
+        jobs.start_keyed(Slot::ChatWithBase, prompt_key, job);
     }
     workspace.shared.publish(Event::Chat(replies.clone()));
 }
@@ -87,11 +94,11 @@ fn prompt(texts: &[String], encoder: &Encoder, model: &Model) -> Result<Vec<u32>
 }
 
 impl ChatJob {
-    fn new(speaker: Speaker, runner: Runner, chat: &ChatRequest, encoder: &Encoder) -> Result<Self> {
-        let prompt = prompt(&chat.texts, encoder, &runner.model)?;
-        let mut request = Request::new(prompt, runner.attached, &encoder.stops, Sampling::greedy(MAX_REPLY_TOKENS));
+    fn new(speaker: Speaker, runner: Runner, prompt: &[u32], encoder: &Encoder) -> Self {
+        let sampling = Sampling::greedy(MAX_REPLY_TOKENS);
+        let mut request = Request::new(prompt.into(), runner.attached, &encoder.stops, sampling);
         request.continues_text = encoder.template_source().is_none();
-        Ok(Self { speaker, model: runner.model, request, stream: None })
+        Self { speaker, model: runner.model, request, stream: None, claim: None }
     }
 
     fn reply_in<'a>(&self, replies: &'a mut ChatReplies) -> &'a mut Reply {
@@ -127,6 +134,7 @@ impl Job<Workspace> for ChatJob {
     fn step(&mut self, workspace: &mut Workspace, _: Pause) -> Result<JobStatus> {
         if self.stream.is_none() {
             self.stream = workspace.decoder.try_add(&self.model, &self.request);
+            self.claim = if self.stream.is_none() { Some(workspace.decoder.claim_room()) } else { None };
         }
         workspace.decoder.step_without_pause()?;
 

@@ -1,7 +1,5 @@
 //! The Mixer's curve: the probe's loss along the selected slider, a point at a time.
 
-use tracing::error;
-
 use super::{Jobs, Slot, Workspace, preview::probe_key};
 use crate::{
     cache::Cache,
@@ -130,7 +128,7 @@ impl Job<Workspace> for CurveJob {
     }
 
     fn fail(&mut self, workspace: &mut Workspace, error: Error) {
-        error!("the curve failed: {error}");
-        workspace.shared.alert(format_args!("the loss along the slider cannot be computed: {}", error.headline()));
+        // It is tried again at each key, so its failure must not open a dialog.
+        workspace.shared.inform(format_args!("the loss along the slider cannot be computed: {}", error.headline()));
     }
 }

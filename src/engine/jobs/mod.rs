@@ -40,7 +40,7 @@ pub enum Slot {
 impl Slot {
     /// The jobs of the Mixer view.
     pub const OF_MIXER: [Self; 4] = [Self::Preview, Self::SetLosses, Self::Curve, Self::SetCurves];
-    /// The jobs that end when their model is replaced. Requests and tasks are finished on the old one.
+    /// The jobs that end when their model is replaced. Requests are finished on the old one, and a task ends first.
     pub const OF_MODEL: [Self; 9] = [
         Self::Preview,
         Self::Sample,

@@ -54,7 +54,7 @@ struct ResultsJob {
 /// Starts a new table if the comparison that is asked for has changed, or the rows or the adapters in it have.
 pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel) {
     let shared = workspace.shared.clone();
-    let reporter = shared.reporter(Event::Loading);
+    let reporter = shared.reporter_for_sets();
     let comparison = shared.results().request.comparison.clone();
     let mixes = mixes_of(&comparison, &loaded.adapted.mix);
 
@@ -158,6 +158,9 @@ impl TableInputs<'_> {
         let mut table = Table::new(examples, evaluations.map(|evaluation| evaluation.outcomes().to_vec()));
         let caveats = Recorder::new(self.reporter);
         rows.report_caveats(&self.mixes.judged, &caveats);
+        if self.loaded.adapted.has_new_modules() {
+            caveats.note("both models have the mix's new modules; `loradeck eval --base` compares with untrained ones");
+        }
 
         let mut results = workspace.shared.results();
         let total = rows.rows.data.len();

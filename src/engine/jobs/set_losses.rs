@@ -87,7 +87,7 @@ pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState) {
 impl Panel {
     /// The sets by which mixes are judged. An experiment with no validation rows shows its training rows in their place.
     fn read_sets(&self, workspace: &mut Workspace) -> Vec<MixerSet> {
-        let reporter = workspace.shared.reporter(Event::Loading);
+        let reporter = workspace.shared.reporter_for_sets();
         let mut list = SetList::new(&self.experiment, &self.adapted.model.tokenizer, &self.state.mix);
         workspace.sets.keep_only(&list);
         workspace.sets.remove_absent(&mut list, &reporter);
@@ -185,6 +185,11 @@ impl Job<Workspace> for SetLossesJob {
 
     fn fail(&mut self, workspace: &mut Workspace, error: Error) {
         error!("the loss on a set failed: {error}");
-        workspace.shared.alert(format_args!("the loss on the sets cannot be computed: {}", error.headline()));
+
+        let mut views = Vec::new();
+        for set in self.panel.sets.get().into_iter().flatten() {
+            views.push(SetLoss { name: set.name.clone(), failure: Some(error.headline()), ..SetLoss::default() });
+        }
+        workspace.shared.publish(Event::SetLosses(views));
     }
 }

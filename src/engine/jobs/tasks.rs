@@ -17,7 +17,6 @@ use crate::{
     export::Export,
     graph::Pause,
     infer::AdaptedModel,
-    random::Key,
     report::{ProgressReport, Recorder, Reporter, Silent},
     text::{duration, plural},
 };
@@ -40,8 +39,7 @@ struct TuneTask {
 struct TaskJob {
     work: Work,
     snapshot: AdaptedModel,
-    /// The version that the snapshot's base model had at the start.
-    base_version: Key,
+    priority: Priority,
     reporter: ViewerReporter<'static>,
 }
 
@@ -51,7 +49,7 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel) 
     if jobs.is_running(Slot::Task) {
         return;
     }
-    let Some(task) = shared.begin_task() else {
+    let Some(task) = shared.begin_task(&loaded.adapted.mix) else {
         return;
     };
 
@@ -86,22 +84,21 @@ impl TaskJob {
             }
         };
 
+        // A snapshot has no copy of a graph's new modules, so a run that trains those waits for the task.
+        let holds_up_run = snapshot.has_new_modules() && loaded.adapted.is_in_training();
+        let priority = if holds_up_run { Priority::Urgent } else { Priority::Shared };
+
         let reporter = workspace.shared.reporter(Event::TaskProgress);
-        Ok(Self { work, base_version: snapshot.base_version(), snapshot, reporter })
+        Ok(Self { work, snapshot, priority, reporter })
     }
 }
 
 impl Job<Workspace> for TaskJob {
-    /// A snapshot has no copy of a graph's new modules, so training must not change those meanwhile.
     fn priority(&self) -> Priority {
-        if self.snapshot.has_new_modules() { Priority::Urgent } else { Priority::Shared }
+        self.priority
     }
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
-        if self.snapshot.base_version() != self.base_version {
-            bail!("the weights of the graph's new modules have changed meanwhile; try again");
-        }
-
         let shared = &workspace.shared;
         let status = match &mut self.work {
             Work::Tune(task) => task.step(&self.snapshot, shared, pause, &self.reporter)?,
@@ -169,8 +166,8 @@ impl TuneTask {
         let result = self.tuning.step(pause)?;
 
         // Which new modules are in use depends on the sliders, so with those they move only at the end.
-        let may_move = result.is_some() || !snapshot.has_new_modules();
-        if may_move && *self.tuning.best() != self.shown {
+        let shows_progress = !snapshot.has_new_modules() && *self.tuning.best() != self.shown;
+        if shows_progress || result.is_some() {
             self.shown = self.tuning.best().clone();
             if !shared.move_sliders(&self.shown) {
                 shared.inform("tuning is cancelled, since the mix has changed");

@@ -154,8 +154,9 @@ fn is_from_this_user(stream: &UnixStream) -> bool {
 
 fn exit_if_idle(socket: &Socket, shared: &SharedState) {
     let inbox = shared.inbox();
-    let has_work = inbox.running || inbox.launch.is_some() || inbox.running_task.is_some();
-    if !has_work && !shared.has_viewers() {
+    let has_run = inbox.running || inbox.launch.is_some();
+    let has_task = inbox.task.is_some() || inbox.running_task.is_some();
+    if !has_run && !has_task && !shared.has_viewers() {
         exit(socket, &inbox, 0);
     }
 }

@@ -17,4 +17,4 @@ mod tests;
 pub use batch::{Decoder, MAX_ROWS};
 pub use in_order::{generate_in_order, generate_one};
 pub use request::{Finish, Reply, Request, RowId, Sampling, Update};
-pub use shared::{ReplyStream, SharedDecoder};
+pub use shared::{ReplyStream, RoomClaim, SharedDecoder};

@@ -33,15 +33,31 @@ impl ReplyStream {
     }
 }
 
+/// Says that a user is waiting for room in the decoder, for as long as it is held.
+pub struct RoomClaim {
+    _count: Rc<()>,
+}
+
 /// A decoder for any number of jobs on one thread. All its rows at one time are of one model.
 #[derive(Default)]
 pub struct SharedDecoder {
     decoder: Decoder,
     model: sync::Weak<Model>,
     readers: HashMap<RowId, rc::Weak<Updates>>,
+    /// Each [`RoomClaim`] holds a clone of it.
+    claims: Rc<()>,
 }
 
 impl SharedDecoder {
+    pub fn claim_room(&self) -> RoomClaim {
+        RoomClaim { _count: self.claims.clone() }
+    }
+
+    /// Whether a user is waiting for room. A job with many rows adds none then, or it would take each place that is freed.
+    pub fn is_claimed(&self) -> bool {
+        Rc::strong_count(&self.claims) > 1
+    }
+
     /// Begins a reply, unless it must wait for other rows to leave.
     pub fn try_add(&mut self, model: &Arc<Model>, request: &Request) -> Option<ReplyStream> {
         self.remove_abandoned_rows();

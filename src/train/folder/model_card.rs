@@ -8,7 +8,7 @@ use crate::{
     config::keys,
     files::{file_name, is_taken},
     random::short_hash,
-    runs::{Record, card_has_template_args},
+    runs::{Record, record_of_unhashed_card},
     text::{one_line, printable},
 };
 
@@ -31,8 +31,9 @@ pub fn is_replaceable(card: &Path, run: &Path) -> bool {
         return true;
     }
 
-    // The first release wrote no hash, so its card is compared with the one that its record gives.
-    let Ok(record) = Record::stored(run) else { return false };
+    let Some(record) = Record::stored(run).ok().and_then(record_of_unhashed_card) else {
+        return false;
+    };
     let step = record.best.as_ref().map_or(record.step, |best| best.step);
     text == body(&record, step)
 }
@@ -102,7 +103,7 @@ fn facts(record: &Record, step: usize) -> Value {
 
     let template_args = record.setting("template_args");
     let has_template_args = template_args.as_object().is_some_and(|arguments| !arguments.is_empty());
-    if has_template_args && card_has_template_args(record) {
+    if has_template_args {
         facts["template_args"] = template_args;
     }
     facts

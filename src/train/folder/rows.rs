@@ -2,13 +2,14 @@
 //! so it takes space once, and stays whole when either run is moved or deleted.
 
 use std::{
-    fs,
+    fs::{self, DirBuilder},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
 use crate::{
     data::{Dataset, Datasets},
-    error::Result,
+    error::{FileResult, Result},
     files::{HeldFolder, Staged, digest, entries, sha256, write_atomic},
     runs::{self, rows_file},
     train::plan::RunPlan,
@@ -16,6 +17,11 @@ use crate::{
 
 /// Stores each of the plan's datasets in the run, unless it is there already, and returns their hashes.
 pub fn write_rows(plan: &RunPlan, run: &HeldFolder) -> Result<Datasets<String>> {
+    // The rows are a copy of the user's data, which others may not be allowed to read.
+    let folder = run.join(runs::ROWS);
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder).writing(&folder)?;
+    Staged::remove_leftovers(&folder)?;
+
     let neighbours = neighbours(&run.location(), &plan.experiment.train.output_dir);
     plan.corpus.datasets().try_map(|data| write_dataset(data, run, &neighbours))
 }
