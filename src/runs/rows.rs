@@ -50,7 +50,7 @@ fn read_from_data_files(
     let splits = Splits::find(experiment, reporter).ok()?;
     let datasets = Corpus::from_splits(splits, encoder.clone(), reporter).ok()?.datasets();
 
-    let found = datasets.try_map(|data| Ok(sha256(data.to_bytes()?))).ok()?;
+    let found = datasets.try_map(|data| Ok(sha256(&data.to_bytes()?))).ok()?;
     if found == *hashes { Some(datasets) } else { None }
 }
 
