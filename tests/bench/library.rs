@@ -31,22 +31,24 @@ fn medians<const N: usize>(rounds: usize, mut work: [&mut dyn FnMut() -> Result<
             times.push(start.elapsed().as_secs_f64() * 1e3);
         }
     }
-    Ok(times.map(|mut times| {
-        times.sort_by(f64::total_cmp);
-        times[rounds / 2]
-    }))
+    Ok(times.map(median))
+}
+
+fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
 }
 
 /// Times our matmul against candle's, which is the `gemm` crate's, on the shapes of a SmolLM2 step.
 fn bench_matmul() -> Result<()> {
-    for (tokens, input, output) in [(341, 576, 1536), (341, 1536, 576), (341, 576, 16), (341, 16, 1536), (1, 576, 1536)]
-    {
+    let shapes = [(341, 576, 1536), (341, 1536, 576), (341, 576, 16), (341, 16, 1536), (1, 576, 1536)];
+    for (tokens, input, output) in shapes {
         let graph = FlowBuilder::from(Linear::new("w", input, output).bias(false)).build()?;
         let weight = graph.initialize(0, &Device::Cpu)?[0].detach().t()?;
         let x = Tensor::rand(0f32, 1.0, (tokens, input), &Device::Cpu)?;
         let mut cx = Context::inference(&Device::Cpu);
-        let mut ours = || consume(graph.forward(&x, &mut cx));
-        let [ours] = medians(200, [&mut ours])?;
+
+        let [ours] = medians(200, [&mut || consume(graph.forward(&x, &mut cx))])?;
         // They are timed separately, because each has its own threads, which spin for a while after their work.
         let [theirs] = medians(200, [&mut || consume(x.matmul(&weight))])?;
         println!("[{tokens}, {input}] by [{input}, {output}]: {:.2} times as fast as candle's", theirs / ours);
@@ -54,28 +56,39 @@ fn bench_matmul() -> Result<()> {
     Ok(())
 }
 
-/// Writes an experiment on a Llama so narrow that a step is nearly all overhead.
+/// The width of a Llama so narrow that a step is nearly all overhead.
+const WIDTH: usize = 4;
+
+/// Random weights for the narrow Llama.
+fn narrow_weights(layers: usize) -> Result<HashMap<String, Tensor>> {
+    let mut shapes = vec![("embed_tokens".to_owned(), vec![512, WIDTH]), ("norm".to_owned(), vec![WIDTH])];
+    for layer in 0..layers {
+        for name in ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"] {
+            shapes.push((format!("layers.{layer}.{name}_proj"), vec![WIDTH, WIDTH]));
+        }
+        for name in ["input", "post_attention"] {
+            shapes.push((format!("layers.{layer}.{name}_layernorm"), vec![WIDTH]));
+        }
+    }
+
+    let mut weights = HashMap::new();
+    for (name, shape) in shapes {
+        weights.insert(format!("model.{name}.weight"), Tensor::rand(-1f32, 1.0, shape, &Device::Cpu)?);
+    }
+    Ok(weights)
+}
+
+/// Writes an experiment on the narrow Llama.
 fn narrow_experiment(folder: &Path, layers: usize) -> Result<Experiment> {
-    const WIDTH: usize = 4;
     let config = json!({
         "model_type": "llama", "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 1,
         "num_hidden_layers": layers, "vocab_size": 512, "tie_word_embeddings": true,
     });
-    let mut shapes = vec![("embed_tokens".to_owned(), vec![512, WIDTH]), ("norm".to_owned(), vec![WIDTH])];
-    for layer in 0..layers {
-        let linears = ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"];
-        shapes.extend(linears.map(|name| (format!("layers.{layer}.{name}_proj"), vec![WIDTH, WIDTH])));
-        shapes
-            .extend(["input", "post_attention"].map(|name| (format!("layers.{layer}.{name}_layernorm"), vec![WIDTH])));
-    }
-    let weight = |(name, shape)| Ok((format!("model.{name}.weight"), Tensor::rand(-1f32, 1.0, shape, &Device::Cpu)?));
-    safetensors::save(
-        &shapes.into_iter().map(weight).collect::<Result<HashMap<_, _>>>()?,
-        folder.join("model.safetensors"),
-    )?;
+    safetensors::save(&narrow_weights(layers)?, folder.join("model.safetensors"))?;
     fs::write(folder.join("config.json"), config.to_string())?;
     fs::copy(format!("{CASES}/models/llama/tokenizer.json"), folder.join("tokenizer.json"))?;
     fs::write(folder.join("tokenizer_config.json"), r#"{"eos_token": "<|im_end|>"}"#)?;
+
     fs::write(folder.join("rows.txt"), "a")?;
     fs::write(
         folder.join("train.yaml"),
@@ -90,6 +103,7 @@ fn bench_step_overhead() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let short = narrow_experiment(folder.path(), 30)?;
     let long = short.with("max_steps", &(1 + STEPS).to_string())?;
+
     let train = |experiment| consume(loradeck::train(experiment, None));
     let [short, long] = medians(3, [&mut || train(&short), &mut || train(&long)])?;
     println!("a step on 30 layers of width 4: {:.1} ms", (long - short) / STEPS as f64);
@@ -101,9 +115,11 @@ fn bench_scales() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let run = loradeck::train(&narrow_experiment(folder.path(), 80)?, None)?;
     let load = || Model::load(&folder.path().to_string_lossy(), &Device::Cpu).map(Deck::new);
-    let (bare, mut deck) = (load()?, load()?);
+    let bare = load()?;
+    let mut deck = load()?;
     deck.load("a", &run)?;
     let targets = deck.set_scale("a", None, 0.0)?.modified_total;
+
     let generate = |deck: &Deck| consume(deck.generate("a", 20));
     let [without, with] = medians(51, [&mut || generate(&bare), &mut || generate(&deck)])?;
     println!("generating with an adapter at 0: {:.2} times as long as with none", with / without);

@@ -16,9 +16,11 @@ fn header(project: &Project, name: &str) -> Content {
 #[test]
 fn each_familys_file_gives_the_logits_of_its_mix_when_it_is_loaded_again() {
     let project = Project::empty();
-    let old = ["gemma3", "gpt2", "llama3", "mistral", "phi3", "qwen2", "qwen3"];
-    let old = old.map(|name| (case(&format!("models/{name}")), case(&format!("adapters/{name}-lora"))));
-    let new = [
+    let mut pairs = Vec::new();
+    for name in ["gemma3", "gpt2", "llama3", "mistral", "phi3", "qwen2", "qwen3"] {
+        pairs.push((case(&format!("models/{name}")), case(&format!("adapters/{name}-lora"))));
+    }
+    for name in [
         "gemma4",
         "gemma4moe",
         "granite",
@@ -29,9 +31,11 @@ fn each_familys_file_gives_the_logits_of_its_mix_when_it_is_loaded_again() {
         "phi4mini",
         "qwen3moe",
         "qwen3vl",
-    ];
-    let new = new.map(|name| (family(name), format!("{ROOT}/tests/reference/families/adapters/{name}-lora")));
-    for (index, (model, adapter)) in old.into_iter().chain(new).enumerate() {
+    ] {
+        pairs.push((family(name), format!("{ROOT}/tests/reference/families/adapters/{name}-lora")));
+    }
+
+    for (index, (model, adapter)) in pairs.into_iter().enumerate() {
         let exported =
             project.json(&format!("{EXPORT} --model {model} --adapter {adapter} --quant f32 --out {index}.gguf"));
         assert!(exported["max_logit_difference"].as_f64().unwrap() < 1e-3, "{model}: {exported}");
@@ -53,23 +57,25 @@ fn the_file_has_the_types_tokenizer_and_template_and_the_modelfile_has_them_for_
         let exported =
             project.json(&format!("{EXPORT} --adapter @adapters/llama-dora --quant {quant} --out {quant}/a.gguf"));
         let tensors = header(&project, &format!("{quant}/a.gguf")).tensor_infos;
-        let types =
-            ["blk.0.attn_q", "token_embd", "output_norm"].map(|name| tensors[&format!("{name}.weight")].ggml_dtype);
-        assert_eq!((types, &exported["quant"]), ([query, head, GgmlDType::F32], &json!(quant)));
+        assert_eq!(tensors["blk.0.attn_q.weight"].ggml_dtype, query);
+        assert_eq!(tensors["token_embd.weight"].ggml_dtype, head);
+        assert_eq!(tensors["output_norm.weight"].ggml_dtype, GgmlDType::F32);
+        assert_eq!(exported["quant"], json!(quant));
         differences.push(exported["max_logit_difference"].as_f64().unwrap());
     }
     assert!(differences.is_sorted(), "{differences:?}");
 
     let metadata = header(&project, "f32/a.gguf").metadata;
     let text = |key: &str| metadata[key].to_string().unwrap().as_str();
-    assert_eq!(
-        ["general.architecture", "tokenizer.ggml.model", "tokenizer.ggml.pre"].map(text),
-        ["llama", "gpt2", "gpt-2"]
-    );
+    assert_eq!(text("general.architecture"), "llama");
+    assert_eq!(text("tokenizer.ggml.model"), "gpt2");
+    assert_eq!(text("tokenizer.ggml.pre"), "gpt-2");
     assert!(text("tokenizer.chat_template").contains("<|im_start|>"));
     let tokens = metadata["tokenizer.ggml.tokens"].to_vec().unwrap();
     let eos = metadata["tokenizer.ggml.eos_token_id"].to_u32().unwrap() as usize;
-    assert_eq!((tokens.len(), tokens[eos].to_string().unwrap().as_str()), (387, "<|im_end|>"));
+    assert_eq!(tokens.len(), 387);
+    assert_eq!(tokens[eos].to_string().unwrap(), "<|im_end|>");
+
     let modelfile = project.read("f32/Modelfile");
     for part in [
         r#"FROM """./a.gguf""""#,
@@ -96,13 +102,17 @@ fn no_modelfile_or_other_file_of_a_users_is_replaced() {
     let export = format!("{EXPORT} --model @models/llama --adapter @adapters/llama-lora");
     project.write("Modelfile", "FROM mine");
     project.write("mine.gguf", "mine");
+
     let first = project.json(&format!("{export} --out a.gguf"));
-    assert!(first["modelfile"].as_str().unwrap().ends_with("/a.Modelfile") && first["quant"] == "q8_0");
+    assert!(first["modelfile"].as_str().unwrap().ends_with("/a.Modelfile"));
+    assert_eq!(first["quant"], "q8_0");
+
     project.fails(&format!("{export} --out a.gguf"), 2, "`--force` replaces it");
     assert_eq!(project.json(&format!("{export} --out a.gguf --force"))["modelfile"], first["modelfile"]);
     project.fails(&format!("{export} --out mine.gguf --force"), 2, "never replaced");
     assert_eq!(project.names(""), ["Modelfile", "a.Modelfile", "a.gguf", "mine.gguf"]);
-    assert_eq!([project.read("Modelfile"), project.read("mine.gguf")], ["FROM mine", "mine"]);
+    assert_eq!(project.read("Modelfile"), "FROM mine");
+    assert_eq!(project.read("mine.gguf"), "mine");
 }
 
 #[test]
@@ -113,6 +123,7 @@ fn a_model_that_llama_cpp_would_run_otherwise_is_refused_by_name() {
         let adapter = format!("{ROOT}/tests/reference/families/adapters/{name}-lora");
         project.fails(&format!("{} --adapter {adapter}", export(&family(name))), 2, cause);
     }
+
     copy_tree(case("models/llama"), project.path("model"));
     let export = format!("{} --adapter @adapters/llama-lora", export("./model"));
     project.edit_json("model/tokenizer.json", |tokenizer| tokenizer["pre_tokenizer"]["use_regex"] = false.into());

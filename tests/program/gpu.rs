@@ -32,7 +32,8 @@ fn train(project: &Project, run: &str) -> String {
 
 fn assert_has_the_cpus_numbers(project: &Project, run: &str) {
     project.json(&format!("train --device cpu --run-dir {run}-cpu"));
-    let (found, expected) = (project.rows(run, "loss"), project.rows(&format!("{run}-cpu"), "loss"));
+    let found = project.rows(run, "loss");
+    let expected = project.rows(&format!("{run}-cpu"), "loss");
     assert_eq!(found.len(), expected.len());
     for (found, expected) in found.iter().zip(&expected) {
         assert_close(&found["loss"], &expected["loss"], 1e-4, "a loss");
@@ -63,21 +64,28 @@ fn counted(word: &str) -> Value {
     json_of(Command::new(format!("{ROOT}/tests/gpu/count")).args([BINARY, word]))
 }
 
-/// Makes the project load f32 kernels in whose source each file has had one text replaced by another.
-fn plant(project: Project, edits: &[(&str, &str, &str)]) -> Project {
+/// A mistake in a kernel's source: the first `right` in `file` becomes `wrong`.
+struct Mistake {
+    file: &'static str,
+    right: &'static str,
+    wrong: &'static str,
+}
+
+/// Makes the project load f32 kernels that are built with these mistakes.
+fn plant(project: Project, mistakes: &[Mistake]) -> Project {
     let folder = project.path("kernels");
     copy_tree(format!("{ROOT}/src/ops/kernels"), &folder);
-    for (file, right, wrong) in edits {
+    for Mistake { file, right, wrong } in mistakes {
         let source = project.read(&format!("kernels/{file}"));
         assert!(source.contains(right), "{file} has no `{right}`");
         project.write(&format!("kernels/{file}"), source.replacen(right, wrong, 1));
     }
+
     let folder = folder.to_str().unwrap();
     let targets = [format!("CHANGED={folder}"), format!("{folder}/f32.fatbin")];
     let mut make = Command::new("make");
-    assert!(
-        make.args(["--silent", "-C", &format!("{ROOT}/tests/gpu/stand-in")]).args(targets).status().unwrap().success()
-    );
+    make.args(["--silent", "-C", &format!("{ROOT}/tests/gpu/stand-in")]).args(targets);
+    assert!(make.status().unwrap().success());
     project.with(&[("LORADECK_KERNEL_DIR", folder)])
 }
 
@@ -86,7 +94,8 @@ fn the_fused_kernels_give_the_reference_numbers() {
     let project = Project::new(SHORT).with(&ON_GPU);
     train(&project, "run");
     let kernels = &project.record("run")["kernels"];
-    assert_eq!((&kernels["backend"], &kernels["composed"]), (&json!("fused"), &json!([])));
+    assert_eq!(kernels["backend"], "fused");
+    assert_eq!(kernels["composed"], json!([]));
     assert_eq!(kernels["fused"].as_array().unwrap().len(), 21);
     Checker { cases: OPTIONS, variables: &ON_GPU, flags: "--device cuda --set bf16=false", tolerance: 1e-4 }
         .check_all();
@@ -119,8 +128,11 @@ fn grpo_samples_and_trains_on_a_gpu_as_on_a_cpu() {
     let project = crate::objectives::project(&format!("{}\nbf16: false", crate::objectives::GRPO)).with(&ON_GPU);
     project.json("train --device cuda --run-dir gpu");
     project.json("train --device cpu --run-dir cpu");
-    let (found, expected) = (project.rows("gpu", "reward"), project.rows("cpu", "reward"));
-    assert_eq!((found.len(), expected.len()), (6, 6));
+
+    let found = project.rows("gpu", "reward");
+    let expected = project.rows("cpu", "reward");
+    assert_eq!(found.len(), 6);
+    assert_eq!(expected.len(), 6);
     for (found, expected) in found.iter().zip(&expected) {
         assert_eq!(found["reward"], expected["reward"]);
         assert_close(&found["grad_norm"], &expected["grad_norm"], 1e-3, "a gradient's norm");
@@ -134,6 +146,7 @@ fn rollouts_are_grouped_alike_however_little_memory_is_free() {
     project.json("generate --prompt hello --max-new-tokens 1");
     let roomy = transfers(&project, &mut project.command("train --run-dir roomy"));
     let peak = roomy.last().unwrap()["peak_bytes"].as_f64().unwrap();
+
     // Once the pool keeps what the first step has freed, the card has nothing left.
     let taken = (80_000.0 - 1.01 * peak / 1e6).to_string();
     let mut train = project.command("train --run-dir crowded --ignore-memory");
@@ -158,9 +171,11 @@ fn a_first_start_says_so_and_gives_the_drivers_compiler_little_to_do() {
     let project = fresh_project();
     assert!(train(&project, "first").contains("the first use of this GPU"));
     assert!(!train(&project, "second").contains("the first use of this GPU"));
+
     // DoRA needs candle's arithmetic, but not its kernels for quantised weights, which are the largest.
     let dora = transfers(&project, &mut project.command("train --set quantize=q4 --set lora.use_dora=true"));
     assert!(dora.last().unwrap()["compiled_bytes"].as_u64().unwrap() < 5_000_000, "{:?}", dora.last());
+
     for words in ["train --set bf16=true", "generate --set quantize=q4 --prompt hello --max-new-tokens 2"] {
         let log = transfers(&project, &mut project.command(words));
         // All of candle's kernels are more than 10 MB, and its casts and fills are less than half a megabyte.
@@ -192,6 +207,7 @@ fn ranks_sum_on_their_cards_or_say_why_not_and_give_the_numbers_of_one() {
             // Each of two ranks sums once at the start, and a loss and a gradient in each of three steps.
             None => assert!(!said.contains("NCCL") && launches(&log, "nccl") == 14, "{said}"),
         }
+
         let steps = project.rows(run, "loss");
         assert_eq!(steps.len(), 3);
         for (found, expected) in steps.iter().zip(project.rows("alone", "loss")) {
@@ -213,10 +229,9 @@ fn a_step_launches_only_our_kernels_cublas_and_copies() {
         let words = format!("train --model @models/{family} --set bf16=true");
         project.json(&words);
         let names = launched(&project, &words);
-        assert!(
-            names.contains(&"loradeck_attention_dkv_64_bf16".into())
-                && names.contains(&"loradeck_lora_gradient_bf16".into())
-        );
+        assert!(names.contains(&"loradeck_attention_dkv_64_bf16".into()));
+        assert!(names.contains(&"loradeck_lora_gradient_bf16".into()));
+
         // Gemma scales its embeddings with one of candle's, and weights that are stored in f32 are cast as they load.
         let allowed = ["loradeck_", "cublas", "memcpy", "memset", "copy2d_", "affine_bf16", "cast_"];
         let others: Vec<_> = names.iter().filter(|name| !allowed.iter().any(|start| name.starts_with(start))).collect();
@@ -229,22 +244,22 @@ fn the_order_of_threads_and_blocks_changes_no_bit() {
     let with_experts = |name| format!("--model {} --set lora.target_parameters=[gate_up_proj,down_proj]", family(name));
     for model in [String::new(), with_experts("qwen35moe"), format!("--model {}", family("granitemamba"))] {
         let project = Project::new(SHORT).with(&ON_GPU);
-        let adapters = ["forward", "backward", "shuffled"].map(|order| {
-            json_of(
-                project
-                    .command(&format!("train {model} --set bf16=true --run-dir {order}"))
-                    .env("STAND_IN_ORDER", order),
-            );
-            project.adapter_bytes(&format!("{order}/adapter"))
-        });
+        let mut adapters = Vec::new();
+        for order in ["forward", "backward", "shuffled"] {
+            let mut command = project.command(&format!("train {model} --set bf16=true --run-dir {order}"));
+            json_of(command.env("STAND_IN_ORDER", order));
+            adapters.push(project.adapter_bytes(&format!("{order}/adapter")));
+        }
         assert!(adapters[0] == adapters[1] && adapters[0] == adapters[2], "{model}");
     }
 }
 
 #[test]
 fn a_wrong_kernel_and_one_without_its_barrier_are_named_and_replaced() {
-    let wrong_sign = ("rope.cuh", "x1[i] * c[i] - x2[i]", "x1[i] * c[i] + x2[i]");
-    let project = plant(fresh_project(), &[wrong_sign, ("optimizer.cuh", "__syncthreads();", "")]);
+    let wrong_sign = Mistake { file: "rope.cuh", right: "x1[i] * c[i] - x2[i]", wrong: "x1[i] * c[i] + x2[i]" };
+    let no_barrier = Mistake { file: "optimizer.cuh", right: "__syncthreads();", wrong: "" };
+    let project = plant(fresh_project(), &[wrong_sign, no_barrier]);
+
     // The second start has the verdicts from the cache, and warns all the same.
     for run in ["first", "second"] {
         let said = train(&project, run);
@@ -260,14 +275,17 @@ fn a_wrong_kernel_and_one_without_its_barrier_are_named_and_replaced() {
     let found: Value = serde_json::from_slice(&output.stdout).unwrap();
     let faults = found["fused"].as_array().unwrap().iter().filter(|row| row["dtype"] == "f32" && row["ok"] == false);
     assert_eq!(faults.map(|row| row["kernel"].as_str().unwrap()).collect::<Vec<_>>(), ["rope", "optimizer"]);
-    assert_eq!((output.status.code(), &found["ok"]), (Some(1), &json!(false)));
+    assert_eq!(output.status.code(), Some(1));
+    assert_eq!(found["ok"], false);
 }
 
 #[test]
 fn a_kernel_that_crashes_is_left_out_from_the_next_start_on() {
-    let project = plant(fresh_project(), &[("norm.cuh", "if (warpwise_row() >= size_t(norm.rows)) return;", "")]);
+    let no_guard = Mistake { file: "norm.cuh", right: "if (warpwise_row() >= size_t(norm.rows)) return;", wrong: "" };
+    let project = plant(fresh_project(), &[no_guard]);
     let said = project.fails("train --run-dir first", 1, "the fused kernel `norm` crashed");
     assert!(said.contains("of a tensor of") && said.contains("Start loradeck again"), "{said}");
+
     assert!(train(&project, "second").contains("warning: the fused kernel `norm` has crashed"));
     assert_eq!(project.record("second")["kernels"]["composed"], json!(["norm"]));
     assert_has_the_cpus_numbers(&project, "second");
@@ -317,24 +335,33 @@ fn one_binary_serves_capability_8_and_up_and_refuses_an_older_card_clearly() {
         assert!(!train(&project, "run").contains("warning"));
         assert_eq!(project.record("run")["kernels"]["composed"], composed, "{card}");
     }
+
     let small = fresh_project().with(&[("STAND_IN_CARDS", "8.6")]);
     small.json("train --set bf16=true --run-dir run");
     assert_eq!(small.record("run")["kernels"]["composed"], json!([]));
     fresh_project().with(&[("STAND_IN_CARDS", "7.5")]).fails("train", 1, "Build again with CUDA_COMPUTE_CAP=75");
 }
 
+/// The figures of the first job that has this word in its name, whose estimate of memory must be near its peak.
+fn counted_with_good_estimate(word: &str) -> Value {
+    let job = counted(word)[0].clone();
+    assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.05, "the estimate");
+    job
+}
+
 #[test]
 fn a_step_at_full_size_stays_within_its_launches_traffic_and_memory() {
-    let count = |word: &str| {
-        let job = counted(word)[0].clone();
-        assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.05, "the estimate");
-        move |key: &str| job[key].as_u64().unwrap()
-    };
-    let chat = count("0.5B, 8 ");
-    assert!(chat("launches") <= 1500 && chat("uploads") == 1 && chat("waits") == 1);
-    let long = count("1B, ");
-    assert!(long("other_bytes") <= 60_000_000_000 && long("peak_bytes") <= 7_000_000_000);
-    assert!(count("true quantize=q4")("peak_bytes") <= 9_000_000_000);
+    let chat = counted_with_good_estimate("0.5B, 8 ");
+    assert!(chat["launches"].as_u64().unwrap() <= 1500);
+    assert_eq!(chat["uploads"], 1);
+    assert_eq!(chat["waits"], 1);
+
+    let long = counted_with_good_estimate("1B, ");
+    assert!(long["other_bytes"].as_u64().unwrap() <= 60_000_000_000);
+    assert!(long["peak_bytes"].as_u64().unwrap() <= 7_000_000_000);
+
+    let quantised = counted_with_good_estimate("true quantize=q4");
+    assert!(quantised["peak_bytes"].as_u64().unwrap() <= 9_000_000_000);
 }
 
 #[test]
@@ -350,23 +377,31 @@ fn a_vocabulary_of_odd_size_gets_cublass_fast_kernels() {
     assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.05, "the estimate");
 }
 
+/// How often a job launches the kernels of its hybrid and sparse layers. Those of the loss are left out: it takes the
+/// tokens in chunks, so that their logits never exist all at once.
+fn launches_in_layers(job: &Value) -> u64 {
+    let mut total = 0;
+    for (name, count) in job["kernels"].as_object().unwrap() {
+        if ["scan", "conv", "expert", "group", "rout", "gat"].iter().any(|part| name.contains(part)) {
+            total += count.as_u64().unwrap();
+        }
+    }
+    total
+}
+
 #[test]
 fn launches_grow_with_neither_the_tokens_nor_the_experts() {
     for (word, count) in [("hybrid", 2), ("sparse", 3)] {
         let jobs = counted(word);
-        // The loss takes the tokens in chunks, so that their logits never exist all at once.
-        let in_layers = |job: &Value| {
-            assert_eq!((&job["uploads"], &job["waits"]), (&json!(1), &json!(1)));
-            assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.1, "the estimate");
-            let kernels = job["kernels"].as_object().unwrap().iter();
-            let is_new =
-                |name: &str| ["scan", "conv", "expert", "group", "rout", "gat"].iter().any(|part| name.contains(part));
-            kernels.filter(|(name, _)| is_new(name)).map(|(_, launches)| launches.as_u64().unwrap()).sum::<u64>()
-        };
         let jobs = jobs.as_array().unwrap();
-        assert!(jobs.len() == count && in_layers(&jobs[0]) > 0);
+        assert_eq!(jobs.len(), count);
+        assert!(launches_in_layers(&jobs[0]) > 0);
+
         for job in jobs {
-            assert_eq!(in_layers(job), in_layers(&jobs[0]), "{job}");
+            assert_eq!(job["uploads"], 1);
+            assert_eq!(job["waits"], 1);
+            assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.1, "the estimate");
+            assert_eq!(launches_in_layers(job), launches_in_layers(&jobs[0]), "{job}");
             assert_close(&job["launches"], &jobs[0]["launches"], 0.05, "the number of launches");
         }
     }

@@ -43,13 +43,25 @@ struct Hub {
 impl Hub {
     fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hub = Self { address: format!("http://{}/mirror", listener.local_addr().unwrap()), state: Arc::default() };
+        let address = format!("http://{}/mirror", listener.local_addr().unwrap());
+        let hub = Self { address, state: Arc::default() };
+
         let state = hub.state.clone();
         std::thread::spawn(move || {
-            let _stalled: Vec<_> =
-                listener.incoming().flatten().filter_map(|stream| answer(stream, &mut state.lock().unwrap())).collect();
+            let mut stalled = Vec::new();
+            for stream in listener.incoming().flatten() {
+                if let Some(stream) = answer(stream, &mut state.lock().unwrap()) {
+                    stalled.push(stream);
+                }
+            }
         });
         hub
+    }
+
+    /// How many of the requests so far contain `text`.
+    fn count_requests(&self, text: &str) -> usize {
+        let state = self.state.lock().unwrap();
+        state.requests.iter().filter(|request| request.contains(text)).count()
     }
 
     fn run(&self, project: &Project, words: &str, variables: &[(&str, &str)]) -> Output {
@@ -66,37 +78,76 @@ impl Hub {
     }
 }
 
+struct Response {
+    /// The status, and any headers on further lines.
+    head: String,
+    body: Vec<u8>,
+}
+
+impl Response {
+    fn empty(head: &str) -> Self {
+        Self { head: head.into(), body: Vec::new() }
+    }
+}
+
+/// The response to a request for the file `name` at `path`, when nothing goes wrong.
+fn respond(request: &str, path: &str, name: &str, state: &State) -> Response {
+    if path.starts_with("/gated") && !request.contains("Bearer secret") {
+        return Response::empty("401 No\r\nx-error-code: GatedRepo");
+    }
+
+    if let Ok(bytes) = std::fs::read(case(&format!("models/llama/{name}"))) {
+        if path.contains("/resolve/") && !path.starts_with("/absent") {
+            let etag = name.replace('.', "-");
+            let headers =
+                format!("location: /mirror/files/{name}\r\nx-repo-commit: {COMMIT}\r\nx-linked-etag: \"{etag}\"");
+            return Response::empty(&format!("307 Elsewhere\r\n{headers}"));
+        }
+        if path.starts_with("/files") {
+            let from: usize = match request.split_once("bytes=") {
+                Some((_, range)) => range.split('-').next().unwrap().parse().unwrap(),
+                None => 0,
+            };
+            let status = if from > 0 { "206 Part" } else { "200 OK" };
+            return Response { head: status.into(), body: bytes[from..].to_vec() };
+        }
+    }
+
+    if state.has_bare_404 {
+        return Response::empty("404 Not Found");
+    }
+    Response::empty("404 Not Found\r\nx-error-code: EntryNotFound")
+}
+
 /// Answers one request. Returns the connection if it is to stay open.
 fn answer(mut stream: TcpStream, state: &mut State) -> Option<TcpStream> {
     let lines: Vec<_> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let request = Some(lines.join("\n")).filter(|_| !state.is_down)?;
+    if state.is_down {
+        return None;
+    }
+    let request = lines.join("\n");
     let path = lines[0].split(' ').nth(1)?.strip_prefix("/mirror").unwrap_or("/nothing");
-    let (name, is_get) = (path.rsplit('/').next()?, request.starts_with("GET"));
-    let from = request.split_once("bytes=").map_or(0, |(_, rest)| rest.split('-').next().unwrap().parse().unwrap());
-    let fault = state
-        .faults
-        .pop_if(|fault| path == "/files/model.safetensors" && (is_get || matches!(fault, Fault::Status(_))));
-    let etag = name.replace('.', "-");
-    let (head, body) = match (std::fs::read(case(&format!("models/llama/{name}"))), fault) {
-        (_, Some(Fault::Status(status))) => (status.into(), Vec::new()),
-        _ if path.starts_with("/gated") && !request.contains("Bearer secret") => {
-            ("401 No\r\nx-error-code: GatedRepo".into(), Vec::new())
-        }
-        (Ok(_), _) if path.contains("/resolve/") && !path.starts_with("/absent") => (
-            format!(
-                "307 Elsewhere\r\nlocation: /mirror/files/{name}\r\nx-repo-commit: {COMMIT}\r\nx-linked-etag: \"{etag}\""
-            ),
-            Vec::new(),
-        ),
-        (Ok(bytes), _) if path.starts_with("/files") => {
-            (if from > 0 { "206 Part" } else { "200 OK" }.into(), bytes[from..].to_vec())
-        }
-        _ if state.has_bare_404 => ("404 Not Found".into(), Vec::new()),
-        _ => ("404 Not Found\r\nx-error-code: EntryNotFound".into(), Vec::new()),
+    let name = path.rsplit('/').next()?;
+    let is_get = request.starts_with("GET");
+
+    let mut fault = None;
+    if path == "/files/model.safetensors" {
+        fault = state.faults.pop_if(|fault| is_get || matches!(fault, Fault::Status(_)));
+    }
+    let Response { head, body } = match fault {
+        Some(Fault::Status(status)) => Response::empty(status),
+        _ => respond(&request, path, name, state),
     };
+
     let head = format!("HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
-    let sent = if fault.is_some() { body.len().min(100_000) } else { body.len() } * usize::from(is_get);
+    let sent = if !is_get {
+        0
+    } else if fault.is_some() {
+        body.len().min(100_000)
+    } else {
+        body.len()
+    };
     state.requests.push(request);
     let _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
     matches!(fault, Some(Fault::Stall)).then_some(stream)
@@ -104,49 +155,59 @@ fn answer(mut stream: TcpStream, state: &mut State) -> Option<TcpStream> {
 
 #[test]
 fn a_download_outlasts_a_busy_hub_a_break_and_a_stall() {
-    let (project, hub) = (Project::empty(), Hub::start());
+    let project = Project::empty();
+    let hub = Hub::start();
     let expected = hub.generate(&project, "@models/llama", &[]).stdout;
+
     let faults =
         [Fault::Status("429 Slow\r\nretry-after: 0"), Fault::Status("503 Busy"), Fault::Stall, Fault::Status("400 No")];
     hub.state.lock().unwrap().faults = faults.into_iter().rev().collect();
     assert!(stderr(&hub.generate(&project, "open/model", &[])).contains("it answered 400 for model.safetensors"));
+
     hub.state.lock().unwrap().faults = vec![Fault::Break];
     assert_eq!(hub.generate(&project, "open/model", &[]).stdout, expected);
-    let count = |text: &str| hub.state.lock().unwrap().requests.iter().filter(|request| request.contains(text)).count();
-    assert!(count("bytes=100000-") == 4 && !project.names(&format!("{CACHE}/blobs")).concat().contains("incomplete"));
+    assert_eq!(hub.count_requests("bytes=100000-"), 4);
+    assert!(!project.names(&format!("{CACHE}/blobs")).concat().contains("incomplete"));
     assert_eq!(project.read(&format!("{CACHE}/refs/main")), COMMIT);
     assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/model.safetensors")).is_symlink());
 
-    let before = count("");
-    assert!(hub.generate(&project, "open/model", &[]).status.success() && count("") == before);
+    let before = hub.count_requests("");
+    assert!(hub.generate(&project, "open/model", &[]).status.success());
+    assert_eq!(hub.count_requests(""), before);
+
     assert_eq!(hub.generate(&project, "open/model/small/v1", &[]).stdout, expected);
     assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/small/v1/config.json")).exists());
-    assert!(
-        stderr(&hub.generate(&project, "absent/model", &[]))
-            .contains("is not a local folder, and the hub has no config.json")
-    );
+    let absent = hub.generate(&project, "absent/model", &[]);
+    assert!(stderr(&absent).contains("is not a local folder, and the hub has no config.json"));
+}
+
+/// Whether a new project with these variables can use the gated model. A refusal must give its reason.
+fn is_let_in(hub: &Hub, variables: &[(&str, &str)]) -> bool {
+    let project = Project::empty();
+    project.write("my-token", "secret\n");
+    let output = hub.generate(&project, "gated/model", variables);
+    assert!(output.status.success() || stderr(&output).contains("`gated/model` is gated: accept its terms"));
+    output.status.success()
 }
 
 #[test]
 fn the_token_comes_from_where_huggingface_hub_takes_it() {
     let hub = Hub::start();
-    let is_let_in = |variables: &[(&str, &str)]| {
-        let project = Project::empty();
-        project.write("my-token", "secret\n");
-        let output = hub.generate(&project, "gated/model", variables);
-        assert!(output.status.success() || stderr(&output).contains("`gated/model` is gated: accept its terms"));
-        output.status.success()
-    };
-    assert!(is_let_in(&[("HF_TOKEN", "secret")]) && is_let_in(&[("HF_TOKEN_PATH", "my-token")]));
-    assert!(!is_let_in(&[]) && !is_let_in(&[("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]));
+    assert!(is_let_in(&hub, &[("HF_TOKEN", "secret")]));
+    assert!(is_let_in(&hub, &[("HF_TOKEN_PATH", "my-token")]));
+    assert!(!is_let_in(&hub, &[]));
+    assert!(!is_let_in(&hub, &[("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]));
 }
 
 #[test]
 fn the_cache_works_without_the_hub_but_an_unknown_template_is_not_taken_for_none() {
-    let (project, hub) = (Project::empty(), Hub::start());
+    let project = Project::empty();
+    let hub = Hub::start();
     hub.state.lock().unwrap().has_bare_404 = true;
     let expected = hub.generate(&project, "open/model", &[]).stdout;
-    assert!(!expected.is_empty() && !project.path(&format!("{CACHE}/.no_exist")).exists());
+    assert!(!expected.is_empty());
+    assert!(!project.path(&format!("{CACHE}/.no_exist")).exists());
+
     hub.state.lock().unwrap().is_down = true;
     assert_eq!(hub.generate(&project, "open/model", &[]).stdout, expected);
 
@@ -154,24 +215,25 @@ fn the_cache_works_without_the_hub_but_an_unknown_template_is_not_taken_for_none
     let _ = std::fs::remove_file(project.path(&format!("{snapshot}/chat_template.jinja")));
     project.edit_json(&format!("{snapshot}/tokenizer_config.json"), |config| config["chat_template"] = ().into());
     for variables in [&[("HF_HUB_OFFLINE", "1")][..], &[]] {
-        assert!(
-            stderr(&hub.generate(&project, "open/model", variables)).contains("whether the model has a chat template")
-        );
+        let refused = hub.generate(&project, "open/model", variables);
+        assert!(stderr(&refused).contains("whether the model has a chat template"));
         assert!(hub.generate(&project, "open/model --set chat_template=none", variables).status.success());
     }
 }
 
 #[test]
 fn an_adapter_gets_the_revision_that_it_names_or_a_warning() {
-    let (project, hub) = (Project::empty(), Hub::start());
+    let project = Project::empty();
+    let hub = Hub::start();
     copy_tree(case("adapters/llama-lora"), project.path("adapter"));
     project.edit_json("adapter/adapter_config.json", |config| {
-        (config["base_model_name_or_path"], config["revision"]) = ("open/model".into(), "v2".into())
+        config["base_model_name_or_path"] = "open/model".into();
+        config["revision"] = "v2".into();
     });
     assert!(hub.run(&project, "generate --prompt a --max-new-tokens 1 --adapter adapter", &[]).status.success());
     assert!(hub.state.lock().unwrap().requests[0].contains("/open/model/resolve/v2/config.json"));
+
     project.edit_json("adapter/adapter_config.json", |config| config["revision"] = "f".repeat(40).into());
-    assert!(
-        stderr(&hub.generate(&project, "open/model --adapter adapter", &[])).contains("was made for revision `ffff")
-    );
+    let warned = hub.generate(&project, "open/model --adapter adapter", &[]);
+    assert!(stderr(&warned).contains("was made for revision `ffff"));
 }

@@ -16,7 +16,8 @@ pub fn project(config: &str) -> Project {
     let project = Project::new(&format!("{config}\nmax_steps: 6\nlearning_rate: 0.01\nval_rows: 4\neval_steps: 3"));
     if !config.contains("grpo") {
         let pairs = std::fs::read(format!("{ROOT}/tests/reference/objectives/data/preferences/train.jsonl")).unwrap();
-        ["data/train.jsonl", "data/val.jsonl"].into_iter().for_each(|file| project.write(file, &pairs));
+        project.write("data/train.jsonl", &pairs);
+        project.write("data/val.jsonl", &pairs);
     }
     project
 }
@@ -33,29 +34,34 @@ fn each_objective_resumes_exactly() {
     }
 }
 
+/// One preference pair, in the form of each tool that is understood.
+fn forms_of_pair(prompt: &str, good: &str, bad: &str) -> [Value; 5] {
+    let user = json!({"role": "user", "content": prompt});
+    let assistant = |text: &str| json!({"role": "assistant", "content": text});
+    let said = |from: &str, text: &str| json!({"from": from, "value": text});
+    [
+        json!({"prompt": prompt, "chosen": good, "rejected": bad}),
+        json!({"instruction": prompt, "input": "", "chosen": good, "rejected": bad}),
+        json!({"prompt": [user], "chosen": [assistant(good)], "rejected": [assistant(bad)]}),
+        json!({"chosen": [user, assistant(good)], "rejected": [user, assistant(bad)]}),
+        json!({"conversations": [said("human", prompt)], "chosen": said("gpt", good), "rejected": said("gpt", bad)}),
+    ]
+}
+
 #[test]
 fn pairs_train_the_same_in_each_tools_form() {
-    let turn = |role: &str, text: &str| json!({"role": role, "content": text});
-    let said = |from: &str, text: &str| json!({"from": from, "value": text});
-    type Form<'a> = &'a dyn Fn([&str; 3]) -> Value;
-    let forms: [Form; 5] = [
-        &|[prompt, good, bad]| json!({"prompt": prompt, "chosen": good, "rejected": bad}),
-        &|[prompt, good, bad]| json!({"instruction": prompt, "input": "", "chosen": good, "rejected": bad}),
-        &|[prompt, good, bad]| json!({"prompt": [turn("user", prompt)], "chosen": [turn("assistant", good)], "rejected": [turn("assistant", bad)]}),
-        &|[prompt, good, bad]| {
-            let whole = |reply| json!([turn("user", prompt), turn("assistant", reply)]);
-            json!({"chosen": whole(good), "rejected": whole(bad)})
-        },
-        &|[prompt, good, bad]| json!({"conversations": [said("human", prompt)], "chosen": said("gpt", good), "rejected": said("gpt", bad)}),
-    ];
-    let losses = forms.map(|form| {
+    let first_rows = forms_of_pair("A train?", "Yes, a train.", "No.");
+    let second_rows = forms_of_pair("A garden?", "No.", "A check.");
+    let mut losses = Vec::new();
+    for (first, second) in first_rows.iter().zip(&second_rows) {
         let project = Project::new("objective: simpo\nmax_steps: 2\nval_rows: 0");
-        let rows = [["A train?", "Yes, a train.", "No."], ["A garden?", "No.", "A check."]];
-        project.write("data/train.jsonl", rows.map(|row| format!("{}\n", form(row))).concat());
+        project.write("data/train.jsonl", format!("{first}\n{second}\n"));
         project.json("train --run-dir run");
-        project.rows("run", "reward_margin")
-    });
-    assert!(losses[0].len() == 2 && losses.iter().all(|own| *own == losses[0]));
+        losses.push(project.rows("run", "reward_margin"));
+    }
+
+    assert_eq!(losses[0].len(), 2);
+    assert!(losses.iter().all(|of_form| *of_form == losses[0]));
     Project::new(&dpo()).fails("check", 2, "needs pairs");
 }
 
@@ -65,18 +71,17 @@ fn the_hybrid_families_share_a_pairs_prompt_without_changing_its_loss() {
         let project = project("objective: simpo");
         let model = format!("--model {}", family(name));
         project.json(&format!("eval . {model} --data val --out pairs.jsonl"));
-        let rows =
-            |file| project.read(file).lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
-        let pairs = rows("pairs.jsonl");
-        let alone =
-            pairs.iter().map(|pair| format!("{}\n", json!({"prompt": pair["prompt"], "completion": pair["rejected"]})));
-        project.write("alone.jsonl", alone.collect::<String>());
+        let pairs = parse_lines(&project.read("pairs.jsonl"));
+
+        let alone = pairs.iter().map(|pair| json!({"prompt": pair["prompt"], "completion": pair["rejected"]}));
+        project.write("alone.jsonl", json_lines(alone));
         project.json(&format!("eval {model} --data alone.jsonl --out scored.jsonl"));
+        let scored = parse_lines(&project.read("scored.jsonl"));
+
         assert!(!pairs.is_empty());
-        pairs
-            .iter()
-            .zip(rows("scored.jsonl"))
-            .for_each(|(pair, alone)| assert_close(&pair["rejected_loss"], &alone["loss"], 1e-4, name));
+        for (pair, alone) in pairs.iter().zip(scored) {
+            assert_close(&pair["rejected_loss"], &alone["loss"], 1e-4, name);
+        }
     }
 }
 
@@ -96,9 +101,11 @@ fn a_reward_command_runs_only_in_training_and_its_failure_saves_the_run() {
         project.write("reward.sh", script);
         project.json("check");
         assert!(!project.path("started").exists());
+
         project.fails("train --run-dir run", 1, cause);
         let record = project.record("run");
-        assert_eq!((&record["status"], &record["step"]), (&json!("failed"), &json!(2)));
+        assert_eq!(record["status"], "failed");
+        assert_eq!(record["step"], 2);
         assert!(project.rows("run", "reward").iter().all(|row| row["reward"] == 0.5));
     }
 }
@@ -110,22 +117,27 @@ fn an_edit_of_the_reward_weights_holds_from_the_next_step() {
     project.json("resume run --set reward_weights=[0,2]");
     let rows = project.rows("run", "reward");
     assert_eq!(rows.len(), 6);
-    for (row, weights) in rows.iter().zip([[1.0, 0.1], [0.0, 2.0]].into_iter().flat_map(|weights| [weights; 3])) {
-        let [chrf, length] = ["chrf", "length"].map(|name| row["rewards"][name].as_f64().unwrap());
-        assert_close(&row["reward"], &json!(weights[0] * chrf + weights[1] * length), 1e-6, "the weighted reward");
+
+    for (rows, chrf_weight, length_weight) in [(&rows[..3], 1.0, 0.1), (&rows[3..], 0.0, 2.0)] {
+        for row in rows {
+            let chrf = row["rewards"]["chrf"].as_f64().unwrap();
+            let length = row["rewards"]["length"].as_f64().unwrap();
+            let weighted = chrf_weight * chrf + length_weight * length;
+            assert_close(&row["reward"], &json!(weighted), 1e-6, "the weighted reward");
+        }
     }
 }
 
 #[test]
 fn init_recognises_pairs_and_check_warns_of_those_that_teach_little() {
     let project = Project::empty();
-    let pair = |chosen: &str, rejected: &str| {
-        format!("{}\n", json!({"prompt": "A train?", "chosen": chosen, "rejected": rejected}))
-    };
+    let pair = |chosen: &str, rejected: &str| json!({"prompt": "A train?", "chosen": chosen, "rejected": rejected});
     let long = "a garden ".repeat(40);
     let mut rows: Vec<_> = (0..30).map(|row| pair(&format!("Yes, it is the train {row}."), "No.")).collect();
-    rows.extend([pair("No.", "No."), pair(&format!("{long} yes"), &format!("{long} no"))]);
-    project.write("pairs.jsonl", rows.concat());
+    rows.push(pair("No.", "No."));
+    rows.push(pair(&format!("{long} yes"), &format!("{long} no")));
+    project.write("pairs.jsonl", json_lines(rows));
+
     project.json("init mine --data pairs.jsonl --model @models/llama");
     assert!(project.read("mine/train.yaml").contains("objective: dpo"));
     let said = project.json("check mine --set val_share=0 --set max_seq_length=64").to_string();
@@ -140,16 +152,15 @@ fn init_recognises_pairs_and_check_warns_of_those_that_teach_little() {
 
 #[test]
 fn each_objective_trains_every_kind_of_layer() {
-    for (name, config) in ["qwen35moe", "granitemamba", "gemma4", "gptoss", "lfm2"]
-        .into_iter()
-        .flat_map(|name| [(name, dpo()), (name, GRPO.into())])
-    {
-        let project = project(&config);
-        project.json(&format!("train --run-dir run --model {} --set max_steps=2 --set val_rows=0", family(name)));
-        let rows = project.rows("run", "loss");
-        assert!(rows.len() == 2 && rows[0]["grad_norm"].as_f64() > Some(0.0), "{name}: {rows:?}");
-        // The first step's model is the reference, although another pass has computed that.
-        let gap = rows[0].get("kl").unwrap_or(&rows[0]["reward_margin"]);
-        assert!(gap.as_f64().unwrap().abs() < 1e-4, "{name}: {gap}");
+    for name in ["qwen35moe", "granitemamba", "gemma4", "gptoss", "lfm2"] {
+        for config in [&*dpo(), GRPO] {
+            let project = project(config);
+            project.json(&format!("train --run-dir run --model {} --set max_steps=2 --set val_rows=0", family(name)));
+            let rows = project.rows("run", "loss");
+            assert!(rows.len() == 2 && rows[0]["grad_norm"].as_f64() > Some(0.0), "{name}: {rows:?}");
+            // The first step's model is the reference, although another pass has computed that.
+            let gap = rows[0].get("kl").unwrap_or(&rows[0]["reward_margin"]);
+            assert!(gap.as_f64().unwrap().abs() < 1e-4, "{name}: {gap}");
+        }
     }
 }

@@ -14,7 +14,9 @@ fn exports_at_once_keep_each_other_and_whatever_appears_meanwhile() {
     let project = Project::empty();
     let children =
         ["one", "two", "three"].map(|name| project.spawn(&format!("{EXPORT} --format merged --out x/{name}")));
-    assert!(children.into_iter().all(|mut child| child.wait().unwrap().success()));
+    for mut child in children {
+        assert!(child.wait().unwrap().success());
+    }
     assert_eq!(project.names("x"), ["one", "three", "two"]);
 
     for (out, flags) in [("new", ""), ("x/one", "--force")] {
@@ -25,9 +27,12 @@ fn exports_at_once_keep_each_other_and_whatever_appears_meanwhile() {
         let pipe = fs::File::create(project.path("model/tokenizer.model")).unwrap();
         project.write(&format!("{out}/mine.txt"), "mine");
         drop(pipe);
-        assert_eq!((child.wait().unwrap().code(), project.read(&format!("{out}/mine.txt"))), (Some(2), "mine".into()));
+
+        assert_eq!(child.wait().unwrap().code(), Some(2));
+        assert_eq!(project.read(&format!("{out}/mine.txt")), "mine");
     }
-    assert!(project.path("x/one/model.safetensors").exists() && project.names("x").len() == 3);
+    assert!(project.path("x/one/model.safetensors").exists());
+    assert_eq!(project.names("x").len(), 3);
 }
 
 #[test]
@@ -37,13 +42,16 @@ fn force_keeps_an_edited_export_and_a_link() {
     symlink("real", project.path("link")).unwrap();
     project.json(&format!("{EXPORT} --format merged --out link --force"));
     assert!(project.path("link").is_symlink() && project.path("real/Modelfile").exists());
+
     project.write("real/Modelfile", "FROM .\nPARAMETER temperature 0\n");
     project.fails(&format!("{EXPORT} --format merged --out link --force"), 2, "real/Modelfile has been edited");
+
     // The first release wrote no hashes, and then the times decide.
     project.edit_json("real/loradeck-export.json", |manifest| manifest["sha256"] = ().into());
     let later = std::time::SystemTime::now() + std::time::Duration::from_secs(5);
     fs::File::open(project.path("real/Modelfile")).unwrap().set_modified(later).unwrap();
     project.fails(&format!("{EXPORT} --format merged --out real --force"), 2, "has been edited");
+
     symlink("nowhere", project.path("dangling")).unwrap();
     project.fails(&format!("{EXPORT} --format peft --out dangling --force"), 2, "a link that leads nowhere");
 }
@@ -54,16 +62,21 @@ fn a_resume_keeps_what_the_user_has_put_in_the_run() {
     project.json("train --run-dir run");
     project.json("resume run --set max_steps=3");
     assert!(project.read("run/adapter/README.md").contains("step: 3"));
-    let (before, config) =
-        (project.adapter_bytes("run/adapter"), project.read("run/adapter/adapter_config.json") + " ");
-    let own = ["adapter/notes.txt", "adapter/more/a.gguf", "adapter/README.md", "checkpoint-3/notes.txt"];
-    own.iter().for_each(|name| project.write(&format!("run/{name}"), "mine"));
+
+    let before = project.adapter_bytes("run/adapter");
+    let config = project.read("run/adapter/adapter_config.json") + " ";
+    let users_files = ["adapter/notes.txt", "adapter/more/a.gguf", "adapter/README.md", "checkpoint-3/notes.txt"];
+    for name in users_files {
+        project.write(&format!("run/{name}"), "mine");
+    }
     project.write("run/adapter/adapter_config.json", &config);
+
     project.json("resume run --set max_steps=4");
-    assert!(own.iter().all(|name| project.read(&format!("run/{name}")) == "mine"));
-    assert!(
-        project.adapter_bytes("run/adapter") != before && project.read("run/adapter/adapter_config.json.bak") == config
-    );
+    for name in users_files {
+        assert_eq!(project.read(&format!("run/{name}")), "mine", "{name}");
+    }
+    assert!(project.adapter_bytes("run/adapter") != before);
+    assert_eq!(project.read("run/adapter/adapter_config.json.bak"), config);
 }
 
 #[test]
@@ -73,16 +86,16 @@ fn tune_keeps_the_old_mix_its_other_adapters_and_a_better_result() {
     let old = format!("# Mine.\nadapters:\n  other: {{path: {:?}, scale: 3}}\n", case("adapters/llama-lora"));
     project.write("mix.yaml", &old);
     fs::set_permissions(project.path("mix.yaml"), fs::Permissions::from_mode(0o600)).unwrap();
+
     let tuned = project.json("tune --adapter run --rows 4 --save");
-    assert!(
-        tuned["saved"] == true && project.read("mix.yaml.bak") == old && project.read("mix.yaml").contains("other:")
-    );
+    assert_eq!(tuned["saved"], true);
+    assert_eq!(project.read("mix.yaml.bak"), old);
+    assert!(project.read("mix.yaml").contains("other:"));
     assert_close(&project.json("eval")["loss"], &tuned["loss"], 1e-6, "the saved mix's loss");
-    assert!(
-        ["mix.yaml", "mix.yaml.bak"]
-            .iter()
-            .all(|name| project.path(name).metadata().unwrap().permissions().mode() & 0o777 == 0o600)
-    );
+    for name in ["mix.yaml", "mix.yaml.bak"] {
+        let mode = project.path(name).metadata().unwrap().permissions().mode();
+        assert_eq!(mode & 0o777, 0o600, "{name}");
+    }
 
     let good = project.read("mix.yaml");
     project.fails(
@@ -98,14 +111,19 @@ fn a_renamed_run_goes_on_in_its_own_folder_and_can_be_stopped() {
     let project = Project::new("max_steps: 1000000\nval_rows: 0\nsave_steps: 2");
     let mut child = project.spawn("train --run-dir run");
     project.await_step("run", 2);
+
     fs::rename(project.path("run"), project.path("moved")).unwrap();
     project.json("train --run-dir run --set max_steps=1");
-    let (names, record) = (project.names("run"), project.read("run/run.json"));
+    let names = project.names("run");
+    let record = project.read("run/run.json");
+
     project.await_step("moved", project.record("moved")["step"].as_u64().unwrap() + 6);
     let stopped = project.json("stop moved");
-    assert!(child.wait().unwrap().success() && stopped["status"] == "stopped");
+    assert!(child.wait().unwrap().success());
+    assert_eq!(stopped["status"], "stopped");
     assert!(project.path(&format!("moved/checkpoint-{}", stopped["step"])).exists());
-    assert_eq!((project.names("run"), project.read("run/run.json")), (names, record));
+    assert_eq!(project.names("run"), names);
+    assert_eq!(project.read("run/run.json"), record);
 }
 
 #[test]
@@ -113,14 +131,18 @@ fn of_several_inits_at_once_one_writes_and_equal_sweeps_take_turns() {
     let project = Project::new("max_steps: 3\nval_rows: 0");
     let children: Vec<_> =
         (0..6).map(|number| project.spawn(&format!("init new --model owner/model-{number}"))).collect();
-    let won: Vec<_> = children
-        .into_iter()
-        .enumerate()
-        .filter_map(|(number, mut child)| child.wait().unwrap().success().then_some(number))
-        .collect();
-    assert!(won.len() == 1 && project.read("new/train.yaml").contains(&format!("owner/model-{}", won[0])));
+    let mut winners = Vec::new();
+    for (number, mut child) in children.into_iter().enumerate() {
+        if child.wait().unwrap().success() {
+            winners.push(number);
+        }
+    }
+    assert_eq!(winners.len(), 1);
+    assert!(project.read("new/train.yaml").contains(&format!("owner/model-{}", winners[0])));
 
-    let children = [(); 2].map(|()| project.spawn("sweep --grid seed=1,2"));
-    assert!(children.into_iter().all(|mut child| child.wait().unwrap().success()));
+    let mut first = project.spawn("sweep --grid seed=1,2");
+    let mut second = project.spawn("sweep --grid seed=1,2");
+    assert!(first.wait().unwrap().success());
+    assert!(second.wait().unwrap().success());
     assert_eq!(project.rows(&format!("{}/seed=2", project.only_run()), "loss").len(), 3);
 }

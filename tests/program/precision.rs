@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use crate::{objectives, support::*};
 
-const FORCED: [(&str, &str); 1] = [("LORADECK_KERNELS", "force-bf16")];
+const KERNELS_VARIABLE: &str = "LORADECK_KERNELS";
+const FORCED: [(&str, &str); 1] = [(KERNELS_VARIABLE, "force-bf16")];
 const CONFIG: &str = "device: cpu\nbf16: true\nmax_steps: 6\nlearning_rate: 0.01\nlora: {dropout: 0.1}\neval_steps: 3";
 
 fn losses(project: &Project, run: &str) -> Vec<Value> {
@@ -56,10 +57,13 @@ fn the_reference_has_the_precision_of_the_model_that_is_trained() {
 fn a_run_that_began_in_bf16_goes_on_in_f32_only_where_it_must_and_says_so() {
     let project = Project::new(CONFIG).with(&FORCED);
     project.json("train --run-dir run --stop-at 2");
-    let resumed = project.command("resume run --stop-at 4 --set bf16=true").env_remove(FORCED[0].0).output().unwrap();
+
+    let mut resume = project.command("resume run --stop-at 4 --set bf16=true");
+    let resumed = resume.env_remove(KERNELS_VARIABLE).output().unwrap();
     assert!(resumed.status.success());
     assert_eq!(stderr(&resumed).contains("so it goes on in f32"), !has_the_instruction());
     assert_eq!(project.record("run")["device"], if has_the_instruction() { "cpu bf16" } else { "cpu f32" });
+
     project.json("resume run");
     assert_eq!(project.record("run")["device"], "cpu bf16");
 }
@@ -70,6 +74,7 @@ fn a_run_that_began_in_f32_keeps_it_until_it_is_told_otherwise() {
     let project = Project::new(CONFIG).with(&FORCED);
     project.json("train --run-dir whole --set bf16=false");
     project.json("train --run-dir run --set bf16=false --stop-at 2");
+
     project.write("run/config/train.yaml", project.read("run/config/train.yaml").replace("bf16: false", "bf16: true"));
     project.json("resume run --stop-at 4");
     assert_eq!(project.record("run")["settings"]["bf16"], true);

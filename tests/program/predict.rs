@@ -8,8 +8,15 @@ use crate::support::*;
 
 const GENERATE: &str = "generate --model @models/llama --adapter @adapters/llama-lora --max-new-tokens 6";
 
-fn parse_lines(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+/// A row in one of three forms, which take turns.
+fn row_with(id: usize, prompt: &str) -> Value {
+    match id % 3 {
+        0 => json!({"id": id, "prompt": prompt}),
+        1 => json!({"id": id, "prompt": prompt, "completion": "is not shown to the model"}),
+        _ => {
+            json!({"id": id, "messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": "no"}]})
+        }
+    }
 }
 
 fn reply_to(project: &Project, prompt: &str) -> Value {
@@ -20,23 +27,21 @@ fn reply_to(project: &Project, prompt: &str) -> Value {
 fn each_row_is_written_in_order_with_its_columns_and_the_reply_that_it_gets_alone() {
     let project = Project::empty();
     let prompts: Vec<_> = (0..40).map(|index| format!("{}row {index}", "a long ".repeat(index % 7))).collect();
-    let rows = prompts.iter().enumerate().map(|(id, prompt)| match id % 3 {
-        0 => json!({"id": id, "prompt": prompt}),
-        1 => json!({"id": id, "prompt": prompt, "completion": "is not shown to the model"}),
-        _ => {
-            json!({"id": id, "messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": "no"}]})
-        }
-    });
-    let rows: Vec<_> = rows.collect();
-    project.write("rows.jsonl", rows.iter().map(|row| format!("{row}\n")).collect::<String>());
+    let rows: Vec<_> = prompts.iter().enumerate().map(|(id, prompt)| row_with(id, prompt)).collect();
+    project.write("rows.jsonl", json_lines(rows.clone()));
+
     assert_eq!(project.json(&format!("{GENERATE} --data rows.jsonl --out new/replies.jsonl"))["rows"], 40);
     let mut written = parse_lines(&project.read("new/replies.jsonl"));
     for index in [0, 1, 2, 39] {
         assert_eq!(written[index]["reply"], reply_to(&project, &prompts[index]));
     }
+
     let piped = project.command(&format!("{GENERATE} --data rows.jsonl --out -")).output().unwrap();
     assert_eq!(parse_lines(&String::from_utf8(piped.stdout).unwrap()), written);
-    written.iter_mut().for_each(|row| drop(row.as_object_mut().unwrap().shift_remove("reply")));
+
+    for row in &mut written {
+        row.as_object_mut().unwrap().shift_remove("reply");
+    }
     assert_eq!(written, rows);
 }
 
@@ -47,6 +52,7 @@ fn a_table_keeps_its_cells_and_no_file_is_replaced() {
     project.fails(&format!("{GENERATE} --data rows.csv --out replies.csv"), 0, "`given_reply`");
     let text = project.read("replies.csv");
     assert!(text.starts_with("id,prompt,given_reply,reply\n007,\"one, two\",-1,"), "{text}");
+
     for out in ["replies.csv", "rows.csv"] {
         project.fails(&format!("{GENERATE} --data rows.csv --out {out}"), 2, "exists, and is not replaced");
     }
@@ -61,19 +67,21 @@ fn a_table_keeps_its_cells_and_no_file_is_replaced() {
 #[test]
 fn an_interruption_keeps_the_finished_rows_whole() {
     let project = Project::empty();
-    project.write(
-        "rows.jsonl",
-        (0..5000).map(|id| format!("{}\n", json!({"id": id, "prompt": id.to_string()}))).collect::<String>(),
-    );
+    let rows = (0..5000).map(|id| json!({"id": id, "prompt": id.to_string()}));
+    project.write("rows.jsonl", json_lines(rows));
+
     let mut child = project.spawn(&format!("{GENERATE} --data rows.jsonl --out replies.jsonl"));
-    until("some rows", || (project.read("replies.jsonl").lines().count() > 3).then_some(()));
+    until_true("some rows", || project.read("replies.jsonl").lines().count() > 3);
     // SIGINT would not do: a shell has its background jobs, and so perhaps this test, ignore it.
     signal(child.id(), "TERM");
     assert!(!child.wait().unwrap().success());
+
     let written = parse_lines(&project.read("replies.jsonl"));
-    assert!(
-        written.len() < 5000 && written.iter().enumerate().all(|(id, row)| row["id"] == id && row["reply"].is_string())
-    );
+    assert!(written.len() < 5000);
+    for (id, row) in written.iter().enumerate() {
+        assert_eq!(row["id"], id);
+        assert!(row["reply"].is_string());
+    }
 }
 
 #[test]

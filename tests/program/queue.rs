@@ -9,8 +9,9 @@ const ENDLESS: &str = "max_steps: 1000000\nval_rows: 0\nsave_steps: 5";
 /// Kills the scheduler that has started the process `trainer`, and waits until it has gone.
 fn kill_scheduler(project: &Project, trainer: u32) {
     let parent = std::process::Command::new("ps").args(["-o", "ppid=", "-p", &trainer.to_string()]).output().unwrap();
-    signal(String::from_utf8_lossy(&parent.stdout).trim().parse().unwrap(), "KILL");
-    until("the scheduler's end", || (project.json("queue")["running"] == false).then_some(()));
+    let scheduler = String::from_utf8_lossy(&parent.stdout).trim().parse().unwrap();
+    signal(scheduler, "KILL");
+    until_true("the scheduler's end", || project.json("queue")["running"] == false);
 }
 
 fn queued(project: &Project) -> Vec<Value> {
@@ -21,12 +22,24 @@ fn run_of(entry: &Value) -> &str {
     entry["run_dir"].as_str().unwrap()
 }
 
+/// The id of the process that trains a queue's entry, if there is one.
+fn trainer_of(project: &Project, entry: &Value) -> Option<u32> {
+    let pid = project.record(run_of(entry))["worker"]["pid"].as_u64()?;
+    Some(pid as u32)
+}
+
+#[track_caller]
+fn await_another_trainer(project: &Project, entry: &Value, killed: u32) {
+    until_true("another trainer", || trainer_of(project, entry).is_some_and(|pid| pid != killed));
+}
+
 #[test]
 fn the_queue_waits_for_the_device_keeps_its_order_and_outlives_killed_processes() {
     let project = Project::new(ENDLESS);
     let _stop_on_drop = StopOnDrop(&project);
     let first = project.json("queue add")["queue"][0].clone();
     project.await_step(run_of(&first), 7);
+
     project.json("queue add --set max_steps=3 --grid seed=1,2,3");
     // The queued runs have the config as it was.
     project.configure("learning_rate: 0.5");
@@ -36,26 +49,26 @@ fn the_queue_waits_for_the_device_keeps_its_order_and_outlives_killed_processes(
     let labels: Vec<_> = waiting.iter().map(|entry| (entry["label"].clone(), entry["state"].clone())).collect();
     assert_eq!(labels, [(json!("seed=3"), json!("waiting")), (json!("seed=2"), json!("waiting"))]);
 
-    let trainer = || project.record(run_of(&first))["worker"]["pid"].as_u64().map(|pid| pid as u32);
-    let kill_and_await_another = |kill: &dyn Fn(u32)| {
-        let killed = trainer().unwrap();
-        kill(killed);
-        until("another trainer", || trainer().filter(|pid| *pid != killed));
-    };
-    kill_and_await_another(&|pid| signal(pid, "KILL"));
-    kill_and_await_another(&|pid| {
-        kill_scheduler(&project, pid);
-        signal(pid, "KILL");
-        until("the killed run to be listed as waiting", || (queued(&project)[0]["state"] == "waiting").then_some(()));
-        project.json("queue start");
-    });
+    let killed = trainer_of(&project, &first).unwrap();
+    signal(killed, "KILL");
+    await_another_trainer(&project, &first, killed);
+
+    let killed = trainer_of(&project, &first).unwrap();
+    kill_scheduler(&project, killed);
+    signal(killed, "KILL");
+    until_true("the killed run to be listed as waiting", || queued(&project)[0]["state"] == "waiting");
+    project.json("queue start");
+    await_another_trainer(&project, &first, killed);
     assert!(waiting.iter().all(|entry| project.record(run_of(entry)).is_null()));
 
     project.json("queue cancel 1");
-    until("an empty queue", || queued(&project).is_empty().then_some(()));
+    until_true("an empty queue", || queued(&project).is_empty());
     let records: Vec<_> = waiting.iter().map(|entry| project.record(run_of(entry))).collect();
     assert_eq!(project.record(run_of(&first))["status"], "stopped");
-    assert!(records.iter().all(|record| record["status"] == "finished" && record["settings"]["learning_rate"] == 2e-4));
+    for record in &records {
+        assert_eq!(record["status"], "finished");
+        assert_eq!(record["settings"]["learning_rate"], 2e-4);
+    }
     assert!(records[0]["started"].as_str() < records[1]["started"].as_str());
 }
 
@@ -66,11 +79,11 @@ fn a_run_that_is_stopped_leaves_the_list_even_with_no_scheduler() {
     let first = project.json("queue add")["queue"][0].clone();
     project.await_step(run_of(&first), 1);
     project.json("queue add --grid seed=1,2");
-    kill_scheduler(&project, project.record(run_of(&first))["worker"]["pid"].as_u64().unwrap() as u32);
+    kill_scheduler(&project, trainer_of(&project, &first).unwrap());
     assert_eq!(queued(&project)[0]["state"], "training");
 
     project.json(&format!("stop {}", run_of(&first)));
-    let labels = || Value::from_iter(queued(&project).iter().map(|entry| entry["label"].clone()));
+    let labels = || queued(&project).iter().map(|entry| entry["label"].clone()).collect::<Value>();
     assert_eq!(labels(), json!(["seed=1", "seed=2"]));
     project.json("queue move 2 1");
     assert_eq!(labels(), json!(["seed=2", "seed=1"]));
@@ -81,9 +94,10 @@ fn a_failed_run_stays_listed_with_its_error_and_the_next_one_trains() {
     let project = Project::new("max_steps: 2");
     project.json("queue add --set data_dir=missing.jsonl");
     let good = project.json("queue add")["queue"][1].clone();
-    until("the good run", || (queued(&project).len() == 1).then_some(()));
+    until_true("the good run", || queued(&project).len() == 1);
     assert_eq!(project.record(run_of(&good))["status"], "finished");
     assert!(queued(&project)[0]["error"].as_str().unwrap().contains("missing.jsonl"));
+
     project.fails("queue cancel 2", 2, "there is no run 2");
     let failed = project.path(run_of(&queued(&project)[0]));
     assert!(failed.join("worker.log").exists());
@@ -131,16 +145,19 @@ fn halving_ranks_runs_that_have_logged_no_loss_and_those_that_stopped_early() {
 fn the_queue_goes_on_after_the_program_is_replaced() {
     let project = Project::new(ENDLESS);
     let _stop_on_drop = StopOnDrop(&project);
-    let (program, newer) = (project.path("loradeck"), project.path("newer"));
+    let program = project.path("loradeck");
     std::fs::copy(BINARY, &program).unwrap();
     let mut add = project.command_of(&program, "queue add");
     until("the copy to start", || add.output().ok());
     project.await_step(run_of(&queued(&project)[0]), 1);
     let second = project.json("queue add --set max_steps=2")["queue"][1].clone();
+
+    let newer = project.path("newer");
     std::os::unix::fs::symlink(BINARY, &newer).unwrap();
     std::fs::rename(newer, program).unwrap();
+
     project.json("queue cancel 1");
-    until("an empty queue", || (project.json("queue runs")["queue"] == json!([])).then_some(()));
+    until_true("an empty queue", || project.json("queue runs")["queue"] == json!([]));
     assert_eq!(project.record(run_of(&second))["status"], "finished");
 }
 
@@ -150,16 +167,20 @@ fn the_workbench_queues_a_grid_while_it_trains_and_the_queue_outlives_it() {
     let _stop_on_drop = StopOnDrop(&project);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("t").sees("● training");
-    let own = project.only_run();
+    let first_run = project.only_run();
+
     terminal.press("Qmax_steps=2, 3,4\r").sees("3 queued");
     terminal.press("6").sees("3   waiting    max_steps=4");
     terminal.sees("1 run, sorted by start time");
     terminal.press("GK").sees("2   waiting    max_steps=4");
     terminal.press("jd").sees("2 queued");
+
     let waiting = queued(&project);
     drop(terminal);
-    assert!(waiting.iter().all(|entry| entry["state"] == "waiting") && waiting[1]["label"] == "max_steps=4");
-    project.json(&format!("stop {own}"));
-    until("an empty queue", || queued(&project).is_empty().then_some(()));
+    assert!(waiting.iter().all(|entry| entry["state"] == "waiting"));
+    assert_eq!(waiting[1]["label"], "max_steps=4");
+
+    project.json(&format!("stop {first_run}"));
+    until_true("an empty queue", || queued(&project).is_empty());
     assert_eq!(project.record(run_of(&waiting[1]))["step"], 4);
 }

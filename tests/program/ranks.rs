@@ -7,16 +7,14 @@ use crate::support::*;
 fn a_build_without_mpi_refuses_to_train_several_copies() {
     let project = Project::new("");
     let output = project.command("train").env("OMPI_COMM_WORLD_SIZE", "2").output().unwrap();
-    assert!(
-        output.status.code() == Some(2)
-            && stderr(&output).contains("this build has no MPI")
-            && !project.path("runs").exists()
-    );
+    assert_eq!(output.status.code(), Some(2));
+    assert!(stderr(&output).contains("this build has no MPI"));
+    assert!(!project.path("runs").exists());
 }
 
 #[cfg(feature = "mpi")]
 pub mod with_mpi {
-    use std::process::{Command, Stdio};
+    use std::process::{Child, Command, Stdio};
 
     use super::*;
 
@@ -27,29 +25,17 @@ pub mod with_mpi {
     /// A command that runs the binary in `ranks` processes on this machine.
     pub fn mpirun(project: &Project, ranks: usize, words: &str) -> Command {
         let mut command = Command::new("mpirun");
+        command.arg("--oversubscribe");
         // Shared memory only, so that no rank opens a port beyond this machine.
-        command.args([
-            "--oversubscribe",
-            "--mca",
-            "btl",
-            "self,vader",
-            "--mca",
-            "oob_tcp_if_include",
-            "lo",
-            "-n",
-            &ranks.to_string(),
-            BINARY,
-        ]);
-        command
-            .args(words.split_whitespace())
-            .current_dir(project.path(""))
-            .stdin(Stdio::null())
-            .env("RAYON_NUM_THREADS", "1")
-            .env("CUDA_VISIBLE_DEVICES", "");
-        command.envs(
-            ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_mpi_yield_when_idle"]
-                .map(|name| (name, "1")),
-        );
+        command.args(["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]);
+        command.args(["-n", &ranks.to_string(), BINARY]);
+        command.args(words.split_whitespace());
+
+        command.current_dir(project.path("")).stdin(Stdio::null());
+        command.env("RAYON_NUM_THREADS", "1").env("CUDA_VISIBLE_DEVICES", "");
+        for name in ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_mpi_yield_when_idle"] {
+            command.env(name, "1");
+        }
         command
     }
 
@@ -75,9 +61,12 @@ pub mod with_mpi {
             project.json("train --run-dir 1");
             json_of(&mut mpirun(&project, 2, "train --run-dir 2"));
             for key in keys {
-                let [one, two] = ["1", "2"].map(|run| project.rows(run, key));
+                let one = project.rows("1", key);
+                let two = project.rows("2", key);
                 assert!(one.len() == two.len() && one.len() > 1);
-                one.iter().zip(&two).for_each(|(one, two)| assert_close(&one[key], &two[key], 1e-3, key));
+                for (one, two) in one.iter().zip(&two) {
+                    assert_close(&one[key], &two[key], 1e-3, key);
+                }
             }
         }
     }
@@ -90,11 +79,9 @@ pub mod with_mpi {
             json_of(&mut mpirun(&project, ranks, &format!("train --run-dir {ranks}")));
             assert_same_numbers(&project, &ranks.to_string(), "1");
         }
-        json_of(&mut mpirun(
-            &project,
-            2,
-            "train --run-dir singly --set train_batch_size=1 --set gradient_accumulation_steps=3",
-        ));
+
+        let singly = "train --run-dir singly --set train_batch_size=1 --set gradient_accumulation_steps=3";
+        json_of(&mut mpirun(&project, 2, singly));
         assert_same_numbers(&project, "singly", "1");
     }
 
@@ -108,34 +95,45 @@ pub mod with_mpi {
         assert_same_numbers(&project, "3", "1");
     }
 
+    fn spawn_on_two_ranks(project: &Project, words: &str) -> Child {
+        mpirun(project, 2, words).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+    }
+
+    /// Resumes `run`, and waits until it has taken five more steps.
+    fn resume_on_two_ranks(project: &Project) -> Child {
+        let step = project.record("run")["step"].as_u64().unwrap();
+        let job = spawn_on_two_ranks(project, "resume run");
+        project.await_step("run", step + 5);
+        job
+    }
+
+    /// The process ids of a job's ranks. The one that `run` records as its worker comes last.
+    fn rank_pids(project: &Project, job: &Child) -> Vec<u32> {
+        let found = Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap().stdout;
+        let mut ranks: Vec<u32> = String::from_utf8(found).unwrap().lines().flat_map(str::parse).collect();
+        ranks.sort_by_key(|pid| project.record("run")["worker"]["pid"] == *pid);
+        ranks
+    }
+
     #[test]
     fn a_run_resumes_with_another_process_count_after_a_stop_or_a_killed_process() {
         let project = Project::new(&format!("{CONFIG}\nmax_steps: 90").replace("0.003", "0.0005"));
         project.json("train --run-dir whole");
-        let spawn_quietly =
-            |words| mpirun(&project, 2, words).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        let mut job = spawn_quietly("train --run-dir run");
+        let mut job = spawn_on_two_ranks(&project, "train --run-dir run");
         project.await_step("run", 3);
         assert_eq!(project.json("stop run")["status"], "stopped");
         assert!(job.wait().unwrap().success());
 
-        let resume_on_two_ranks = || {
-            let step = project.record("run")["step"].as_u64().unwrap();
-            let job = spawn_quietly("resume run");
-            project.await_step("run", step + 5);
-            let found = Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap().stdout;
-            let mut ranks: Vec<u32> = String::from_utf8(found).unwrap().lines().flat_map(str::parse).collect();
-            ranks.sort_by_key(|pid| project.record("run")["worker"]["pid"] == *pid);
-            (job, ranks)
-        };
         // A scheduler such as Slurm sends SIGTERM to every process.
-        let (mut job, ranks) = resume_on_two_ranks();
-        ranks.iter().for_each(|&rank| signal(rank, "TERM"));
+        let mut job = resume_on_two_ranks(&project);
+        for pid in rank_pids(&project, &job) {
+            signal(pid, "TERM");
+        }
         job.wait().unwrap();
         assert_eq!(project.record("run")["status"], "stopped");
 
-        let (mut job, ranks) = resume_on_two_ranks();
-        signal(ranks[0], "KILL");
+        let mut job = resume_on_two_ranks(&project);
+        signal(rank_pids(&project, &job)[0], "KILL");
         assert!(!until("the job's end", || job.try_wait().unwrap()).success());
 
         project.json("resume run");
@@ -147,10 +145,8 @@ pub mod with_mpi {
         let project = Project::new(CONFIG);
         project.write("data/train.jsonl", "{\"prompt\": \"a\"}\n");
         let output = mpirun(&project, 2, "train").output().unwrap();
-        assert!(
-            output.status.code() == Some(2) && stderr(&output).contains("data/train.jsonl:1:"),
-            "{}",
-            stderr(&output)
-        );
+        let printed = stderr(&output);
+        assert_eq!(output.status.code(), Some(2), "{printed}");
+        assert!(printed.contains("data/train.jsonl:1:"), "{printed}");
     }
 }

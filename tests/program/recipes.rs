@@ -1,5 +1,5 @@
-//! Tests of `init --from`. The expected figures follow from each tool's own rules, for the tiny Llama: two layers of width
-//! 64, with keys and values of 32 and an MLP of 96.
+//! Tests of `init --from`. The expected figures follow from each tool's own rules, for the tiny Llama: two layers of
+//! width 64, with keys and values of 32 and an MLP of 96.
 
 use serde_json::{Value, json};
 
@@ -12,7 +12,8 @@ const Q_AND_V_WIDTHS: u64 = 128 + 96;
 fn project_with(file: &str, count: usize, row: impl Fn(String) -> Value) -> Project {
     let project = Project::empty();
     copy_tree(case("models/llama"), project.path("model"));
-    project.write(file, String::from_iter((0..count).map(|index| row(format!("noon {index}")).to_string() + "\n")));
+    let rows = (0..count).map(|index| row(format!("noon {index}")));
+    project.write(file, json_lines(rows));
     project
 }
 
@@ -20,22 +21,29 @@ fn conversation(text: String) -> Value {
     json!({"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "green"}]})
 }
 
-/// Imports a recipe, and gives the report and what `check` says of the result.
-fn import(project: &Project, folder: &str, recipe: &str) -> (Value, Value) {
+struct Imported {
+    /// What `init --from` has printed.
+    report: Value,
+    /// What `check` says of the new experiment.
+    check: Value,
+}
+
+/// Imports a recipe into `folder`, and asserts that the report lists each of its top-level keys.
+fn import(project: &Project, folder: &str, recipe: &str) -> Imported {
     project.write("recipes/recipe.yaml", recipe);
     let report = project.json(&format!("init {folder} --from recipes/recipe.yaml"));
+
     let all = ["carried_over", "not_needed", "not_supported"].map(|list| keys(&report, list)).concat();
-    for key in recipe
-        .lines()
-        .filter_map(|line| line.split_once(':'))
-        .map(|(key, _)| key)
-        .filter(|key| !key.starts_with([' ', '-']))
-    {
+    for (key, _) in recipe.lines().filter_map(|line| line.split_once(':')) {
+        if key.starts_with([' ', '-']) {
+            continue;
+        }
         assert!(all.iter().any(|listed| listed.split('.').next() == Some(key)), "{key} is in no list: {report}");
     }
     let carried = keys(&report, "carried_over");
     assert!(keys(&report, "not_supported").iter().all(|key| !carried.contains(key)), "a key is in two lists: {report}");
-    (report, project.json(&format!("check {folder}")))
+
+    Imported { report, check: project.json(&format!("check {folder}")) }
 }
 
 fn keys(report: &Value, list: &str) -> Vec<String> {
@@ -79,22 +87,21 @@ neftune_noise_alpha: 5
 made_up_key: false
 tokens: [<a>, <b>, <c>, <d>]
 ";
-    let (report, check) = import(&project, "a", &recipe.replace("num_epochs: 3", "num_epochs: 6"));
+    let Imported { report, check } = import(&project, "a", &recipe.replace("num_epochs: 3", "num_epochs: 6"));
     // 95 rows for 6 epochs, in batches of 6 that run across the epochs' ends. The warm-up is rounded down.
     assert_eq!(figures(&check), json!([95, 9, 16, 2 * 4 * ALL_WIDTHS + 2 * 388 * 64]));
     assert_eq!(keys(&report, "not_supported"), ["optimizer", "neftune_noise_alpha", "made_up_key"]);
     assert!(keys(&report, "not_needed").contains(&"flash_attention".into()));
+
     let written = project.read("a/train.yaml");
-    assert!(
-        ["lr_scheduler_type: cosine", "dropout: 0\n", "# Not supported: neftune"]
-            .iter()
-            .all(|line| written.contains(line)),
-        "{written}"
-    );
+    for line in ["lr_scheduler_type: cosine", "dropout: 0\n", "# Not supported: neftune"] {
+        assert!(written.contains(line), "{written}");
+    }
     project.json("train a --stop-at 1");
 
     // With no warm-up given it is 3% of the steps, and one step becomes two.
-    assert_eq!(import(&project, "b", &recipe.replace("warmup_ratio: 0.1\n", "")).1["warmup_steps"], 2);
+    let check = import(&project, "b", &recipe.replace("warmup_ratio: 0.1\n", "")).check;
+    assert_eq!(check["warmup_steps"], 2);
     project.fails("check recipes/recipe.yaml", 2, "is a recipe for Axolotl");
     project.fails("init b --from recipes/recipe.yaml", 2, "init overwrites nothing");
 }
@@ -106,37 +113,53 @@ fn axolotls_prompt_formats_and_pairs_are_read() {
         8,
         |text| json!({"q": text, "input": "", "a": "green", "question": "why", "chosen": "a", "rejected": "b"}),
     );
-    let recipe = |rest: &str| {
-        format!(
-            "base_model: model\nadapter: lora\nlora_r: 2\nlora_alpha: 2\nlearning_rate: 0.001\ndatasets:\n- path: rows.jsonl\n{rest}"
-        )
-    };
-    let custom = "  type: {field_instruction: q, field_output: a, format: 'Q {instruction} {input} A', no_input_format: 'Q {instruction} A'}";
-    let (_, check) = import(&project, "custom", &recipe(custom));
+    let start = "base_model: model\nadapter: lora\nlora_r: 2\nlora_alpha: 2\nlearning_rate: 0.001";
+    let recipe = |rest: &str| format!("{start}\ndatasets:\n- path: rows.jsonl\n{rest}");
+
+    let custom = "  type: {field_instruction: q, field_output: a, format: 'Q {instruction} {input} A', \
+                  no_input_format: 'Q {instruction} A'}";
+    let check = import(&project, "custom", &recipe(custom)).check;
     assert_eq!(check["row"][0]["text"], "<s>Q noon 0 A");
     assert_eq!(figures(&check), json!([8, 0, 4, 2 * 2 * Q_AND_V_WIDTHS]));
-    let (_, check) = import(&project, "pairs", &recipe("  type: chatml.intel\nrl: orpo\norpo_alpha: 0.3"));
-    assert_eq!((&check["objective"], &check["train"]["pairs"]), (&json!("orpo"), &json!(8)));
+
+    let check = import(&project, "pairs", &recipe("  type: chatml.intel\nrl: orpo\norpo_alpha: 0.3")).check;
+    assert_eq!(check["objective"], "orpo");
+    assert_eq!(check["train"]["pairs"], 8);
     assert!(project.read("pairs/train.yaml").contains("beta: 0.3"));
 }
 
-#[test]
-fn a_llama_factory_recipe_has_its_defaults_and_its_dataset_info() {
+/// A project with three data sets, and the dataset_info.json that describes them to LLaMA-Factory.
+fn llama_factory_project() -> Project {
     let project = project_with(
         "data/asks.jsonl",
         70,
         |text| json!({"ask": text, "more": "more", "input": "no", "system": "no", "say": "green"}),
     );
-    let turns = |text| json!({"turns": [{"from": "human", "value": text}], "good": {"from": "gpt", "value": "a"}, "bad": {"from": "gpt", "value": "b"}});
-    project.write("data/pairs.json", Value::from_iter((0..9).map(|index| turns(format!("q{index}")))).to_string());
-    project
-        .write("data/chat.json", Value::from_iter((0..30).map(|index| conversation(format!("q{index}")))).to_string());
+    let said = |from: &str, text: &str| json!({"from": from, "value": text});
+    let turns = |text: &str| json!({"turns": [said("human", text)], "good": said("gpt", "a"), "bad": said("gpt", "b")});
+    let pairs: Value = (0..9).map(|index| turns(&format!("q{index}"))).collect();
+    project.write("data/pairs.json", pairs.to_string());
+    let chats: Value = (0..30).map(|index| conversation(format!("q{index}"))).collect();
+    project.write("data/chat.json", chats.to_string());
+
     let info = json!({
         "asks": {"file_name": "asks.jsonl", "columns": {"prompt": "ask", "query": "more", "response": "say"}},
-        "chat": {"file_name": "chat.json", "formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": {"role_tag": "role"}},
-        "pairs": {"file_name": "pairs.json", "formatting": "sharegpt", "ranking": true, "columns": {"messages": "turns", "chosen": "good", "rejected": "bad"}},
+        "chat": {
+            "file_name": "chat.json", "formatting": "sharegpt",
+            "columns": {"messages": "messages"}, "tags": {"role_tag": "role"},
+        },
+        "pairs": {
+            "file_name": "pairs.json", "formatting": "sharegpt", "ranking": true,
+            "columns": {"messages": "turns", "chosen": "good", "rejected": "bad"},
+        },
     });
     project.write("data/dataset_info.json", info.to_string());
+    project
+}
+
+#[test]
+fn a_llama_factory_recipe_has_its_defaults_and_its_dataset_info() {
+    let project = llama_factory_project();
     let recipe = "\
 model_name_or_path: model
 stage: sft
@@ -152,24 +175,23 @@ gradient_accumulation_steps: 2
 warmup_ratio: 0.1
 plot_loss: true
 ";
-    let (report, check) = import(&project, "sft", recipe);
+    let Imported { report, check } = import(&project, "sft", recipe);
     // 72 of 80 rows are 8 steps for each of 3 epochs, and the warm-up is rounded up.
     assert_eq!(figures(&check), json!([24, 3, 14, 2 * 6 * ALL_WIDTHS]));
     assert_eq!(keys(&report, "not_supported"), [""; 0]);
-    assert!(check["row"][0]["text"].as_str().unwrap().starts_with("<|im_start|>user\nnoon"));
-    assert!(check["row"][0]["text"].as_str().unwrap().contains("\nmore<|im_end|>"));
-    assert!(
-        ["alpha: 12", "learning_rate: 0.00005", "max_seq_length: 2048"]
-            .iter()
-            .all(|line| project.read("sft/train.yaml").contains(line))
-    );
+    let prompt = check["row"][0]["text"].as_str().unwrap();
+    assert!(prompt.starts_with("<|im_start|>user\nnoon"));
+    assert!(prompt.contains("\nmore<|im_end|>"));
+    let written = project.read("sft/train.yaml");
+    for line in ["alpha: 12", "learning_rate: 0.00005", "max_seq_length: 2048"] {
+        assert!(written.contains(line), "{written}");
+    }
 
-    let (_, check) = import(
-        &project,
-        "dpo",
-        "model_name_or_path: model\nstage: dpo\npref_loss: simpo\ndataset: pairs\nlora_target: q_proj,v_proj",
-    );
-    assert_eq!((&check["objective"], figures(&check)), (&json!("simpo"), json!([6, 0, 4, 2 * 8 * Q_AND_V_WIDTHS])));
+    let recipe = "model_name_or_path: model\nstage: dpo\npref_loss: simpo\ndataset: pairs\nlora_target: q_proj,v_proj";
+    let check = import(&project, "dpo", recipe).check;
+    assert_eq!(check["objective"], "simpo");
+    assert_eq!(figures(&check), json!([6, 0, 4, 2 * 8 * Q_AND_V_WIDTHS]));
+
     project.write("bad.yaml", "model_name_or_path: model\ndataset: ask");
     assert!(project.fails("init bad --from bad.yaml", 2, "did you mean `asks`").contains("bad.yaml:2"));
     assert!(!project.path("bad").exists());
@@ -182,22 +204,27 @@ fn trls_arguments_train_what_trl_would_for_the_kind_of_rows() {
     project.write("text/train.jsonl", r#"{"prompt": "a ", "completion": "b"}"#);
     project.write("pairs/train.jsonl", r#"{"prompt": "a ", "chosen": "b", "rejected": "c"}"#);
     let recipe = |rest: &str| format!("model_name_or_path: model\nuse_peft: true\n{rest}");
-    let (report, check) = import(
+
+    let Imported { report, check } = import(
         &project,
         "a",
         &recipe("dataset_name: chat\nwarmup_steps: 0.1\neval_strategy: epoch\nmax_steps: -1\npacking: true"),
     );
     assert_eq!(figures(&check), json!([21, 3, 4, 2 * 16 * Q_AND_V_WIDTHS]));
-    assert_eq!((&check["val"]["rows"], keys(&report, "not_supported")), (&json!(1), vec!["packing".into()]));
+    assert_eq!(check["val"]["rows"], 1);
+    assert_eq!(keys(&report, "not_supported"), ["packing"]);
     assert_eq!(check["train"]["trained_tokens"], check["train"]["tokens"].as_u64().unwrap() - 50);
 
-    let (_, check) = import(&project, "b", &recipe("dataset_name: text\nlora_target_modules: all-linear"));
-    assert_eq!((&check["row"][0], &check["targets"]), (&json!({"text": "<s>a ", "trained": false}), &json!(14)));
+    let check = import(&project, "b", &recipe("dataset_name: text\nlora_target_modules: all-linear")).check;
+    assert_eq!(check["row"][0], json!({"text": "<s>a ", "trained": false}));
+    assert_eq!(check["targets"], 14);
+
     project.write("both/train.jsonl", r#"{"instruction": "a", "output": "b", "text": "c"}"#);
-    let (_, check) = import(&project, "whole", &recipe("dataset_name: both\nmax_length:"));
+    let check = import(&project, "whole", &recipe("dataset_name: both\nmax_length:")).check;
     assert_eq!(check["row"][1]["text"], "c<|im_end|>");
     assert!(project.read("whole/train.yaml").contains("max_seq_length: 1000000"));
-    let (_, check) = import(&project, "c", &recipe("dataset_name: pairs"));
+
+    let check = import(&project, "c", &recipe("dataset_name: pairs")).check;
     assert_eq!(check["objective"], "dpo");
     assert!(project.read("c/train.yaml").contains("learning_rate: 1e-6"));
 }
@@ -206,7 +233,7 @@ fn trls_arguments_train_what_trl_would_for_the_kind_of_rows() {
 fn a_key_that_is_partly_carried_over_is_in_one_list() {
     let project = project_with("chat/train.jsonl", 4, conversation);
     let recipe = "model_name_or_path: model\nuse_peft: true\ndataset_name: chat\ndataset_train_split: train[:50%]";
-    let (report, _) = import(&project, "a", recipe);
+    let report = import(&project, "a", recipe).report;
     assert_eq!(keys(&report, "not_supported"), ["dataset_train_split"]);
     assert!(report["not_supported"][0]["note"].as_str().unwrap().starts_with("in data_dir, but the slice is ignored"));
 }

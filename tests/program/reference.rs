@@ -14,18 +14,21 @@ const COMPOSED: [(&str, &str); 1] = [("LORADECK_KERNELS", "portable")];
 
 /// A folder of cases under tests/reference, and how many it has.
 #[derive(Clone, Copy)]
-pub struct Cases(&'static str, usize);
+pub struct Cases {
+    name: &'static str,
+    count: usize,
+}
 
 /// The older families, and every option of training, mixing and export.
-pub const OPTIONS: Cases = Cases("cases", 87);
+pub const OPTIONS: Cases = Cases { name: "cases", count: 87 };
 /// The hybrid and sparse families, and quantised checkpoints.
-pub const FAMILIES: Cases = Cases("families", 148);
+pub const FAMILIES: Cases = Cases { name: "families", count: 148 };
 /// DPO, ORPO and SimPO, whose numbers are TRL's, and trained embeddings.
-pub const OBJECTIVES: Cases = Cases("objectives", 17);
+pub const OBJECTIVES: Cases = Cases { name: "objectives", count: 17 };
 
 impl Cases {
     fn folder(self) -> String {
-        format!("{ROOT}/tests/reference/{}", self.0)
+        format!("{ROOT}/tests/reference/{}", self.name)
     }
 }
 
@@ -43,6 +46,17 @@ fn strings(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect()
 }
 
+fn text<'a>(case: &'a Value, key: &str) -> &'a str {
+    case[key].as_str().unwrap()
+}
+
+/// Whether the case with this name is also run in bf16 and in fp16.
+fn is_run_in_sixteen_bits(name: &str) -> bool {
+    let others =
+        ["variants/dora", "variants/allbias", "kinds/together", "trainer/checkpointing", "gptoss/train-experts"];
+    name.ends_with("/train") || others.contains(&name)
+}
+
 impl Checker<'_> {
     fn command(&self, project: &Project, arguments: &[&str]) -> Command {
         let mut command = project.command("");
@@ -51,72 +65,80 @@ impl Checker<'_> {
         command
     }
 
+    /// Runs the binary with `arguments` and then `flags`, and parses what it printed.
+    fn run(&self, project: &Project, arguments: &[&str], flags: &[&str]) -> Value {
+        json_of(&mut self.command(project, &[arguments, flags].concat()))
+    }
+
     /// Runs `eval` with `flags`, and compares the mean loss and each row's loss with those of the case.
     fn check_loss(&self, project: &Project, case: &Value, flags: &[&str]) {
-        let found =
-            json_of(&mut self.command(project, &[&["eval", "--data", case["data"].as_str().unwrap()], flags].concat()));
-        let [rows, expected] = [&found, case].map(|scores| scores["row_losses"].as_array().unwrap());
-        assert_eq!((&found["tokens"], rows.len()), (&case["tokens"], expected.len()), "{}", case["name"]);
-        for (found, expected) in rows.iter().zip(expected).chain([(&found["loss"], &case["loss"])]) {
-            assert_close(found, expected, self.tolerance, &format!("a loss of {}", case["name"]));
+        let found = self.run(project, &["eval", "--data", text(case, "data")], flags);
+        let losses = found["row_losses"].as_array().unwrap();
+        let expected_losses = case["row_losses"].as_array().unwrap();
+        assert_eq!(found["tokens"], case["tokens"], "{}", case["name"]);
+        assert_eq!(losses.len(), expected_losses.len(), "{}", case["name"]);
+
+        let what = format!("a loss of {}", case["name"]);
+        for (loss, expected) in losses.iter().zip(expected_losses) {
+            assert_close(loss, expected, self.tolerance, &what);
+        }
+        assert_close(&found["loss"], &case["loss"], self.tolerance, &what);
+    }
+
+    fn check_generation(&self, project: &Project, case: &Value) {
+        let arguments = ["generate", "--prompt", text(case, "prompt"), "--max-new-tokens", "16"];
+        let found = self.run(project, &arguments, &strings(&case["flags"]));
+        assert_eq!(found["token_ids"], case["token_ids"], "{}", case["name"]);
+    }
+
+    fn check_training(&self, project: &Project, case: &Value) {
+        let out = project.path("out").display().to_string();
+        self.run(project, &["train", text(case, "config"), "--run-dir", &out], &[]);
+        let rows = project.rows("out", "loss");
+        let expected = case["steps"].as_array().unwrap();
+        assert_eq!(rows.len(), expected.len(), "{}", case["name"]);
+
+        let tolerances =
+            [("step", 0.0), ("loss", self.tolerance), ("grad_norm", 10.0 * self.tolerance), ("learning_rate", 1e-6)];
+        for (row, expected) in rows.iter().zip(expected) {
+            for (key, tolerance) in tolerances {
+                let what = format!("{key} at step {} of {}", row["step"], case["name"]);
+                assert_close(&row[key], &expected[key], tolerance, &what);
+            }
+        }
+
+        self.check_loss(project, case, &["--model", text(case, "model"), "--adapter", &format!("a={out}/adapter")]);
+    }
+
+    fn check_export(&self, project: &Project, case: &Value) {
+        let format = text(case, "format");
+        let name = if format == "gguf-adapter" { "out.gguf" } else { "out" };
+        let out = project.path(name).display().to_string();
+        let flags = strings(&case["flags"]);
+        self.run(project, &["export", "--format", format, "--dtype", "f32", "--out", &out], &flags);
+
+        if format == "merged" {
+            self.check_loss(project, case, &["--model", &out]);
+        } else {
+            self.check_loss(project, case, &[flags[0], flags[1], "--adapter", &out]);
         }
     }
 
     /// Runs one case, whose `kind` is eval, generate, train or export.
     fn check(&self, case: &Value) {
         let project = Project::empty();
-        let text = |key: &str| case[key].as_str().unwrap();
-        let out = project.path(if case["format"] == "gguf-adapter" { "out.gguf" } else { "out" }).display().to_string();
-        let run = |arguments: &[&str]| json_of(&mut self.command(&project, arguments));
-        match text("kind") {
+        match text(case, "kind") {
             "eval" => self.check_loss(&project, case, &strings(&case["flags"])),
-            "generate" => {
-                let found = run(&[
-                    &["generate", "--prompt", text("prompt"), "--max-new-tokens", "16"],
-                    &strings(&case["flags"])[..],
-                ]
-                .concat());
-                assert_eq!(found["token_ids"], case["token_ids"], "{}", case["name"]);
-            }
-            "train" => {
-                run(&["train", text("config"), "--run-dir", &out]);
-                let rows = project.rows("out", "loss");
-                let expected = case["steps"].as_array().unwrap();
-                assert_eq!(rows.len(), expected.len(), "{}", case["name"]);
-                for (row, expected) in rows.iter().zip(expected) {
-                    for (key, tolerance) in [
-                        ("step", 0.0),
-                        ("loss", self.tolerance),
-                        ("grad_norm", 10.0 * self.tolerance),
-                        ("learning_rate", 1e-6),
-                    ] {
-                        assert_close(
-                            &row[key],
-                            &expected[key],
-                            tolerance,
-                            &format!("{key} at step {} of {}", row["step"], case["name"]),
-                        );
-                    }
-                }
-                self.check_loss(&project, case, &["--model", text("model"), "--adapter", &format!("a={out}/adapter")]);
-            }
-            _ => {
-                let flags = strings(&case["flags"]);
-                run(&[&["export", "--format", text("format"), "--dtype", "f32", "--out", &out], &flags[..]].concat());
-                let export_flags = if case["format"] == "merged" {
-                    vec!["--model", &out]
-                } else {
-                    vec![flags[0], flags[1], "--adapter", &out]
-                };
-                self.check_loss(&project, case, &export_flags);
-            }
+            "generate" => self.check_generation(&project, case),
+            "train" => self.check_training(&project, case),
+            _ => self.check_export(&project, case),
         }
     }
 
     /// Runs each case whose name `is_chosen`, and asserts that there are at least `min_cases` of them.
     pub fn check_some(&self, is_chosen: impl Fn(&str) -> bool, min_cases: usize) {
-        let cases: Vec<Value> =
-            serde_json::from_slice(&std::fs::read(self.cases.folder() + "/cases.json").unwrap()).unwrap();
+        let bytes = std::fs::read(self.cases.folder() + "/cases.json").unwrap();
+        let cases: Vec<Value> = serde_json::from_slice(&bytes).unwrap();
         let cases: Vec<_> = cases.iter().filter(|case| is_chosen(case["name"].as_str().unwrap())).collect();
         assert!(cases.len() >= min_cases);
         for case in cases {
@@ -125,26 +147,16 @@ impl Checker<'_> {
     }
 
     pub fn check_all(&self) {
-        self.check_some(|_| true, self.cases.1);
+        self.check_some(|_| true, self.cases.count);
     }
 
     /// Checks that training in bf16 and in fp16 stays within the tolerances that the manual states.
     pub fn check_sixteen_bits(variables: &[(&str, &str)]) {
-        let is_chosen = |name: &str| {
-            name.ends_with("/train")
-                || [
-                    "variants/dora",
-                    "variants/allbias",
-                    "kinds/together",
-                    "trainer/checkpointing",
-                    "gptoss/train-experts",
-                ]
-                .contains(&name)
-        };
         // A rounding can send a token to another expert, which changes its row's loss by a step.
         for (cases, count, [bf16, fp16]) in [(OPTIONS, 12, [2e-2, 3e-3]), (FAMILIES, 20, [6e-2, 1.5e-2])] {
-            Checker { cases, variables, flags: "--set bf16=true", tolerance: bf16 }.check_some(is_chosen, count);
-            Checker { cases, variables, flags: "--set fp16=true", tolerance: fp16 }.check_some(is_chosen, count);
+            for (flags, tolerance) in [("--set bf16=true", bf16), ("--set fp16=true", fp16)] {
+                Checker { cases, variables, flags, tolerance }.check_some(is_run_in_sixteen_bits, count);
+            }
         }
     }
 }

@@ -22,42 +22,55 @@ struct Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.process.iter_mut().for_each(|process| drop((process.kill(), process.wait())));
+        if let Some(process) = &mut self.process {
+            let _ = process.kill();
+            let _ = process.wait();
+        }
     }
+}
+
+struct Response {
+    status: u16,
+    body: String,
 }
 
 impl Server {
     fn start(project: &Project, words: &str) -> Self {
         let mut process =
             project.command(&format!("serve {words} --port 0 --json")).stdout(Stdio::piped()).spawn().unwrap();
-        let printed = serde_json::Deserializer::from_reader(process.stdout.take().unwrap()).into_iter::<Value>().next();
-        Self {
-            process: Some(process),
-            address: address_in(printed.unwrap().unwrap()["url"].as_str().unwrap()).unwrap(),
-        }
+        let stdout = process.stdout.take().unwrap();
+        let printed = serde_json::Deserializer::from_reader(stdout).into_iter::<Value>().next().unwrap().unwrap();
+        let address = address_in(printed["url"].as_str().unwrap()).unwrap();
+        Self { address, process: Some(process) }
     }
 
     /// Sends a request. `headers` are whole lines, and may replace `Host` and `Content-Length`.
     fn send(&self, path: &str, headers: &str, body: &str) -> TcpStream {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
-        let defaults = [("Host", self.address.clone()), ("Content-Length", body.len().to_string())];
-        let defaults = defaults.iter().filter(|(name, _)| !headers.contains(name));
-        let defaults: String = defaults.map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let mut defaults = String::new();
+        if !headers.contains("Host") {
+            defaults += &format!("Host: {}\r\n", self.address);
+        }
+        if !headers.contains("Content-Length") {
+            defaults += &format!("Content-Length: {}\r\n", body.len());
+        }
         let method = if body.is_empty() { "GET" } else { "POST" };
+
+        let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.write_all(format!("{method} {path} HTTP/1.0\r\n{defaults}{headers}\r\n{body}").as_bytes()).unwrap();
         stream
     }
 
-    /// The status and the body of the response.
-    fn call(&self, path: &str, headers: &str, body: &str) -> (u16, String) {
+    /// Sends a request, and reads the whole response.
+    fn call(&self, path: &str, headers: &str, body: &str) -> Response {
         let mut response = String::new();
         self.send(path, headers, body).read_to_string(&mut response).unwrap();
-        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
+        let (head, body) = response.split_once("\r\n\r\n").unwrap();
+        Response { status: head[9..12].parse().unwrap(), body: body.into() }
     }
 
     #[track_caller]
     fn json(&self, path: &str, body: &Value) -> Value {
-        let (status, text) = self.call(path, "", &body.to_string());
+        let Response { status, body: text } = self.call(path, "", &body.to_string());
         assert_eq!(status, 200, "{text}");
         serde_json::from_str(&text).unwrap()
     }
@@ -69,7 +82,9 @@ impl Server {
 
 /// The first `127.0.0.1:PORT` in a text.
 fn address_in(text: &str) -> Option<String> {
-    Some(text[text.find("127.0.0.1:")?..].split_once('/')?.0.into())
+    let start = text.find("127.0.0.1:")?;
+    let (address, _) = text[start..].split_once('/')?;
+    Some(address.into())
 }
 
 /// A greedy request for 8 tokens, with further `fields`.
@@ -83,9 +98,10 @@ fn chat(prompt: &str, fields: Value) -> Value {
 fn each_model_and_set_of_scales_replies_as_generate_does_however_many_ask_at_once() {
     let project = Project::empty();
     let server = Server::start(&project, MIX);
-    let listed: Value = serde_json::from_str(&server.call("/v1/models", "", "").1).unwrap();
+    let listed: Value = serde_json::from_str(&server.call("/v1/models", "", "").body).unwrap();
     let names: Vec<_> = listed["data"].as_array().unwrap().iter().map(|model| model["id"].clone()).collect();
     assert_eq!(names, ["mix", "base", "a", "b"]);
+
     let cases = [
         (json!({"model": "mix"}), ""),
         (json!({"model": "base"}), "--scale a=0 --scale b=0"),
@@ -93,10 +109,13 @@ fn each_model_and_set_of_scales_replies_as_generate_does_however_many_ask_at_onc
         (json!({"scales": ["b=-1", "a:*.v_proj=3"]}), "--scale b=-1 --scale a:*.v_proj=3"),
         (json!({"temperature": 1.5, "seed": 7, "top_k": 20}), "--temperature 1.5 --seed 7 --top-k 20"),
     ];
-    let expected = cases.each_ref().map(|(_, flags)| {
-        project.json(&format!("generate {MIX} {flags} --prompt hello --max-new-tokens 8"))["text"].clone()
-    });
-    assert!((1..expected.len()).all(|index| !expected[..index].contains(&expected[index])));
+    let mut expected = Vec::new();
+    for (_, flags) in &cases {
+        let text = project.json(&format!("generate {MIX} {flags} --prompt hello --max-new-tokens 8"))["text"].clone();
+        assert!(!expected.contains(&text));
+        expected.push(text);
+    }
+
     std::thread::scope(|scope| {
         for ((fields, _), expected) in cases.iter().zip(&expected).cycle().take(64) {
             scope.spawn(|| assert_eq!(server.reply("hello", fields.clone()), *expected));
@@ -111,17 +130,20 @@ fn a_stream_adds_up_to_the_whole_reply_with_its_usage_and_log_probabilities() {
     let fields = json!({"logprobs": true, "top_logprobs": 2});
     let whole = server.json(CHAT, &chat("hello", fields));
     let choice = &whole["choices"][0];
-    assert_eq!((&choice["finish_reason"], &whole["usage"]["completion_tokens"]), (&json!("length"), &json!(8)));
+    assert_eq!(choice["finish_reason"], "length");
+    assert_eq!(whole["usage"]["completion_tokens"], 8);
     let tokens = choice["logprobs"]["content"].as_array().unwrap();
-    assert!(tokens.len() == 8 && tokens.iter().all(|token| token["logprob"] == token["top_logprobs"][0]["logprob"]));
+    assert_eq!(tokens.len(), 8);
+    assert!(tokens.iter().all(|token| token["logprob"] == token["top_logprobs"][0]["logprob"]));
 
     let streamed = chat("hello", json!({"stream": true, "stream_options": {"include_usage": true}}));
-    let (_, events) = server.call(CHAT, "", &streamed.to_string());
+    let events = server.call(CHAT, "", &streamed.to_string()).body;
     let lines: Vec<_> = events.lines().filter_map(|line| line.strip_prefix("data: ")).collect();
     let (last, chunks) = lines.split_last().unwrap();
     let chunks: Vec<Value> = chunks.iter().map(|chunk| serde_json::from_str(chunk).unwrap()).collect();
     let text: String = chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str()).collect();
-    assert_eq!((*last, json!(text)), ("[DONE]", choice["message"]["content"].clone()));
+    assert_eq!(*last, "[DONE]");
+    assert_eq!(json!(text), choice["message"]["content"]);
     assert_eq!(chunks.last().unwrap()["usage"], whole["usage"]);
 
     let with_system =
@@ -133,6 +155,7 @@ fn a_stream_adds_up_to_the_whole_reply_with_its_usage_and_log_probabilities() {
     let stopped = &server.json(CHAT, &chat("hello", json!({"stop": stop})))["choices"][0];
     assert_eq!(stopped["message"]["content"], text[..text.find(&stop).unwrap()]);
     assert_eq!(stopped["finish_reason"], "stop");
+
     let completed = server.json("/v1/completions", &json!({"prompt": [5, 6, 7], "max_tokens": 2, "temperature": 0}));
     assert_eq!(completed["usage"], json!({"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}));
 }
@@ -140,7 +163,9 @@ fn a_stream_adds_up_to_the_whole_reply_with_its_usage_and_log_probabilities() {
 #[test]
 fn tools_reach_the_template() {
     let project = Project::new("chat_template: tools.jinja");
-    project.write("tools.jinja", "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}");
+    let template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}\
+                    {% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}";
+    project.write("tools.jinja", template);
     let server = Server::start(&project, "");
     let tools = json!({"tools": [{"type": "function", "function": {"name": "weather "}}]});
     assert_eq!(server.reply("hello", tools), server.reply("weather hello", json!({})));
@@ -161,13 +186,15 @@ fn what_cannot_be_honoured_is_refused_by_name_in_the_shape_of_openais_errors() {
         (json!({"scales": ["c=1"]}), 400, "scales"),
         (json!({"model": "gpt-4"}), 404, "model"),
     ] {
-        let (found, body) = server.call(CHAT, "", &chat("hello", fields).to_string());
+        let Response { status: found, body } = server.call(CHAT, "", &chat("hello", fields).to_string());
         let error = &serde_json::from_str::<Value>(&body).unwrap()["error"];
-        assert!(found == status && error["param"] == parameter && error["message"].is_string(), "{found} {body}");
+        assert_eq!(found, status, "{body}");
+        assert_eq!(error["param"], parameter, "{body}");
+        assert!(error["message"].is_string(), "{body}");
     }
-    assert_eq!(server.call(CHAT, "", "{").0, 400);
-    assert_eq!(server.call(CHAT, "Content-Length: 5000000\r\n", "{").0, 413);
-    assert_eq!(server.call("/v1/embeddings", "", "{}").0, 404);
+    assert_eq!(server.call(CHAT, "", "{").status, 400);
+    assert_eq!(server.call(CHAT, "Content-Length: 5000000\r\n", "{").status, 413);
+    assert_eq!(server.call("/v1/embeddings", "", "{}").status, 404);
 }
 
 #[test]
@@ -184,7 +211,7 @@ fn only_a_caller_with_the_key_and_no_web_page_is_let_in() {
         (format!("{key}Host: pages.example\r\n"), 403),
         (format!("{key}Origin: https://pages.example\r\n"), 403),
     ] {
-        assert_eq!(server.call("/v1/models", &headers, "").0, status, "{headers}");
+        assert_eq!(server.call("/v1/models", &headers, "").status, status, "{headers}");
     }
 }
 
@@ -194,15 +221,16 @@ fn a_full_queue_is_refused_and_clients_that_leave_free_their_places() {
     let server = Server::start(&project, MIX);
     // A request holds its place from its first bytes on.
     let waiting: Vec<_> = (0..256).map(|_| server.send(CHAT, "Content-Length: 9\r\n", "{")).collect();
-    until("a refusal", || (server.call(CHAT, "", "{").0 == 429).then_some(()));
+    until_true("a refusal", || server.call(CHAT, "", "{").status == 429);
     drop(waiting);
-    until("a free place", || (server.call(CHAT, "", "{").0 == 400).then_some(()));
+    until_true("a free place", || server.call(CHAT, "", "{").status == 400);
 
     // More streams than there are places, each of which is left after its first chunk.
     let long = chat("hello", json!({"stream": true, "max_tokens": 480})).to_string();
     for _ in 0..300 {
         let mut lines = BufReader::new(server.send(CHAT, "", &long)).lines().map(Result::unwrap);
-        assert!(lines.next().unwrap().contains("200") && lines.any(|line| line.starts_with("data: ")));
+        assert!(lines.next().unwrap().contains("200"));
+        assert!(lines.any(|line| line.starts_with("data: ")));
     }
     assert!(server.reply("hello", json!({})).is_string());
 }
@@ -214,22 +242,24 @@ fn the_workbenchs_server_follows_the_run_and_the_sliders_and_leaves_the_runs_num
     terminal.press("3").sees("model.layers");
     terminal.press("S\x7f\x7f\x7f\x7f0\r");
     let server = Server { address: terminal.finds("the address", address_in), process: None };
-    until("the weights", || (server.call("/v1/models", "", "").0 == 200).then_some(()));
+    until_true("the weights", || server.call("/v1/models", "", "").status == 200);
     let base = server.reply("hello", json!({"model": "base"}));
 
     terminal.press("1t");
     let run = project.only_run();
     while project.record(&run)["status"] != "finished" {
-        let (status, body) = server.call(CHAT, "", &chat("hello", json!({"temperature": 1})).to_string());
+        let Response { status, body } = server.call(CHAT, "", &chat("hello", json!({"temperature": 1})).to_string());
         assert!([200, 503].contains(&status), "{body}");
     }
+
     project.json("train --run-dir alone");
     assert_eq!(project.adapter_bytes(&format!("{run}/adapter")), project.adapter_bytes("alone/adapter"));
     let trained = project.json("generate --adapter alone --prompt hello --max-new-tokens 8")["text"].clone();
     assert_ne!(trained, base);
-    until("the trained reply", || (server.reply("hello", json!({})) == trained).then_some(()));
+    until_true("the trained reply", || server.reply("hello", json!({})) == trained);
+
     terminal.press("2m");
-    until("the base's reply", || (server.reply("hello", json!({})) == base).then_some(()));
+    until_true("the base's reply", || server.reply("hello", json!({})) == base);
     terminal.press("S").sees("the server has stopped");
     until("a closed port", || TcpStream::connect(&server.address).err());
 }

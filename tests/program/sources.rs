@@ -2,7 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader, Write},
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::{Arc, Mutex},
 };
 
@@ -11,9 +11,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn rows(word: &str, count: usize) -> String {
-    (0..count)
-        .map(|index| json!({"prompt": format!("{word} {index}"), "completion": word}).to_string() + "\n")
-        .collect()
+    json_lines((0..count).map(|index| json!({"prompt": format!("{word} {index}"), "completion": word})))
 }
 
 fn with_data(project: &Project, data: &str, rest: &str) {
@@ -29,10 +27,8 @@ fn each_source_has_its_own_settings_counts_and_validation_loss() {
     let project = Project::empty();
     project.write("first.jsonl", rows("noon", 40));
     project.write("held.jsonl", rows("moves", 3));
-    project.write(
-        "second.csv",
-        (0..12).fold("Topic,Ask,Say\n".to_owned(), |all, index| all + &format!("t{index},q{index},green\n")),
-    );
+    let table: String = (0..12).map(|index| format!("t{index},q{index},green\n")).collect();
+    project.write("second.csv", format!("Topic,Ask,Say\n{table}"));
     let first = "{path: first.jsonl, val_path: held.jsonl, rows: 20, weight: 0.5, system_prompt: Be brief.}";
     let second =
         "{path: second.csv, name: table, weight: 2, columns: {prompt_template: '{topic}: {ask}', completion: say}}";
@@ -41,18 +37,22 @@ fn each_source_has_its_own_settings_counts_and_validation_loss() {
         &format!("[{first}, {second}]"),
         "max_steps: 4\neval_steps: 2\nmetric_for_best_model: table_loss",
     );
+
     let report = project.json("check");
-    let (train, val) = (&report["sources"]["train"], &report["sources"]["val"]);
+    let train = &report["sources"]["train"];
+    let val = &report["sources"]["val"];
     let held_out = val[1]["rows"].as_u64().unwrap();
     assert_eq!(json!([train[0]["rows"], train[0]["in_an_epoch"], val[0]["rows"]]), json!([20, 10, 3]));
     assert_eq!(json!([train[1]["rows"], train[1]["in_an_epoch"]]), json!([12 - held_out, 2 * (12 - held_out)]));
     let text = String::from_utf8(project.command("check").output().unwrap().stdout).unwrap();
-    assert_eq!((text.matches("Be brief.").count(), text.matches("t0: q0").count()), (1, 1), "{text}");
+    assert_eq!(text.matches("Be brief.").count(), 1, "{text}");
+    assert_eq!(text.matches("t0: q0").count(), 1, "{text}");
 
     project.json("train --run-dir whole");
     project.json("train --run-dir parts --stop-at 1");
     project.json("resume parts");
     assert_eq!(project.adapter_bytes("whole/checkpoint-4"), project.adapter_bytes("parts/checkpoint-4"));
+
     let last = project.rows("whole", "eval_loss").pop().unwrap();
     assert_ne!(last["eval_first_loss"].as_f64().unwrap(), last["eval_table_loss"].as_f64().unwrap());
     let all = project.json("eval --adapter whole/checkpoint-4 --out rows.jsonl");
@@ -89,9 +89,9 @@ fn val_size_sets_an_exact_number_aside_from_all_sources() {
             json!([41 - expected, expected, 0])
         );
     }
-    assert!(
-        project.json("check --set train_rows=5")["warnings"].to_string().contains("the source b gives no training row")
-    );
+
+    let warnings = project.json("check --set train_rows=5")["warnings"].to_string();
+    assert!(warnings.contains("the source b gives no training row"));
     project.fails("check --set val_size=41", 2, "leaves none of the 41 rows");
 }
 
@@ -107,6 +107,7 @@ fn the_first_template_whose_columns_are_filled_builds_the_prompt() {
         project.write("a.jsonl", json!({"a": 1, "b": b, "c": "z"}).to_string());
         assert_eq!(shown_row(&project.json("check")), format!("<s>{expected}<|im_end|>"));
     }
+
     project.fails("generate --prompt 1 --max-new-tokens 1", 0, "training prompts had the form");
     project.json("generate --data a.jsonl --out out.jsonl --max-new-tokens 1");
     assert!(project.read("out.jsonl").starts_with(r#"{"a":1,"#));
@@ -123,75 +124,99 @@ fn a_long_text_is_cut_dropped_or_split() {
     let stats = |flags: &str| project.json(&format!("check --set {flags}"))["train"].clone();
     let whole = stats("max_seq_length=9999");
     let split = stats("max_seq_length=50 --set long_rows=split");
-    assert_eq!((&split["tokens"], &split["cut"], &split["longest"]), (&whole["tokens"], &json!(0), &json!(50)));
+    assert_eq!(split["tokens"], whole["tokens"]);
+    assert_eq!(split["cut"], 0);
+    assert_eq!(split["longest"], 50);
     assert_eq!(split["sequences"], whole["longest"].as_u64().unwrap().div_ceil(50) + 1);
     assert_eq!(stats("max_seq_length=50")["cut"], 1);
     assert_eq!(stats("max_seq_length=50 --set long_rows=drop")["sequences"], 1);
 }
 
-/// A hub with the data sets `open/cards`, whose card lists two subsets, and `open/plain`. Each training file has as many rows
-/// as the digit that the commit is made of, times ten.
+/// A hub with the data sets `open/cards`, whose card lists two subsets, and `open/plain`. Each training file has as
+/// many rows as the digit that the commit is made of, times ten.
 struct Hub {
     address: String,
-    /// That digit for the branch `main`, and the paths that have been asked for.
-    state: Arc<Mutex<(char, Vec<String>)>>,
+    state: Arc<Mutex<HubState>>,
+}
+
+struct HubState {
+    /// The digit that the commit of the branch `main` is made of.
+    main_digit: char,
+    requested_paths: Vec<String>,
+}
+
+struct Response {
+    /// The status, and any headers on further lines.
+    head: String,
+    body: String,
+}
+
+impl HubState {
+    /// Answers one request.
+    fn answer(&mut self, mut stream: TcpStream) {
+        let lines: Vec<_> =
+            BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let path = lines[0].split(' ').nth(1).unwrap();
+        self.requested_paths.push(path.into());
+
+        let Response { head, body } = self.respond(path);
+        let sent = if lines[0].starts_with("GET") { &body[..] } else { "" };
+        let _ = write!(stream, "HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{sent}", body.len());
+    }
+
+    fn digit_of(&self, revision: &str) -> char {
+        if revision == "main" { self.main_digit } else { revision.chars().next_back().unwrap() }
+    }
+
+    fn listing(&self, revision: &str, files: &[&str], card: Value) -> Response {
+        let commit = self.digit_of(revision).to_string().repeat(40);
+        let files: Value = files.iter().map(|file| json!({"rfilename": file})).collect();
+        let body = json!({"sha": commit, "siblings": files, "cardData": card});
+        Response { head: "200 OK".into(), body: body.to_string() }
+    }
+
+    fn respond(&self, path: &str) -> Response {
+        let parts: Vec<_> = path.split('/').collect();
+        match parts[1..] {
+            ["api", "datasets", "open", "cards", "revision", revision] => {
+                let splits = json!([
+                    {"split": "train_sft", "path": "en/sft-*"},
+                    {"split": "validation", "path": ["en/held.jsonl"]},
+                ]);
+                let card = json!({"configs": [
+                    {"config_name": "en", "data_files": splits},
+                    {"config_name": "de", "data_files": "de/*"},
+                ]});
+                let files = ["README.md", "de/all rows.jsonl", "en/held.jsonl", "en/sft-0.jsonl", "en/sft-1.jsonl"];
+                self.listing(revision, &files, card)
+            }
+            ["api", "datasets", "open", "plain", "revision", revision] => {
+                self.listing(revision, &["my_train.jsonl", "my_test.jsonl"], Value::Null)
+            }
+            ["datasets", "open", _, "resolve", commit, .., file] => {
+                let count = if file == "held.jsonl" { 3 } else { 10 * self.digit_of(commit).to_digit(10).unwrap() };
+                let etag = format!("{commit}{}", file.replace(['.', '%'], "-"));
+                let head = format!("200 OK\r\nx-repo-commit: {commit}\r\netag: \"{etag}\"");
+                Response { head, body: rows(&file[..3], count as usize) }
+            }
+            _ => Response { head: "404 Not Found".into(), body: String::new() },
+        }
+    }
 }
 
 impl Hub {
     fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hub = Self {
-            address: format!("http://{}", listener.local_addr().unwrap()),
-            state: Arc::new(Mutex::new(('1', Vec::new()))),
-        };
-        let state = hub.state.clone();
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        let state = Arc::new(Mutex::new(HubState { main_digit: '1', requested_paths: Vec::new() }));
+        let hub = Self { address, state: state.clone() };
+
         std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let lines: Vec<_> =
-                    BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-                let (path, mut state) = (lines[0].split(' ').nth(1).unwrap(), state.lock().unwrap());
-                state.1.push(path.into());
-                let (head, body) = Self::answer(path, state.0);
-                let sent = if lines[0].starts_with("GET") { &body[..] } else { "" };
-                let _ = write!(
-                    stream,
-                    "HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{sent}",
-                    body.len()
-                );
+            for stream in listener.incoming().flatten() {
+                state.lock().unwrap().answer(stream);
             }
         });
         hub
-    }
-
-    fn answer(path: &str, main: char) -> (String, String) {
-        let digit = |revision: &str| if revision == "main" { main } else { revision.chars().next_back().unwrap() };
-        let listing = |revision, files: &[&str], card: Value| {
-            let files = Value::from_iter(files.iter().map(|file| json!({"rfilename": file})));
-            (
-                "200 OK".into(),
-                json!({"sha": digit(revision).to_string().repeat(40), "siblings": files, "cardData": card}).to_string(),
-            )
-        };
-        match path.split('/').collect::<Vec<_>>()[1..] {
-            ["api", "datasets", "open", "cards", "revision", revision] => {
-                let splits = json!([{"split": "train_sft", "path": "en/sft-*"}, {"split": "validation", "path": ["en/held.jsonl"]}]);
-                let card = json!({"configs": [{"config_name": "en", "data_files": splits}, {"config_name": "de", "data_files": "de/*"}]});
-                listing(
-                    revision,
-                    &["README.md", "de/all rows.jsonl", "en/held.jsonl", "en/sft-0.jsonl", "en/sft-1.jsonl"],
-                    card,
-                )
-            }
-            ["api", "datasets", "open", "plain", "revision", revision] => {
-                listing(revision, &["my_train.jsonl", "my_test.jsonl"], Value::Null)
-            }
-            ["datasets", "open", _, "resolve", commit, .., file] => {
-                let count = if file == "held.jsonl" { 3 } else { 10 * digit(commit).to_digit(10).unwrap() as usize };
-                let etag = format!("{commit}{}", file.replace(['.', '%'], "-"));
-                (format!("200 OK\r\nx-repo-commit: {commit}\r\netag: \"{etag}\""), rows(&file[..3], count))
-            }
-            _ => ("404 Not Found".into(), String::new()),
-        }
     }
 
     fn project(&self) -> Project {
@@ -204,24 +229,28 @@ impl Hub {
     }
 }
 
+/// Sets `data_dir`, and returns the numbers of training and validation rows that `check` then finds.
+fn row_counts(project: &Project, data: &str) -> Value {
+    with_data(project, data, "val_share: 0");
+    let report = project.json("check");
+    json!([report["train"]["rows"], report["val"]["rows"]])
+}
+
 #[test]
 fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
     let hub = Hub::start();
     let project = hub.project();
-    let counts = |data: &str| {
-        with_data(&project, data, "val_share: 0");
-        let report = project.json("check");
-        json!([report["train"]["rows"], report["val"]["rows"]])
-    };
-    assert_eq!(counts("[{path: open/cards, subset: en, split: train_sft}]"), json!([20, 3]));
-    assert!(!hub.state.lock().unwrap().1.iter().any(|path| path.contains("/de/")));
-    assert_eq!(counts("[{path: open/cards, subset: de, revision: v3}]"), json!([30, null]));
-    assert_eq!(counts("[{path: open/plain, val_split: test}]"), json!([10, 10]));
-    assert_eq!(counts("open/plain@v2"), json!([20, null]));
+    assert_eq!(row_counts(&project, "[{path: open/cards, subset: en, split: train_sft}]"), json!([20, 3]));
+    assert!(!hub.state.lock().unwrap().requested_paths.iter().any(|path| path.contains("/de/")));
+    assert_eq!(row_counts(&project, "[{path: open/cards, subset: de, revision: v3}]"), json!([30, null]));
+    assert_eq!(row_counts(&project, "[{path: open/plain, val_split: test}]"), json!([10, 10]));
+    assert_eq!(row_counts(&project, "open/plain@v2"), json!([20, null]));
+
     let commit = "3".repeat(40);
     assert_eq!(project.read("hub/hub/datasets--open--cards/refs/v3"), commit);
     assert_eq!(project.names(&format!("hub/hub/datasets--open--cards/snapshots/{commit}/de")), ["all rows.jsonl"]);
     assert!(project.command("check").env("HF_HUB_OFFLINE", "1").output().unwrap().status.success());
+
     for (data, message) in [
         ("open/cards", "set `subset` to one of en, de"),
         ("[{path: open/cards, subset: en}]", "no files for the split `train`; its splits are train_sft, validation"),
@@ -239,7 +268,8 @@ fn a_run_keeps_the_commit_of_its_hub_data() {
     with_data(&project, "open/plain", "max_steps: 2");
     project.json("train --run-dir run --stop-at 1");
     assert_eq!(project.record("run")["data_revisions"], json!({"0": "1".repeat(40)}));
-    hub.state.lock().unwrap().0 = '2';
+
+    hub.state.lock().unwrap().main_digit = '2';
     std::fs::remove_dir_all(project.path("hub")).unwrap();
     assert_eq!(project.json("resume run")["status"], "finished");
     assert_eq!(project.json("check --set val_rows=0")["train"]["rows"], 20);

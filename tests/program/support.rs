@@ -37,17 +37,35 @@ pub fn until<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Polls until `is_ready` returns true, with the time limit of [`until`].
+#[track_caller]
+pub fn until_true(what: &str, mut is_ready: impl FnMut() -> bool) {
+    until(what, || is_ready().then_some(()));
+}
+
 /// Sends a signal, named as `kill` names it, such as `TERM`.
 pub fn signal(pid: u32, name: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).status().unwrap().success());
+    let status = Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).status().unwrap();
+    assert!(status.success());
 }
 
 pub fn copy_tree(from: impl AsRef<Path>, to: impl AsRef<Path>) {
-    assert!(Command::new("cp").arg("-R").args([from.as_ref(), to.as_ref()]).status().unwrap().success());
+    let status = Command::new("cp").arg("-R").arg(from.as_ref()).arg(to.as_ref()).status().unwrap();
+    assert!(status.success());
 }
 
 pub fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into()
+}
+
+/// The text of a JSONL file with these rows.
+pub fn json_lines(rows: impl IntoIterator<Item = Value>) -> String {
+    rows.into_iter().map(|row| format!("{row}\n")).collect()
+}
+
+/// The rows in the text of a JSONL file.
+pub fn parse_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// Runs a command with `--json`, asserts that it succeeds, and parses what it printed.
@@ -56,6 +74,14 @@ pub fn json_of(command: &mut Command) -> Value {
     let output = command.arg("--json").output().unwrap();
     assert!(output.status.success(), "{command:?} failed:\n{}", stderr(&output));
     serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// Replaces `@path`, at the start of a word or after `=`, with the fixture [`case`]`(path)`.
+fn expand_fixture(word: &str) -> String {
+    match word.split_once('@') {
+        Some((start, path)) if start.is_empty() || start.ends_with('=') => format!("{start}{}", case(path)),
+        _ => word.into(),
+    }
 }
 
 /// A temporary working folder for the binary. All relative paths in its methods start there.
@@ -72,7 +98,9 @@ impl Project {
 
     /// Sets environment variables for every command from now on.
     pub fn with(mut self, variables: &[(&str, &str)]) -> Self {
-        self.variables.extend(variables.iter().map(|(name, value)| (name.to_string(), value.to_string())));
+        for (name, value) in variables {
+            self.variables.push((name.to_string(), value.to_string()));
+        }
         self
     }
 
@@ -87,10 +115,8 @@ impl Project {
 
     /// Replaces train.yaml with one for the tiny Llama. `extra_lines` begin at its line 3.
     pub fn configure(&self, extra_lines: &str) {
-        self.write(
-            "train.yaml",
-            format!("base_model: {}\ndata_dir: data\n{extra_lines}\n", Value::from(case("models/llama"))),
-        );
+        let model = Value::from(case("models/llama"));
+        self.write("train.yaml", format!("base_model: {model}\ndata_dir: data\n{extra_lines}\n"));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -109,7 +135,10 @@ impl Project {
 
     /// The sorted names of a folder's entries, or none if the folder is missing.
     pub fn names(&self, folder: &str) -> Vec<String> {
-        let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
+        let Ok(entries) = fs::read_dir(self.path(folder)) else {
+            return Vec::new();
+        };
+
         let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names
@@ -124,12 +153,9 @@ impl Project {
     /// A command as [`Self::command`] makes it, for another copy of the binary.
     pub fn command_of(&self, program: &Path, words: &str) -> Command {
         let mut command = Command::new(program);
-        let word = |word: &str| {
-            word.split_once('@')
-                .filter(|(start, _)| start.is_empty() || start.ends_with('='))
-                .map_or(word.into(), |(start, path)| format!("{start}{}", case(path)))
-        };
-        command.args(words.split_whitespace().map(word)).current_dir(self.folder.path()).stdin(Stdio::null());
+        command.args(words.split_whitespace().map(expand_fixture));
+        command.current_dir(self.folder.path()).stdin(Stdio::null());
+
         // One thread each, since the tests run side by side.
         command
             .env("RAYON_NUM_THREADS", "1")
@@ -167,19 +193,17 @@ impl Project {
 
     /// The rows of a run's metrics.jsonl that have `key`. A half-written last line is skipped.
     pub fn rows(&self, run: &str, key: &str) -> Vec<Value> {
-        let rows = self
-            .read(&format!("{run}/metrics.jsonl"))
-            .lines()
-            .filter_map(|line| serde_json::from_str(line).ok())
-            .collect::<Vec<Value>>();
-        rows.into_iter().filter(|row| row.get(key).is_some()).collect()
+        let text = self.read(&format!("{run}/metrics.jsonl"));
+        let rows = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        rows.filter(|row| row.get(key).is_some()).collect()
     }
 
     /// Waits until a run has logged the loss of `step` or of a later step.
     #[track_caller]
     pub fn await_step(&self, run: &str, step: u64) {
-        until(&format!("step {step}"), || {
-            self.rows(run, "loss").last().filter(|row| row["step"].as_u64() >= Some(step)).map(drop)
+        until_true(&format!("step {step}"), || {
+            let rows = self.rows(run, "loss");
+            rows.last().is_some_and(|row| row["step"].as_u64() >= Some(step))
         });
     }
 
@@ -202,10 +226,14 @@ impl Project {
     /// Rewrites each row of a model's matrix of f32 values as `edit` changes it. It is given the row's index.
     pub fn edit_rows(&self, model: &str, tensor: &str, edit: impl Fn(usize, &mut [f32])) {
         use loradeck::candle_core::{DType, Device, Tensor, safetensors};
+
         let path = self.path(model).join("model.safetensors");
         let mut tensors = safetensors::load(&path, &Device::Cpu).unwrap();
         let mut rows = tensors[tensor].to_dtype(DType::F32).unwrap().to_vec2::<f32>().unwrap();
-        rows.iter_mut().enumerate().for_each(|(index, row)| edit(index, row));
+        for (index, row) in rows.iter_mut().enumerate() {
+            edit(index, row);
+        }
+
         tensors.insert(tensor.into(), Tensor::new(rows, &Device::Cpu).unwrap());
         safetensors::save(&tensors, path).unwrap();
     }
@@ -213,12 +241,14 @@ impl Project {
     /// Makes a named pipe, which holds up a command that reads it until something is written to it.
     pub fn make_pipe(&self, name: &str) {
         let _ = fs::remove_file(self.path(name));
-        assert!(Command::new("mkfifo").arg(self.path(name)).status().unwrap().success());
+        let status = Command::new("mkfifo").arg(self.path(name)).status().unwrap();
+        assert!(status.success());
     }
 
     /// Waits for a run to appear under `runs`, and returns its relative path.
     pub fn only_run(&self) -> String {
-        until("a run", || self.names("runs").pop().map(|name| format!("runs/{name}")))
+        let name = until("a run", || self.names("runs").pop());
+        format!("runs/{name}")
     }
 }
 
@@ -227,13 +257,17 @@ pub struct StopOnDrop<'a>(pub &'a Project);
 
 impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
-        let succeeds = |words: &str| self.0.command(words).output().is_ok_and(|output| output.status.success());
-        while succeeds("queue cancel 1 runs") {}
+        let project = self.0;
+        let try_command = |words: &str| project.command(words).output().is_ok_and(|output| output.status.success());
+        while try_command("queue cancel 1 runs") {}
+
         // Each run is named, because a bare `stop` refuses to choose among several. That one finds a run of a sweep.
-        for name in self.0.names("runs").iter().filter(|name| self.0.path(&format!("runs/{name}/lock")).exists()) {
-            succeeds(&format!("stop runs/{name}"));
+        for name in project.names("runs") {
+            if project.path(&format!("runs/{name}/lock")).exists() {
+                try_command(&format!("stop runs/{name}"));
+            }
         }
-        succeeds("stop");
+        try_command("stop");
     }
 }
 

@@ -20,6 +20,35 @@ pub struct Terminal {
     _master: Box<dyn MasterPty + Send>,
 }
 
+/// Copies what the program writes to `bytes` and to the emulated screen, until the terminal closes.
+fn relay_output(mut reader: impl Read, parser: &Mutex<vt100::Parser>, bytes: &Mutex<Vec<u8>>) {
+    let mut buffer = [0; 4096];
+    let mut undecoded = Vec::new();
+    while let Ok(count) = reader.read(&mut buffer) {
+        if count == 0 {
+            break;
+        }
+        bytes.lock().unwrap().extend(&buffer[..count]);
+
+        undecoded.extend(&buffer[..count]);
+        let text = undecoded.utf8_chunks().next().map_or(String::new(), |chunk| chunk.valid().into());
+        undecoded.drain(..text.len());
+        // vt100 draws nothing for U+FFFD, where a terminal draws one cell.
+        parser.lock().unwrap().process(text.replace('\u{fffd}', "?").as_bytes());
+    }
+}
+
+/// Prints the screen if it is dropped during a panic.
+struct ShowOnFailure<'a>(&'a Terminal);
+
+impl Drop for ShowOnFailure<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.0.screen());
+        }
+    }
+}
+
 impl Terminal {
     /// Starts the workbench with these arguments and environment variables, and waits for its first frame.
     pub fn open(project: &Project, words: &str, variables: &[(&str, &str)]) -> Self {
@@ -30,12 +59,15 @@ impl Terminal {
         for (name, value) in base_command.get_envs() {
             command.env(name, value.unwrap_or_default());
         }
-        for (name, value) in [("TERM", "xterm-256color"), ("VISUAL", "")].iter().chain(variables) {
+        command.env("TERM", "xterm-256color");
+        command.env("VISUAL", "");
+        for (name, value) in variables {
             command.env(name, value);
         }
+
         let pair = native_pty_system().openpty(PtySize { rows: 32, cols: 120, ..PtySize::default() }).unwrap();
         let child = pair.slave.spawn_command(command).unwrap();
-        let mut reader = pair.master.try_clone_reader().unwrap();
+        let reader = pair.master.try_clone_reader().unwrap();
         let parser = Arc::new(Mutex::new(vt100::Parser::new(32.try_into().unwrap(), 120.try_into().unwrap(), 0)));
         let bytes = Arc::new(Mutex::new(Vec::new()));
         let terminal = Self {
@@ -45,18 +77,8 @@ impl Terminal {
             child,
             _master: pair.master,
         };
-        std::thread::spawn(move || {
-            let mut buffer = [0; 4096];
-            let mut undecoded = Vec::new();
-            while let Ok(count @ 1..) = reader.read(&mut buffer) {
-                bytes.lock().unwrap().extend(&buffer[..count]);
-                // vt100 draws nothing for U+FFFD, where a terminal draws one cell.
-                undecoded.extend(&buffer[..count]);
-                let text = undecoded.utf8_chunks().next().map_or(String::new(), |chunk| chunk.valid().into());
-                undecoded.drain(..text.len());
-                parser.lock().unwrap().process(text.replace('\u{fffd}', "?").as_bytes());
-            }
-        });
+
+        std::thread::spawn(move || relay_output(reader, &parser, &bytes));
         terminal.sees("1 Train");
         terminal
     }
@@ -73,20 +95,20 @@ impl Terminal {
     /// Waits until `find` returns a value for the screen's text. On a timeout, the screen is printed.
     #[track_caller]
     pub fn finds<T>(&self, what: &str, find: impl Fn(&str) -> Option<T>) -> T {
-        struct ShowOnFailure<'a>(&'a Terminal);
-        impl Drop for ShowOnFailure<'_> {
-            fn drop(&mut self) {
-                std::thread::panicking().then(|| eprintln!("{}", self.0.screen()));
-            }
-        }
         let _show = ShowOnFailure(self);
         until(what, || find(&self.screen()))
+    }
+
+    /// Waits until `is_ready` returns true for the screen's text.
+    #[track_caller]
+    pub fn waits_for(&self, what: &str, is_ready: impl Fn(&str) -> bool) {
+        self.finds(what, |screen| is_ready(screen).then_some(()));
     }
 
     /// Waits until `text` is on the screen.
     #[track_caller]
     pub fn sees(&self, text: &str) {
-        self.finds(text, |screen| screen.contains(text).then_some(()));
+        self.waits_for(text, |screen| screen.contains(text));
     }
 
     /// Whether the terminal is as a shell expects it.

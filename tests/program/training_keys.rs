@@ -18,7 +18,8 @@ fn the_rate_warms_up_for_a_number_of_steps_and_ends_at_its_minimum() {
     );
     project.json("train --run-dir run");
     let rates = column(&project, "run", "loss", "learning_rate");
-    assert_eq!(Vec::from_iter(rates.iter().map(|rate| (rate * 1e3).round())), [0.0, 5.0, 10.0, 8.0, 6.0, 4.0]);
+    let thousandths: Vec<_> = rates.iter().map(|rate| (rate * 1e3).round()).collect();
+    assert_eq!(thousandths, [0.0, 5.0, 10.0, 8.0, 6.0, 4.0]);
     project.fails("check --set max_steps=-2", 2, "`max_steps` must be a whole number, 1 or more");
 }
 
@@ -34,45 +35,52 @@ fn evaluations_and_checkpoints_come_by_epoch_or_by_share() {
     project.fails("check --set eval_steps=1.5", 2, "a share between 0 and 1, or `epoch`, but is 1.5");
 }
 
+fn adapter_tensors(folder: &str) -> HashMap<String, Tensor> {
+    safetensors::load(format!("{folder}/adapter_model.safetensors"), &Device::Cpu).unwrap()
+}
+
 #[test]
 fn lora_plus_moves_b_by_its_ratio_and_a_as_before() {
-    let project = Project::new(&format!(
-        "init_adapter: {}\nmax_steps: 1\nwarmup_ratio: 0\nval_rows: 0",
-        case("adapters/llama-lora")
-    ));
-    let load = |folder: String| -> HashMap<String, Tensor> {
-        safetensors::load(format!("{folder}/adapter_model.safetensors"), &Device::Cpu).unwrap()
-    };
+    let start = case("adapters/llama-lora");
+    let project = Project::new(&format!("init_adapter: {start}\nmax_steps: 1\nwarmup_ratio: 0\nval_rows: 0"));
     project.json("train --run-dir run --set loraplus_lr_ratio=8");
-    let (before, after) = (load(case("adapters/llama-lora")), load(project.path("run/adapter").display().to_string()));
+
+    let before = adapter_tensors(&start);
+    let after = adapter_tensors(&project.path("run/adapter").display().to_string());
     for (name, values) in &after {
         // Adam's first step moves a value by the learning rate.
-        let moved = (values - &before[name]).unwrap().abs().unwrap().max_all().unwrap().to_scalar::<f32>().unwrap();
-        assert_close(&moved.into(), &json!(if name.contains("lora_B") { 16e-4 } else { 2e-4 }), 0.01, name);
+        let change = (values - &before[name]).unwrap().abs().unwrap();
+        let moved = change.max_all().unwrap().to_scalar::<f32>().unwrap();
+        let expected = if name.contains("lora_B") { 16e-4 } else { 2e-4 };
+        assert_close(&moved.into(), &json!(expected), 0.01, name);
     }
 }
 
 #[test]
 fn training_on_inputs_keeps_the_reply_as_what_is_generated() {
     let project = Project::new("val_rows: 3");
-    let (replies, all) = (project.json("check"), project.json("check --set train_on_inputs=true"));
+    let replies = project.json("check");
+    let all = project.json("check --set train_on_inputs=true");
     assert_eq!(all["train"]["trained_tokens"].as_u64(), replies["train"]["tokens"].as_u64().map(|tokens| tokens - 20));
+
     let chrf = |flags: &str| project.json(&format!("eval --generate {flags}"))["chrf"].clone();
     assert_eq!(chrf("--set train_on_inputs=true"), chrf(""));
+}
+
+/// The text of the row that `check` shows.
+fn shown_row(project: &Project) -> String {
+    let report = project.json("check");
+    report["row"].as_array().unwrap().iter().map(|span| span["text"].as_str().unwrap()).collect()
 }
 
 #[test]
 fn chatml_is_built_in_unless_a_file_has_that_name() {
     let project = Project::new("chat_template: chatml");
     project.write("data/train.jsonl", r#"{"prompt": "a", "completion": "b"}"#);
-    let text = || {
-        String::from_iter(
-            project.json("check")["row"].as_array().unwrap().iter().map(|run| run["text"].as_str().unwrap()),
-        )
-    };
-    assert_eq!(text(), "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>");
+    assert_eq!(shown_row(&project), "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>");
+
     project.write("chatml", "{% for message in messages %}{{ message.content }};{% endfor %}");
-    assert_eq!(text(), "a;b;");
+    assert_eq!(shown_row(&project), "a;b;");
 }
 
 #[test]

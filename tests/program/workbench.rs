@@ -14,22 +14,51 @@ use crate::{support::*, terminal::Terminal};
 const ENDLESS: &str =
     "max_steps: 1000000\nlr_scheduler_type: constant\nlearning_rate: 0.01\nval_rows: 3\nsave_steps: 10";
 
-/// The mix's loss and the base model's, as the Mixer shows them, or `None` while they are not on screen.
-fn losses(screen: &str) -> Option<(f64, f64)> {
+struct Losses {
+    mix: f64,
+    base: f64,
+}
+
+/// The losses that the Mixer shows, or `None` while they are not on screen.
+fn losses(screen: &str) -> Option<Losses> {
     let (before, after) = screen.split_once(" · base ")?;
-    Some((before.rsplit(' ').next()?.parse().ok()?, after.split(' ').next()?.parse().ok()?))
+    let mix = before.rsplit(' ').next()?.parse().ok()?;
+    let base = after.split(' ').next()?.parse().ok()?;
+    Some(Losses { mix, base })
+}
+
+/// The start of the mix's reply and of the base model's.
+struct Replies {
+    mix: String,
+    base: String,
+}
+
+/// The replies in the Mixer's preview pane.
+fn preview_replies(screen: &str) -> Option<Replies> {
+    Some(Replies { mix: reply_line(screen, "mix")?, base: reply_line(screen, "base")? })
+}
+
+/// The replies that stand side by side in the chat, or `None` until both have begun.
+fn chat_replies(screen: &str) -> Option<Replies> {
+    let line = screen.lines().skip_while(|line| !line.starts_with("│ base")).nth(1)?;
+    let cells: Vec<_> = line.split('│').collect();
+    let [_, base, mix, _] = cells[..] else {
+        return None;
+    };
+
+    let base: String = base.trim().chars().take(20).collect();
+    let mix: String = mix.trim().chars().take(20).collect();
+    if base.is_empty() || mix.is_empty() {
+        return None;
+    }
+    Some(Replies { mix, base })
 }
 
 /// The text after `label` in the preview pane.
 fn reply_line(screen: &str, label: &str) -> Option<String> {
-    Some(
-        screen
-            .lines()
-            .find_map(|line| line.split_once(&format!("││ {label:<7}")))?
-            .1
-            .trim_end_matches([' ', '│'])
-            .into(),
-    )
+    let marker = format!("││ {label:<7}");
+    let (_, reply) = screen.lines().find_map(|line| line.split_once(&marker))?;
+    Some(reply.trim_end_matches([' ', '│']).into())
 }
 
 #[test]
@@ -75,22 +104,29 @@ pub fn train_edit_and_slide(variables: &[(&str, &str)]) {
     terminal.press("n");
 
     terminal.press("p").sees("● paused");
-    terminal.press("2").finds("an adapter that matters", |screen| losses(screen).filter(|(mix, base)| mix != base));
+    slide_and_save(&project, &mut terminal);
+
+    terminal.press("qx");
+    assert_eq!(terminal.exit_status(), 0);
+    assert_eq!(project.record(&run)["status"], "stopped");
+    until_true("the terminal", || terminal.is_restored());
+}
+
+/// Moves the run's slider in the Mixer, saves the mix, and edits the saved file.
+fn slide_and_save(project: &Project, terminal: &mut Terminal) {
+    terminal.press("2");
+    terminal.finds("an adapter that matters", |screen| losses(screen).filter(|loss| loss.mix != loss.base));
     terminal.finds("two replies", |screen| {
-        (reply_line(screen, "mix")? != reply_line(screen, "base")? && !reply_line(screen, "base")?.is_empty())
-            .then_some(())
+        preview_replies(screen).filter(|reply| reply.mix != reply.base && !reply.base.is_empty())
     });
-    terminal.press("0").finds("the base's loss", |screen| losses(screen).filter(|(mix, base)| mix == base));
-    terminal
-        .finds("the base's reply", |screen| (reply_line(screen, "mix")? == reply_line(screen, "base")?).then_some(()));
+
+    terminal.press("0").finds("the base's loss", |screen| losses(screen).filter(|loss| loss.mix == loss.base));
+    terminal.finds("the base's reply", |screen| preview_replies(screen).filter(|reply| reply.mix == reply.base));
+
     terminal.press("=0.35\rLlw").sees("saved mix.yaml");
     assert!(project.read("mix.yaml").contains("scale: 0.65"));
     project.write("mix.yaml", project.read("mix.yaml").replace("0.65", "-0.4"));
     terminal.sees("-0.40");
-
-    terminal.press("qx");
-    assert_eq!((terminal.exit_status(), &project.record(&run)["status"]), (0, &json!("stopped")));
-    until("the terminal", || terminal.is_restored().then_some(()));
 }
 
 #[test]
@@ -101,9 +137,11 @@ fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
     terminal.press("t").sees("● training");
     terminal.press("2").sees("by projection");
     terminal.press("H").sees("0.75");
-    let (run, step) = (project.only_run(), |run: &str| project.rows(run, "loss").len() as u64);
+
+    let run = project.only_run();
     let socket = project.record(&run)["worker"]["socket"].as_str().unwrap().to_owned();
-    assert_eq!(std::fs::metadata(std::path::Path::new(&socket).parent().unwrap()).unwrap().mode() & 0o777, 0o700);
+    let socket_folder = std::path::Path::new(&socket).parent().unwrap();
+    assert_eq!(std::fs::metadata(socket_folder).unwrap().mode() & 0o777, 0o700);
     let stalled = UnixStream::connect(&socket).unwrap();
 
     let mut second = Terminal::open(&project, "attach", &[]);
@@ -116,7 +154,8 @@ fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
 
     // Nobody is watching, so the run does not change; whoever comes finds the edit pending.
     project.configure(&ENDLESS.replace("0.01", "0.002"));
-    project.await_step(&run, step(&run) + 20);
+    let step = project.rows(&run, "loss").len() as u64;
+    project.await_step(&run, step + 20);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.sees("1 change pending: learning_rate");
     assert!(project.rows(&run, "changed").is_empty());
@@ -130,12 +169,13 @@ fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
     terminal.sees("The background process has ended");
     terminal.press("r");
     until("the next worker", || worker().filter(|&pid| pid != killed));
-    terminal.finds("its steps", |screen| (screen.contains("● training") && screen.contains("tok/s")).then_some(()));
+    terminal.waits_for("its steps", |screen| screen.contains("● training") && screen.contains("tok/s"));
+
     let socket = project.record(&run)["worker"]["socket"].as_str().unwrap().to_owned();
     terminal.press("xy").sees("● stopped");
     terminal.press("q");
     drop(stalled);
-    until("the idle worker's end", || (!std::path::Path::new(&socket).exists()).then_some(()));
+    until_true("the idle worker's end", || !std::path::Path::new(&socket).exists());
 }
 
 #[test]
@@ -147,7 +187,7 @@ fn the_log_records_loading_commands_saves_and_errors() {
         terminal.press("t").sees("● training");
         let run = project.only_run();
         let log = || project.read(&format!("{run}/worker.log"));
-        until("a save", || log().contains("INFO finished saving").then_some(()));
+        until_true("a save", || log().contains("INFO finished saving"));
         terminal.press("2").sees("by projection");
         terminal.press("H").sees("0.75");
         terminal.press("p").sees("● paused");
@@ -168,7 +208,10 @@ fn the_log_records_loading_commands_saves_and_errors() {
             "INFO command: Stop",
             "stopped at step",
         ] {
-            rest = rest.split_once(expected).unwrap_or_else(|| panic!("no `{expected}` in its place:\n{log}")).1;
+            let Some((_, after)) = rest.split_once(expected) else {
+                panic!("no `{expected}` in its place:\n{log}");
+            };
+            rest = after;
         }
         assert_eq!(log.contains("DEBUG command: MixerState"), logs_sliders, "{log}");
         assert!(!String::from_utf8_lossy(&terminal.bytes.lock().unwrap()).contains("INFO"));
@@ -192,10 +235,11 @@ fn the_data_follows_its_files_however_deep_they_lie() {
         project.write(&format!("data/{file}.jsonl"), rows(count));
         terminal.sees(expected);
     }
+
     project.write("data/train/b.csv", "");
     terminal.sees("it mixes");
     std::fs::rename(project.path("data/train/b.csv"), project.path("data/train/~$b.csv")).unwrap();
-    terminal.finds("the end of the error", |screen| (!screen.contains("it mixes")).then_some(()));
+    terminal.waits_for("the end of the error", |screen| !screen.contains("it mixes"));
 }
 
 #[test]
@@ -217,14 +261,16 @@ fn the_editor_opens_at_the_mistake_or_at_the_selected_key() {
     project.write("train.yaml", format!("# A comment.\n{}", project.read("train.yaml")));
     project.write("bin/vi", "#!/bin/sh\necho \"$1\" > opened");
     std::fs::set_permissions(project.path("bin/vi"), std::fs::Permissions::from_mode(0o755)).unwrap();
+
     let mut terminal = Terminal::open(&project, "", &[("EDITOR", "bin/vi")]);
     terminal.press("7e");
-    until("the key's line", || (project.read("opened") == "+2\n").then_some(()));
-    until("the workbench's turn", || (!terminal.is_restored()).then_some(()));
+    until_true("the key's line", || project.read("opened") == "+2\n");
+    until_true("the workbench's turn", || !terminal.is_restored());
+
     project.configure("\n\nlerning_rate: 1");
     terminal.sees("unknown key");
     terminal.press("e");
-    until("the mistake's line", || (project.read("opened") == "+5\n").then_some(()));
+    until_true("the mistake's line", || project.read("opened") == "+5\n");
 }
 
 #[test]
@@ -234,13 +280,20 @@ fn moving_sliders_leaves_a_run_bit_identical() {
     project.json("train --run-dir plain");
     let mut terminal = Terminal::open(&project, "--adapter @adapters/llama-lora", &[]);
     terminal.press("2t");
-    let (run, mut previews) = (project.only_run(), 0);
-    for keys in ["H", "0", "Gm", "gr"].iter().cycle().take_while(|_| project.record(&run)["status"] != "finished") {
+    let run = project.only_run();
+
+    let mut previews = 0;
+    for keys in ["H", "0", "Gm", "gr"].iter().cycle() {
+        if project.record(&run)["status"] == "finished" {
+            break;
+        }
         terminal.press(keys).finds("a preview", losses);
         std::thread::sleep(std::time::Duration::from_millis(30));
         previews += 1;
     }
-    assert!(previews > 1 && project.adapter_bytes(&format!("{run}/adapter")) == project.adapter_bytes("plain/adapter"));
+
+    assert!(previews > 1);
+    assert!(project.adapter_bytes(&format!("{run}/adapter")) == project.adapter_bytes("plain/adapter"));
     assert_eq!(project.read(&format!("{run}/metrics.jsonl")), project.read("plain/metrics.jsonl"));
 }
 
@@ -249,15 +302,16 @@ fn the_terminal_is_given_back_to_the_shell_to_an_editor_and_on_a_signal() {
     let project = Project::new("");
     let mut terminal = Terminal::open(&project, "", &[("EDITOR", "echo 'seed: 12345' >>")]);
     terminal.press("\x1a");
-    until("the shell's turn", || terminal.is_restored().then_some(()));
-    until("the workbench's turn", || {
+    until_true("the shell's turn", || terminal.is_restored());
+    until_true("the workbench's turn", || {
         terminal.signal("CONT");
-        (!terminal.is_restored()).then_some(())
+        !terminal.is_restored()
     });
+
     terminal.press("7e").sees("config reloaded: seed");
     terminal.signal("TERM");
     assert_eq!(terminal.exit_status(), 143);
-    until("the terminal", || terminal.is_restored().then_some(()));
+    until_true("the terminal", || terminal.is_restored());
 }
 
 #[test]
@@ -270,13 +324,12 @@ fn users_text_stays_text_whether_it_is_data_or_typed_or_pasted() {
     let mut terminal = Terminal::open(&project, "", &[("NO_COLOR", "1")]);
     terminal.press("5").sees("東京␛]0;owned␇");
     terminal.press("\x1b[200~qt\x1b[201~2iqtx1\x1b[200~ q\rt\x1b[201~\r").sees("qtx1 q↵t");
+
     let written = String::from_utf8_lossy(&terminal.bytes.lock().unwrap()).into_owned();
-    assert!(
-        !written.contains("\x1b]0;")
-            && !written.contains('\u{9b}')
-            && !written.contains("[38;")
-            && !project.path("runs").exists()
-    );
+    assert!(!written.contains("\x1b]0;"));
+    assert!(!written.contains('\u{9b}'));
+    assert!(!written.contains("[38;"));
+    assert!(!project.path("runs").exists());
 }
 
 #[test]
@@ -298,9 +351,7 @@ fn auto_tune_moves_the_sliders_and_can_be_undone() {
     let mut terminal = Terminal::open(&project, "--adapter a=@adapters/llama-lora --scale a=1.93", &[]);
     terminal.press("2").sees("by projection");
     terminal.press("a").sees("that it did not search on");
-    terminal
-        .press("\r")
-        .finds("a moved slider", |screen| (screen.contains("by layer") && !screen.contains("1.93")).then_some(()));
+    terminal.press("\r").waits_for("a moved slider", |screen| screen.contains("by layer") && !screen.contains("1.93"));
     terminal.press("u").sees("1.93");
     terminal.press("Hq").sees("--scale=a=1.68");
 }
@@ -400,6 +451,7 @@ fn a_bad_adapter_or_template_is_an_error_on_screen_and_the_run_goes_on() {
     ];
     project.write("bad.gguf", alignment.concat());
     project.write("bad.jinja", format!("{{{{ {}1 }}}}", "1+".repeat(20_000)));
+
     let _workers = StopOnDrop(&project);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("t");
@@ -421,16 +473,10 @@ fn a_slider_rewrites_a_reply_in_chat_during_a_run_and_a_correction_becomes_data(
     terminal.press("t").sees("● training");
     project.await_step(&project.only_run(), 30);
     terminal.press("8ihello\r\x1b").sees("hello");
-    // The first line of the base's reply and of the mix's, which stand side by side.
-    let first_lines = |screen: &str| {
-        let line = screen.lines().skip_while(|line| !line.starts_with("│ base")).nth(1)?;
-        let [_, base, mix, _] = line.split('│').collect::<Vec<_>>()[..] else { return None };
-        Some([base, mix].map(|text| text.trim().chars().take(20).collect::<String>()))
-            .filter(|texts| texts.iter().all(|text| !text.is_empty()))
-    };
+
     terminal.sees("Press i to write a message");
-    terminal.press("b").finds("two replies", |screen| first_lines(screen).filter(|[base, mix]| base != mix));
-    terminal.press("0").finds("equal replies", |screen| first_lines(screen).filter(|[base, mix]| base == mix));
+    terminal.press("b").finds("two replies", |screen| chat_replies(screen).filter(|reply| reply.base != reply.mix));
+    terminal.press("0").finds("equal replies", |screen| chat_replies(screen).filter(|reply| reply.base == reply.mix));
 
     terminal.press("c").sees("Correct the reply");
     terminal.press(" Bye.\r").sees("corrected");
