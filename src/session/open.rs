@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Selection, load_weights, with_prompt_of};
+use super::{Selection, load_weights, prompt::with_recorded_prompt, with_prompt_of};
 use crate::{
     config::{Experiment, Mix},
     data::{self, Encoder},
@@ -65,6 +65,13 @@ impl<'a> Session<'a> {
     /// The encoder that turns prompts into tokens, in the mix's prompt format.
     pub fn encoder(&self) -> Result<Encoder> {
         Encoder::new(&self.model.tokenizer, &self.prompted_experiment()?.train, data::now())
+    }
+
+    /// The encoder whose prompt format an export carries. With no train file, that is the one that the adapter has recorded.
+    pub fn encoder_to_export(&self) -> Result<Encoder> {
+        let recorded = with_recorded_prompt(&self.mix, self.experiment.clone())?;
+        let experiment = with_prompt_of(&self.mix, &recorded, &self.model.tokenizer, self.reporter)?;
+        Encoder::new(&self.model.tokenizer, &experiment.train, data::now())
     }
 
     /// The sets on which the mix can be judged, in its prompt format.

@@ -1,7 +1,7 @@
 //! Decides in which format a mix is prompted: the experiment's, completed by what its adapters bring.
 //!
-//! A `--set` comes first, and then the config. An adapter's chat template is used where the config says `auto`. With no
-//! train file at all, its system prompt and its template's arguments are used too.
+//! A `--set` comes first, and then the config. An adapter's chat template is used where the config says `auto`. Where an
+//! adapter stands in for the train file, its system prompt and its template's arguments are used too.
 
 use std::path::PathBuf;
 
@@ -24,11 +24,6 @@ pub fn with_prompt_of(
     reporter: &dyn Reporter,
 ) -> Result<Experiment> {
     let mut adopted = experiment.clone();
-    let recorded = recorded_settings(mix, experiment);
-    if !recorded.is_empty() {
-        adopted = adopted.overridden(recorded)?;
-    }
-
     if adopted.train.chat_template == TemplateChoice::Auto
         && !is_set(experiment, "chat_template")
         && let Some(file) = first_template_file(mix)?
@@ -40,6 +35,15 @@ pub fn with_prompt_of(
 
     warn_of_other_prompts(&adopted.train, mix, tokenizer, reporter);
     Ok(adopted)
+}
+
+/// If the experiment has no train file, gives it the prompt settings with which the mix's first adapter was trained.
+pub(super) fn with_recorded_prompt(mix: &Mix, experiment: Experiment) -> Result<Experiment> {
+    let recorded = recorded_settings(mix, &experiment);
+    if recorded.is_empty() {
+        return Ok(experiment);
+    }
+    experiment.overridden(recorded)
 }
 
 /// Whether a flag has set this config key.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
+use super::prompt::with_recorded_prompt;
 use crate::{
     adapter::file::{self, AdapterFiles},
     config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here},
@@ -79,7 +80,7 @@ impl Selection {
             add_adapter(&mut mix, adapter, reporter)?;
         }
 
-        // A model with no CONFIG means just that model, whatever the current folder holds.
+        // A model with no CONFIG means just that model with the defaults, whatever the current folder holds.
         let names_model = choice.overrides.iter().any(|setting| setting.key == "base_model");
         let is_model_only = names_model && choice.config.is_none();
         let experiment = if is_model_only {
@@ -98,6 +99,10 @@ impl Selection {
         selection.mix.model = if has_train_file { None } else { selection.experiment.train.base_model.clone() };
         for scale in &choice.scales {
             set_scale(&mut selection.mix, scale).map_err(|error| error.within("--scale"))?;
+        }
+
+        if !is_model_only {
+            selection.experiment = with_recorded_prompt(&selection.mix, selection.experiment)?;
         }
         Ok(Some(selection))
     }

@@ -34,11 +34,19 @@ fn an_export_with_no_config_states_its_runs_prompt_format() {
         exported["prompt"],
         json!({"chat_template": "auto", "template_args": {"mark": "x"}, "system_prompt": "Be brief."})
     );
+    project.fails("generate --model @models/llama --adapter a.gguf --prompt a", 0, "Be brief.");
+}
 
-    let eval = "eval --model @models/llama --adapter a.gguf --data data/val.jsonl";
-    let with_config = project.json("eval . --adapter a.gguf --data data/val.jsonl");
-    assert_eq!(project.json(eval)["loss"], with_config["loss"]);
-    project.fails(&format!("{eval} --set system_prompt=null"), 0, "Be brief.");
+#[test]
+fn an_adapter_alone_is_prompted_as_it_was_trained() {
+    let project = Project::new("max_steps: 1\nsystem_prompt: Be brief.");
+    project.json("train --run-dir run");
+    let eval = "eval --adapter run --data data/val.jsonl";
+    let with_config = project.json(eval)["loss"].clone();
+
+    std::fs::remove_file(project.path("train.yaml")).unwrap();
+    assert_eq!(project.json(eval)["loss"], with_config);
+    assert_ne!(project.json(&format!("{eval} --set system_prompt=null"))["loss"], with_config);
 }
 
 #[test]
@@ -167,9 +175,7 @@ fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
     for adapter in ["run", "run/checkpoint-1", "peft"] {
         assert_close(&eval(&format!("--adapter {adapter}")), &expected, 1e-5, adapter);
         project.fails(
-            &format!(
-                "generate --model ./model --adapter {adapter} --prompt a --max-new-tokens 1 --set system_prompt=b"
-            ),
+            &format!("generate --model ./model --adapter {adapter} --prompt a --max-new-tokens 1"),
             0,
             "its system prompt was `Say",
         );
@@ -196,7 +202,9 @@ fn check_shows_labels_and_an_untrained_stop_token_and_init_names_the_columns() {
 
     // The first three tokens are the special ones.
     project.edit_rows("model", "model.embed_tokens.weight", |row, values| {
-        values.iter_mut().filter(|_| row < 3).for_each(|value| *value = 0.3)
+        if row < 3 {
+            values.fill(0.3);
+        }
     });
     assert!(project.json("check")["warnings"].to_string().contains("`<|im_end|>` looks untrained"));
 }

@@ -15,10 +15,10 @@ fn two_tasks() -> Project {
     };
     project.write("tickets/data/train.csv", rows(100..130));
     project.write("tickets/data/val.csv", rows(0..12));
-    let own = "columns: {prompt: text, completion: label}\nsystem_prompt: Classify.";
+    let settings = "columns: {prompt: text, completion: label}\nsystem_prompt: Classify.";
     project.write(
         "tickets/train.yaml",
-        format!("base_model: {}\ndata_dir: data\n{common}\n{own}", json!(case("models/llama"))),
+        format!("base_model: {}\ndata_dir: data\n{common}\n{settings}", json!(case("models/llama"))),
     );
     project.json("train --run-dir runs/pairs");
     project.json("train tickets --run-dir tickets/runs/labels");
@@ -132,7 +132,7 @@ fn eval_the_workbench_and_a_runs_own_evaluation_agree_on_every_metric() {
         let lines = ids.iter().map(|id| format!("About {} {id},{0}\n", LABELS[id % 3]));
         format!("prompt,completion\n{}", lines.collect::<String>())
     };
-    project.write("data/train.csv", table(&Vec::from_iter(100..130)));
+    project.write("data/train.csv", table(&(100..130).collect::<Vec<_>>()));
     project.write("data/val.csv", table(&[0, 1, 3]));
     project.write("other.jsonl", std::fs::read(case("data/pairs/train.jsonl")).unwrap());
     project

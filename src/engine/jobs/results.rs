@@ -17,7 +17,7 @@ use crate::{
     config::Mix,
     engine::{
         loaded_model::LoadedModel,
-        protocol::{Comparison, Event, ResultsPage, Scored, hash_of_mix},
+        protocol::{Comparison, ResultsPage, Scored, hash_of_mix},
         scheduler::{Job, JobStatus, Priority},
         shared::SharedState,
     },

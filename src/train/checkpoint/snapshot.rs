@@ -94,7 +94,7 @@ impl Snapshot {
             return self.write_state(&folder, progress, files);
         }
 
-        // The hashes are known only once the files have been written, and may then be those of the folder's own.
+        // The hashes are known only after a first write, which may show that the folder has the same files already.
         let staged = Staged::folder(&folder)?;
         let written = self.write_tensor_files(&staged.path())?;
         let files = self.files.get_or_init(|| written);

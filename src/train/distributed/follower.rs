@@ -10,7 +10,7 @@ use crate::{
     train::step::{Diagnostics, TrainState},
 };
 
-/// Loads the plan that rank 0 broadcasts, then carries out its commands until it ends the run.
+/// Loads the run that rank 0 has planned, then carries out its commands until it ends the run.
 pub fn follow() -> Result<()> {
     let RankCommand::Begin(beginning) = ranks::receive()? else { return Ok(()) };
     let plan = receive_plan(*beginning)?;

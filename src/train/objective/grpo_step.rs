@@ -219,7 +219,7 @@ fn add_reference_log_probs(step: &Step, reference: &Runner, replies: &mut [Sampl
     Ok(())
 }
 
-/// For each reply, its tokens' log-probabilities under `runner` if it is in this rank's share of `wanted`, or else none.
+/// Each reply's log-probabilities under `runner` if it is in this rank's share of `wanted`, or else none.
 fn score_share(
     step: &Step,
     runner: &Runner,

@@ -1,5 +1,5 @@
-//! Makes a batch of preference pairs, and turns its tokens' cross-entropies into the pairs' losses and a weight for each
-//! token.
+//! Makes a batch of preference pairs, and turns its tokens' cross-entropies into the pairs' losses and a weight for
+//! each token.
 
 use std::{collections::HashMap, ops::Range};
 

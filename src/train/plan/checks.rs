@@ -167,7 +167,7 @@ impl RunPlan {
     }
 }
 
-/// Whether a reward of this kind compares a reply with the row's own.
+/// Whether a reward of this kind compares a reply with the row's reference.
 fn compares_with_reference(kind: &RewardKind) -> bool {
     matches!(kind, RewardKind::ExactMatch | RewardKind::FinalNumber | RewardKind::Chrf)
 }

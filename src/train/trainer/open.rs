@@ -19,8 +19,8 @@ use crate::{
 };
 
 impl Trainer {
-    /// Starts a new run in a folder from [`folder::claim`]. The plan's weights must be loaded. `socket` is where viewers
-    /// can reach this process.
+    /// Starts a new run in a folder from [`folder::claim`]. The plan's weights must be loaded. `socket` is where
+    /// viewers can reach this process.
     pub fn start(plan: RunPlan, lock: Arc<RunLock>, socket: Option<&Path>, reporter: &dyn Reporter) -> Result<Self> {
         let train_state = TrainState::new(plan)?;
         let run = &lock.folder;

@@ -100,7 +100,7 @@ impl Workload<'_> {
         hidden_states + logits * bytes_for_a_logit
     }
 
-    /// The composed backend needs twice what a `layer` has saved, and either attention's scores or a dequantised weight.
+    /// The composed backend needs twice what a `layer` has saved, and attention's scores or a dequantised weight.
     fn composed_backward_bytes(&self, layer: u64) -> u64 {
         let mut heads_of_widest = 0;
         for module in self.model.graph().modules() {

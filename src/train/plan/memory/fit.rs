@@ -42,8 +42,8 @@ struct SmallerSettings {
     peak: u64,
 }
 
-/// The mildest change that fits in `free` bytes. It turns on gradient checkpointing, then tries smaller batches with the
-/// same rows per step, then quantisation.
+/// The mildest change that fits in `free` bytes. It turns on gradient checkpointing, then tries smaller batches with
+/// the same rows per step, then quantisation.
 fn smaller_settings(plan: &RunPlan, free: u64) -> Option<SmallerSettings> {
     let given = &plan.experiment.train;
     let largest_size = given.train_batch_size.get().min(plan.corpus.train.len() * given.samples_of_a_row());
