@@ -77,6 +77,12 @@ impl Place {
     }
 }
 
+/// The file that an error is in, and the line there if that is known.
+pub(crate) struct ErrorLocation<'a> {
+    pub path: &'a Path,
+    pub line: Option<usize>,
+}
+
 /// A name that was not found, and the names that there are.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Candidates {
@@ -215,10 +221,10 @@ impl Error {
     }
 
     /// The outermost file that it names, and the line there. That is the one for a user to open.
-    pub(crate) fn location(&self) -> Option<(&Path, Option<usize>)> {
+    pub(crate) fn location(&self) -> Option<ErrorLocation<'_>> {
         for place in self.0.places.iter().rev() {
             if let Place::File { path, line } = place {
-                return Some((path, *line));
+                return Some(ErrorLocation { path, line: *line });
             }
         }
         None

@@ -5,7 +5,7 @@ use std::{any::Any, collections::HashMap, sync::Arc};
 use super::spellings::{is_in_another_tower, spellings};
 use crate::{
     graph::{Graph, Module, Operation, Parameter},
-    nn::{Attention, Embedding, ExpertLinear, GatedDeltaNet, Linear, Mamba2, Norm},
+    nn::{Attention, Embedding, ExpertLinear, GatedDeltaNet, Linear, Mamba2, Norm, Widths},
     ops::ScanHeads,
 };
 
@@ -110,12 +110,12 @@ impl BaseModule {
         self.is_head && self.weight.name() != format!("{}.weight", self.path)
     }
 
-    /// A linear layer's `(in_features, out_features)`. An embedding's input is as wide as the vocabulary.
-    pub fn widths(&self) -> (usize, usize) {
+    /// A linear layer's widths. An embedding's input is as wide as the vocabulary.
+    pub fn widths(&self) -> Widths {
         match *self.weight.shape() {
-            [ids, width] if self.is_embedding => (ids, width),
-            [.., output, input] => (input, output),
-            _ => (self.weight.count(), self.weight.count()),
+            [ids, width] if self.is_embedding => Widths { input: ids, output: width },
+            [.., output, input] => Widths { input, output },
+            _ => Widths { input: self.weight.count(), output: self.weight.count() },
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Adapter, BaseModule, BaseModules, NativeScale, Part,
+    Adapter, BaseModule, BaseModules, FactorNames, NativeScale, Part,
     delta::{Dora, EmbeddingLora},
     peft_config::{PeftConfig, RankedTarget},
     saved_modules::ParameterSource,
@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::Bias,
     error::Result,
-    nn::{Delta, Factors},
+    nn::{Delta, Factors, Widths},
 };
 
 impl PeftConfig {
@@ -51,9 +51,9 @@ impl PeftConfig {
         let divisor = if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 };
         let scale = (alpha / divisor) as f32;
 
-        let (input, output) = module.widths();
+        let Widths { input, output } = module.widths();
         let total_rank = rank.saturating_mul(module.experts().unwrap_or(1));
-        let [a_name, b_name] = Self::factor_tensors(module, all_targets.iter().copied());
+        let FactorNames { a_name, b_name } = Self::factor_tensors(module, all_targets.iter().copied());
         let a = get_parameter(&a_name, &[total_rank, input])?;
         let b = get_parameter(&b_name, &[output, total_rank])?;
         let factors = Factors { a, b };
@@ -87,7 +87,8 @@ impl PeftConfig {
             };
 
             if is_trained && !self.saves(module) {
-                let bias = get_parameter(&Self::bias_tensor(module, is_target), base_bias.shape())?;
+                let name = if is_target { Self::wrapped_bias_tensor(module) } else { Self::bias_tensor(module) };
+                let bias = get_parameter(&name, base_bias.shape())?;
                 parts.push(Part::bias(module, bias));
             }
         }

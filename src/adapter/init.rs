@@ -102,7 +102,7 @@ fn planned_parameter(name: &str, shape: &[usize]) -> Parameter {
 /// Refuses a rank that is larger than every width of every target.
 fn check_rank(lora: &Lora, targets: &[&BaseModule]) -> Result<()> {
     let widths = targets.iter().map(|module| module.widths());
-    let Some(widest) = widths.map(|(input, output)| input.max(output)).max() else { return Ok(()) };
+    let Some(widest) = widths.map(|widths| widths.input.max(widths.output)).max() else { return Ok(()) };
     if lora.r.get() > widest {
         let error =
             input_error!("`lora.r` is {}, and must be at most {widest}, the width of the widest target module", lora.r);

@@ -23,3 +23,4 @@ pub use parts::{Adapter, Part};
 use sliders::NativeScale;
 pub use sliders::{Globs, Kind, Registry, Report, Scales, Target};
 pub use spellings::spellings;
+pub use tensor_names::FactorNames;

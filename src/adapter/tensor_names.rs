@@ -23,6 +23,12 @@ impl BaseModule {
     }
 }
 
+/// The names under which a file holds a LoRA's A and B.
+pub struct FactorNames {
+    pub a_name: String,
+    pub b_name: String,
+}
+
 impl PeftConfig {
     /// The full name in a PEFT file of a module's tensor, such as `lora_A.weight`.
     pub fn tensor(module: &BaseModule, name: &str) -> String {
@@ -31,9 +37,12 @@ impl PeftConfig {
 
     /// The names of the A and the B of one of an adapter's `targets`. PEFT wraps a layer of experts once for each of its
     /// weights that is a target, and gives no name but that of the wrapper.
-    pub fn factor_tensors<'a>(module: &BaseModule, mut targets: impl Iterator<Item = &'a BaseModule>) -> [String; 2] {
+    pub fn factor_tensors<'a>(module: &BaseModule, mut targets: impl Iterator<Item = &'a BaseModule>) -> FactorNames {
         if module.is_embedding {
-            return [Self::tensor(module, "lora_embedding_A"), Self::tensor(module, "lora_embedding_B")];
+            return FactorNames {
+                a_name: Self::tensor(module, "lora_embedding_A"),
+                b_name: Self::tensor(module, "lora_embedding_B"),
+            };
         }
 
         let mut path = module.path.to_string();
@@ -41,11 +50,19 @@ impl PeftConfig {
             let is_wrapped_again = targets.any(|other| other.id > module.id && other.experts_holder() == Some(holder));
             path = if is_wrapped_again { format!("{holder}.base_layer") } else { holder.to_owned() };
         }
-        [format!("base_model.model.{path}.lora_A.weight"), format!("base_model.model.{path}.lora_B.weight")]
+        FactorNames {
+            a_name: format!("base_model.model.{path}.lora_A.weight"),
+            b_name: format!("base_model.model.{path}.lora_B.weight"),
+        }
     }
 
-    /// The name of a trained bias, which depends on whether PEFT has wrapped its module.
-    pub fn bias_tensor(module: &BaseModule, wrapped: bool) -> String {
-        Self::tensor(module, if wrapped { "base_layer.bias" } else { "bias" })
+    /// The name of a trained bias, if its module is not a target.
+    pub fn bias_tensor(module: &BaseModule) -> String {
+        Self::tensor(module, "bias")
+    }
+
+    /// The name of a trained bias, if its module is a target, which PEFT wraps.
+    pub fn wrapped_bias_tensor(module: &BaseModule) -> String {
+        Self::tensor(module, "base_layer.bias")
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::table::table;
 use crate::{
     data::Dataset,
-    eval::{Confusion, Figure, Measure, SetScores, Summary},
+    eval::{Confusion, Figure, FigureCells, Measure, SetScores, Summary},
     infer::LossSum,
     text::{clip, list, quote},
 };
@@ -68,7 +68,8 @@ fn entry<'a>(object: &'a mut Value, measure: &Measure) -> &'a mut Value {
 fn comparison_text(summary: &Summary) -> String {
     let mut lines = vec![["", "base", "mix", "difference", "95% interval"].map(String::from).into()];
     for figure in &summary.figures {
-        lines.push(figure.cells().into());
+        let FigureCells { name, other, value, difference, interval, verdict } = figure.cells();
+        lines.push(vec![name, other, value, difference, interval, verdict]);
     }
     format!("\n\n{}", table(lines).trim_end())
 }

@@ -2,6 +2,7 @@
 
 use std::{
     io::{Read, stdin},
+    ops::ControlFlow,
     path::{Path, PathBuf},
     time::Instant,
 };
@@ -149,7 +150,7 @@ fn read_rows(data: &Path, session: &Session, encoder: &Encoder, output: &Output)
             Err(error) => return Err(error),
         }
         output.progress(ProgressReport::share("reading the rows".into(), share))?;
-        Ok(true)
+        Ok(ControlFlow::Continue(()))
     })?;
 
     if rows.is_empty() {

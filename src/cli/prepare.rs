@@ -3,7 +3,11 @@
 use serde_json::json;
 
 use super::{args::ExperimentArgs, output::Output};
-use crate::{data::prepare, error::Result, report::Reporter};
+use crate::{
+    data::{SplitSizes, prepare},
+    error::Result,
+    report::Reporter,
+};
 
 /// Split data.yaml's seed_path into train, val and test files, adding noise to clean sentences
 #[derive(clap::Args)]
@@ -14,12 +18,12 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let experiment = args.experiment_args.load()?;
-    let (outcome, _) = prepare(&experiment, output).map_err(|error| experiment.locate(error))?;
+    let outcome = prepare(&experiment, output).map_err(|error| experiment.locate(error))?.outcome;
     for warning in &outcome.warnings {
         output.warn(warning);
     }
 
-    let [train, val, test] = outcome.rows;
+    let SplitSizes { train, val, test } = outcome.rows;
     let json = json!({
         "data_dir": outcome.folder,
         "written": outcome.written,

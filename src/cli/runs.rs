@@ -12,8 +12,8 @@ use crate::{
     error::Result,
     files::file_name,
     runs::{
-        Prefer, RECORD, Record, ScoredCheckpoint, describe_location, differing, find_run, metrics::MetricsRow, runs_at,
-        scored_checkpoints, starting_runs,
+        ListedRun, Prefer, RECORD, Record, ScoredCheckpoint, describe_location, differing, find_run,
+        metrics::MetricsRow, runs_at, scored_checkpoints, starting_runs,
     },
     text::{clip, display_path, figure},
 };
@@ -54,8 +54,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     }
 
     let is_place_a_run = place.is_some_and(|place| place.join(RECORD).exists());
-    if is_place_a_run && let [(run, record)] = runs.as_slice() {
-        let checkpoints = list_checkpoints(run, record);
+    if is_place_a_run && let [ListedRun { folder, record }] = runs.as_slice() {
+        let checkpoints = list_checkpoints(folder, record);
         let json = json!({"runs": listing.json, "baseline": record.baseline, "checkpoints": checkpoints.json});
         let text = format!("{}\n{}{}", listing.text, checkpoints.text, record.remarks().join("\n"));
         return output.result(&json, text);
@@ -121,11 +121,11 @@ fn checkpoint_json(checkpoint: &ScoredCheckpoint) -> Value {
 }
 
 /// Lists runs in the given order.
-pub fn list_runs(runs: &[(PathBuf, Record)]) -> Listing {
-    let keys = differing(runs.iter().map(|(_, record)| record));
+pub fn list_runs(runs: &[ListedRun]) -> Listing {
+    let keys = differing(runs.iter().map(|run| &run.record));
     let mut sets = IndexSet::new();
-    for (_, record) in runs {
-        sets.extend(record.set_losses().map(|(set, ..)| set));
+    for run in runs {
+        sets.extend(run.record.set_losses().map(|on_set| on_set.set));
     }
 
     let mut heading = ["run", "status", "step", "train loss", "best evaluation"].map(String::from).to_vec();
@@ -134,9 +134,9 @@ pub fn list_runs(runs: &[(PathBuf, Record)]) -> Listing {
 
     let mut lines = vec![heading];
     let mut json = Vec::new();
-    for (run, record) in runs {
-        lines.push(run_cells(run, record, &sets, &keys));
-        json.push(run_json(run, record, &keys));
+    for ListedRun { folder, record } in runs {
+        lines.push(run_cells(folder, record, &sets, &keys));
+        json.push(run_json(folder, record, &keys));
     }
     Listing { json, text: table(lines) }
 }
@@ -155,8 +155,8 @@ fn run_cells(run: &Path, record: &Record, sets: &IndexSet<&str>, keys: &[String]
     let mut cells = vec![display_path(run), record.status.name().into(), progress, train_loss, best];
 
     for set in sets {
-        match record.set_losses().find(|(name, ..)| name == set) {
-            Some((.., loss)) => cells.push(figure(loss)),
+        match record.set_losses().find(|on_set| on_set.set == *set) {
+            Some(on_set) => cells.push(figure(on_set.loss)),
             None => cells.push(String::new()),
         }
     }

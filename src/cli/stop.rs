@@ -2,10 +2,7 @@
 //!
 //! The request is a file in the run's folder, so it works from any host that shares that folder.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
 use serde_json::json;
 
@@ -13,7 +10,7 @@ use super::{output::Output, train::print_stopped_early};
 use crate::{
     error::Result,
     files::HeldFolder,
-    runs::{Record, Status, Worker, find_run_to_stop},
+    runs::{Record, Status, Worker, find_run_to_stop, has_trainer},
     text::{display_path, shell_word},
     train::folder,
 };
@@ -31,11 +28,11 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let was_starting = Worker::starting(&held).is_some();
     let record_before = Record::stored(&held).ok();
 
-    if is_active(&held) {
+    if has_trainer(&held) {
         folder::request_stop(&held)?;
         output.note(format_args!("asked {} to save and stop", display_path(&held)));
     }
-    while is_active(&held) {
+    while has_trainer(&held) {
         std::thread::sleep(Duration::from_millis(50));
     }
 
@@ -51,9 +48,4 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         text += &format!("\nTo go on: loradeck resume {}", shell_word(&shown));
     }
     output.result(&json!({"run_dir": run, "status": record.status, "step": record.step}), text)
-}
-
-/// Whether any process is loading or training the run.
-fn is_active(run: &Path) -> bool {
-    Worker::starting(run).is_some() || Record::read(run).is_ok_and(|record| record.status == Status::Running)
 }

@@ -73,6 +73,12 @@ pub struct Selector {
     pub glob: Option<String>,
 }
 
+/// A slider, and the value that it is to have.
+pub struct ScaleSetting {
+    pub slider: Selector,
+    pub value: f64,
+}
+
 impl Selector {
     /// The selector of an adapter's overall scale.
     pub fn adapter(name: &str) -> Self {
@@ -80,7 +86,7 @@ impl Selector {
     }
 
     /// Parses `NAME[:GLOB]=VALUE`, as `--scale` takes it.
-    pub fn parse_setting(text: &str) -> Result<(Self, f64)> {
+    pub fn parse_setting(text: &str) -> Result<ScaleSetting> {
         let Some((selector, value)) = text.rsplit_once('=') else { bail!("{} is not NAME[:GLOB]=VALUE", quote(text)) };
         let value = value.trim().parse().map_err(|_| input_error!("{} is not a number", quote(value)))?;
 
@@ -88,7 +94,7 @@ impl Selector {
             Some((adapter, glob)) => Self { adapter: adapter.into(), glob: Some(glob.into()) },
             None => Self::adapter(selector),
         };
-        Ok((selector, value))
+        Ok(ScaleSetting { slider: selector, value })
     }
 }
 

@@ -23,7 +23,7 @@ pub use load::{
     source::Source,
     train_file::{find_here, root_of},
 };
-pub use mix::{Mix, MixEntry, Selector};
+pub use mix::{Mix, MixEntry, ScaleSetting, Selector};
 pub use schema::{
     amount::{Amount, Interval},
     columns::{Columns, Piece},

@@ -37,7 +37,7 @@ fn mistake(more: &str) -> String {
 fn lines_of(error: Error) -> Vec<usize> {
     let mut lines = Vec::new();
     for error in error.into_each() {
-        let (_, line) = error.location().unwrap();
+        let line = error.location().unwrap().line;
         lines.push(line.unwrap());
     }
     lines
@@ -288,7 +288,7 @@ fn a_mix_survives_saving_and_moving_with_its_folder() {
         mix.adapters.insert(mix.name_for(path), MixEntry::new(path));
     }
 
-    let (slider, value) = Selector::parse_setting("tidy:*.mlp.*=-0.5").unwrap();
+    let ScaleSetting { slider, value } = Selector::parse_setting("tidy:*.mlp.*=-0.5").unwrap();
     mix.set(&slider, value).unwrap();
     assert!(mix.set(&slider, f64::NAN).is_err());
     assert!(mix.set(&Selector::adapter("x"), 1.0).is_err());

@@ -7,7 +7,7 @@ use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    source::{FileVersion, LoadedSet, SetSource, Split, Splits, data_file_versions},
+    source::{FileVersion, HashedSplits, LoadedSet, SetSource, Split, Splits, data_file_versions},
     tokens::{Dataset, Encoder},
     warning::{DataWarning, RowCount},
 };
@@ -127,7 +127,8 @@ impl Corpus {
             }
         }
 
-        let hash = splits.hash(val.whole.is_some())?;
+        let hashed = if val.whole.is_some() { HashedSplits::TrainAndVal } else { HashedSplits::Train };
+        let hash = splits.hash(hashed)?;
         let origin = CorpusOrigin { hash, revisions: splits.revisions.clone(), now: encoder.now };
         splits.ensure_unchanged()?;
 

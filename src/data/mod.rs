@@ -27,12 +27,14 @@ mod warning;
 
 pub use clock::now;
 pub use corpus::{Corpus, CorpusOrigin, Datasets, load_eval_set};
-pub use noise::prepare;
+pub use noise::{SplitSizes, prepare};
 pub use read::{PromptRow, Reader, data_extension};
 pub use row::{
     Content, DataRow, MAX_LABEL_BYTES, MAX_LABELS, Record, describe_labels, label_columns, message, parse_messages,
 };
-pub use source::{Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split, own_files};
+pub use source::{
+    HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split, own_files,
+};
 pub use template::CHATML;
-pub use tokens::{Batch, Dataset, Encoder, OwnedSequence, Problem, Sample, Sequence, Stats};
+pub use tokens::{Batch, Dataset, Encoder, OwnedSequence, Problem, Sample, Sequence, Sides, Stats, TextRun};
 pub use warning::DataWarning;

@@ -56,7 +56,7 @@ impl DeviceThread {
     pub fn use_config(&mut self, accepted: Accepted) {
         self.followed_version = None;
         accepted.publish(&self.shared);
-        self.shared.publish(Event::Ready(accepted.setup.model.compute().is_ok()));
+        self.shared.publish(Event::Ready { is_ready: accepted.setup.model.compute().is_ok() });
 
         if self.has_model_of(&accepted)
             && let Some(loaded) = &mut self.loaded
@@ -98,7 +98,7 @@ impl DeviceThread {
             Err(error) => loaded.has_failed_to_load = error.kind() != ErrorKind::Cancelled,
         }
 
-        self.shared.publish(Event::Ready(result.is_ok()));
+        self.shared.publish(Event::Ready { is_ready: result.is_ok() });
         result
     }
 

@@ -295,7 +295,7 @@ impl Supervisor for RunSupervisor<'_> {
             TrainEvent::Config(experiment, schedule) => {
                 view.total = schedule.total;
                 view.metric = experiment.train.metric_for_best_model.clone();
-                shared.publish(Event::RunConfig(experiment, schedule.steps_per_epoch));
+                shared.publish(Event::RunConfig { experiment, steps_per_epoch: schedule.steps_per_epoch });
             }
             TrainEvent::Group(group) => shared.publish(Event::Group(Some(group))),
             TrainEvent::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,

@@ -22,7 +22,7 @@ mod tuning;
 pub use compared::{Compared, Side};
 pub use evaluation::{Evaluation, Outcome, Scope, spread, total_loss};
 pub use examples::Examples;
-pub use metrics::{Confusion, Figure, Judge, MIN_INTERVAL_ROWS, Measure, Summary, Tally};
+pub use metrics::{Confusion, Figure, FigureCells, Judge, MIN_INTERVAL_ROWS, Measure, Summary, Tally};
 pub use scores::SetScores;
 pub use sets::{CheckedSet, NamedSet, SetList, SetLoader, SetRole, reply_labels};
 pub use table::{Listing, Order, RejectedReply, ResultRow, RowFilter, Table};

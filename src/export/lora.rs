@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Tensor};
 use super::merge::{merge, open_weights};
 use crate::{
     adapter::{
-        BaseModule, Part, Scales,
+        BaseModule, FactorNames, Part, Scales,
         file::{self, PeftConfig},
     },
     error::{Result, bail},
@@ -150,7 +150,7 @@ fn whole_tensors(model: &Model, scales: &Scales, whole: &[&BaseModule], dtype: D
         tensors.push((module.saved_weight_name(), weight));
         if let Some(bias) = &module.bias {
             let bias = merge(scales, module, bias, weights.as_ref())?.to_dtype(dtype)?;
-            tensors.push((PeftConfig::bias_tensor(module, false), bias));
+            tensors.push((PeftConfig::bias_tensor(module), bias));
         }
     }
     Ok(tensors)
@@ -167,7 +167,7 @@ pub fn write_peft(model: &Model, scales: &Scales, dtype: DType, folder: &Path) -
     let mut tensors = Vec::new();
     for factors in &all_factors {
         let padded = factors.padded_to(rank)?;
-        let [a_name, b_name] = PeftConfig::factor_tensors(factors.module, targets.iter().copied());
+        let FactorNames { a_name, b_name } = PeftConfig::factor_tensors(factors.module, targets.iter().copied());
         tensors.push((a_name, padded.a.to_dtype(dtype)?));
         tensors.push((b_name, padded.b.to_dtype(dtype)?));
     }

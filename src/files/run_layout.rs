@@ -55,12 +55,19 @@ pub fn run_by_name(path: &Path) -> &Path {
     if is_in_run { path.parent().unwrap_or(path) } else { path }
 }
 
-/// A run's checkpoints with their steps, oldest first.
-pub fn checkpoints(run: &Path) -> Result<Vec<(usize, PathBuf)>> {
+/// One of a run's checkpoints. They are ordered by their steps.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct CheckpointFolder {
+    pub step: usize,
+    pub folder: PathBuf,
+}
+
+/// A run's checkpoints, oldest first.
+pub fn checkpoints(run: &Path) -> Result<Vec<CheckpointFolder>> {
     let mut found = Vec::new();
     for path in entries(run)? {
         if let Some(step) = checkpoint_step(&path) {
-            found.push((step, path));
+            found.push(CheckpointFolder { step, folder: path });
         }
     }
     found.sort();
@@ -84,7 +91,7 @@ pub fn adapter_path(path: &str) -> Result<String> {
         return Ok(best.to_string_lossy().into());
     }
     match checkpoints(run)?.pop() {
-        Some((_, newest)) => Ok(newest.to_string_lossy().into()),
+        Some(newest) => Ok(newest.folder.to_string_lossy().into()),
         None => bail!("the run {} has no checkpoint yet", display_path(run)),
     }
 }

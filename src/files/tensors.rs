@@ -96,10 +96,13 @@ impl TensorFile {
         self.file.read_exact_at(bytes, self.start + offset as u64).reading(&self.path)
     }
 
-    /// A tensor's dtype as the file names it, and its shape.
-    pub fn layout(&self, name: &str) -> Result<(Dtype, &[usize])> {
-        let info = self.info(name)?;
-        Ok((info.dtype, &info.shape))
+    /// A tensor's dtype as the file names it.
+    pub fn stored_dtype(&self, name: &str) -> Result<Dtype> {
+        Ok(self.info(name)?.dtype)
+    }
+
+    pub fn shape(&self, name: &str) -> Result<&[usize]> {
+        Ok(&self.info(name)?.shape)
     }
 
     /// Reads a tensor's bytes, whatever its dtype.

@@ -85,6 +85,13 @@ struct Observed {
     value: Tensor,
 }
 
+/// A value that a node of the graph has tagged. The weights of a gate have an empty tag.
+pub(crate) struct Observation {
+    pub node: Key,
+    pub tag: String,
+    pub value: Tensor,
+}
+
 impl<'a> Context<'a> {
     /// For a pass with no gradients and no dropout.
     pub fn inference(device: &Device) -> Self {
@@ -161,9 +168,9 @@ impl<'a> Context<'a> {
         self
     }
 
-    /// Turns gradient checkpointing on or off.
-    pub(crate) fn checkpointing(self, checkpointing: bool) -> Self {
-        Self { checkpointing, ..self }
+    /// Turns gradient checkpointing on.
+    pub(crate) fn with_checkpointing(self) -> Self {
+        Self { checkpointing: true, ..self }
     }
 
     /// Whether this is a training pass.
@@ -345,10 +352,14 @@ impl<'a> Context<'a> {
         self.observed.insert(place, observed);
     }
 
-    /// Removes each tag's node, name and value. A gate's weights go under the empty name.
-    pub(crate) fn take_observations(&mut self) -> impl Iterator<Item = (Key, String, Tensor)> + use<> {
+    /// Removes the values that the nodes have tagged.
+    pub(crate) fn take_observations(&mut self) -> impl Iterator<Item = Observation> + use<> {
         let observations = std::mem::take(&mut self.observed);
-        observations.into_iter().map(|(place, observed)| (place.node, place.tag, observed.value))
+        observations.into_iter().map(|(place, observed)| Observation {
+            node: place.node,
+            tag: place.tag,
+            value: observed.value,
+        })
     }
 
     pub(crate) fn times(&self) -> Result<Times> {

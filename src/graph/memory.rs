@@ -4,21 +4,20 @@ use super::{Graph, Module, flow::Flow, step::StepOp};
 use crate::ops::BackendKind;
 
 /// How many activation values are saved for the backward pass, per token.
-struct Saved {
-    total: usize,
-    largest_layer: usize,
+pub(crate) struct SavedActivations {
+    pub total: usize,
+    pub largest_layer: usize,
 }
 
 impl Graph {
     /// Estimates how many activation values are saved for the backward pass, per token: in the whole graph, and in its
     /// largest layer. With `checkpointing`, a layer saves only its input until it is recomputed.
-    pub(crate) fn saved_activations_per_token(&self, checkpointing: bool, backend: BackendKind) -> (usize, usize) {
-        let saved = saved_by_flow(&self.flow, checkpointing, backend);
-        (saved.total, saved.largest_layer)
+    pub(crate) fn saved_activations_per_token(&self, checkpointing: bool, backend: BackendKind) -> SavedActivations {
+        saved_by_flow(&self.flow, checkpointing, backend)
     }
 }
 
-fn saved_by_flow(flow: &Flow, checkpointing: bool, backend: BackendKind) -> Saved {
+fn saved_by_flow(flow: &Flow, checkpointing: bool, backend: BackendKind) -> SavedActivations {
     // A layer is recomputed as a whole, with any layers inside it.
     let checkpointing_inside = checkpointing && !flow.is_layer;
 
@@ -42,10 +41,10 @@ fn saved_by_flow(flow: &Flow, checkpointing: bool, backend: BackendKind) -> Save
             total = flow.input.unwrap_or(0);
         }
     }
-    Saved { total, largest_layer }
+    SavedActivations { total, largest_layer }
 }
 
-fn saved_by_module(module: &dyn Module, checkpointing: bool, backend: BackendKind) -> Saved {
+fn saved_by_module(module: &dyn Module, checkpointing: bool, backend: BackendKind) -> SavedActivations {
     if let Some(graph) = Graph::of(module) {
         return saved_by_flow(&graph.flow, checkpointing, backend);
     }
@@ -55,5 +54,5 @@ fn saved_by_module(module: &dyn Module, checkpointing: bool, backend: BackendKin
     if backend.recomputes_activations() {
         total -= description.recomputable;
     }
-    Saved { total, largest_layer: 0 }
+    SavedActivations { total, largest_layer: 0 }
 }

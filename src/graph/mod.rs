@@ -71,7 +71,7 @@ mod validate;
 pub use builder::{FlowBuilder, LoopBuilder, MapBuilder};
 pub(crate) use cache::{CachedPass, KeysAndValues, KvPool, RowState};
 pub use context::Context;
-pub(crate) use context::Pause;
+pub(crate) use context::{Observation, Pause};
 pub(crate) use fingerprint::Fingerprint;
 pub use flow::Graph;
 pub use module::{Description, IntoModule, Module};

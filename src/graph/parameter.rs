@@ -73,16 +73,24 @@ impl Parameter {
         }))
     }
 
-    /// A parameter with the given values, in f32.
-    pub(crate) fn holding(name: impl Into<String>, values: &Tensor, trained: bool) -> Result<Self> {
+    /// A trained parameter with the given values, in f32.
+    pub(crate) fn trained_holding(name: impl Into<String>, values: &Tensor) -> Result<Self> {
         let parameter = Self::new(name, values.dims(), Init::Constant(0.0));
-        if !trained {
-            parameter.freeze();
-        }
-
-        let values = values.to_dtype(DType::F32)?.contiguous()?;
-        parameter.bind(Matrix::Dense(values))?;
+        parameter.bind_as_f32(values)?;
         Ok(parameter)
+    }
+
+    /// A frozen parameter with the given values, in f32.
+    pub(crate) fn frozen_holding(name: impl Into<String>, values: &Tensor) -> Result<Self> {
+        let parameter = Self::new(name, values.dims(), Init::Constant(0.0));
+        parameter.freeze();
+        parameter.bind_as_f32(values)?;
+        Ok(parameter)
+    }
+
+    fn bind_as_f32(&self, values: &Tensor) -> Result<()> {
+        let values = values.to_dtype(DType::F32)?.contiguous()?;
+        self.bind(Matrix::Dense(values))
     }
 
     /// Its name, such as `model.norm.weight`.

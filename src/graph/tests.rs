@@ -270,8 +270,8 @@ fn checkpointing_repeats_dropout_and_changes_no_bit() {
     let variables = graph.initialize(0, &Device::Cpu).unwrap();
     let training = || Context::new(&Compute::cpu(), Some(Arc::new(Noise::new(Key(5)))));
 
-    let recomputed = gradients(&graph, &variables, training().checkpointing(true));
-    let stored = gradients(&graph, &variables, training().checkpointing(false));
+    let recomputed = gradients(&graph, &variables, training().with_checkpointing());
+    let stored = gradients(&graph, &variables, training());
     assert_eq!(recomputed, stored);
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    adapter::file::{CHAT_TEMPLATE, EXPORT_MANIFEST, files_beside, gguf},
+    adapter::file::{CHAT_TEMPLATE, EXPORT_MANIFEST, FilesBeside, files_beside, gguf},
     config::{Mix, TemplateChoice, TrainConfig},
     data::CHATML,
     error::{Error, Result},
@@ -50,7 +50,7 @@ impl PromptFormat {
 
 /// The file that holds the adapter's own chat template, if it has one. That may be a tokenizer_config.json.
 pub fn template_file_of(source: &str) -> Result<Option<PathBuf>> {
-    let Some((place, repo)) = files_beside(source) else {
+    let Some(FilesBeside { place, repo }) = files_beside(source) else {
         return Ok(None);
     };
     if let Some(file) = repo.find(CHAT_TEMPLATE, &Silent)? {

@@ -7,7 +7,7 @@ use candle_core::Tensor;
 
 use crate::{
     adapter::Scales,
-    data::{Batch, Dataset},
+    data::{Batch, Dataset, Sides},
     error::Result,
     graph::{Context, Pause},
     model::Model,
@@ -100,7 +100,13 @@ impl Runner {
 
     /// The losses of the pairs at these indices in `data`, in one pass. A row that is no pair gives its own loss twice.
     pub fn pair_losses(&self, data: &Dataset, pairs: &[usize], pause: Pause) -> Result<Vec<PairLosses>> {
-        let sides: Vec<_> = pairs.iter().flat_map(|&index| data.sides(index)).collect();
+        let mut sides = Vec::with_capacity(2 * pairs.len());
+        for &index in pairs {
+            let Sides { chosen, rejected } = data.sides(index);
+            sides.push(chosen);
+            sides.push(rejected);
+        }
+
         let batch = Batch::of_groups(&sides, &vec![2; pairs.len()], self.model.rope_switch_length);
         let token_losses = self.token_losses(&batch, 1.0, pause)?;
 

@@ -64,6 +64,15 @@ pub struct Base {
     graph_sources: Vec<PathBuf>,
 }
 
+/// What becomes of the output head when a base is built again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum HeadTying {
+    /// It shares the embedding's weight if it did before.
+    Unchanged,
+    /// It has a weight of its own.
+    Untied,
+}
+
 impl Base {
     /// Opens the model that `name` gives, as an absolute path or a hub id.
     pub fn open(name: &str, reporter: &dyn Reporter) -> Result<Self> {
@@ -98,12 +107,12 @@ impl Base {
     }
 
     /// The same model with new parameters, which have no values yet.
-    pub(super) fn rebuilt(&self, unties_head: bool) -> Result<Self> {
+    pub(super) fn rebuilt(&self, head_tying: HeadTying) -> Result<Self> {
         self.edited(&|config| {
             if self.stored_vocabulary.is_some() {
                 family::set_vocabulary(config, self.vocabulary());
             }
-            if unties_head {
+            if head_tying == HeadTying::Untied {
                 family::untie_head(config);
             }
         })

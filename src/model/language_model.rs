@@ -11,7 +11,7 @@ use std::{
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Base, Tokenizer, Weights, device, from_yaml, weights::bind_to_reader};
+use super::{Base, HeadTying, Tokenizer, Weights, device, from_yaml, weights::bind_to_reader};
 use crate::{
     adapter::BaseModules,
     config::{Experiment, Quantize, TrainConfig},
@@ -222,14 +222,13 @@ impl Model {
         self.bind(&Compute::cpu(), Quantize::None, seed, reporter)
     }
 
-    /// A model like `base` for a pass or two on the CPU, which calls `read` for a weight each time that it is used. With
-    /// `unties_head`, its output head has a weight of its own.
+    /// A model like `base` for a pass or two on the CPU, which calls `read` for a weight each time that it is used.
     pub(crate) fn with_other_weights(
         base: &Base,
-        unties_head: bool,
+        head_tying: HeadTying,
         read: impl Fn(&Parameter) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let base = base.rebuilt(unties_head)?;
+        let base = base.rebuilt(head_tying)?;
         bind_to_reader(&base, read);
 
         let model = Self::of(base.graph.clone(), Some(Arc::new(base)), None)?;
@@ -337,14 +336,12 @@ impl Model {
     }
 
     pub(crate) fn vocabulary(&self) -> usize {
-        let (_, vocabulary) = self.head.linear.widths();
-        vocabulary
+        self.head.linear.widths().output
     }
 
     /// The hidden size that the output head takes.
     pub(crate) fn width(&self) -> usize {
-        let (width, _) = self.head.linear.widths();
-        width
+        self.head.linear.widths().input
     }
 
     /// The most tokens whose logits are held in memory at once.

@@ -14,11 +14,12 @@ mod validate;
 mod vocabulary;
 mod weights;
 
-pub use base::Base;
+pub use base::{Base, HeadTying};
 pub use device::{gpu, kernel_check};
 pub use family::{set_vocabulary, untie_head};
 pub use language_model::Model;
 pub use modules::MODULES;
 pub use tokenizer::{EXTRA_TEMPLATES, TOKENIZER_FILES, Tokenizer, read_template};
+pub(crate) use vocabulary::ModelForMix;
 pub use vocabulary::may_bring_vocabulary;
 pub use weights::Weights;

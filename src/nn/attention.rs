@@ -52,9 +52,15 @@ pub struct AttentionOptions {
     pub value_norm: Option<f32>,
     /// A score for each query head that joins its softmax, and has no value.
     pub sinks: Option<Parameter>,
-    /// With (β, n), the query at position p is multiplied by 1 + β·ln(1 + ⌊p / n⌋).
-    pub query_growth: Option<(f32, usize)>,
+    pub query_growth: Option<QueryGrowth>,
     pub sharing: KvSharing,
+}
+
+/// The query at position p is multiplied by 1 + `beta`·ln(1 + ⌊p / `period`⌋).
+#[derive(Clone, Copy, Default)]
+pub struct QueryGrowth {
+    pub beta: f32,
+    pub period: usize,
 }
 
 /// Whether later layers use a layer's keys and values in place of their own.
@@ -222,7 +228,7 @@ impl Attention {
 
     /// Multiplies each query by the factor for its position.
     fn grow_queries(&self, queries: Tensor, packing: &Packing, cx: &mut Context) -> Result<Tensor> {
-        let Some((beta, period)) = self.options.query_growth else {
+        let Some(QueryGrowth { beta, period }) = self.options.query_growth else {
             return Ok(queries);
         };
         // Within the first period, every factor is 1.
@@ -261,7 +267,7 @@ impl Attention {
     /// A hash of the options, if there are any. Sinks are known by their parameter.
     fn options_hash(&self) -> Option<Key> {
         let options = &self.options;
-        let (beta, period) = options.query_growth.unwrap_or_default();
+        let QueryGrowth { beta, period } = options.query_growth.unwrap_or_default();
         let numbers = [f32::from(options.has_output_gate), options.value_norm.unwrap_or(0.0), beta, period as f32];
         let source = self.source_path().unwrap_or_default();
 

@@ -31,6 +31,13 @@ pub struct Linear {
     soft_cap: Option<f32>,
 }
 
+/// A layer's `in_features` and `out_features`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Widths {
+    pub input: usize,
+    pub output: usize,
+}
+
 impl Linear {
     /// With a bias. Both start uniform in ±1/√`input`.
     pub fn new(path: impl Into<String>, input: usize, output: usize) -> Self {
@@ -78,9 +85,8 @@ impl Linear {
         &self.path
     }
 
-    /// The input and output widths.
-    pub(crate) fn widths(&self) -> (usize, usize) {
-        (self.input_width(), self.output_width())
+    pub(crate) fn widths(&self) -> Widths {
+        Widths { input: self.input_width(), output: self.output_width() }
     }
 
     pub(super) fn input_width(&self) -> usize {

@@ -24,19 +24,20 @@ mod split;
 
 pub(crate) use adapter_hook::{AdapterScale, Attached, Delta, Factors, Merged, TargetKind, TargetModule};
 pub use attention::Attention;
-pub(crate) use attention::{AttentionOptions, AttentionSpec, KvSharing};
+pub(crate) use attention::{AttentionOptions, AttentionSpec, KvSharing, QueryGrowth};
 pub(crate) use convolution::{CausalConv, ShortConv};
 pub use embedding::Embedding;
 pub(crate) use embedding::Positions;
 pub(crate) use experts::{ExpertLinear, Experts};
 pub(crate) use gated::Gated;
 pub use linear::Linear;
+pub(crate) use linear::Widths;
 pub use mlp::Mlp;
 pub use norm::Norm;
 pub use parameterless::{Dropout, Identity, StateAdd};
 pub(crate) use per_layer::{PerLayerEmbeddings, TimesLayerInput};
-pub(crate) use recurrent::{GatedDeltaNet, Mamba2, RecurrentSpec};
-pub(crate) use rope::{Rope, RopeScaling, Yarn};
+pub(crate) use recurrent::{GatedDeltaNet, Mamba2, RecurrentBiases, RecurrentSpec, StepLimits};
+pub(crate) use rope::{Cycles, Rope, RopeScaling, Yarn};
 pub use routing::{ArgmaxRouter, FixedRouter, LearnedHalt, SigmoidRouter, SoftmaxRouter, ThresholdHalt};
 pub(crate) use scale::Scale;
 

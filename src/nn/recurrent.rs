@@ -29,15 +29,25 @@ struct Recurrence {
     log_rate: Parameter,
     /// `dt_bias` in checkpoints.
     step_bias: Parameter,
-    /// The least and the greatest step.
-    step_limits: (f32, f32),
+    step_limits: StepLimits,
 }
 
-/// Which of the parts of a [`Recurrence`] have a bias.
+/// The least and the greatest step.
 #[derive(Clone, Copy)]
-struct Biases {
-    conv: bool,
-    output: bool,
+pub struct StepLimits {
+    pub least: f32,
+    pub greatest: f32,
+}
+
+impl StepLimits {
+    pub const NONE: Self = Self { least: 0.0, greatest: f32::INFINITY };
+}
+
+/// Which of the parts of a recurrent layer have a bias.
+#[derive(Clone, Copy)]
+pub struct RecurrentBiases {
+    pub conv: bool,
+    pub linear: bool,
 }
 
 /// What a scan reads, each with a row for each token.
@@ -63,7 +73,7 @@ pub struct RecurrentSpec {
 }
 
 impl Recurrence {
-    fn new(spec: &RecurrentSpec, biases: Biases, step_limits: (f32, f32)) -> Result<Self> {
+    fn new(spec: &RecurrentSpec, biases: RecurrentBiases, step_limits: StepLimits) -> Result<Self> {
         let path = &spec.path;
         let heads = spec.heads;
         if !heads.value.is_multiple_of(heads.key) {
@@ -73,7 +83,7 @@ impl Recurrence {
         let key_width = heads.key * heads.key_size;
         let value_width = heads.value * heads.value_size;
         let conv = CausalConv::new(format!("{path}.conv1d"), 2 * key_width + value_width, spec.conv_size, biases.conv);
-        let output = Linear::new(format!("{path}.out_proj"), value_width, spec.width).bias(biases.output);
+        let output = Linear::new(format!("{path}.out_proj"), value_width, spec.width).bias(biases.linear);
 
         Ok(Self {
             path: path.clone(),
@@ -103,7 +113,7 @@ impl Recurrence {
         let weights = StepWeights {
             log_rate: self.log_rate.operand()?,
             bias: self.step_bias.operand()?,
-            limits: self.step_limits,
+            limits: (self.step_limits.least, self.step_limits.greatest),
         };
 
         let [g, beta] = cx.tape.scan_steps(&a, b.as_ref(), weights)?;
@@ -113,7 +123,7 @@ impl Recurrence {
     /// `name` is its kind in the stored hashes. It saves `normed_keys` widths of the keys besides the usual activations.
     fn describe(&self, name: &'static str, normed_keys: usize, epsilon: f32) -> Description {
         let ScanHeads { key, value, key_size, value_size, .. } = self.heads;
-        let (least_step, greatest_step) = self.step_limits;
+        let StepLimits { least: least_step, greatest: greatest_step } = self.step_limits;
         let settings = hash_of([key as f32, key_size as f32, least_step, greatest_step, epsilon]);
 
         Description::new(name)
@@ -145,7 +155,7 @@ impl GatedDeltaNet {
     pub fn new(spec: RecurrentSpec) -> Result<Self> {
         const L2_EPSILON: f32 = 1e-6;
 
-        let shared = Recurrence::new(&spec, Biases { conv: false, output: false }, (0.0, f32::INFINITY))?;
+        let shared = Recurrence::new(&spec, RecurrentBiases { conv: false, linear: false }, StepLimits::NONE)?;
         let RecurrentSpec { path, width, heads, epsilon, .. } = spec;
 
         let projection = |name, output| Linear::new(format!("{path}.in_proj_{name}"), width, output).bias(false);
@@ -228,14 +238,12 @@ impl Mamba2 {
         self.shared.heads
     }
 
-    /// `biases` says whether the convolution has one, and whether the linear layers do.
-    pub fn new(spec: RecurrentSpec, biases: [bool; 2], step_limits: (f32, f32)) -> Result<Self> {
-        let [conv_bias, linear_bias] = biases;
-        let shared = Recurrence::new(&spec, Biases { conv: conv_bias, output: linear_bias }, step_limits)?;
+    pub fn new(spec: RecurrentSpec, biases: RecurrentBiases, step_limits: StepLimits) -> Result<Self> {
+        let shared = Recurrence::new(&spec, biases, step_limits)?;
         let RecurrentSpec { path, width, heads, epsilon, .. } = spec;
 
         let projected_width = 2 * (shared.key_width + shared.value_width) + heads.value;
-        let input = Linear::new(format!("{path}.in_proj"), width, projected_width).bias(linear_bias);
+        let input = Linear::new(format!("{path}.in_proj"), width, projected_width).bias(biases.linear);
 
         Ok(Self {
             input: Arc::new(input),

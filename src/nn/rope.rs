@@ -49,12 +49,20 @@ pub enum RopeScaling {
     },
 }
 
-/// The settings of YaRN. The frequencies are divided by `factor` if they make fewer than the first number of `cycles` in
-/// the `original` context length, and are kept if they make more than the second.
+/// Which frequencies are scaled, by how many cycles they make in the original context length.
+#[derive(Clone, Copy)]
+pub struct Cycles {
+    /// A frequency that makes fewer is divided by the whole factor.
+    pub slow: f32,
+    /// A frequency that makes more is kept.
+    pub fast: f32,
+}
+
+/// The settings of YaRN. The slow frequencies are divided by `factor`, and the fast ones are kept.
 #[derive(Clone, Copy)]
 pub struct Yarn {
     pub factor: f32,
-    pub cycles: (f32, f32),
+    pub cycles: Cycles,
     pub original: f32,
     /// Whether the ramp between the two begins and ends at whole indices.
     pub truncates: bool,
@@ -104,17 +112,17 @@ impl Rope {
         self
     }
 
-    /// Llama 3's scaling. It divides by `factor` the frequencies that make fewer than `low` cycles in the `original`
-    /// context length, keeps those that make more than `high`, and interpolates between.
-    pub fn llama3(mut self, factor: f32, (low, high): (f32, f32), original: f32) -> Self {
+    /// Llama 3's scaling. It divides by `factor` the frequencies that make fewer than `slow` cycles in the `original`
+    /// context length, keeps those that make more than `fast`, and interpolates between.
+    pub fn llama3(mut self, factor: f32, Cycles { slow, fast }: Cycles, original: f32) -> Self {
         for frequency in &mut self.frequencies {
             let wavelength = TAU / *frequency;
             let cycles = original / wavelength;
-            let kept = ((cycles - low) / (high - low)).clamp(0.0, 1.0);
+            let kept = ((cycles - slow) / (fast - slow)).clamp(0.0, 1.0);
             *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
         }
 
-        self.settings = with_setting(self.settings, "llama3", &[factor, low, high, original]);
+        self.settings = with_setting(self.settings, "llama3", &[factor, slow, fast, original]);
         self.scaling = RopeScaling::ByFrequency;
         self
     }
@@ -132,7 +140,7 @@ impl Rope {
 
     /// YaRN's scaling, which is like Llama 3's with a ramp over the frequencies' indices.
     pub fn yarn(mut self, yarn: Yarn) -> Self {
-        let Yarn { factor, cycles: (slow_cycles, fast_cycles), original, truncates } = yarn;
+        let Yarn { factor, cycles: Cycles { slow: slow_cycles, fast: fast_cycles }, original, truncates } = yarn;
         let size = 2.0 * self.frequencies.len() as f64;
 
         let mut ramp_start = yarn.index_of(fast_cycles, size, self.theta);

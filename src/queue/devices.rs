@@ -7,7 +7,7 @@ use crate::{
     engine::GpuLock,
     model::gpu::Gpu,
     ops::cuda,
-    runs::{self, Record, Status, Worker},
+    runs::{self, ListedRun, Record, Status, Worker},
 };
 
 /// The devices that a queue uses.
@@ -108,8 +108,7 @@ fn is_cpu_busy(runs: &Path, cards: &[cuda::Card]) -> bool {
         return true;
     }
 
-    for (_, record) in runs::list(runs) {
-        let Ok(record) = record else { continue };
+    for ListedRun { record, .. } in runs::readable_runs(runs) {
         if is_running_here(&record) && (has_only_cpu || record.setting("device") == "cpu") {
             return true;
         }

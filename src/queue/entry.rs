@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{devices::Slot, point::Point};
-use crate::runs::{Record, Status, Worker};
+use crate::runs::{Record, Status};
 
 /// In the background, a run fails when it has been killed this many times in a row without saving a new step.
 const MAX_KILLS: usize = 3;
@@ -110,12 +110,6 @@ impl Entry {
     /// Whether the scheduler has anything left to do for it.
     pub fn is_open(&self) -> bool {
         !matches!(self.state, EntryState::Failed(_))
-    }
-
-    /// Whether any process is loading or training its run.
-    pub(super) fn has_trainer(&self) -> bool {
-        let run = &self.point.run;
-        Worker::starting(run).is_some() || Record::read(run).is_ok_and(|record| record.status == Status::Running)
     }
 
     /// Updates the entry after the end of its process, which began at `from_step`.

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     files::file_name,
-    runs::Record,
+    runs::{Record, has_trainer},
     train::{STOP_SIGNALS, folder},
 };
 
@@ -168,7 +168,7 @@ impl Scheduler<'_> {
 
     /// Whether a child of this scheduler, or any other process, is at work on the entry's run.
     fn is_training(&self, entry: &Entry) -> bool {
-        self.trainers.iter().any(|trainer| trainer.run == entry.point.run) || entry.has_trainer()
+        self.trainers.iter().any(|trainer| trainer.run == entry.point.run) || has_trainer(&entry.point.run)
     }
 
     fn mode(&self) -> SchedulerMode {

@@ -19,7 +19,7 @@ use crate::{
     engine::detached_command,
     error::{Error, FileResult, Result, bail},
     files::{file_name, read_json, write_json},
-    runs::Worker,
+    runs::{Worker, has_trainer},
     text::display_path,
     train::{StopAt, folder},
 };
@@ -110,7 +110,7 @@ impl Queue {
 
         for mut entry in std::mem::take(entries) {
             if let EntryState::Started(from_step) = entry.state
-                && !entry.has_trainer()
+                && !has_trainer(&entry.point.run)
             {
                 let recorded = entry.record_exit(from_step, Exit::Unexplained, SchedulerMode::Background);
                 if !recorded.stays_queued {
@@ -210,7 +210,7 @@ impl Queue {
         self.edit(|entries| {
             let Some(index) = entries.iter().position(|entry| entry.point.run == run) else { return Ok(()) };
             let entry = entries.remove(index);
-            if entry.is_open() && entry.has_trainer() {
+            if entry.is_open() && has_trainer(&entry.point.run) {
                 return folder::request_stop(run);
             }
 

@@ -33,10 +33,16 @@ pub struct Import {
     report: Report,
 }
 
+/// A file of an experiment that has not been written yet.
+pub struct NewFile {
+    pub name: &'static str,
+    pub text: String,
+}
+
 /// An experiment that has not been written yet.
 pub struct Imported {
-    /// Each file's name and text, with train.yaml first.
-    pub files: Vec<(&'static str, String)>,
+    /// Its files, with train.yaml first.
+    pub files: Vec<NewFile>,
     pub report: Report,
 }
 
@@ -221,9 +227,9 @@ impl Import {
         // The experiment is loaded only to check that the file would be accepted.
         self.experiment()?;
 
-        let mut files = vec![("train.yaml", self.text())];
+        let mut files = vec![NewFile { name: "train.yaml", text: self.text() }];
         if let Some(template) = self.template {
-            files.push((TEMPLATE_FILE, template));
+            files.push(NewFile { name: TEMPLATE_FILE, text: template });
         }
         Ok(Imported { files, report: self.report })
     }

@@ -23,7 +23,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use self::import::Import;
-pub use self::import::Imported;
+pub use self::import::{Imported, NewFile};
 use crate::{
     config::{Source, Tool},
     error::{Result, input_error},

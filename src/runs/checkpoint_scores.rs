@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    METRICS, checkpoints,
+    CheckpointFolder, METRICS, checkpoints,
     metrics::{MetricsRow, evaluations},
     record::Record,
 };
@@ -27,9 +27,9 @@ pub fn scored_checkpoints(run: &Path, record: &Record) -> Vec<ScoredCheckpoint> 
     let best_step = record.best.as_ref().map(|best| best.step);
 
     let mut scored = Vec::new();
-    for (step, path) in checkpoints(run).unwrap_or_default() {
+    for CheckpointFolder { step, folder } in checkpoints(run).unwrap_or_default() {
         let evaluation = rows_by_step.remove(&step);
-        scored.push(ScoredCheckpoint { step, path, evaluation, is_best: best_step == Some(step) });
+        scored.push(ScoredCheckpoint { step, path: folder, evaluation, is_best: best_step == Some(step) });
     }
     scored
 }

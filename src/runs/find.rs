@@ -10,8 +10,8 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    LOCK, RECORD, Record, Status, Worker, adapter_path, list,
-    listing::{starting, without_record},
+    LOCK, ListedRun, RECORD, Record, Status, Worker, adapter_path,
+    listing::{FoundRun, list, starting, without_record},
     runs_of,
 };
 use crate::{
@@ -104,38 +104,40 @@ fn output_folders(path: &Path, reporter: &dyn Reporter) -> Result<Vec<PathBuf>> 
 ///
 /// The location may be a run, a train file, an experiment's folder or a folder of runs, and defaults to the current
 /// folder. In any other folder, this lists the runs of the experiments directly inside it.
-pub fn runs_at(location: Option<&Path>, reporter: &dyn Reporter) -> Result<Vec<(PathBuf, Record)>> {
+pub fn runs_at(location: Option<&Path>, reporter: &dyn Reporter) -> Result<Vec<ListedRun>> {
     let path = absolute(location.unwrap_or(".".as_ref()));
     if path.join(RECORD).exists() {
         let record = Record::read(&path)?;
-        return Ok(vec![(path, record)]);
+        return Ok(vec![ListedRun { folder: path, record }]);
     }
 
     let mut found = BTreeMap::new();
     for folder in output_folders(&path, reporter)? {
-        found.extend(list(&folder));
+        for run in list(&folder) {
+            found.insert(run.folder, run.record);
+        }
     }
 
     let mut runs = Vec::new();
-    for (run, record) in found {
+    for (folder, record) in found {
         match record {
-            Ok(record) => runs.push((run, record)),
+            Ok(record) => runs.push(ListedRun { folder, record }),
             Err(error) => reporter.warn(&error.to_string()),
         }
     }
 
     if path.is_file() {
-        runs.retain(|(run, record)| record.is_of(run, Some(&path)));
+        runs.retain(|run| run.record.is_of(&run.folder, Some(&path)));
     } else if let Some(file) = find_here(&path) {
-        runs.retain(|(run, record)| !record.is_from_outside(run, root_of(&file)));
+        runs.retain(|run| !run.record.is_from_outside(&run.folder, root_of(&file)));
     }
-    runs.sort_by_key(|(_, record)| Reverse(record.started));
+    runs.sort_by_key(|run| Reverse(run.record.started));
     Ok(runs)
 }
 
 /// The runs among which an adapter is chosen when the user names `location`, newest first. For an experiment, they are
 /// those that it would take itself.
-pub fn runs_with_adapters_at(location: &Path, reporter: &dyn Reporter) -> Result<Vec<(PathBuf, Record)>> {
+pub fn runs_with_adapters_at(location: &Path, reporter: &dyn Reporter) -> Result<Vec<ListedRun>> {
     if !location.join(RECORD).exists()
         && let Ok(experiment) = Experiment::load(location)
     {
@@ -145,29 +147,29 @@ pub fn runs_with_adapters_at(location: &Path, reporter: &dyn Reporter) -> Result
     Ok(with_adapters(runs_at(Some(location), reporter)?))
 }
 
-fn with_adapters(mut runs: Vec<(PathBuf, Record)>) -> Vec<(PathBuf, Record)> {
-    runs.retain(|(run, _)| adapter_path(&run.to_string_lossy()).is_ok());
+fn with_adapters(mut runs: Vec<ListedRun>) -> Vec<ListedRun> {
+    runs.retain(|run| adapter_path(&run.folder.to_string_lossy()).is_ok());
     runs
 }
 
 /// The run whose adapter is meant when the user names `location`.
 pub fn adapter_run_at(location: &Path, reporter: &dyn Reporter) -> Result<PathBuf> {
     match runs_with_adapters_at(location, reporter)?.into_iter().next() {
-        Some((run, _)) => Ok(run),
+        Some(run) => Ok(run.folder),
         None => bail!("there is no run with an adapter in {}", describe_location(Some(location))),
     }
 }
 
 /// The run whose adapter an experiment uses when nothing else is said.
-pub fn adapter_run_of(experiment: &Experiment) -> Option<(PathBuf, Record)> {
+pub fn adapter_run_of(experiment: &Experiment) -> Option<ListedRun> {
     with_adapters(runs_of(experiment)).into_iter().next()
 }
 
 /// The run that the workbench shows for an experiment: one that is running, or else the newest.
-pub fn run_to_show(experiment: &Experiment) -> Option<(PathBuf, Record)> {
+pub fn run_to_show(experiment: &Experiment) -> Option<ListedRun> {
     experiment.file()?;
     let mut runs = runs_of(experiment);
-    retain_if_any(&mut runs, |(_, record)| record.status == Status::Running);
+    retain_if_any(&mut runs, |run| run.record.status == Status::Running);
     runs.into_iter().next()
 }
 
@@ -177,26 +179,26 @@ pub fn ensure_newest_is_readable(experiment: &Experiment) -> Result<()> {
     let mut all = list(output);
     for run in without_record(output) {
         let record = Record::stored(&run);
-        all.push((run, record));
+        all.push(FoundRun { folder: run, record });
     }
 
     let mut newest_start = None;
-    for (run, record) in &all {
+    for FoundRun { folder, record } in &all {
         if let Ok(record) = record
-            && record.is_of(run, experiment.file())
+            && record.is_of(folder, experiment.file())
         {
             newest_start = newest_start.max(Some(record.started));
         }
     }
 
-    for (run, record) in all {
+    for FoundRun { folder, record } in all {
         let Err(error) = record else { continue };
-        let written = run.join(RECORD).metadata().and_then(|file| file.modified());
+        let written = folder.join(RECORD).metadata().and_then(|file| file.modified());
         let is_older = written.is_ok_and(|time| Timestamp::try_from(time).ok() < newest_start);
         if !is_older {
             return Err(error.note(format_args!(
                 "{} may be the newest run. Repair or move it, or name an adapter with `--adapter`.",
-                display_path(&run)
+                display_path(&folder)
             )));
         }
     }
@@ -215,21 +217,22 @@ pub fn find_run(given: Option<&Path>, prefer: Prefer, reporter: &dyn Reporter) -
 
     let Query { location, name_part } = Query::new(given);
     let mut runs = runs_at(location, reporter)?;
-    runs.retain(|(run, _)| file_name(run).contains(&name_part));
-    retain_if_any(&mut runs, |(run, _)| file_name(run) == name_part);
-    retain_if_any(&mut runs, |(_, record)| prefer.includes(record));
+    runs.retain(|run| file_name(&run.folder).contains(&name_part));
+    retain_if_any(&mut runs, |run| file_name(&run.folder) == name_part);
+    retain_if_any(&mut runs, |run| prefer.includes(&run.record));
 
     let folder = describe_location(location);
     match &runs[..] {
-        [(only, _)] => Ok(only.clone()),
+        [only] => Ok(only.folder.clone()),
         [] if name_part.is_empty() => bail!("there is no run in {folder}"),
         [] => bail!("{} is not a run's folder, and no run in {folder} has it in its name", quote(&name_part)),
         several => {
             let mut error = input_error!("several runs could be meant; name one:");
-            for (run, Record { status, step, total_steps, .. }) in several.iter().take(MAX_LISTED) {
+            for run in several.iter().take(MAX_LISTED) {
+                let Record { status, step, total_steps, .. } = &run.record;
                 error = error.note(format_args!(
                     "  {}  {}, step {step} of {total_steps}",
-                    display_path(run),
+                    display_path(&run.folder),
                     status.name()
                 ));
             }
@@ -258,7 +261,7 @@ pub fn starting_runs(given: Option<&Path>) -> Result<Vec<PathBuf>> {
 pub fn find_run_to_stop(given: Option<&Path>, reporter: &dyn Reporter) -> Result<PathBuf> {
     let mut candidates = starting_runs(given)?;
     if candidates.is_empty() {
-        if given.is_none() && !runs_at(None, &Silent)?.iter().any(|(_, record)| Prefer::Running.includes(record)) {
+        if given.is_none() && !runs_at(None, &Silent)?.iter().any(|run| Prefer::Running.includes(&run.record)) {
             bail!("no run is running here");
         }
         return find_run(given, Prefer::Running, reporter);

@@ -13,21 +13,45 @@ use crate::{
     files::{entries, file_name, is_taken},
 };
 
+/// A run whose record has been read.
+#[derive(Clone, PartialEq)]
+pub struct ListedRun {
+    pub folder: PathBuf,
+    pub record: Record,
+}
+
+/// A run's folder, with its record or why that cannot be read.
+pub struct FoundRun {
+    pub folder: PathBuf,
+    pub record: Result<Record>,
+}
+
 /// The folders of the runs in a folder and in its sweeps.
 pub fn folders(output: &Path) -> Vec<PathBuf> {
     folders_where(output, |path| is_taken(&path.join(RECORD)))
 }
 
-/// The runs in a folder and in its sweeps, newest first, each with its record or why that cannot be read.
-pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
+/// The runs in a folder and in its sweeps, newest first.
+pub fn list(output: &Path) -> Vec<FoundRun> {
     let mut runs = Vec::new();
     for run in folders(output) {
         let record = Record::read(&run).map(|record| record.with_latest_step(&run));
-        runs.push((run, record));
+        runs.push(FoundRun { folder: run, record });
     }
 
-    runs.sort_by_key(|(_, record)| Reverse(record.as_ref().ok().map(|record| record.started)));
+    runs.sort_by_key(|run| Reverse(run.record.as_ref().ok().map(|record| record.started)));
     runs
+}
+
+/// The runs in a folder and in its sweeps whose records can be read, newest first.
+pub fn readable_runs(output: &Path) -> Vec<ListedRun> {
+    let mut readable = Vec::new();
+    for FoundRun { folder, record } in list(output) {
+        if let Ok(record) = record {
+            readable.push(ListedRun { folder, record });
+        }
+    }
+    readable
 }
 
 /// The folders under `output` of new runs that are still loading, and so have no record yet.
@@ -65,15 +89,14 @@ fn visible_entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
 
 /// The readable runs that were made from this experiment's train file, newest first. Several experiments may share one
 /// `output_dir`.
-pub fn runs_of(experiment: &Experiment) -> Vec<(PathBuf, Record)> {
+pub fn runs_of(experiment: &Experiment) -> Vec<ListedRun> {
     let mut of_this_file = Vec::new();
     let mut others = Vec::new();
-    for (run, record) in list(&experiment.train.output_dir) {
-        let Ok(record) = record else { continue };
-        if record.is_of(&run, experiment.file()) {
-            of_this_file.push((run, record));
+    for run in readable_runs(&experiment.train.output_dir) {
+        if run.record.is_of(&run.folder, experiment.file()) {
+            of_this_file.push(run);
         } else {
-            others.push((run, record));
+            others.push(run);
         }
     }
     if !of_this_file.is_empty() {
@@ -81,8 +104,9 @@ pub fn runs_of(experiment: &Experiment) -> Vec<(PathBuf, Record)> {
     }
 
     // A train file that has been renamed is recognised by its model and its data.
-    others
-        .retain(|(run, record)| record.has_lost_its_config(run) && has_same_model_and_data(record, &experiment.train));
+    others.retain(|run| {
+        run.record.has_lost_its_config(&run.folder) && has_same_model_and_data(&run.record, &experiment.train)
+    });
     others
 }
 

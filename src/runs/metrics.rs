@@ -198,18 +198,14 @@ impl Tail {
         Self { path, offset: 0, last: Vec::new() }
     }
 
-    /// Whether a resume has truncated the file since the last read. If so, the next read starts from the beginning.
-    pub fn rewound(&mut self) -> bool {
-        if self.is_intact() {
-            return false;
-        }
+    /// Makes the next read start from the beginning, as it must once a resume has truncated the file.
+    pub fn rewind(&mut self) {
         self.offset = 0;
         self.last.clear();
-        true
     }
 
     /// Whether the file still has the last line that was read, in its place.
-    fn is_intact(&self) -> bool {
+    pub fn is_intact(&self) -> bool {
         if self.offset == 0 {
             return true;
         }

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     config::{BadRows, Experiment},
-    data::{Corpus, Encoder, Splits},
+    data::{Corpus, Encoder, HashedSplits, Splits},
     error::{Error, FileResult, Result, input_error},
     files::hex,
     random::Key,
@@ -87,8 +87,9 @@ pub(super) fn restore_split(splits: &mut Splits, record: &Record) -> Result<()> 
         return Ok(());
     }
 
+    let hashed = if experiment.train.val_rows == Some(0) { HashedSplits::Train } else { HashedSplits::TrainAndVal };
     let mut last_line = usize::MAX;
-    if splits.hash(experiment.train.val_rows != Some(0))? != record.data_hash {
+    if splits.hash(hashed)? != record.data_hash {
         let Some(file) = experiment.data_dir()?.path().filter(|path| path.is_file()) else {
             return Err(changed_data_error(experiment));
         };

@@ -25,13 +25,13 @@ pub use find::{
     run_to_show, runs_at, runs_with_adapters_at, starting_runs,
 };
 pub use lineage::warn_of_repeated_adapters;
-pub use listing::{folders, list, runs_of, starting};
+pub use listing::{ListedRun, folders, readable_runs, runs_of, starting};
 pub use migrate::{has_older_split, needs_data_files, record_of_unhashed_card};
 pub use objective_figures::{ObjectiveFigures, step_figure};
-pub use record::{Best, FORMAT, Record, Status, differing, total_steps};
+pub use record::{Best, FORMAT, LossOnSet, Record, Status, differing, total_steps};
 pub use rows::{START_AGAIN, corpus_to_resume, own_split, rows_file, trained_row_ids, training_stats};
 pub use stored_config::{experiment, portable_experiment};
 pub use trained_on::TrainedOn;
-pub use worker::Worker;
+pub use worker::{FileLocks, Worker, has_trainer};
 
 pub use crate::files::run_layout::*;

@@ -125,6 +125,16 @@ struct RankingGroup<'a> {
     metric: Option<&'a Metric>,
 }
 
+/// A run's loss on one evaluation set.
+pub struct LossOnSet<'a> {
+    /// The set's name.
+    pub set: &'a str,
+    /// The loss before the first step, if that is known.
+    pub before: Option<f64>,
+    /// The loss with the adapter.
+    pub loss: f64,
+}
+
 impl Record {
     /// Reads a run's record. A run that is stored as running but whose process is gone is reported as `Interrupted`,
     /// and one that a process is about to resume as `Running`.
@@ -252,10 +262,10 @@ impl Record {
         Some(format!("No checkpoint beats {model}, whose eval_{metric} is {}.", figure(baseline)))
     }
 
-    /// Each evaluation set's name, its loss before the first step if that is known, and its loss with the adapter.
-    pub fn set_losses(&self) -> impl Iterator<Item = (&str, Option<f64>, f64)> {
+    /// The loss on each evaluation set.
+    pub fn set_losses(&self) -> impl Iterator<Item = LossOnSet<'_>> {
         let losses = self.evaluation.iter().flat_map(|row| &row.set_losses);
-        losses.map(|(set, &loss)| (set.as_str(), self.baseline_loss_on(set), loss))
+        losses.map(|(set, &loss)| LossOnSet { set, before: self.baseline_loss_on(set), loss })
     }
 
     fn baseline_loss_on(&self, set: &str) -> Option<f64> {

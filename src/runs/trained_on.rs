@@ -29,8 +29,8 @@ impl TrainedOn {
             return None;
         }
 
-        let (_, newest) = checkpoints(run).ok()?.pop()?;
-        read_json(&newest.join(STATE)).ok()
+        let newest = checkpoints(run).ok()?.pop()?;
+        read_json(&newest.folder.join(STATE)).ok()
     }
 
     /// Whether the checkpoint was trained on `graph`, or `None` if its fingerprint is of a version too new to compare.

@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::LOCK;
+use super::{LOCK, Record, Status};
 
 /// Where hosts do not share file locks, a run counts as alive for this long after its lock file was last touched.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -22,6 +22,13 @@ pub struct Worker {
     pub host: String,
     pub pid: u32,
     pub socket: Option<PathBuf>,
+}
+
+/// Whether a lock that a process on this host holds on a run can be seen.
+#[derive(Clone, Copy, PartialEq)]
+pub enum FileLocks {
+    Working,
+    Unavailable,
 }
 
 impl Worker {
@@ -51,9 +58,9 @@ impl Worker {
     }
 
     /// Whether this process has touched the lock file recently, and its lock cannot be seen from here, either because
-    /// it is on another host or because the file system has no locks (`locks_work` is false).
-    pub fn has_recent_heartbeat(&self, run: &Path, locks_work: bool) -> bool {
-        if self.is_here() && locks_work {
+    /// it is on another host or because the file system has no locks.
+    pub fn has_recent_heartbeat(&self, run: &Path, locks: FileLocks) -> bool {
+        if self.is_here() && locks == FileLocks::Working {
             return false;
         }
         let Ok(touched) = fs::metadata(run.join(LOCK)).and_then(|lock| lock.modified()) else {
@@ -66,6 +73,11 @@ impl Worker {
     }
 }
 
+/// Whether any process is loading or training the run.
+pub fn has_trainer(run: &Path) -> bool {
+    Worker::starting(run).is_some() || Record::read(run).is_ok_and(|record| record.status == Status::Running)
+}
+
 /// Whether any process holds the run's lock, or `worker` shows by its heartbeat that it does.
 pub(super) fn is_alive(worker: Option<&Worker>, run: &Path) -> bool {
     let lock = LockState::of(&run.join(LOCK));
@@ -74,8 +86,8 @@ pub(super) fn is_alive(worker: Option<&Worker>, run: &Path) -> bool {
         return true;
     }
 
-    let locks_work = lock == LockState::Free;
-    worker.is_some_and(|worker| worker.has_recent_heartbeat(run, locks_work))
+    let locks = if lock == LockState::Free { FileLocks::Working } else { FileLocks::Unavailable };
+    worker.is_some_and(|worker| worker.has_recent_heartbeat(run, locks))
 }
 
 /// Whether a writer has locked a file or a folder.

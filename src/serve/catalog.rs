@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 use super::api_error::ApiError;
 use crate::{
     adapter::{Registry, Scales},
-    config::{Mix, MixEntry, Selector},
+    config::{Mix, MixEntry, ScaleSetting, Selector},
     data::Encoder,
     infer::AdaptedModel,
     model::Model,
@@ -71,7 +71,7 @@ impl Catalog {
     fn scales_of(&self, model_name: &str, settings: &[String]) -> crate::Result<Scales> {
         let mut mix = self.mix_of(model_name);
         for setting in settings {
-            let (slider, value) = Selector::parse_setting(setting)?;
+            let ScaleSetting { slider, value } = Selector::parse_setting(setting)?;
             mix.set(&slider, value)?;
         }
         Scales::of(&self.registry, &mix)

@@ -12,7 +12,7 @@ use crate::{
     error::Result,
     eval::SetList,
     infer::AdaptedModel,
-    model::{Model, device::Placement},
+    model::{Model, ModelForMix, device::Placement},
     report::Reporter,
     runs::warn_of_repeated_adapters,
     text::display_path,
@@ -31,7 +31,7 @@ impl<'a> Session<'a> {
     pub fn open(selection: &Selection, reporter: &'a dyn Reporter) -> Result<Self> {
         let Selection { experiment, mix, .. } = selection;
         let model = Model::plan(experiment, reporter).map_err(|error| experiment.locate(error))?;
-        let (model, adopted) = model.for_mix(experiment, mix, reporter)?;
+        let ModelForMix { model, adopted } = model.for_mix(experiment, mix, reporter)?;
 
         if let Some(source) = adopted.as_ref().and_then(|adopted| adopted.train.tokenizer.as_ref()) {
             reporter.note(&format!("using the vocabulary of {}", display_path(source.as_ref())));

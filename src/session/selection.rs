@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::prompt::with_recorded_prompt;
 use crate::{
     adapter::file::{self, AdapterFiles},
-    config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here},
+    config::{Experiment, Mix, MixEntry, ScaleSetting, Selector, Setting, Source, find_here},
     error::{FileResult, Result, bail, input_error},
     files::{Repo, absolute},
     model::{Model, may_bring_vocabulary},
@@ -114,15 +114,15 @@ impl Selection {
         if let Some(mix) = experiment.saved_mix()? {
             let file = experiment.mix_file();
             let saved_at = file.metadata().and_then(|metadata| metadata.modified()).reading(&file)?;
-            let newer = newest.filter(|(_, record)| Timestamp::try_from(saved_at).is_ok_and(|at| at < record.started));
-            let origin = MixOrigin::Saved { newer_run: newer.map(|(run, _)| run) };
+            let newer = newest.filter(|run| Timestamp::try_from(saved_at).is_ok_and(|at| at < run.record.started));
+            let origin = MixOrigin::Saved { newer_run: newer.map(|run| run.folder) };
             return Ok(Self { experiment, mix, origin });
         }
 
         let mut mix = Mix::default();
-        if let Some((run, _)) = newest {
+        if let Some(run) = newest {
             let name = if Mix::check_name(&experiment.name()).is_ok() { experiment.name() } else { "run".into() };
-            mix.adapters.insert(name, MixEntry::new(run.to_string_lossy()));
+            mix.adapters.insert(name, MixEntry::new(run.folder.to_string_lossy()));
         }
         Ok(Self { experiment, mix, origin: MixOrigin::NewestRun })
     }
@@ -189,7 +189,7 @@ impl Selection {
 }
 
 fn set_scale(mix: &mut Mix, setting: &str) -> Result<()> {
-    let (slider, value) = Selector::parse_setting(setting)?;
+    let ScaleSetting { slider, value } = Selector::parse_setting(setting)?;
     mix.set(&slider, value)
 }
 

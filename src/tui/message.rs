@@ -9,7 +9,7 @@ use super::{
     curves::Curves,
     dialog::{Dialog, PathUse, PickerItem},
     options::ExitInfo,
-    state::{ListedRun, RunFiles},
+    state::RunFiles,
     theme::Theme,
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
     eval::Side,
     export::Format,
     queue::{Entry, StopAt},
-    runs::Record,
+    runs::{ListedRun, Record},
 };
 
 /// Something that has happened. It is the only input of `update`.

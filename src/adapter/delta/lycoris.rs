@@ -45,7 +45,7 @@ impl LoHa {
 }
 
 fn frozen(values: &Tensor) -> Result<Parameter> {
-    Parameter::holding("loha", values, false)
+    Parameter::frozen_holding("loha", values)
 }
 
 impl Delta for LoHa {

@@ -105,7 +105,7 @@ fn take_if_different(
     if equal_within_rounding(&copy, &base)? {
         return Ok(None);
     }
-    Ok(Some(Parameter::holding(name, &copy, false)?))
+    Ok(Some(Parameter::frozen_holding(name, &copy)?))
 }
 
 /// Whether two matrices of the same shape are equal except for rounding to 16 bits.

@@ -9,9 +9,17 @@ pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// The file that describes an exported folder.
 pub const EXPORT_MANIFEST: &str = "loradeck-export.json";
 
-/// The path of the adapter that `source` means, and the folder or repository that it is in. It is `None` for a GGUF file,
-/// which has no other files, and for an adapter that cannot be found, which is reported when it is loaded.
-pub fn files_beside(source: &str) -> Option<(String, Repo)> {
+/// An adapter, and where the files beside it are.
+pub struct FilesBeside {
+    /// The adapter's path or hub id.
+    pub place: String,
+    /// The folder or repository that it is in.
+    pub repo: Repo,
+}
+
+/// Finds the adapter that `source` means. It is `None` for a GGUF file, which has no other files, and for an adapter that
+/// cannot be found, which is reported when it is loaded.
+pub fn files_beside(source: &str) -> Option<FilesBeside> {
     let place = adapter_path(source).ok()?;
     let path = Path::new(&place);
     let is_one_file = path.is_absolute() && path.is_file();
@@ -21,5 +29,5 @@ pub fn files_beside(source: &str) -> Option<(String, Repo)> {
 
     let folder = if is_one_file { path.with_file_name("").to_string_lossy().into_owned() } else { place.clone() };
     let repo = Repo::open(&folder).ok()?;
-    Some((place, repo))
+    Some(FilesBeside { place, repo })
 }

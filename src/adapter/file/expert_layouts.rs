@@ -10,8 +10,9 @@ use serde_json::{Map, Value, json};
 
 use super::pending::PendingTensors;
 use crate::{
-    adapter::{BaseModule, BaseModules, peft_config::PeftConfig},
+    adapter::{BaseModule, BaseModules, FactorNames, peft_config::PeftConfig},
     error::{Result, bail},
+    nn::Widths,
 };
 
 /// The factors of one layer of experts.
@@ -67,7 +68,8 @@ pub fn standardize(settings: &mut Value, base_modules: &BaseModules, file: &mut 
     describe_layers(settings, &layers)?;
 
     for layer in &layers {
-        let [a_name, b_name] = PeftConfig::factor_tensors(layer.module, layers.iter().map(|other| other.module));
+        let FactorNames { a_name, b_name } =
+            PeftConfig::factor_tensors(layer.module, layers.iter().map(|other| other.module));
         file.tensors.insert(a_name, layer.a.clone());
         file.tensors.insert(b_name, layer.b.clone());
     }
@@ -114,7 +116,7 @@ fn describe_layers(settings: &mut Map<String, Value>, layers: &[Joined]) -> Resu
 /// The projections of a layer of experts for which the file has factors.
 fn stored_projections(module: &BaseModule, file: &PendingTensors) -> Vec<Projection> {
     let (parent, leaf) = module.path.rsplit_once('.').unwrap_or_default();
-    let (_, output) = module.widths();
+    let output = module.widths().output;
     let projection = |stem: String, rows| Projection { parent: parent.into(), stem, rows };
 
     // Unsloth's gpt-oss has a list for each projection, which is the first form.
@@ -134,7 +136,7 @@ fn join<'a>(module: &'a BaseModule, file: &mut PendingTensors) -> Result<Option<
     let Some(first) = projections.first() else { return Ok(None) };
     let Some(&[rank, ..]) = file.shape(&first.tensor_name(0, "A")) else { return Ok(None) };
 
-    let (input, output) = module.widths();
+    let Widths { input, output } = module.widths();
     let mut all_a = Vec::new();
     let mut all_b = Vec::new();
     for expert in 0..module.experts().unwrap_or(0) {

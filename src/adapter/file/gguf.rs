@@ -10,10 +10,10 @@ use super::{
     pending::PendingTensors,
 };
 use crate::{
-    adapter::{Adapter, BaseModule, BaseModules, Kind, NativeScale, Part},
+    adapter::{Adapter, BaseModule, BaseModules, FactorNames, Kind, NativeScale, Part},
     error::{Error, FileResult, Result, bail, catch_panic, input_error},
     graph::Parameter,
-    nn::Factors,
+    nn::{Factors, Widths},
     text::quote,
 };
 
@@ -161,14 +161,14 @@ fn take_factors(
     module: &BaseModule,
     tensor: &GgufTensor,
 ) -> Result<Option<TensorFactors>> {
-    let [a_name, b_name] = tensor.factor_names();
+    let FactorNames { a_name, b_name } = tensor.factor_names();
     let rank_of_a = pending.shape(&a_name).and_then(|shape| shape.first());
     let rank_of_b = pending.shape(&b_name).and_then(|shape| shape.last());
     let Some(&rank) = rank_of_a.or(rank_of_b) else {
         return Ok(None);
     };
 
-    let (input, output) = module.widths();
+    let Widths { input, output } = module.widths();
     let stored_b = pending.take(&b_name, &[tensor.rows.len(), rank])?;
     let stored_a = pending.take(&a_name, &[rank, input])?;
 
@@ -194,8 +194,8 @@ fn part_of(module: &BaseModule, tensors: &[TensorFactors], alpha: f32) -> Result
     let b = Tensor::cat(&all_b, 1)?;
 
     let factors = Factors {
-        a: Parameter::holding(format!("{}.lora_a", module.path), &a, false)?,
-        b: Parameter::holding(format!("{}.lora_b", module.path), &b, false)?,
+        a: Parameter::frozen_holding(format!("{}.lora_a", module.path), &a)?,
+        b: Parameter::frozen_holding(format!("{}.lora_b", module.path), &b)?,
     };
     Ok(Part {
         module: module.clone(),

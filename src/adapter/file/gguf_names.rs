@@ -1,8 +1,9 @@
 //! How llama.cpp names a model's linear layers, and how it rearranges their rows and columns.
 
 use crate::{
-    adapter::{BaseModule, BaseModules},
+    adapter::{BaseModule, BaseModules, FactorNames},
     error::{Result, bail},
+    nn::Widths,
     ops::ScanHeads,
 };
 
@@ -58,8 +59,8 @@ pub struct GgufTensor {
 
 impl GgufTensor {
     /// The names of its A and its B.
-    pub fn factor_names(&self) -> [String; 2] {
-        [format!("{}.weight.lora_a", self.stem), format!("{}.weight.lora_b", self.stem)]
+    pub fn factor_names(&self) -> FactorNames {
+        FactorNames { a_name: format!("{}.weight.lora_a", self.stem), b_name: format!("{}.weight.lora_b", self.stem) }
     }
 }
 
@@ -98,7 +99,7 @@ pub fn value_head_order(indices: &mut [u32], heads: ScanHeads, size: usize) {
 
 /// The tensors that llama.cpp makes of a linear layer, which are none if it has no name for it.
 pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTensor> {
-    let (input, output) = module.widths();
+    let Widths { input, output } = module.widths();
     let mut rows: Vec<u32> = (0..output as u32).collect();
     let mut columns: Vec<u32> = (0..input as u32).collect();
 

@@ -92,7 +92,7 @@ impl AdapterFiles {
         let Self::Safetensors { weights, .. } = self else { return None };
         let file = TensorFile::open(weights).ok()?;
         let table = file.names().into_iter().find(|name| is_whole_table(name))?;
-        let (_, shape) = file.layout(&table).ok()?;
+        let shape = file.shape(&table).ok()?;
         shape.first().copied()
     }
 

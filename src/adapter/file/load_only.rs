@@ -11,7 +11,7 @@ use crate::{
     },
     error::{Result, bail},
     graph::Parameter,
-    nn::Delta,
+    nn::{Delta, Widths},
     text::quote,
 };
 
@@ -74,7 +74,7 @@ fn lycoris_part(target: &RankedTarget, delta: impl Delta + 'static) -> Part {
 
 /// Takes a module's IA³ vector from the file. Without a list of `feedforward` modules, its shape says what it multiplies.
 fn read_ia3_part(module: &BaseModule, feedforward: Option<&[&BaseModule]>, file: &mut PendingTensors) -> Result<Part> {
-    let (input, output) = module.widths();
+    let Widths { input, output } = module.widths();
     let name = PeftConfig::tensor(module, "ia3_l");
     let on_input = match feedforward {
         Some(feedforward) => module.is_among(feedforward),
@@ -96,7 +96,7 @@ fn read_loha(module: &BaseModule, rank: usize, file: &mut PendingTensors) -> Res
 
 /// Takes one pair of a LoHa's factors. The file's `_a` is the left one, which a LoRA calls B.
 fn read_loha_factors(module: &BaseModule, name: &str, rank: usize, file: &mut PendingTensors) -> Result<LoHaFactors> {
-    let (input, output) = module.widths();
+    let Widths { input, output } = module.widths();
     let stem = PeftConfig::tensor(module, name);
     let b = file.take(&format!("{stem}_a"), &[output, rank])?;
     let a = file.take(&format!("{stem}_b"), &[rank, input])?;
@@ -110,12 +110,13 @@ fn read_lokr(module: &BaseModule, rank: usize, file: &mut PendingTensors) -> Res
 
     let input = outer.shape()[1] * inner.shape()[1];
     let output = outer.shape()[0] * inner.shape()[0];
-    let widths = (input, output);
-    if widths != module.widths() {
+    let wanted = module.widths();
+    if input != wanted.input || output != wanted.output {
         bail!(
-            "its factors for {} give the input and output sizes {widths:?}, not {:?}: it was made for another model",
+            "its factors for {} give the input and output sizes ({input}, {output}), not ({}, {}): it was made for another model",
             module.path,
-            module.widths()
+            wanted.input,
+            wanted.output
         );
     }
     Ok(LoKr { outer, inner })
@@ -139,5 +140,5 @@ fn read_lokr_factor(module: &BaseModule, name: &str, rank: usize, file: &mut Pen
     } else {
         bail!("it has no matrix {}: it is incomplete, or was made for another model", quote(&whole));
     };
-    Parameter::holding(whole, &values, false)
+    Parameter::frozen_holding(whole, &values)
 }

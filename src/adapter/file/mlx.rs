@@ -10,7 +10,7 @@ use crate::{
     adapter::{Adapter, BaseModules, Kind, NativeScale, Part, peft_config::deserialize_config},
     error::{Result, bail},
     graph::Parameter,
-    nn::Factors,
+    nn::{Factors, Widths},
     text::quote,
 };
 
@@ -53,7 +53,7 @@ pub(super) fn read(
             continue;
         }
 
-        let (input, output) = module.widths();
+        let Widths { input, output } = module.widths();
         let a = take_transposed(file, &a_name, &[input, rank])?;
         let b = take_transposed(file, &b_name, &[rank, output])?;
         parts.push(Part::ranked(module, Arc::new(Factors { a, b }), rank, native_scale));
@@ -64,5 +64,5 @@ pub(super) fn read(
 /// Takes a matrix that is stored with this shape, and gives its transpose as a frozen parameter.
 fn take_transposed(file: &mut PendingTensors, name: &str, shape: &[usize]) -> Result<Parameter> {
     let stored = file.take(name, shape)?;
-    Parameter::holding(name, &stored.t()?, false)
+    Parameter::frozen_holding(name, &stored.t()?)
 }

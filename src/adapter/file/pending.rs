@@ -55,7 +55,11 @@ impl PendingTensors<'_> {
     /// Takes a tensor as a parameter of the same name.
     pub fn parameter(&mut self, name: &str, shape: &[usize]) -> Result<Parameter> {
         let values = self.take(name, shape)?;
-        Parameter::holding(name, &values, self.trainable)
+        if self.trainable {
+            Parameter::trained_holding(name, &values)
+        } else {
+            Parameter::frozen_holding(name, &values)
+        }
     }
 
     /// Returns the adapter with its parts sorted. It is an error if a tensor is left over, or the adapter has no parts.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    data::{Dataset, Sample},
+    data::{Dataset, Sample, TextRun},
     text::{clip, display_path, printable},
 };
 
@@ -38,7 +38,7 @@ fn marked_text(sample: &Sample) -> String {
             sequence += &format!("({side})\n");
         }
 
-        for (text, is_trained) in runs {
+        for TextRun { text, is_trained } in runs {
             let clipped = clip(text, MAX_RUN_CHARS);
             let shown = printable(&clipped);
             if *is_trained {
@@ -66,6 +66,6 @@ pub fn rejected_json(sample: &Sample) -> Option<Value> {
     Some(rejected.iter().map(run_json).collect())
 }
 
-fn run_json((text, is_trained): &(String, bool)) -> Value {
-    json!({"text": text, "trained": is_trained})
+fn run_json(run: &TextRun) -> Value {
+    json!({"text": run.text, "trained": run.is_trained})
 }

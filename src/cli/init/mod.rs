@@ -20,7 +20,7 @@ use crate::{
     config,
     error::{Result, bail},
     files::{Repo, absolute, is_taken, relative, write_new},
-    recipes::{self, Imported},
+    recipes::{self, Imported, NewFile},
     text::{display_path, list, shell_word},
 };
 
@@ -57,7 +57,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let files = match &args.data {
         Some(data) => {
             let train_file = train_file_for(&absolute(data), &root, model, args.start_from.as_deref(), output)?;
-            vec![("train.yaml", train_file)]
+            vec![NewFile { name: "train.yaml", text: train_file }]
         }
         None => demo_files(&root, model.as_ref()),
     };
@@ -110,14 +110,14 @@ fn train_file_for(
     starter_config(root, data, settings, output)
 }
 
-/// The name and text of each of the demo's files, with `model` in place of the demo's own.
-fn demo_files(root: &Path, model: &Path) -> Vec<(&'static str, String)> {
+/// The demo's files, with `model` in place of the demo's own.
+fn demo_files(root: &Path, model: &Path) -> Vec<NewFile> {
     let model = if model.is_absolute() { relative(root, model) } else { model.into() };
     let demo_line = format!("base_model: {DEMO_MODEL}");
     // The path is written as a JSON string, which is valid YAML whatever characters it holds.
     let line = format!("base_model: {}", Value::from(model.to_string_lossy()));
 
-    DEMO_FILES.into_iter().map(|(name, text)| (name, text.replace(&demo_line, &line))).collect()
+    DEMO_FILES.into_iter().map(|(name, text)| NewFile { name, text: text.replace(&demo_line, &line) }).collect()
 }
 
 /// The folder that the paths in the train.yaml of `folder` start from.
@@ -126,21 +126,21 @@ fn root_for(folder: &Path) -> PathBuf {
 }
 
 /// Writes an experiment's files, or none if one is there already. Returns their names.
-fn write_files(folder: &Path, files: &[(&'static str, String)]) -> Result<Vec<&'static str>> {
+fn write_files(folder: &Path, files: &[NewFile]) -> Result<Vec<&'static str>> {
     let root = root_for(folder);
     let path_of = |name: &str| if name.ends_with(".yaml") { folder.join(name) } else { root.join(name) };
 
-    let existing: Vec<_> = files.iter().map(|(name, _)| path_of(name)).filter(|path| is_taken(path)).collect();
+    let existing: Vec<_> = files.iter().map(|file| path_of(file.name)).filter(|path| is_taken(path)).collect();
     if !existing.is_empty() {
         let shown = list(existing.iter().map(|path| display_path(path)));
         bail!("init overwrites nothing, and there is {shown} already");
     }
 
     // train.yaml comes first, so that of two commands at once, one fails before it has written anything.
-    for (name, text) in files {
+    for NewFile { name, text } in files {
         write_new(&path_of(name), text)?;
     }
-    Ok(files.iter().map(|(name, _)| *name).collect())
+    Ok(files.iter().map(|file| file.name).collect())
 }
 
 fn closing_lines(folder: &Path, names: &[&str], advice: &str) -> String {

@@ -2,7 +2,7 @@
 //!
 //! It has the keys that most users change, and what follows from the data's first row or from an earlier run.
 
-use std::path::Path;
+use std::{ops::ControlFlow, path::Path};
 
 use indexmap::IndexMap;
 use serde::Deserialize;
@@ -104,7 +104,7 @@ fn guess_settings(data: &Path, output: &Output) -> Result<Guess> {
 fn read_first_row(file: &Path, reader: &Reader) -> Result<()> {
     reader.read(file, &mut |row, _| {
         row?;
-        Ok(false)
+        Ok(ControlFlow::Break(()))
     })
 }
 

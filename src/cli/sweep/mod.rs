@@ -24,7 +24,7 @@ use super::{
 use crate::{
     error::{FileResult, Result},
     queue::{Devices, Grid, Point, Queue, QueueEvent, Unfinished, schedule},
-    runs::Record,
+    runs::{ListedRun, Record},
     text::{display_path, list, plural},
     train::StopAt,
 };
@@ -134,10 +134,10 @@ fn print_ranking(points: &[Point], failures: &[Failure], output: &Output) -> Res
     let mut ranked = Vec::new();
     for point in points {
         if let Ok(record) = Record::read(&point.run) {
-            ranked.push((point.run.clone(), record));
+            ranked.push(ListedRun { folder: point.run.clone(), record });
         }
     }
-    ranked.sort_by(|(_, a), (_, b)| a.compare(b));
+    ranked.sort_by(|a, b| a.record.compare(&b.record));
 
     let Listing { json, mut text } = list_runs(&ranked);
     for Failure { point, error } in failures {

@@ -8,7 +8,7 @@ use crate::{
     cli::output::Output,
     error::Result,
     report::Reporter,
-    runs::{ADAPTER, Record, Status, step_figure},
+    runs::{ADAPTER, LossOnSet, Record, Status, step_figure},
     text::{count, display_path, duration, figure, plural, shell_word},
     train::{RunPlan, Throughput, TrainEvent},
 };
@@ -86,7 +86,7 @@ fn summary_text(run: &Path, record: &Record) -> String {
         text += &format!("\n{remark}");
     }
 
-    for (set, before, loss) in record.set_losses() {
+    for LossOnSet { set, before, loss } in record.set_losses() {
         text += &format!("\neval_{set}_loss is {}", figure(loss));
         if let Some(before) = before {
             text += &format!(", and was {} before training", figure(before));

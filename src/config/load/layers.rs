@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     config::schema::{declare::File, keys::KEYS, retired::is_retired, rules::Rules},
-    error::{Error, Result, input_error},
+    error::{Error, ErrorLocation, Result, input_error},
     text::quote,
 };
 
@@ -207,7 +207,7 @@ impl<'a> Layers<'a> {
 
     /// An error that is in no file has no position, and one that has no line comes last in its file.
     fn position_of(&self, error: &Error) -> Option<ReportPosition> {
-        let (path, line) = error.location()?;
+        let ErrorLocation { path, line } = error.location()?;
         let mut present = self.files.in_order().into_iter().flatten();
         let file = present.position(|locator| locator.source.path == path);
         Some(ReportPosition { file, line: line.unwrap_or(usize::MAX) })

@@ -12,4 +12,4 @@ mod word_lists;
 
 #[cfg(test)]
 pub use inject::Injector;
-pub use prepare::prepare;
+pub use prepare::{PreparedFolder, SplitSizes, prepare};

@@ -32,11 +32,25 @@ use crate::{
     text::{display_path, plural},
 };
 
+/// The number of rows in each split.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SplitSizes {
+    pub train: usize,
+    pub val: usize,
+    pub test: usize,
+}
+
+impl SplitSizes {
+    fn of(manifest: &Manifest) -> Self {
+        let [train, val, test] = manifest.rows;
+        Self { train, val, test }
+    }
+}
+
 /// What [`prepare`] found or did. `Display` gives a line for the user.
 pub struct PrepareOutcome {
     pub folder: PathBuf,
-    /// The number of rows in each split, indexed by [`Split`].
-    pub rows: [usize; 3],
+    pub rows: SplitSizes,
     pub warnings: Vec<String>,
     /// False if the files were up to date.
     pub written: bool,
@@ -44,15 +58,21 @@ pub struct PrepareOutcome {
 
 impl fmt::Display for PrepareOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [train, val, test] = self.rows;
+        let SplitSizes { train, val, test } = self.rows;
         let verb = if self.written { "prepared" } else { "up to date:" };
         write!(f, "{verb} {train} train, {val} val and {test} test rows in {}", display_path(&self.folder))
     }
 }
 
-/// Writes the splits in `data_dir` if they are missing or stale. Also returns a lock on that folder: no other process
-/// prepares there until it is dropped.
-pub fn prepare(experiment: &Experiment, reporter: &dyn Reporter) -> Result<(PrepareOutcome, File)> {
+/// A folder whose files are up to date.
+pub struct PreparedFolder {
+    pub outcome: PrepareOutcome,
+    /// No other process prepares there until this is dropped.
+    pub lock: File,
+}
+
+/// Writes the splits in `data_dir` if they are missing or stale.
+pub fn prepare(experiment: &Experiment, reporter: &dyn Reporter) -> Result<PreparedFolder> {
     let Some(folder) = experiment.data_dir()?.path() else {
         let error = input_error!("`data_dir` is a list of sources, so there is nothing to prepare");
         return Err(error.at_key("data_dir"));
@@ -64,7 +84,7 @@ pub fn prepare(experiment: &Experiment, reporter: &dyn Reporter) -> Result<(Prep
 
     let lock = create_and_lock(folder)?;
     let outcome = Preparation { experiment, seed, folder, recipe, reporter }.run()?;
-    Ok((outcome, lock))
+    Ok(PreparedFolder { outcome, lock })
 }
 
 fn create_and_lock(folder: &Path) -> Result<File> {
@@ -99,7 +119,8 @@ impl Preparation<'_> {
         let is_by_first_method = manifest.recipe == *self.recipe.of_first_method();
         let is_current = manifest.recipe == self.recipe.to_json() || (is_by_first_method && edited.is_some());
         if is_current && manifest.has_all_files(self.folder) {
-            let Manifest { rows, mut warnings, .. } = manifest;
+            let rows = SplitSizes::of(&manifest);
+            let mut warnings = manifest.warnings;
             if let Some(file) = edited {
                 warnings.push(format!("{file} has been edited since it was prepared, and is read as it is"));
             }
@@ -111,8 +132,9 @@ impl Preparation<'_> {
             let advice = "Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.";
             return Err(error.note(advice));
         }
-        let Manifest { rows, warnings, .. } = self.replace_files(manifest)?;
-        Ok(PrepareOutcome { folder: self.folder.into(), rows, warnings, written: true })
+        let manifest = self.replace_files(manifest)?;
+        let rows = SplitSizes::of(&manifest);
+        Ok(PrepareOutcome { folder: self.folder.into(), rows, warnings: manifest.warnings, written: true })
     }
 
     /// Writes the splits in place of those of the `old` manifest. Returns the new one.

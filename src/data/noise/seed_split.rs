@@ -5,6 +5,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    ops::ControlFlow,
     path::Path,
 };
 
@@ -74,7 +75,7 @@ fn read_by_completion(
             Err(error) if reader.skips => stats.count_skipped(&error),
             Err(error) => return Err(error),
         }
-        Ok(true)
+        Ok(ControlFlow::Continue(()))
     })?;
     Ok(groups)
 }

@@ -3,7 +3,7 @@
 //! Every format that training reads will do, and so will the same without its completions. A conversation that ends
 //! with a reply is asked for that reply again. A plain text is a user's turn.
 
-use std::path::Path;
+use std::{ops::ControlFlow, path::Path};
 
 use super::{
     json::written_columns,
@@ -30,7 +30,7 @@ impl Reader {
         path: &Path,
         encoder: &Encoder,
         limit: usize,
-        on_row: &mut dyn FnMut(Result<PromptRow>, f64) -> Result<bool>,
+        on_row: &mut dyn FnMut(Result<PromptRow>, f64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         self.read_as(
             path,

@@ -7,6 +7,7 @@ use std::{
     cell::Cell,
     fs::File,
     io::{BufRead, BufReader},
+    ops::ControlFlow,
     path::Path,
 };
 
@@ -79,8 +80,12 @@ impl Reader {
     }
 
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
-    /// Reading stops when `on_row` returns false or an error.
-    pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<DataRow>, f64) -> Result<bool>) -> Result<()> {
+    /// Reading stops when `on_row` returns `Break` or an error.
+    pub fn read(
+        &self,
+        path: &Path,
+        on_row: &mut dyn FnMut(Result<DataRow>, f64) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         self.read_as(path, Replies::ByObjective, |raw, line, _| self.row(raw, line), on_row)
     }
 
@@ -112,7 +117,7 @@ impl Reader {
         path: &Path,
         replies: Replies,
         convert: impl Fn(RawRow, usize, &str) -> Result<T>,
-        on_row: &mut dyn FnMut(Result<T>, f64) -> Result<bool>,
+        on_row: &mut dyn FnMut(Result<T>, f64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let only_prompts = replies == Replies::Optional || self.objective != ObjectiveName::Sft;
         let wanted = Wanted { columns: self.columns.as_ref(), only_prompts };
@@ -125,8 +130,8 @@ impl Reader {
             let row = raw.and_then(|raw| convert(raw, line, text));
             let row = row.map_err(|error| error_at_line(error, path, line, text));
             match on_row(row, fraction_read.get()) {
-                Ok(true) => return Ok(()),
-                Ok(false) => early_exit = Some(Ok(())),
+                Ok(ControlFlow::Continue(())) => return Ok(()),
+                Ok(ControlFlow::Break(())) => early_exit = Some(Ok(())),
                 Err(error) => early_exit = Some(Err(error)),
             }
             Err(Error::cancelled())

@@ -1,6 +1,6 @@
 //! Notices when the completions are a small set of labels, or when texts come with labels that nothing would train.
 
-use std::{cmp::Reverse, collections::BTreeMap, path::Path};
+use std::{cmp::Reverse, collections::BTreeMap, ops::ControlFlow, path::Path};
 
 use super::{
     columns::is_one_of,
@@ -132,7 +132,7 @@ pub fn label_columns(file: &Path) -> Result<Option<Columns>> {
             counter.add(&row);
         }
         rows += 1;
-        Ok(rows < ROWS)
+        if rows < ROWS { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
     })?;
 
     let Labels { counts, unread_column: Some(column) } = counter.finish() else { return Ok(None) };

@@ -1,6 +1,7 @@
 //! Loads the rows on which a model is evaluated: a split of the experiment, a file, or another experiment's rows.
 
 use std::{
+    ops::ControlFlow,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -218,7 +219,7 @@ fn can_read_first_row(reader: &Reader, path: &Path) -> bool {
     let mut is_good = false;
     let outcome = reader.read(path, &mut |row, _| {
         is_good = row.is_ok();
-        Ok(false)
+        Ok(ControlFlow::Break(()))
     });
     outcome.is_ok() && is_good
 }

@@ -5,6 +5,7 @@
 
 use std::{
     fs::File,
+    ops::ControlFlow,
     path::{Path, PathBuf},
 };
 
@@ -185,7 +186,7 @@ impl FoundSource {
                     Err(error) => line_of_error(&error).unwrap_or(0),
                 };
                 lines.push(line);
-                Ok(lines.len() < limit)
+                if lines.len() < limit { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
             })?;
         }
         lines.truncate(limit);
@@ -194,8 +195,7 @@ impl FoundSource {
 }
 
 fn line_of_error(error: &Error) -> Option<usize> {
-    let (_, line) = error.location()?;
-    line
+    error.location()?.line
 }
 
 /// A reader for `path`. It ignores `columns` for prepared files, which always have the usual column names.
@@ -225,7 +225,7 @@ pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Reco
     let mut first = Record::new();
     reader.read_as(&file, Replies::Optional, |raw, _, _| Ok(raw.columns()), &mut |record, _| {
         first = record?;
-        Ok(false)
+        Ok(ControlFlow::Break(()))
     })?;
     Ok(first)
 }

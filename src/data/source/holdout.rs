@@ -3,6 +3,8 @@
 //! Each row draws a number from 0 to 1 by a seeded hash of what it holds, and the rows with the lowest numbers are
 //! taken. So a row stays on its side when others are added or moved.
 
+use std::ops::ControlFlow;
+
 use super::shards::Shards;
 use crate::{
     config::{Amount, Experiment, TrainConfig},
@@ -49,7 +51,7 @@ impl RowDraws {
                     let what = format!("counting the rows of {}", file_name(file));
                     reporter.progress(ProgressReport::share(what, fraction))?;
                 }
-                Ok(is_wanted)
+                if is_wanted { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
             })?;
         }
         Ok(Self { draws })

@@ -19,5 +19,5 @@ pub use eval_set::{LoadedSet, SetSource};
 pub use found_source::first_record;
 pub use layout::Layout;
 pub use shards::{Shards, Split};
-pub use splits::Splits;
+pub use splits::{HashedSplits, Splits};
 pub use user_files::{FileVersion, data_file_versions, fingerprint, has_test_split, own_files};

@@ -70,7 +70,7 @@ impl Splits<'_> {
                         }
                     }
                     index += 1;
-                    Ok(rows_left > 0)
+                    if rows_left > 0 { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
                 })?;
             }
         }

@@ -13,12 +13,19 @@ use indexmap::IndexMap;
 use super::{found_source::FoundSource, holdout::RowDraws};
 use crate::{
     config::{Amount, DataDir, DataSource, Experiment},
-    data::noise::prepare,
+    data::noise::{PreparedFolder, prepare},
     error::{Result, bail, input_error},
     files::digest,
     report::Reporter,
     text::display_path,
 };
+
+/// The splits whose files count in [`Splits::hash`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum HashedSplits {
+    Train,
+    TrainAndVal,
+}
 
 /// The files of an experiment's splits, which have been found but not yet loaded.
 pub struct Splits<'a> {
@@ -65,7 +72,7 @@ impl<'a> Splits<'a> {
     }
 
     fn prepare_folder(&mut self, reporter: &dyn Reporter) -> Result<()> {
-        let (outcome, lock) = prepare(self.experiment, reporter)?;
+        let PreparedFolder { outcome, lock } = prepare(self.experiment, reporter)?;
         if outcome.written {
             reporter.note(&outcome.to_string());
         }
@@ -141,12 +148,12 @@ impl<'a> Splits<'a> {
         self.sources.iter().flat_map(|source| source.files.all())
     }
 
-    /// The SHA-256 of each source's train files, and with `has_val` of its validation files after them. Runs store it.
-    pub fn hash(&self, has_val: bool) -> Result<String> {
+    /// The SHA-256 of each source's train files, and of its validation files after them if they count. Runs store it.
+    pub fn hash(&self, hashed: HashedSplits) -> Result<String> {
         let mut files = Vec::new();
         for source in &self.sources {
             files.extend(&source.files.train.files);
-            if has_val
+            if hashed == HashedSplits::TrainAndVal
                 && source.is_validation.is_none()
                 && let Some(val) = &source.files.val
             {

@@ -9,7 +9,7 @@ mod sources;
 mod splits;
 mod templates;
 
-use std::{fs, path::Path};
+use std::{fs, ops::ControlFlow, path::Path};
 
 use serde_json::Value;
 
@@ -31,7 +31,7 @@ fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<DataRow>> {
     let mut rows = Vec::new();
     Reader::default().read(&file, &mut |row, _| {
         rows.push(row?);
-        Ok(true)
+        Ok(ControlFlow::Continue(()))
     })?;
     Ok(rows)
 }

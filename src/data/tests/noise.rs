@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{error_text, experiment_with_seed_file};
 use crate::{
     config::InjectConfig,
-    data::{noise::Injector, prepare},
+    data::{SplitSizes, noise::Injector, prepare},
     error::Result,
     random::Key,
     report::Silent,
@@ -53,14 +53,15 @@ fn each_op_makes_its_own_kind_of_noise() {
 #[test]
 fn prepare_repeats_itself_leaks_nothing_and_replaces_only_its_own_files() {
     let folder = tempfile::tempdir().unwrap();
-    let with =
-        |more: &[&str]| prepare(&experiment_with_seed_file(folder.path(), more), &Silent).map(|(outcome, _)| outcome);
+    let with = |more: &[&str]| {
+        prepare(&experiment_with_seed_file(folder.path(), more), &Silent).map(|prepared| prepared.outcome)
+    };
     let file = |name: &str| folder.path().join("data").join(name);
     let text_of = |name: &str| fs::read_to_string(file(name)).unwrap();
     let sentences: String = (0..100).map(|line| format!("Sentence {}.\n", line % 50)).collect();
     fs::write(folder.path().join("seed.txt"), sentences).unwrap();
 
-    assert_eq!(with(&[]).unwrap().rows, [80, 10, 10]);
+    assert_eq!(with(&[]).unwrap().rows, SplitSizes { train: 80, val: 10, test: 10 });
     let first = ["train.jsonl", "val.jsonl", "test.jsonl"].map(text_of);
     for line in 0..50 {
         let completion = format!(":\"Sentence {line}.\"");

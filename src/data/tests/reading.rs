@@ -1,6 +1,6 @@
 //! Tests that a file gives the same rows in every format, and that a bad row is reported with its line and cause.
 
-use std::fs;
+use std::{fs, ops::ControlFlow};
 
 use proptest::prelude::*;
 use serde_json::json;
@@ -117,7 +117,9 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
 fn an_open_quote_that_swallows_rows_is_never_skipped() {
     let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
     fs::write(&file, "prompt,completion\na,b\n\"c,d\ne,f\ng,h\n").unwrap();
-    let error = Reader { skips: true, ..Reader::default() }.read(file.path(), &mut |_, _| Ok(true)).unwrap_err();
+    let error = Reader { skips: true, ..Reader::default() }
+        .read(file.path(), &mut |_, _| Ok(ControlFlow::Continue(())))
+        .unwrap_err();
     assert!(error.to_string().ends_with("The value runs on to line 5."), "{error}");
 }
 

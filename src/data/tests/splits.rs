@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{error_text, experiment_with_seed_file, load_corpus};
 use crate::{
-    data::{Corpus, Split, prepare},
+    data::{Corpus, Split, SplitSizes, prepare},
     report::{Level, ProgressReport, Reporter, Silent},
 };
 
@@ -62,7 +62,7 @@ fn a_file_that_is_replaced_while_it_is_read_is_refused() {
 /// The size of each prepared split, and the completions in two of them.
 #[derive(Debug)]
 struct Prepared {
-    rows: [usize; 3],
+    rows: SplitSizes,
     train: BTreeSet<String>,
     val: BTreeSet<String>,
 }
@@ -76,7 +76,7 @@ fn prepare_pairs(row: impl Fn(usize) -> String) -> Prepared {
 
     let seed_path = format!("seed_path={}", seed.display());
     let experiment = experiment_with_seed_file(folder.path(), &[&seed_path, "ops.filler=0"]);
-    let (outcome, _) = prepare(&experiment, &Silent).unwrap();
+    let outcome = prepare(&experiment, &Silent).unwrap().outcome;
     Prepared {
         rows: outcome.rows,
         train: completions(&folder.path().join("data/train.jsonl")),
@@ -99,7 +99,7 @@ fn prepare_trains_every_label_and_still_keeps_the_forms_of_one_sentence_together
         let label = if number < 2 { 8 } else { number % 8 };
         format!("Ticket number {number}\tlabel {label}\n")
     });
-    assert_eq!(tickets.rows, [192, 24, 24]);
+    assert_eq!(tickets.rows, SplitSizes { train: 192, val: 24, test: 24 });
     assert_eq!(tickets.train.len(), 9, "{tickets:?}");
     assert!(tickets.val.len() > 4, "{tickets:?}");
 

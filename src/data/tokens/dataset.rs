@@ -77,6 +77,12 @@ pub struct SourcePart {
     pub in_an_epoch: usize,
 }
 
+/// The two sequences of a preference pair.
+pub struct Sides<'a> {
+    pub chosen: Sequence<'a>,
+    pub rejected: Sequence<'a>,
+}
+
 /// Where the sequence with this index lies in a buffer whose sequences end at `ends`.
 fn span(ends: &[u64], index: usize) -> Range<usize> {
     let start = if index == 0 { 0 } else { ends[index - 1] };
@@ -150,9 +156,9 @@ impl Dataset {
     }
 
     /// The chosen and the rejected side of a pair. A sequence that is no pair is both.
-    pub fn sides(&self, index: usize) -> [Sequence<'_>; 2] {
+    pub fn sides(&self, index: usize) -> Sides<'_> {
         let chosen = self.sequence(index);
-        [chosen, self.rejected(index).unwrap_or(chosen)]
+        Sides { chosen, rejected: self.rejected(index).unwrap_or(chosen) }
     }
 
     /// The index of the row that a sequence comes from.

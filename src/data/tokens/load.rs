@@ -1,6 +1,6 @@
 //! Reads one source's rows in order and encodes them in parallel, a chunk at a time.
 
-use std::path::Path;
+use std::{ops::ControlFlow, path::Path};
 
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
@@ -127,7 +127,7 @@ impl Loading<'_> {
                 self.load_chunk(std::mem::take(&mut chunk), shard)?;
                 self.report_progress(shard, fraction)?;
             }
-            Ok(!self.is_done())
+            if self.is_done() { Ok(ControlFlow::Break(())) } else { Ok(ControlFlow::Continue(())) }
         })?;
         self.load_chunk(chunk, shard)
     }

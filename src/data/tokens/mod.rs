@@ -20,10 +20,10 @@ mod stored;
 
 pub use batch::Batch;
 pub use builder::DatasetBuilder;
-pub use dataset::Dataset;
+pub use dataset::{Dataset, Sides};
 pub use encoder::Encoder;
 pub use load::{SourceLoader, Weight};
-pub use sample::Sample;
+pub use sample::{Sample, TextRun};
 pub use sequence::{OwnedSequence, Sequence};
 pub use source_rows::Problem;
 pub use stats::Stats;

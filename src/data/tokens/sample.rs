@@ -19,8 +19,8 @@ pub struct Sample {
     pub input: String,
     /// The index in the dataset of its last sequence, unless the row was dropped.
     pub sequence: Option<usize>,
-    /// For each of its first eight sequences, consecutive runs of text and whether each is trained.
-    pub runs: Vec<Vec<(String, bool)>>,
+    /// For each of its first eight sequences, consecutive runs of text.
+    pub runs: Vec<Vec<TextRun>>,
     /// Whether it is a preference pair, whose two `runs` are the chosen and the rejected side.
     pub is_pair: bool,
     /// Whether its reply is not trained, but is the reference that rewards compare sampled replies with.
@@ -33,6 +33,26 @@ pub struct Sample {
     pub source: usize,
     /// The inject ops that made its prompt.
     pub ops: Vec<String>,
+}
+
+/// A stretch of a sequence's text that is all trained or all untrained. A rows file stores it as a pair.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(String, bool)", into = "(String, bool)")]
+pub struct TextRun {
+    pub text: String,
+    pub is_trained: bool,
+}
+
+impl From<(String, bool)> for TextRun {
+    fn from((text, is_trained): (String, bool)) -> Self {
+        Self { text, is_trained }
+    }
+}
+
+impl From<TextRun> for (String, bool) {
+    fn from(run: TextRun) -> Self {
+        (run.text, run.is_trained)
+    }
 }
 
 impl Sample {
@@ -89,13 +109,13 @@ fn input_of(row: &DataRow, encoded: &EncodedRow, encoder: &Encoder) -> String {
 }
 
 /// A sequence as consecutive runs of text, each with whether it is trained.
-fn runs_of(sequence: Sequence, encoder: &Encoder) -> Vec<(String, bool)> {
-    let mut runs: Vec<(String, bool)> = Vec::new();
+fn runs_of(sequence: Sequence, encoder: &Encoder) -> Vec<TextRun> {
+    let mut runs: Vec<TextRun> = Vec::new();
     for (position, piece) in encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate() {
         let is_trained = sequence.is_trained(position);
         match runs.last_mut() {
-            Some((text, is_run_trained)) if *is_run_trained == is_trained => text.push_str(&piece),
-            _ => runs.push((piece, is_trained)),
+            Some(run) if run.is_trained == is_trained => run.text.push_str(&piece),
+            _ => runs.push(TextRun { text: piece, is_trained }),
         }
     }
     runs

@@ -1,7 +1,10 @@
 //! Finds a dataset's rows in their files again. A dataset keeps only tokens, and showing or writing a row needs its
 //! text.
 
-use std::{ops::Range, path::Path};
+use std::{
+    ops::{ControlFlow, Range},
+    path::Path,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -107,7 +110,7 @@ impl Dataset {
                 on_row(SourceRow { file, line: row.line, columns, content: row.content });
                 next += 1;
             }
-            Ok(next < wanted.end)
+            if next < wanted.end { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
         })?;
         Ok(next - wanted.start)
     }

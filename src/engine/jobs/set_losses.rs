@@ -14,7 +14,7 @@ use crate::{
     data::Split,
     engine::{
         loaded_model::LoadedModel,
-        protocol::{Event, MixerState, SetLoss},
+        protocol::{Event, MixLoss, MixerState, SetLoss},
         scheduler::{Job, JobStatus, Priority},
     },
     error::{Error, Result},
@@ -123,7 +123,7 @@ impl Panel {
             name,
             rows: rows.rows.data.len().min(sample_rows(&self.adapted.model)),
             base: loss_at(self.adapted.version_at(&Mix::default())),
-            mix: of_mix.map(|loss| (self.state.mix_hash(), loss)),
+            mix: of_mix.map(|loss| MixLoss { mix_hash: self.state.mix_hash(), loss }),
             curve: known_curve(self.state.curve_hash().unwrap_or_default(), &self.points, loss_at),
             is_trained_on: rows.is_trained_on(),
             failure: None,

@@ -36,7 +36,9 @@ pub enum Event {
     /// The progress of loading weights or adapters, or `None` when nothing is being loaded.
     Loading(Option<ProgressReport>),
     /// Whether the weights are on the device.
-    Ready(bool),
+    Ready {
+        is_ready: bool,
+    },
     /// The mixer state, after a viewer or the worker has changed it.
     MixerState(Box<MixerState>),
     /// The adapters of the mix that are loaded.
@@ -53,7 +55,10 @@ pub enum Event {
     /// The progress of the active run, or the outcome of the last one.
     Run(Box<RunView>),
     /// The run's config with its live edits, and the number of steps in an epoch.
-    RunConfig(Box<Experiment>, usize),
+    RunConfig {
+        experiment: Box<Experiment>,
+        steps_per_epoch: usize,
+    },
     /// Measurements from inside a recent training step.
     StepDiagnostics(StepDiagnostics),
     Sample(Sample),

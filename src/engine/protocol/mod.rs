@@ -21,7 +21,7 @@ pub use chat::{ChatReplies, ChatRequest};
 pub use command::{Command, Launch, Task};
 pub use event::{Event, Notice, Severity};
 pub use mixer_state::{Focus, MixerState, RowProbe, hash_of_mix};
-pub use preview::{Curve, Preview, ProbeScores, Reply, Sample, SetLoss};
+pub use preview::{Curve, MixLoss, Preview, ProbeScores, Reply, Sample, SetLoss};
 pub use results::{Comparison, PAGE_ROWS, ResultsPage, ResultsRequest, Scored};
 pub use run::{Phase, RunView, checkpoint_steps};
 pub use wire::{Hello, VERSION, parse};

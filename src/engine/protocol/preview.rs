@@ -59,13 +59,20 @@ pub struct SetLoss {
     /// How many rows the sample has.
     pub rows: usize,
     pub base: Option<f64>,
-    /// The `MixerState::mix_hash` of a mix, and that mix's loss.
-    pub mix: Option<(Key, f64)>,
+    pub mix: Option<MixLoss>,
     pub curve: Curve,
     /// Whether an adapter of the mix was trained on some of the set's rows.
     pub is_trained_on: bool,
     /// Why the set could not be read.
     pub failure: Option<String>,
+}
+
+/// One mix's loss on a set.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MixLoss {
+    /// The `MixerState::mix_hash` of the mix.
+    pub mix_hash: Key,
+    pub loss: f64,
 }
 
 /// The reply to the first probe from the adapter in training, alone and at scale 1.

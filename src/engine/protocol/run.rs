@@ -53,7 +53,7 @@ pub struct RunView {
 /// Lists the steps of the checkpoints in a run's folder. A folder that cannot be read has none.
 pub fn checkpoint_steps(run: &Path) -> Vec<usize> {
     let found = checkpoints(run).unwrap_or_default();
-    found.into_iter().map(|(step, _)| step).collect()
+    found.into_iter().map(|checkpoint| checkpoint.step).collect()
 }
 
 impl RunView {

@@ -11,7 +11,7 @@ mod task;
 mod text;
 
 pub use judge::{Judge, reference_text};
-pub use summary::{Confusion, Figure, Measure, Summary};
+pub use summary::{Confusion, Figure, FigureCells, Measure, Summary};
 pub use tally::{MIN_INTERVAL_ROWS, Tally};
 pub use task::Task;
 pub use text::TextCounts;

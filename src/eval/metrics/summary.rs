@@ -110,6 +110,19 @@ impl fmt::Display for Measure {
     }
 }
 
+/// The cells of a [`Figure`]'s line in a table.
+pub struct FigureCells {
+    pub name: String,
+    /// The other model's value.
+    pub other: String,
+    pub value: String,
+    pub difference: String,
+    /// The difference's confidence interval.
+    pub interval: String,
+    /// What that interval means.
+    pub verdict: String,
+}
+
 impl Figure {
     pub fn difference(&self) -> Option<f64> {
         Some(self.value? - self.other?)
@@ -138,17 +151,15 @@ impl Figure {
         }
     }
 
-    /// The cells of its line in a table: the name, the other's value, the value, the difference, its interval, and what
-    /// that means.
-    pub fn cells(&self) -> [String; 6] {
-        [
-            self.measure.to_string(),
-            self.value_cell(self.other),
-            self.value_cell(self.value),
-            self.difference_cell(),
-            self.interval_cell(),
-            self.verdict().into(),
-        ]
+    pub fn cells(&self) -> FigureCells {
+        FigureCells {
+            name: self.measure.to_string(),
+            other: self.value_cell(self.other),
+            value: self.value_cell(self.value),
+            difference: self.difference_cell(),
+            interval: self.interval_cell(),
+            verdict: self.verdict().into(),
+        }
     }
 
     fn value_cell(&self, value: Option<f64>) -> String {

@@ -10,7 +10,7 @@ use candle_core::{
 use super::file::{Metadata, TensorEntry, Version, Writer};
 use crate::{
     adapter::{
-        BaseModules,
+        BaseModules, FactorNames,
         file::{
             gguf::{EXPORT_MARKER, EXPORT_MARKER_KEY, PROVENANCE},
             gguf_names::{architecture, tensors_of},
@@ -94,7 +94,7 @@ fn stored_factors(factors: &ModuleFactors, base_modules: &BaseModules, dtype: Gg
 
     let mut stored = Vec::new();
     for tensor in tensors {
-        let [a_name, b_name] = tensor.factor_names();
+        let FactorNames { a_name, b_name } = tensor.factor_names();
         stored.push(StoredFactor::select(a_name, a, &tensor.columns, 1, dtype)?);
         stored.push(StoredFactor::select(b_name, b, &tensor.rows, 0, dtype)?);
     }

@@ -24,7 +24,7 @@ use crate::{
         request::{Provenance, Quant},
     },
     files::file_name,
-    model::{Base, Model, Weights},
+    model::{Base, HeadTying, Model, Weights},
     report::{ProgressReport, Reporter},
     text::quote,
 };
@@ -35,7 +35,7 @@ pub struct Plan {
     metadata: Metadata,
     conversions: Vec<Conversion>,
     /// Whether the mix makes a tied output head differ from the embedding.
-    unties_head: bool,
+    head_tying: HeadTying,
     /// A sentence for each way in which llama.cpp's results will differ from the model's.
     pub differences: Vec<String>,
     /// Whether llama.cpp and Ollama put a BOS token before every prompt.
@@ -69,7 +69,8 @@ impl Plan {
 
         let unties_head = untied_head(model, scales).is_some();
         let conversions = tensors::plan(model, &architecture, unties_head, quant)?;
-        Ok(Self { base, metadata, conversions, unties_head, differences, adds_bos })
+        let head_tying = if unties_head { HeadTying::Untied } else { HeadTying::Unchanged };
+        Ok(Self { base, metadata, conversions, head_tying, differences, adds_bos })
     }
 
     /// The model that the file at `path` holds, which reads each weight from there when it is used.
@@ -82,7 +83,7 @@ impl Plan {
             }
         }
 
-        Model::with_other_weights(&self.base, self.unties_head, move |parameter| {
+        Model::with_other_weights(&self.base, self.head_tying, move |parameter| {
             let Some(conversion) = by_name.get(parameter.name()) else {
                 bail!("the file lacks {}", quote(parameter.name()));
             };

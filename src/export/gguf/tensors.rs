@@ -17,6 +17,7 @@ use crate::{
     export::request::Quant,
     graph::Parameter,
     model::Model,
+    nn::Widths,
     text::quote,
 };
 
@@ -198,14 +199,14 @@ impl Planner<'_> {
             Role::Bias => in_order(1),
         };
 
-        let (_, output) = module.widths();
+        let output = module.widths().output;
         let view = View { experts: module.experts().unwrap_or(1), rows: output, columns: columns.len() };
         let parts = tensors.into_iter().map(|tensor| self.projection_part(module, tensor, role)).collect();
         Some(Conversion { source, view, columns, change: UNCHANGED, parts })
     }
 
     fn projection_part(&self, module: &BaseModule, tensor: GgufTensor, role: Role) -> Part {
-        let (input, output) = module.widths();
+        let Widths { input, output } = module.widths();
 
         let mut shape = Vec::new();
         if let Some(experts) = module.experts() {
@@ -239,7 +240,7 @@ impl Planner<'_> {
     /// The tensors that llama.cpp makes of a layer of experts.
     fn experts_tensors(&self, module: &BaseModule) -> Option<Vec<GgufTensor>> {
         let layer = module.layer()?;
-        let (input, output) = module.widths();
+        let Widths { input, output } = module.widths();
         let rows = in_order(output);
         if module.leaf() == "down_proj" {
             return Some(vec![experts_tensor(layer, "down", rows, input)]);

@@ -16,7 +16,7 @@ use crate::{
     error::{Result, bail},
     graph::{FlowBuilder, Graph, IntoModule, Merge},
     modules,
-    nn::{Attention, AttentionSpec, Mamba2, RecurrentSpec, Scale},
+    nn::{Attention, AttentionSpec, Mamba2, RecurrentBiases, RecurrentSpec, Scale, StepLimits},
     ops::ScanHeads,
     sequence,
 };
@@ -161,16 +161,17 @@ fn mamba(layer: &Layer, keys: &Keys) -> Result<Mamba2> {
         activation: layer.config.activation()?,
         epsilon: layer.config.rms_norm_eps,
     };
-    Mamba2::new(spec, [keys.mamba_conv_bias, keys.mamba_proj_bias], time_step_limits(keys)?)
+    let biases = RecurrentBiases { conv: keys.mamba_conv_bias, linear: keys.mamba_proj_bias };
+    Mamba2::new(spec, biases, time_step_limits(keys)?)
 }
 
 /// The least and the greatest time step of a Mamba2 layer.
-fn time_step_limits(keys: &Keys) -> Result<(f32, f32)> {
-    let Some((least, most)) = &keys.time_step_limit else { return Ok((0.0, f32::INFINITY)) };
+fn time_step_limits(keys: &Keys) -> Result<StepLimits> {
+    let Some((least, most)) = &keys.time_step_limit else { return Ok(StepLimits::NONE) };
 
     let most = most.as_f64().unwrap_or(f64::INFINITY) as f32;
     if *least > most {
         bail!("`time_step_limit` has its minimum above its maximum");
     }
-    Ok((*least, most))
+    Ok(StepLimits { least: *least, greatest: most })
 }

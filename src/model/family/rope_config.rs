@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::config::LayerType;
 use crate::{
     error::{Result, bail, input_error},
-    nn::{Rope, Yarn},
+    nn::{Cycles, QueryGrowth, Rope, Yarn},
     text::quote,
 };
 
@@ -85,12 +85,12 @@ impl RopeKeys {
     }
 
     /// Ministral 3's β and period for scaling its queries.
-    pub fn query_growth(&self) -> Result<Option<(f32, usize)>> {
+    pub fn query_growth(&self) -> Result<Option<QueryGrowth>> {
         let rope = self.given();
         let Some(beta) = rope.llama_4_scaling_beta else { return Ok(None) };
 
         let period = self.original(&rope)?.ceil() as usize;
-        Ok(Some((beta, period)))
+        Ok(Some(QueryGrowth { beta, period }))
     }
 
     /// The settings for one type of layer. Sliding-window layers may have their own.
@@ -156,7 +156,7 @@ impl RopeKeys {
         let original = self.original(rope)?;
         let truncates = rope.truncate.unwrap_or(true);
 
-        let yarn = Yarn { factor, cycles: (slow, fast), original, truncates };
+        let yarn = Yarn { factor, cycles: Cycles { slow, fast }, original, truncates };
         Ok(plain.yarn(yarn).with_amplitude(yarn_amplitude(rope, factor)))
     }
 
@@ -176,7 +176,7 @@ fn llama3(plain: Rope, rope: &RopeConfig) -> Result<Rope> {
     let high = need("high_freq_factor", rope.high_freq_factor)?;
     let original = need("original_max_position_embeddings", rope.original_max_position_embeddings)?;
     let factor = need("factor", rope.factor)?;
-    Ok(plain.llama3(factor, (low, high), original))
+    Ok(plain.llama3(factor, Cycles { slow: low, fast: high }, original))
 }
 
 /// YaRN's factor on the sines and cosines, for a context that is stretched by `factor`.

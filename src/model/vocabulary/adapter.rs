@@ -8,7 +8,7 @@ use std::sync::{MutexGuard, PoisonError};
 use serde_json::Value;
 
 use crate::{
-    adapter::file::{AdapterFiles, files_beside},
+    adapter::file::{AdapterFiles, FilesBeside, files_beside},
     error::Result,
     files::digest,
     model::{
@@ -35,7 +35,7 @@ pub(super) struct AdapterVocabulary {
 impl AdapterVocabulary {
     /// Reads the vocabulary of `source`, and compares its tokenizer with the model's, which is `known`.
     pub fn read(source: &str, known: &Tokenizer, reporter: &dyn Reporter) -> Result<Self> {
-        let Some((place, repo)) = files_beside(source) else { return Ok(Self::default()) };
+        let Some(FilesBeside { place, repo }) = files_beside(source) else { return Ok(Self::default()) };
         let rows = AdapterFiles::find(&place, reporter).ok().and_then(|files| files.vocabulary());
         let Some(tokenizer_file) = repo.find(TOKENIZER_JSON, reporter)? else { return Ok(Self::compatible(rows)) };
         let config_file = repo.find(TOKENIZER_CONFIG, reporter)?;
@@ -104,7 +104,7 @@ impl Tokenizer {
 
 /// Whether the adapter at `source` has a tokenizer, or a whole embedding or head. If not, it fits any vocabulary.
 pub fn may_bring_vocabulary(source: &str) -> bool {
-    let Some((place, repo)) = files_beside(source) else { return false };
+    let Some(FilesBeside { place, repo }) = files_beside(source) else { return false };
 
     let lacks_tokenizer = matches!(repo.find(TOKENIZER_JSON, &Silent), Ok(None));
     if !lacks_tokenizer {

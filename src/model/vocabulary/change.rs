@@ -125,7 +125,7 @@ fn read_named_tokenizer(source: &str, known: &Tokenizer, reporter: &dyn Reporter
     // A `tokenizer` that changes nothing may be a mistyped path, so its file must at least exist.
     if vocabulary.tokenizer.is_none() && vocabulary.rows.is_none() {
         let repo = match files_beside(source) {
-            Some((_, repo)) => repo,
+            Some(beside) => beside.repo,
             None => Repo::open(source)?,
         };
         repo.get(TOKENIZER_JSON, reporter)?;

@@ -13,6 +13,13 @@ use crate::{
     text::quote,
 };
 
+/// The model that a mix runs on.
+pub(crate) struct ModelForMix {
+    pub model: Model,
+    /// If the model has taken an adapter's vocabulary, its experiment, as [`Model::experiment_for`] gives it.
+    pub adopted: Option<Experiment>,
+}
+
 /// One of a mix's adapters, with its vocabulary.
 struct Candidate<'a> {
     name: &'a str,
@@ -97,20 +104,17 @@ impl Model {
         Ok(Some(chosen.adopted_by(experiment)?))
     }
 
-    /// The model to run a mix on, which is this one unless the adapters need another vocabulary. In that case it comes with
-    /// its experiment, as [`Self::experiment_for`] gives it. No weights may have been loaded.
-    pub(crate) fn for_mix(
-        self,
-        experiment: &Experiment,
-        mix: &Mix,
-        reporter: &dyn Reporter,
-    ) -> Result<(Self, Option<Experiment>)> {
-        let Some(chosen) = self.choose_vocabulary(mix, reporter)? else { return Ok((self, None)) };
+    /// The model to run a mix on, which is this one unless the adapters need another vocabulary. No weights may have been
+    /// loaded.
+    pub(crate) fn for_mix(self, experiment: &Experiment, mix: &Mix, reporter: &dyn Reporter) -> Result<ModelForMix> {
+        let Some(chosen) = self.choose_vocabulary(mix, reporter)? else {
+            return Ok(ModelForMix { model: self, adopted: None });
+        };
         let experiment = chosen.adopted_by(experiment)?;
 
         let model =
             self.replanned(&experiment, chosen.vocabulary, reporter).map_err(|error| experiment.locate(error))?;
-        Ok((model, Some(experiment)))
+        Ok(ModelForMix { model, adopted: Some(experiment) })
     }
 
     /// Builds the model again, for an experiment that names an adapter's `vocabulary`.
@@ -187,8 +191,8 @@ mod tests {
             let start = experiment("llama", sets);
             assert!(plan(&start).vocabulary_advice(&path, &Silent).is_some());
 
-            let (model, changed) = plan(&start).for_mix(&start, &mix, &Silent).unwrap();
-            assert_eq!(changed.unwrap().train.tokenizer.as_deref(), Some(&*path));
+            let ModelForMix { model, adopted } = plan(&start).for_mix(&start, &mix, &Silent).unwrap();
+            assert_eq!(adopted.unwrap().train.tokenizer.as_deref(), Some(&*path));
             assert_eq!(model.vocabulary(), trained.vocabulary());
             assert_eq!(model.base_modules.new_tokens, trained.base_modules.new_tokens);
             assert_eq!(model.tokenizer.compatible.lock().unwrap().len(), 1);

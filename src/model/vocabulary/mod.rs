@@ -7,3 +7,4 @@ mod stop_token;
 mod untrained_tokens;
 
 pub use adapter::may_bring_vocabulary;
+pub(crate) use mix::ModelForMix;

@@ -173,13 +173,11 @@ impl Checkpoint {
     }
 
     fn stored_dtype(&self, name: &str) -> Result<Dtype> {
-        let (dtype, _) = self.file(name)?.layout(name)?;
-        Ok(dtype)
+        self.file(name)?.stored_dtype(name)
     }
 
     fn stored_shape(&self, name: &str) -> Result<&[usize]> {
-        let (_, shape) = self.file(name)?.layout(name)?;
-        Ok(shape)
+        self.file(name)?.shape(name)
     }
 
     fn encoding(&self, name: &str) -> Result<&Encoding> {

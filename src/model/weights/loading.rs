@@ -91,7 +91,7 @@ fn ensure_quantizable(inner: &InnerModules, quantize: Quantize) -> Result<()> {
     let Some(first) = inner.iter().min_by_key(|module| module.id) else { return Ok(()) };
 
     let name = quote(first.weight.name());
-    let (width, _) = first.widths();
+    let width = first.widths().input;
     Err(input_error!("`quantize` needs widths in multiples of 32, and {name} has {width}").at_key("quantize"))
 }
 
@@ -126,7 +126,7 @@ fn on_device(stored: Matrix, format: Option<Quantization>, role: Role, compute: 
 
 /// The format that `quantize` gives a module's weight. One whose rows are not whole blocks stays as it is.
 fn block_format(quantize: Quantize, module: &BaseModule) -> Option<Quantization> {
-    let (width, _) = module.widths();
+    let width = module.widths().input;
     if !width.is_multiple_of(Quantization::BLOCK) {
         return None;
     }

@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     files::{Staged, copy, digest, file_name, write_new},
     model::{MODULES, TOKENIZER_FILES},
-    runs::{self, ADAPTER, Best, Record, checkpoints},
+    runs::{self, ADAPTER, Best, CheckpointFolder, Record, checkpoints},
     train::folder::model_card,
 };
 
@@ -20,7 +20,7 @@ pub fn rotate(run: &Path, step: usize, best: Option<&Best>, limit: Option<usize>
     // These are the checkpoints that count towards the limit, and those of them that may go, oldest first.
     let mut counted: usize = 0;
     let mut spare = Vec::new();
-    for (saved_step, folder) in checkpoints(run)? {
+    for CheckpointFolder { step: saved_step, folder } in checkpoints(run)? {
         let Some(state) = CheckpointState::of(&folder) else { continue };
         if !state.accounts_for(&folder) {
             continue;
@@ -77,6 +77,6 @@ fn is_from_a_checkpoint(path: &Path, run: &Path) -> bool {
     let Ok(hash) = digest([path]) else { return false };
 
     let name = file_name(path);
-    let mut states = checkpoints.iter().rev().filter_map(|(_, folder)| CheckpointState::of(folder));
+    let mut states = checkpoints.iter().rev().filter_map(|checkpoint| CheckpointState::of(&checkpoint.folder));
     states.any(|state| state.files.get(&name) == Some(&hash))
 }

@@ -20,7 +20,7 @@ use crate::{
     model::MODULES,
     ops::Moments,
     report::Reporter,
-    runs::{self, Record, STATE, checkpoints},
+    runs::{self, CheckpointFolder, Record, STATE, checkpoints},
     text::{clip, display_path},
     train::step::{TrainState, flat},
 };
@@ -70,7 +70,7 @@ pub fn restore(
     reporter: &dyn Reporter,
 ) -> Result<RunProgress> {
     let mut damaged = Vec::new();
-    for (step, folder) in checkpoints(run)?.into_iter().rev() {
+    for CheckpointFolder { step, folder } in checkpoints(run)?.into_iter().rev() {
         match verify(&folder)? {
             Verified::Damaged(damage) => damaged.push(DamagedCheckpoint { step, folder, damage }),
             Verified::Intact(state) => {

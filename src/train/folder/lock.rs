@@ -14,7 +14,7 @@ use std::{
 use crate::{
     error::{FileResult, Result, input_error},
     files::{HeldFolder, entries, file_name, is_same_file},
-    runs::{LOCK, LOG, Record, Status, Worker},
+    runs::{FileLocks, LOCK, LOG, Record, Status, Worker},
     text::display_path,
 };
 
@@ -143,9 +143,9 @@ impl RunLock {
         let locking = try_to_lock(&folder_lock, &lock);
 
         let other = named_writer(&folder);
-        let locks_work = locking != Locking::Unsupported;
+        let locks = if locking == Locking::Unsupported { FileLocks::Unavailable } else { FileLocks::Working };
         let has_other_writer = locking == Locking::HeldByAnother
-            || other.as_ref().is_some_and(|other| other.has_recent_heartbeat(&folder, locks_work));
+            || other.as_ref().is_some_and(|other| other.has_recent_heartbeat(&folder, locks));
         // A start that fails removes its lock file, and a lock on that file would exclude nobody.
         if has_other_writer || !is_same_file(&lock, &path) {
             return Err(already_training_error(run, other));

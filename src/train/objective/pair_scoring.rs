@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     config::{ObjectiveName, TrainConfig},
-    data::{Batch, Dataset, OwnedSequence, Sequence},
+    data::{Batch, Dataset, OwnedSequence, Sequence, Sides},
     error::Result,
     graph::Pause,
     infer::{LossSum, Runner},
@@ -44,7 +44,7 @@ pub fn pair_batch(model: &Model, config: &TrainConfig, data: &Dataset, pairs: &[
 
     let mut sequences = Vec::with_capacity(2 * pairs.len());
     for (&index, with_prompt) in pairs.iter().zip(&with_prompts) {
-        let [chosen, rejected] = data.sides(index);
+        let Sides { chosen, rejected } = data.sides(index);
         sequences.push(with_prompt.as_ref().map_or(chosen, OwnedSequence::as_sequence));
         sequences.push(rejected);
     }

@@ -9,6 +9,7 @@ use super::{
     pair_scoring::{PairMeans, Scoring},
 };
 use crate::{
+    data::Sides,
     error::Result,
     graph::Pause,
     infer::Runner,
@@ -58,9 +59,10 @@ impl Objective for Pairs {
 
         let mut trained_tokens = 0;
         let mut tokens = 0;
-        for sequence in rows.iter().flat_map(|&index| data.sides(index)) {
-            trained_tokens += sequence.trained().count();
-            tokens += sequence.len();
+        for &index in rows {
+            let Sides { chosen, rejected } = data.sides(index);
+            trained_tokens += chosen.trained().count() + rejected.trained().count();
+            tokens += chosen.len() + rejected.len();
         }
 
         let figures = ObjectiveFigures {

@@ -7,13 +7,11 @@ use std::{collections::HashMap, time::Duration};
 use candle_core::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    forward_backward::{Observation, PassRecord},
-    optimizer::Optimizer,
-};
+use super::{forward_backward::PassRecord, optimizer::Optimizer};
 use crate::{
     adapter::Adapter,
     error::Result,
+    graph::Observation,
     ops::{Compute, to_host},
     random::Key,
 };
@@ -25,14 +23,21 @@ pub enum Diagnostics {
     Skip,
 }
 
+/// What was measured at one of a node's tagged values, or at a gate, whose tag is empty.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Measurement {
+    pub node: Key,
+    pub tag: String,
+    /// A tagged value's root mean square, or the mean weight of each of a gate's branches.
+    pub figures: Vec<f32>,
+}
+
 /// The diagnostics of one step, which the Train, Graph and Targets views show.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepDiagnostics {
     /// The time spent in each graph node, excluding its children.
     pub times: Vec<(Key, Duration)>,
-    /// Entries of (node, tag, values). A tagged value gives its root mean square. A gate has an empty tag, and gives
-    /// the mean weight of each branch.
-    pub values: Vec<(Key, String, Vec<f32>)>,
+    pub values: Vec<Measurement>,
     /// The gradient's L2 norm for each of the adapter's parts, in their order.
     pub grad_norms: Vec<f32>,
     /// For each layer of experts, how many of the step's tokens each expert got.
@@ -102,7 +107,7 @@ impl StepDiagnostics {
             } else {
                 vec![root_mean_square(&value, compute)?]
             };
-            values.push((node, tag, figures));
+            values.push(Measurement { node, tag, figures });
         }
 
         Ok(Self {

@@ -14,10 +14,9 @@ use candle_core::{DType, Device, Tensor, Var};
 use crate::{
     data::Batch,
     error::Result,
-    graph::{Context, Stopwatch},
+    graph::{Context, Observation, Stopwatch},
     model::Model,
     ops::{BatchIndices, Gradients, to_host},
-    random::Key,
 };
 
 /// What the passes of a step produce besides gradients.
@@ -34,13 +33,6 @@ pub struct PassRecord {
     pub expert_offsets: Vec<Vec<Tensor>>,
 }
 
-/// A value that a node of the graph has tagged. The weights of a gate have an empty tag.
-pub struct Observation {
-    pub node: Key,
-    pub tag: String,
-    pub value: Tensor,
-}
-
 impl PassRecord {
     /// One that also keeps what a step's diagnostics need.
     pub fn for_diagnostics(device: &Device) -> Self {
@@ -51,7 +43,7 @@ impl PassRecord {
     fn take_from(&mut self, cx: &mut Context) {
         let observations = cx.take_observations();
         if let Some(values) = &mut self.values {
-            *values = observations.map(|(node, tag, value)| Observation { node, tag, value: value.detach() }).collect();
+            *values = observations.map(|observed| Observation { value: observed.value.detach(), ..observed }).collect();
         }
         self.expert_offsets.push(std::mem::take(&mut cx.expert_offsets));
     }

@@ -31,8 +31,8 @@ impl<'a> PassSetup<'a> {
     /// A context for a training pass, with the adapter attached and with dropout drawn from `noise`.
     pub fn context<'p>(self, config: &TrainConfig, noise: &Arc<Noise>) -> Result<Context<'p>> {
         let attached = self.scales.attached(self.dropout(config) as f32);
-        let cx = Context::new(&self.plan.training_compute()?, Some(noise.clone()));
-        Ok(cx.attaching(attached).checkpointing(config.gradient_checkpointing))
+        let cx = Context::new(&self.plan.training_compute()?, Some(noise.clone())).attaching(attached);
+        if config.gradient_checkpointing { Ok(cx.with_checkpointing()) } else { Ok(cx) }
     }
 
     /// The adapter's dropout rate. An `init_adapter` keeps the one that it came with.

@@ -22,7 +22,7 @@ use crate::{
     error::{Error, Result, input_error},
     files::{absolute, append_line},
     queue::{Queue, StopAt},
-    runs::{self, Record},
+    runs::{self, ListedRun, Record},
     serve,
     text::display_path,
     tui::{
@@ -116,8 +116,11 @@ fn pick_checkpoint(
     first: Vec<PickerItem>,
 ) -> Message {
     let runs = match run {
-        Some(run) => vec![(run.clone(), Record::read(&run))],
-        None => runs::list(&experiment.train.output_dir),
+        Some(folder) => match Record::read(&folder) {
+            Ok(record) => vec![ListedRun { folder, record }],
+            Err(_) => Vec::new(),
+        },
+        None => runs::readable_runs(&experiment.train.output_dir),
     };
     Message::ShowDialog(paths::checkpoint_picker(runs, path_use, first))
 }

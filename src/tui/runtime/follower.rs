@@ -12,11 +12,11 @@ use std::{
 use crate::{
     engine::protocol::checkpoint_steps,
     queue::{Entry, Queue},
-    runs::{self, Record, Status, metrics::Tail},
+    runs::{self, ListedRun, Record, Status, metrics::Tail},
     tui::{
         curves::Curves,
         message::{RunQuery, RunUpdate},
-        state::{ListedRun, RunFiles},
+        state::RunFiles,
     },
 };
 
@@ -98,7 +98,7 @@ impl Follower {
             return;
         }
 
-        let runs = readable_runs(folder);
+        let runs = runs::readable_runs(folder);
         let has_running_run = runs.iter().any(|run| run.record.status == Status::Running);
         let time_share = if has_running_run { 10.0 * LISTING_TIME_SHARE } else { LISTING_TIME_SHARE };
         self.next_listing = start + start.elapsed().div_f64(time_share);
@@ -155,16 +155,6 @@ impl Follower {
     }
 }
 
-fn readable_runs(output_dir: &Path) -> Vec<ListedRun> {
-    let mut readable = Vec::new();
-    for (folder, record) in runs::list(output_dir) {
-        if let Ok(record) = record {
-            readable.push(ListedRun { folder, record });
-        }
-    }
-    readable
-}
-
 /// A run's metrics file, and the curves of as much as has been read of it.
 struct CurveReader {
     tail: Tail,
@@ -179,7 +169,8 @@ impl CurveReader {
     /// Reads the rows that have been written since the last call, and returns the curves if they have changed.
     fn read_new_rows(&mut self) -> Option<&Curves> {
         let mut has_changed = false;
-        if self.tail.rewound() {
+        if !self.tail.is_intact() {
+            self.tail.rewind();
             self.curves = Curves::default();
             has_changed = true;
         }

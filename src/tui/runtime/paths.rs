@@ -1,15 +1,14 @@
 //! Looks at the disk for the pickers: lists checkpoints with their scores, completes a path, and tells what one is.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::{
     config::{Mix, find_here},
     engine::protocol::Scored,
-    error::Result,
     eval::Side,
     files::{Repo, absolute, entries, file_name},
     report::Silent,
-    runs::{self, Record, scored_checkpoints},
+    runs::{self, ListedRun, Record, scored_checkpoints},
     text::{clip, display_path},
     tui::{
         dialog::{Dialog, DialogAction, PathUse, PickerItem},
@@ -20,13 +19,11 @@ use crate::{
 
 const MAX_COMPLETIONS: usize = 200;
 
-/// A picker of the items `first`, and then of the checkpoints of those of these runs that could be read.
-pub fn checkpoint_picker(runs: Vec<(PathBuf, Result<Record>)>, path_use: PathUse, first: Vec<PickerItem>) -> Dialog {
+/// A picker of the items `first`, and then of the checkpoints of these runs.
+pub fn checkpoint_picker(runs: Vec<ListedRun>, path_use: PathUse, first: Vec<PickerItem>) -> Dialog {
     let mut items = first;
-    for (run, record) in runs {
-        if let Ok(record) = record {
-            items.extend(checkpoint_items(&run, &record, path_use));
-        }
+    for run in runs {
+        items.extend(checkpoint_items(&run.folder, &run.record, path_use));
     }
 
     let title = match path_use {
@@ -127,8 +124,7 @@ fn pick_among_runs_at(location: &Path, path_use: PathUse) -> Message {
         return refusal(format!("{} has no run yet", display_path(location)));
     }
 
-    let runs = found.into_iter().map(|(run, record)| (run, Ok(record))).collect();
-    Message::ShowDialog(checkpoint_picker(runs, path_use, Vec::new()))
+    Message::ShowDialog(checkpoint_picker(found, path_use, Vec::new()))
 }
 
 fn refusal(reason: impl ToString) -> Message {

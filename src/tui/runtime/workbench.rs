@@ -7,7 +7,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::terminal::Screen;
 use crate::{
     engine::{Connection, IfAbsent, Incoming, Socket, protocol::Command},
-    runs::{self, Record, Status},
+    runs::{self, ListedRun, Record, Status},
     tui::{
         message::Message,
         options::MakeOfflineExample,
@@ -45,18 +45,18 @@ impl Workbench {
     pub fn open_experiment(&mut self, run: Option<PathBuf>, mix: MixOnConnect) {
         let state = &mut self.state;
         let shown = match run {
-            Some(run) => Record::read(&run).ok().map(|record| (run, record)),
+            Some(folder) => Record::read(&folder).ok().map(|record| ListedRun { folder, record }),
             None => runs::run_to_show(&state.experiment),
         };
 
         let mut socket = None;
         let mut is_training = false;
-        if let Some((_, record)) = &shown {
+        if let Some(ListedRun { record, .. }) = &shown {
             socket = local_worker_socket(record);
             is_training = record.status == Status::Running && record.worker.is_some();
         }
 
-        state.followed = shown.map(|(run, _)| FollowedRun::new(run));
+        state.followed = shown.map(|run| FollowedRun::new(run.folder));
         // While another process trains the run, no weights are loaded here until something needs them.
         state.preload_weights = !is_training;
         state.has_offline_example = self.offline.is_some();

@@ -40,7 +40,7 @@ impl State {
 
     /// The present mix's loss on a set, once that has been computed.
     pub fn mix_loss(&self, set: &SetLoss) -> Option<f64> {
-        let (scored_hash, loss) = set.mix?;
-        if scored_hash == self.mixer_state.mix_hash() { Some(loss) } else { None }
+        let scored = set.mix?;
+        if scored.mix_hash == self.mixer_state.mix_hash() { Some(scored.loss) } else { None }
     }
 }

@@ -24,11 +24,12 @@ use crate::{
     error::Error,
     queue::Entry,
     report::ProgressReport,
+    runs::ListedRun,
 };
 pub use conversation::{AppendedRow, CHAT_FILE, Conversation, Mode, PAIRS_FILE, Turn, editor_with};
 pub use mix::{MixHistory, SliderMove};
 pub use results::{MAX_MODEL_NAME_CHARS, ResultsState};
-pub use runs::{FollowedRun, ListedRun, RunFiles, RunOrder};
+pub use runs::{FollowedRun, RunFiles, RunOrder};
 pub use worker::{ConnectionState, MixOnConnect, WorkerState};
 
 const MAX_MESSAGES: usize = 100;

@@ -6,7 +6,7 @@ use super::State;
 use crate::{
     engine::protocol::{Phase, RunView},
     queue::Entry,
-    runs::{Record, Status},
+    runs::{ListedRun, Record, Status},
     tui::{action::View, message::RunQuery},
 };
 
@@ -27,13 +27,6 @@ impl FollowedRun {
 pub struct RunFiles {
     pub record: Record,
     pub checkpoint_steps: Vec<usize>,
-}
-
-/// A run in a list, such as that of the Runs view.
-#[derive(Clone, PartialEq)]
-pub struct ListedRun {
-    pub folder: PathBuf,
-    pub record: Record,
 }
 
 /// The column by which the Runs view is sorted.

@@ -19,7 +19,7 @@ use crate::{
     },
     files::read_json,
     random::Key,
-    runs::{Record, metrics::MetricsRow},
+    runs::{ListedRun, Record, metrics::MetricsRow},
     testing::{self, case, experiment},
     train::RunPlan,
     tui::{
@@ -27,7 +27,7 @@ use crate::{
         curves::Curves,
         message::{Effect, Message, RunUpdate},
         runtime::effects::resolve_live_edit,
-        state::{ConnectionState, ListedRun, State},
+        state::{ConnectionState, State},
         theme::{ColourDepth, Theme},
         update::update,
         view::draw,
@@ -150,7 +150,7 @@ fn planned_with(plan: &RunPlan) -> State {
     receive(&mut state, Event::Planned(AdapterView::of("tidy", "", &plan.adapter)));
     receive(&mut state, Event::Data(data.into()));
     receive(&mut state, Event::Accepted(accepted.into()));
-    receive(&mut state, Event::Ready(true));
+    receive(&mut state, Event::Ready { is_ready: true });
     state
 }
 
@@ -213,7 +213,7 @@ fn add_run(state: &mut State) {
     };
     let running = state.experiment.clone();
     receive(state, Event::Run(run.into()));
-    receive(state, Event::RunConfig(running.into(), 45));
+    receive(state, Event::RunConfig { experiment: running.into(), steps_per_epoch: 45 });
 
     let sample = Sample { step: 40, input: SPOKEN.into(), output: TIDIED.into(), reference: TIDIED.into() };
     receive(state, Event::Sample(sample));

@@ -95,8 +95,8 @@ fn checkpoint_limit(experiment: &Experiment) -> usize {
 }
 
 fn problem_location(state: &State) -> Option<FileLocation> {
-    let (file, line) = state.problem()?.location()?;
-    Some(FileLocation { file: file.to_owned(), line })
+    let location = state.problem()?.location()?;
+    Some(FileLocation { file: location.path.to_owned(), line: location.line })
 }
 
 fn selected_key_location(state: &State) -> Option<FileLocation> {

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use super::{context::Update, training::ANOTHER_RUN};
 use crate::{
     eval::Side,
-    runs::Record,
+    runs::{ListedRun, Record},
     tui::{
         action::{RunAction, View},
         dialog::PathUse,
         message::{Effect, RunUpdate},
-        state::{FollowedRun, ListedRun},
+        state::FollowedRun,
     },
 };
 

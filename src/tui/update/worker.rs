@@ -37,7 +37,7 @@ impl Update<'_> {
             Event::Planning(progress) => worker.planning = progress,
             Event::Loading(progress) => worker.loading = progress,
             Event::TaskProgress(progress) => worker.working = progress,
-            Event::Ready(ready) => worker.ready = ready,
+            Event::Ready { is_ready } => worker.ready = is_ready,
             Event::MixerState(shared) => self.handle_mixer_state(*shared),
             Event::Adapters(adapters) => worker.adapters = adapters,
             Event::Reports(reports) => worker.reports = reports,
@@ -47,7 +47,7 @@ impl Update<'_> {
             Event::SetLosses(sets) => worker.set_losses = sets,
             Event::Results(page) => self.handle_results_page(*page),
             Event::Run(run) => self.handle_run(*run),
-            Event::RunConfig(experiment, steps_per_epoch) => {
+            Event::RunConfig { experiment, steps_per_epoch } => {
                 worker.run_config = Some(*experiment);
                 worker.steps_per_epoch = steps_per_epoch;
             }

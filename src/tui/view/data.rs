@@ -10,7 +10,7 @@ use ratatui::{
 
 use super::layout::{NO_TRAIN_FILE, columns, waiting};
 use crate::{
-    data::{DataWarning, Sample},
+    data::{DataWarning, Sample, TextRun},
     engine::views::{DataView, SplitView},
     text::{list, plural},
     tui::{
@@ -212,7 +212,7 @@ fn sequence_lines(painter: &Painter, sample: &Sample, index: usize, width: u16) 
     let runs = &sample.runs[index];
 
     if let Some(side) = sample.side(index) {
-        let reply_start = runs.iter().position(|(_, is_trained)| *is_trained).unwrap_or(0);
+        let reply_start = runs.iter().position(|run| run.is_trained).unwrap_or(0);
         let (prompt, reply) = runs.split_at(reply_start);
         // The rejected side's prompt is the same, so it is not shown again.
         if index == 0 {
@@ -237,8 +237,8 @@ struct MaskedText {
 }
 
 impl MaskedText {
-    fn add_runs(&mut self, painter: &Painter, runs: &[(String, bool)]) {
-        for (text, is_trained) in runs {
+    fn add_runs(&mut self, painter: &Painter, runs: &[TextRun]) {
+        for TextRun { text, is_trained } in runs {
             let role = if *is_trained { Role::Trained } else { Role::Quiet };
             for piece in text.split_inclusive('\n') {
                 self.unwrapped.push(painter.span(role, piece));

@@ -192,9 +192,9 @@ impl Table<'_> {
         for wire in line.wiring() {
             spans.push(painter.span(Role::Second, format_args!(" {wire}")));
         }
-        for (key, name, values) in &self.state.worker.diagnostics.values {
-            if line.holds(*key, name) {
-                spans.push(painter.span(Role::Good, measurement_text(name, values)));
+        for measured in &self.state.worker.diagnostics.values {
+            if line.holds(measured.node, &measured.tag) {
+                spans.push(painter.span(Role::Good, measurement_text(&measured.tag, &measured.figures)));
             }
         }
         spans

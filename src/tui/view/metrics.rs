@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::{
     engine::protocol::Scored,
-    eval::{Compared, Confusion, Figure},
+    eval::{Compared, Confusion, Figure, FigureCells},
     text::clip,
     tui::{
         theme::Role,
@@ -18,7 +18,7 @@ use crate::{
 /// The width of a line of the table of metrics.
 pub const TABLE_WIDTH: u16 = 76;
 
-/// The widths of that table's columns, in the order of [`Figure::cells`].
+/// The widths of that table's columns, from left to right.
 const COLUMN_WIDTHS: [usize; 6] = [15, 11, 11, 11, 19, 8];
 
 /// The heading in the confusion table's corner.
@@ -53,8 +53,10 @@ pub fn figure_lines(painter: &Painter, figures: &[Figure], models: &Compared<Sco
             Some(false) => Role::Error,
             None => Role::Quiet,
         };
+        let FigureCells { name, other, value, difference, interval, verdict } = figure.cells();
+        let texts = [name, other, value, difference, interval, verdict];
         let roles = [Role::Text, Role::Text, Role::Title, Role::Text, Role::Quiet, verdict_role];
-        lines.push(figure_line(painter, &figure.cells(), roles));
+        lines.push(figure_line(painter, &texts, roles));
     }
     lines
 }

@@ -16,10 +16,10 @@ use super::{
 use crate::{
     config::Metric,
     files::file_name,
-    runs::{Record, differing},
+    runs::{ListedRun, LossOnSet, Record, differing},
     text::{figure, plural},
     tui::{
-        state::{ListedRun, State},
+        state::State,
         theme::Role,
         widget::{
             Painter, Spans, below,
@@ -168,7 +168,7 @@ impl Table<'_> {
 
     fn set_losses_and_settings(&self, painter: &Painter, record: &Record) -> Spans {
         let mut spans = Vec::new();
-        for (set, _, loss) in record.set_losses() {
+        for LossOnSet { set, loss, .. } in record.set_losses() {
             spans.push(painter.span(Role::Text, format_args!("{set} {}  ", figure(loss))));
         }
         for key in &self.differing_keys {
@@ -242,7 +242,7 @@ fn differences(painter: &mut Painter, area: Rect, compared: &[&ListedRun]) {
 /// What a run's evaluations have shown: its loss on each set, and any remarks.
 fn findings(record: &Record) -> Vec<String> {
     let mut findings = Vec::new();
-    for (set, before, loss) in record.set_losses() {
+    for LossOnSet { set, before, loss } in record.set_losses() {
         match before {
             Some(before) => findings.push(format!("loss on {set}: {} → {}", figure(before), figure(loss))),
             None => findings.push(format!("loss on {set}: {}", figure(loss))),

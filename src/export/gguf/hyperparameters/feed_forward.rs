@@ -12,8 +12,7 @@ fn is_down_projection(module: &BaseModule) -> bool {
 
 /// The inner width of the MLP that this projection ends.
 fn inner_width(down_projection: &BaseModule) -> usize {
-    let (input, _) = down_projection.widths();
-    input
+    down_projection.widths().input
 }
 
 impl KeyWriter<'_> {

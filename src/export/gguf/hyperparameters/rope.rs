@@ -6,7 +6,7 @@ use super::KeyWriter;
 use crate::{
     error::Result,
     export::gguf::architecture::Constant,
-    nn::{Rope, RopeScaling},
+    nn::{Cycles, QueryGrowth, Rope, RopeScaling},
 };
 
 /// The part of config.json that says how Qwen's M-RoPE divides a head among time, height and width.
@@ -112,7 +112,7 @@ impl KeyWriter<'_> {
                 self.add_constant("rope_freqs", rope.divisors());
             }
             RopeScaling::Yarn(yarn) => {
-                let (beta_slow, beta_fast) = yarn.cycles;
+                let Cycles { slow: beta_slow, fast: beta_fast } = yarn.cycles;
                 if !self.is(&["mistral3"]) {
                     self.require(beta_slow == 1.0 && beta_fast == 32.0, "its own `beta_fast` or `beta_slow`")?;
                 }
@@ -169,7 +169,7 @@ impl KeyWriter<'_> {
 
     /// Describes the factor by which queries grow with their position. Its period must be YaRN's original length.
     fn set_query_growth(&mut self, rope: &Rope) -> Result<()> {
-        let Some((beta, period)) = self.main_attention()?.options().query_growth else {
+        let Some(QueryGrowth { beta, period }) = self.main_attention()?.options().query_growth else {
             return Ok(());
         };
         let is_original = matches!(&rope.scaling, RopeScaling::Yarn(yarn) if yarn.original as usize == period);

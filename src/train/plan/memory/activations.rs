@@ -6,7 +6,7 @@ use crate::{
     config::{Quantize, TrainConfig},
     graph::Operation,
     model::{Model, device::Placement},
-    nn::Experts,
+    nn::{Experts, Widths},
     ops::{BackendKind, cuda::fused_scan_bytes, queries_at_once},
 };
 
@@ -24,7 +24,9 @@ impl Workload<'_> {
     pub fn pass_bytes(&self) -> u64 {
         let backend = self.placement.backend;
         let checkpointing = self.config.gradient_checkpointing;
-        let (mut kept_values, layer_values) = self.model.graph().saved_activations_per_token(checkpointing, backend);
+        let saved = self.model.graph().saved_activations_per_token(checkpointing, backend);
+        let layer_values = saved.largest_layer;
+        let mut kept_values = saved.total;
         if !checkpointing {
             kept_values = kept_values.saturating_add(self.adapter_values_per_token());
         }
@@ -68,7 +70,7 @@ impl Workload<'_> {
             let Some(rank) = part.rank else { continue };
             if part.module.experts().is_some() {
                 // An adapter on experts keeps its input too, once for each of a token's experts.
-                let (input_width, _) = part.module.widths();
+                let input_width = part.module.widths().input;
                 values += visits * (rank + input_width);
             } else {
                 values += rank;
@@ -123,7 +125,7 @@ impl Workload<'_> {
         // A linear layer needs the hidden states' gradient, and its own input, output and dequantised weight.
         let mut widest = 0;
         for module in modules.linears().filter(|module| !module.is_head) {
-            let (input, output) = module.widths();
+            let Widths { input, output } = module.widths();
             widest = widest.max(input + output);
         }
         let dequantized = self.largest_quantized_weight() * self.value_bytes();
@@ -131,7 +133,7 @@ impl Workload<'_> {
 
         let visits = self.experts_per_token();
         for module in modules.experts() {
-            let (input, output) = module.widths();
+            let Widths { input, output } = module.widths();
             most = most.max(self.bytes_of_tokens(visits * 2 * input.max(output)));
         }
 
