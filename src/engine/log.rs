@@ -165,7 +165,12 @@ pub fn command(command: &Command) {
             let port = options.as_ref().map(|options| options.port);
             info!("command: Serve(port {port:?})");
         }
-        Command::Launch(_) | Command::Pause(_) | Command::Stop | Command::Task(_) | Command::CancelTask => {
+        Command::Launch(_)
+        | Command::Pause
+        | Command::Unpause
+        | Command::Stop
+        | Command::Task(_)
+        | Command::CancelTask => {
             info!("command: {command:?}");
         }
     }

@@ -304,7 +304,8 @@ impl SharedState {
                 inbox.stop = inbox.running;
             }),
             Command::Edit(settings) => self.change(|inbox| inbox.edits.extend(settings)),
-            Command::Pause(paused) => self.change(|inbox| inbox.paused = paused),
+            Command::Pause => self.change(|inbox| inbox.paused = true),
+            Command::Unpause => self.change(|inbox| inbox.paused = false),
             Command::Task(task) => self.change(|inbox| inbox.task = Some(task)),
             Command::CancelTask => self.change(|inbox| {
                 inbox.task = None;

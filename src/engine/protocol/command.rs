@@ -27,8 +27,10 @@ pub enum Command {
     Launch(Launch),
     /// Changes live config keys of the active run, from its next step.
     Edit(Vec<Setting>),
-    /// Pauses the active run, or with `false` lets it continue.
-    Pause(bool),
+    /// Pauses the active run.
+    Pause,
+    /// Lets a paused run continue.
+    Unpause,
     /// Saves and stops the active run, and cancels a launch that has not begun.
     Stop,
     /// Starts a task on the current mix.

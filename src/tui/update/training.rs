@@ -57,8 +57,8 @@ impl Update<'_> {
         if let Some(run) = self.state.active_run()
             && self.state.followed.is_none()
         {
-            let pauses = run.phase != Phase::Paused;
-            self.send(Command::Pause(pauses));
+            let command = if run.phase == Phase::Paused { Command::Unpause } else { Command::Pause };
+            self.send(command);
         } else {
             self.state.show_toast("this workbench is not training the run that is shown");
         }
