@@ -69,13 +69,16 @@ fn a_wrong_set_is_refused_at_its_line() {
 
 /// The step at which transformers' `EarlyStoppingCallback` ends a run with these evaluations.
 fn expected_stop(losses: &[(u64, f64)], patience: usize, threshold: f64) -> Option<u64> {
-    let (mut best, mut count) = (f64::INFINITY, 0);
-    let is_last = |&&(_, loss): &&(u64, f64)| {
+    let mut best = f64::INFINITY;
+    let mut count = 0;
+    for &(step, loss) in losses.iter().filter(|(step, _)| *step > 0) {
         count = if best - loss > threshold { 0 } else { count + 1 };
         best = best.min(loss);
-        count >= patience
-    };
-    losses.iter().filter(|(step, _)| *step > 0).find(is_last).map(|(step, _)| *step)
+        if count >= patience {
+            return Some(step);
+        }
+    }
+    None
 }
 
 #[test]

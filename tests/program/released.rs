@@ -88,7 +88,8 @@ fn a_resume_is_decided_by_the_fingerprint_and_its_version() {
     let project = Project::new("max_steps: 2\nval_rows: 0");
     copy_tree(case("models/llama"), project.path("model"));
     project.json("train --model ./model --run-dir run");
-    let (config, state) = (project.read("model/config.json"), project.read("run/checkpoint-2/state.json"));
+    let config = project.read("model/config.json");
+    let state = project.read("run/checkpoint-2/state.json");
     let edited = |text: &str, pointer: &str, value: Value| {
         let mut json: Value = serde_json::from_str(text).unwrap();
         *json.pointer_mut(pointer).unwrap() = value;

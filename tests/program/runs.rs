@@ -46,7 +46,8 @@ fn a_run_killed_at_many_moments_ends_like_an_uninterrupted_one() {
     signal(child.id(), "CONT");
     let edit = until("the edit", || project.rows("killed", "changed").pop());
     assert_eq!(edit["changed"], json!({"lora.dropout": 0.1, "learning_rate": 0.003}));
-    let (mut kills, mut while_saving) = (0, 0);
+    let mut kills = 0;
+    let mut while_saving = 0;
     let is_saving = || project.names("killed").iter().any(|name| name.starts_with(".partial"));
     while child.try_wait().unwrap().is_none() {
         child.kill().unwrap();
@@ -184,7 +185,8 @@ fn the_events_are_framed_as_tensorboard_reads_them_and_hold_each_loss() {
     project.json("resume run");
     let events = fs::read(project.path("run/events.out.tfevents.0.loradeck")).unwrap();
     let masked_crc = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
-    let (mut rest, mut losses) = (&events[..], Vec::new());
+    let mut rest = &events[..];
+    let mut losses = Vec::new();
     while let Some((length, after)) = rest.split_first_chunk() {
         let (event, end) = after[4..].split_at(u64::from_le_bytes(*length) as usize);
         assert!(after[..4] == masked_crc(length) && end[..4] == masked_crc(event));

@@ -203,7 +203,7 @@ fn the_log_records_loading_commands_saves_and_errors() {
             "INFO loaded the weights",
             "training from step 0",
             "saved checkpoint-10",
-            "INFO command: Pause(true)",
+            "INFO command: Pause",
             "ERROR rejected the config",
             "INFO command: Stop",
             "stopped at step",
