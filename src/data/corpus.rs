@@ -136,7 +136,7 @@ impl Corpus {
         let warnings = source_warnings(&splits, &train)?;
         let source_sets = source_sets(&splits, val.by_source, &encoder)?;
 
-        // A set may be this experiment's own, whose prepared folder is locked until here.
+        // `splits` holds the lock on the prepared folder. A set that names this same experiment needs that lock too.
         drop(splits);
         let mut eval_sets = Vec::new();
         for (name, set) in experiment.train.eval_sets.iter() {
@@ -258,14 +258,18 @@ fn source_warnings(splits: &Splits, train: &Dataset) -> Result<Vec<DataWarning>>
 }
 
 /// Makes a named set of each source's validation rows.
-fn source_sets(splits: &Splits, by_source: Vec<Option<Dataset>>, usual: &Arc<Encoder>) -> Result<Vec<LoadedSet>> {
+fn source_sets(
+    splits: &Splits,
+    by_source: Vec<Option<Dataset>>,
+    usual_encoder: &Arc<Encoder>,
+) -> Result<Vec<LoadedSet>> {
     let names = splits.experiment.data_dir()?.set_names();
     let mut sets = Vec::new();
     for (index, (name, data)) in names.into_iter().zip(by_source).enumerate() {
         let Some(data) = data else { continue };
-        let encoder = match splits.source_encoder(index, usual)? {
+        let encoder = match splits.source_encoder(index, usual_encoder)? {
             Some(encoder) => Arc::new(encoder),
-            None => usual.clone(),
+            None => usual_encoder.clone(),
         };
         sets.push(LoadedSet { name, data: Arc::new(data), encoder });
     }

@@ -113,8 +113,8 @@ impl Staged {
     /// are made only when it is published.
     pub fn new(destination: &Path) -> Result<Self> {
         let parent = parent_folder(destination);
-        let existing = parent.ancestors().find(|folder| is_taken(folder)).unwrap_or(Path::new("."));
-        let temp_dir = Builder::new().prefix(TEMP_PREFIX).tempdir_in(existing).writing(destination)?;
+        let nearest_existing = parent.ancestors().find(|folder| is_taken(folder)).unwrap_or(Path::new("."));
+        let temp_dir = Builder::new().prefix(TEMP_PREFIX).tempdir_in(nearest_existing).writing(destination)?;
         Ok(Self { temp_dir, destination: destination.into() })
     }
 
@@ -166,18 +166,20 @@ impl Staged {
     /// has lost its name, so nothing can be added in between. If it refuses, the old one is put back.
     pub fn replace(mut self, may_replace: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let spare = self.temp_dir.path().join(TEMP_PREFIX);
-        let mut holds_the_old_one = false;
+        let mut failed_to_put_back = false;
         let result = self.publish_by(|from, to| {
             disk::exchange(from, to, &spare).writing(to)?;
+            // After the exchange, the old one is at `from`.
             let verdict = may_replace(from);
             if verdict.is_err() {
                 let put_back = disk::exchange(from, to, &spare);
-                holds_the_old_one = put_back.is_err();
+                failed_to_put_back = put_back.is_err();
             }
             verdict
         });
 
-        if holds_the_old_one || is_taken(&spare) {
+        // After a failed exchange, the old one may be in the temporary folder, which must then not be deleted.
+        if failed_to_put_back || is_taken(&spare) {
             self.temp_dir.disable_cleanup(true);
             let kept = display_path(self.temp_dir.path());
             return result.map_err(|error| error.note(format_args!("What was there before is now in {kept}.")));
@@ -193,6 +195,7 @@ impl Staged {
 
     /// Removes a folder atomically, by moving it to a temporary name before deleting its contents.
     pub fn remove(path: &Path) -> Result<()> {
+        // The contents are deleted with the temporary folder, when this is dropped.
         let staged = Self::new(path)?;
         disk::rename(path, &staged.path()).writing(path)
     }

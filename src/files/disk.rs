@@ -48,7 +48,8 @@ pub fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
         Err(error) => return Err(error.into()),
     }
 
-    // NFS has no such rename. There a hard link is exclusive, and a folder never replaces one that holds anything.
+    // NFS has no such rename. A hard link does as well for a file, since it fails if the name is taken. A folder cannot
+    // be linked, so it is renamed, which at least never replaces a folder that holds anything.
     match fs::hard_link(from, to) {
         Ok(()) => fs::remove_file(from),
         Err(_) if to.symlink_metadata().is_ok() => Err(io::ErrorKind::AlreadyExists.into()),

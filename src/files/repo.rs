@@ -24,7 +24,7 @@ impl Repo {
     /// as an absolute path. Otherwise it is returned unchanged.
     pub fn resolve(base: &Path, name: &str) -> String {
         let path = paths::resolve(base, name);
-        // A longer path that begins in a folder here is a mistyped path, and not a folder on the hub.
+        // `a/b/c` could be the folder `c` of the hub's `a/b`. But if `a` is a folder here, it is a mistyped path.
         let parts: Vec<_> = name.split('/').collect();
         let begins_here = parts.len() > 2 && base.join(parts[0]).is_dir();
 

@@ -30,6 +30,7 @@ impl TensorWriter {
     /// Creates the file, with a header that lists `entries`.
     pub fn create(path: &Path, entries: Vec<Entry>) -> Result<Self> {
         let mut json = serde_json::to_vec(&header_of(&entries)?).writing(path)?;
+        // The padding aligns the tensors' bytes to 8.
         json.resize(json.len().next_multiple_of(8), b' ');
         let mut header = (json.len() as u64).to_le_bytes().to_vec();
         header.extend(json);
@@ -48,6 +49,7 @@ impl TensorWriter {
     /// Writes the next tensor, converted to the shape and dtype of its entry.
     pub fn write(&mut self, tensor: &Tensor) -> Result<()> {
         let entry = &self.entries[self.written];
+        // The `reshape` fails if the tensor has another number of elements than its entry.
         let values = tensor.detach().reshape(entry.shape.as_slice())?.flatten_all()?;
 
         for start in (0..values.elem_count()).step_by(CHUNK_ELEMENTS) {

@@ -32,7 +32,7 @@ pub struct TensorFile {
     file: File,
     header: Metadata,
     /// The offset in the file at which the tensors' bytes begin.
-    start: u64,
+    data_start: u64,
 }
 
 /// The name, dtype and shape of a tensor in a file, without its values.
@@ -74,12 +74,12 @@ impl TensorFile {
         let header: Metadata = serde_json::from_slice(&json)
             .map_err(|error| input_error!("{} has a damaged header: {error}", display_path(path)))?;
 
-        let start = LENGTH_BYTES + length;
-        let needed = start.saturating_add(header.data_len() as u64);
+        let data_start = LENGTH_BYTES + length;
+        let needed = data_start.saturating_add(header.data_len() as u64);
         if size < needed {
             bail!("{} is truncated: it has {size} bytes, and its tensors need {needed}", display_path(path));
         }
-        Ok(Self { path: path.into(), file, header, start })
+        Ok(Self { path: path.into(), file, header, data_start })
     }
 
     /// The names of the tensors, in the order in which they are stored.
@@ -93,7 +93,7 @@ impl TensorFile {
 
     /// Fills `bytes` from this `offset` among the tensors' bytes.
     fn read_at(&self, bytes: &mut [u8], offset: usize) -> Result<()> {
-        self.file.read_exact_at(bytes, self.start + offset as u64).reading(&self.path)
+        self.file.read_exact_at(bytes, self.data_start + offset as u64).reading(&self.path)
     }
 
     /// A tensor's dtype as the file names it.

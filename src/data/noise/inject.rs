@@ -94,6 +94,7 @@ impl Injector {
         for (&name, given) in config.ops.iter() {
             ops.push(Op::new(name, given, language)?);
         }
+        // Ops are applied in the order of `OpName`, whatever their order in the file.
         ops.sort_by_key(|op| op.name);
 
         let mut word_categories = Vec::new();
@@ -182,6 +183,7 @@ impl Injector {
             Some(mix_up) => mix_up.clone(),
             None => {
                 let Some(position) = choices.long_word else { return };
+                // The first word is left out, since it is likely to have a capital letter.
                 let long_words = neighbour.split_whitespace().skip(1).filter(|word| is_long(word));
                 MixUp { position, wrong_words: long_words.map(trim_punctuation).collect() }
             }
@@ -267,6 +269,7 @@ fn add_stutter(words: &mut Vec<String>, choices: &Choices, draws: &mut Draws) {
 fn add_typo(words: &mut [String], choices: &Choices, draws: &mut Draws) {
     let Some(position) = choices.long_word else { return };
     let mut letters: Vec<char> = words[position].chars().collect();
+    // This is neither the first letter nor one of the last two, so even a swap leaves the word's ends as they are.
     let at = 1 + draws.below(letters.len() - 3);
 
     match draws.below(3) {
@@ -306,7 +309,8 @@ fn remove_punctuation(text: &str) -> String {
         if matches!(letter, '、' | '。' | '，' | '！' | '？') {
             continue;
         }
-        let stays = !is_punctuation(letter) || (at > 0 && is_digit(at - 1) && is_digit(at + 1));
+        let is_between_digits = at > 0 && is_digit(at - 1) && is_digit(at + 1);
+        let stays = !is_punctuation(letter) || is_between_digits;
         kept.push(if stays { letter } else { ' ' });
     }
     kept

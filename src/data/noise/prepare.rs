@@ -113,21 +113,21 @@ struct Preparation<'a> {
 impl Preparation<'_> {
     fn run(&self) -> Result<PrepareOutcome> {
         let manifest = Manifest::read(self.folder)?;
-        let edited = manifest.first_edited_file(self.folder).map(|file| display_path(&file));
+        let edited_file = manifest.first_edited_file(self.folder).map(|file| display_path(&file));
 
         // Files that an older method prepared are made again, unless they have been edited since.
         let is_by_first_method = manifest.recipe == *self.recipe.of_first_method();
-        let is_current = manifest.recipe == self.recipe.to_json() || (is_by_first_method && edited.is_some());
-        if is_current && manifest.has_all_files(self.folder) {
+        let may_keep = manifest.recipe == self.recipe.to_json() || (is_by_first_method && edited_file.is_some());
+        if may_keep && manifest.has_all_files(self.folder) {
             let rows = SplitSizes::of(&manifest);
             let mut warnings = manifest.warnings;
-            if let Some(file) = edited {
+            if let Some(file) = edited_file {
                 warnings.push(format!("{file} has been edited since it was prepared, and is read as it is"));
             }
             return Ok(PrepareOutcome { folder: self.folder.into(), rows, warnings, written: false });
         }
 
-        if let Some(file) = edited {
+        if let Some(file) = edited_file {
             let error = input_error!("{file} must be prepared again, but it was edited or `prepare` did not write it");
             let advice = "Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.";
             return Err(error.note(advice));
@@ -141,24 +141,25 @@ impl Preparation<'_> {
     fn replace_files(&self, mut old: Manifest) -> Result<Manifest> {
         let seed_rows = split_seed_rows(self.seed, self.experiment, self.reporter)?;
 
-        let mut unchanged = 0;
+        let mut unchanged_sentences = 0;
         let mut staged = Vec::new();
-        let mut files = BTreeMap::new();
+        let mut new_hashes = BTreeMap::new();
         for (split, rows) in Split::ALL.into_iter().zip(&seed_rows.splits) {
             if rows.is_empty() {
                 continue;
             }
             let name = file_name_of(split);
             let file = Staged::new(&self.folder.join(&name))?;
-            unchanged += self.write_split(rows, &file.path())?;
+            unchanged_sentences += self.write_split(rows, &file.path())?;
 
             let hash = digest([file.path()])?;
             old.files.entry(name.clone()).or_default().push(hash.clone());
-            files.insert(name, vec![hash]);
+            new_hashes.insert(name, vec![hash]);
             staged.push(file);
         }
 
-        // Record the new hashes before publishing the files, so that after a crash they are not taken for the user's.
+        // The old manifest now has the new hashes too. It is written before the files are published, so that after a
+        // crash neither version of a file is taken for the user's. With no recipe, it has them prepared again.
         old.recipe = Value::Null;
         old.write(self.folder)?;
         for file in staged {
@@ -169,8 +170,8 @@ impl Preparation<'_> {
         let manifest = Manifest {
             recipe: self.recipe.to_json(),
             rows: seed_rows.splits.each_ref().map(Vec::len),
-            warnings: seed_warnings(&seed_rows, unchanged, self.experiment),
-            files,
+            warnings: seed_warnings(&seed_rows, unchanged_sentences, self.experiment),
+            files: new_hashes,
         };
         manifest.write(self.folder)?;
         Ok(manifest)
@@ -192,7 +193,7 @@ impl Preparation<'_> {
     fn write_split(&self, rows: &[DataRow], path: &Path) -> Result<usize> {
         let injector = Injector::new(&self.experiment.inject, &self.experiment.train.language)?;
         let mut file = BufWriter::new(File::create(path).writing(self.folder)?);
-        let mut unchanged = 0;
+        let mut unchanged_sentences = 0;
 
         for (index, row) in rows.iter().enumerate() {
             let line = if let Content::Pair { system, prompt, completion } = &row.content {
@@ -208,7 +209,7 @@ impl Preparation<'_> {
 
                 let noisy = injector.inject(clean, neighbour, draws);
                 if noisy.ops.is_empty() {
-                    unchanged += 1;
+                    unchanged_sentences += 1;
                 }
                 json!({"prompt": noisy.text, "completion": clean, "injected": noisy.ops})
             };
@@ -221,7 +222,7 @@ impl Preparation<'_> {
         }
 
         file.flush().writing(self.folder)?;
-        Ok(unchanged)
+        Ok(unchanged_sentences)
     }
 
     /// Refuses a clean sentence if there is no noise to make its prompt with.

@@ -46,7 +46,8 @@ pub fn split_seed_rows(seed: &Path, experiment: &Experiment, reporter: &dyn Repo
 
     let mut groups = regroup_shared_answers(by_completion);
     let key = Key(experiment.data.random_seed).named("split");
-    // In this order, new rows move only those that lie at the border of two splits.
+    // Sorting by a hash shuffles the groups, and keeps their order when rows are added to the file. So new rows move
+    // only those groups that lie at the border of two splits.
     groups.sort_by_cached_key(|group| group.first().map(|row| key.with(row.id()).0));
     let groups = with_each_shared_answer_first(groups);
 
@@ -136,7 +137,8 @@ enum Shared {
     Sentence(String),
 }
 
-/// Takes groups of rows with one completion. Those whose prompts are not forms of it are grouped by prompt instead.
+/// Takes groups of rows that share a completion. A group stays whole if its prompts are noisy forms of that sentence.
+/// Otherwise the completion is a label or a stock answer, and its rows are grouped by their prompts instead.
 fn regroup_shared_answers(groups: IndexMap<String, Group>) -> Vec<Group> {
     let total: usize = groups.values().map(Vec::len).sum();
 
@@ -157,10 +159,14 @@ fn regroup_shared_answers(groups: IndexMap<String, Group>) -> Vec<Group> {
 /// Whether a completion that `rows` of `total` rows have is a label. A label may resemble its prompts too, but it is
 /// short or has a large share of the rows.
 fn is_a_label(completion: &str, rows: usize, total: usize) -> bool {
-    if rows < 3 {
+    const MIN_ROWS: usize = 3;
+    const MAX_WORDS: usize = 3;
+
+    if rows < MIN_ROWS {
         return false;
     }
-    let is_short = completion.split(' ').count() <= 3;
+    let is_short = completion.split(' ').count() <= MAX_WORDS;
+    // It needs over a twentieth of all the rows, and over ten, since in a small file any completion has that share.
     let is_common = rows > 10 && 20 * rows > total;
     is_short || is_common
 }
@@ -173,11 +179,13 @@ fn are_mostly_corrections(rows: &[DataRow]) -> bool {
 /// Whether a row's completion is its prompt with a few changes, by the share of their pairs of letters in common.
 fn is_a_correction(row: &DataRow) -> bool {
     const COMPARED_CHARS: usize = 2000;
+    const MIN_SIMILARITY: f64 = 0.6;
 
+    // A clean sentence counts, since its prompt will be made from it.
     let Content::Pair { prompt, completion, .. } = &row.content else { return true };
     let prompt = normalized(&clip(prompt, COMPARED_CHARS));
     let completion = normalized(&clip(completion, COMPARED_CHARS));
-    strsim::sorensen_dice(&prompt, &completion) >= 0.6
+    strsim::sorensen_dice(&prompt, &completion) >= MIN_SIMILARITY
 }
 
 /// Moves to the front, where the training split is, the first group of each completion that several groups have.

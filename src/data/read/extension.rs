@@ -24,7 +24,8 @@ pub fn data_extension(path: &Path) -> Option<&'static str> {
     let extension = extension_among(&name, &DATA_EXTENSIONS)?;
 
     // A Parquet file is not read from start to end, so it cannot be decompressed on the way.
-    if extension == "parquet" && name != path {
+    let is_compressed = name != path;
+    if extension == "parquet" && is_compressed {
         return None;
     }
     Some(extension)
@@ -36,7 +37,10 @@ pub fn decompressed<'a>(path: &Path, stored: impl Read + 'a) -> io::Result<Box<d
         Some("gz") => Box::new(flate2::read::MultiGzDecoder::new(stored)),
         Some("zst" | "zstd") => Box::new(zstd::Decoder::new(stored)?),
         Some("bz2") => Box::new(bzip2::read::MultiBzDecoder::new(stored)),
-        Some("xz") => Box::new(lzma_rust2::XzReader::new(BufReader::new(stored), true)),
+        Some("xz") => {
+            let allow_multiple_streams = true;
+            Box::new(lzma_rust2::XzReader::new(BufReader::new(stored), allow_multiple_streams))
+        }
         _ => Box::new(stored),
     })
 }

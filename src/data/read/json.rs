@@ -23,12 +23,12 @@ use crate::{
 };
 
 /// Passes each row of the file to `visit`.
-pub fn read(path: &Path, text: &mut dyn BufRead, visit: RecordVisitor) -> Result<()> {
-    if text.fill_buf().reading(path)?.trim_ascii_start().starts_with(b"[") {
-        return read_array(path, text, visit);
+pub fn read(path: &Path, contents: &mut dyn BufRead, visit: RecordVisitor) -> Result<()> {
+    if contents.fill_buf().reading(path)?.trim_ascii_start().starts_with(b"[") {
+        return read_array(path, contents, visit);
     }
-    for_each_line(path, text, &mut |line, text| match text {
-        Ok(text) => visit(line, parse_record(text), text),
+    for_each_line(path, contents, &mut |line, decoded| match decoded {
+        Ok(source_text) => visit(line, parse_record(source_text), source_text),
         Err(error) => visit(line, Err(error), ""),
     })
 }
@@ -39,14 +39,14 @@ fn parse_record(text: &str) -> Result<Record> {
     parse_object(text, parse_column)
 }
 
-/// Undoes what [`parse_record`] does to numbers, if the file is JSON. This takes the values of the `written` object
-/// again, except for a whole number that is too long to keep its digits.
-pub fn written_columns(mut columns: Record, file: &Path, written: &str) -> Record {
+/// A row's columns with its numbers as numbers again, if the file is JSON: [`parse_record`] has made them text, so the
+/// row's `source_text` is parsed anew. A whole number that is too long for 64 bits stays text, and so keeps its digits.
+pub fn written_columns(mut columns: Record, file: &Path, source_text: &str) -> Record {
     if !matches!(data_extension(file), Some("jsonl" | "ndjson" | "json")) {
         return columns;
     }
 
-    for (name, value) in serde_json::from_str::<Record>(written).unwrap_or_default() {
+    for (name, value) in serde_json::from_str::<Record>(source_text).unwrap_or_default() {
         let digits = columns.get(&name).and_then(Value::as_str);
         let is_long_integer = value.is_f64() && digits.is_some_and(|digits| !digits.contains(['.', 'e', 'E']));
         if !is_long_integer {
@@ -59,7 +59,7 @@ pub fn written_columns(mut columns: Record, file: &Path, written: &str) -> Recor
 /// Parses a column's raw text. Objects in a list are taken for messages.
 fn parse_column(name: &str, raw: &str) -> Result<Value> {
     if !raw.starts_with('[') {
-        return parse_cell(name, raw);
+        return parse_number_as_text(name, raw);
     }
 
     let mut items = Vec::new();
@@ -75,7 +75,7 @@ fn parse_column(name: &str, raw: &str) -> Result<Value> {
 }
 
 fn parse_message_field(name: &str, raw: &str) -> Result<Value> {
-    if CONTENT_KEYS.contains(&name) { parse_cell(name, raw) } else { parse(name, raw) }
+    if CONTENT_KEYS.contains(&name) { parse_number_as_text(name, raw) } else { parse(name, raw) }
 }
 
 /// Parses a JSON object, calling `read` with each field's name and raw text to get its value. A repeated key is an
@@ -116,7 +116,7 @@ fn object_error(text: &str, error: serde_json::Error) -> Error {
 }
 
 /// Parses a field's raw text, but keeps a number as a string.
-fn parse_cell(name: &str, raw: &str) -> Result<Value> {
+fn parse_number_as_text(name: &str, raw: &str) -> Result<Value> {
     let is_number = raw.starts_with(|first: char| first == '-' || first.is_ascii_digit());
     if is_number { Ok(raw.into()) } else { parse(name, raw) }
 }
@@ -175,6 +175,7 @@ impl Position {
             let [_, previous] = self.last_bytes.get();
             self.last_bytes.set([previous, byte]);
         }
+        // A row starts at the first byte that is not one of those between rows.
         if self.row_line.get().is_none() && !b" \t\r\n,[".contains(&byte) {
             self.row_line.set(Some(self.newlines.get() + 1));
         }
@@ -221,6 +222,7 @@ impl<'de> Visitor<'de> for RowsVisitor<'_, '_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut elements: A) -> Result<(), A::Error> {
         while let Some(row) = elements.next_element::<Box<RawValue>>()? {
+            // This row has been read, so both of its counts are cleared for the next.
             self.position.row_bytes.set(0);
             let line = self.position.row_line.take().unwrap_or(1);
             let text = row.get();
@@ -231,9 +233,9 @@ impl<'de> Visitor<'de> for RowsVisitor<'_, '_> {
 }
 
 /// Streams the rows of a file that is one JSON array.
-fn read_array(path: &Path, text: &mut dyn BufRead, visit: RecordVisitor) -> Result<()> {
+fn read_array(path: &Path, contents: &mut dyn BufRead, visit: RecordVisitor) -> Result<()> {
     let position = Position::default();
-    let mut parser = serde_json::Deserializer::from_reader(PositionReader { inner: text, position: &position });
+    let mut parser = serde_json::Deserializer::from_reader(PositionReader { inner: contents, position: &position });
 
     let rows = RowsVisitor { visit, position: &position };
     parser.deserialize_seq(rows).map_err(|error| array_error(error, path, &position))?;

@@ -46,13 +46,15 @@ fn guarded<T>(path: &Path, read: impl FnOnce() -> parquet::errors::Result<T>) ->
 
 fn read_error(path: &Path, cause: impl Display) -> Error {
     let file = display_path(path);
+    // Brotli is the one codec of the crate's that is not compiled in.
     if cause.to_string().contains("Disabled feature") {
         return input_error!("{file} is compressed with Brotli; save it with Snappy, gzip, LZ4 or Zstandard");
     }
     input_error!("{file} is damaged, or is not a Parquet file: {cause}")
 }
 
-/// The dotted names that lead to a column, without those of the groups that only make a list.
+/// The names that lead to a column, each after a dot, without the two groups in which Parquet wraps a list's items. So
+/// `messages.list.element.content` becomes `.messages.content`.
 fn field_path(column: &ColumnDescriptor) -> String {
     let mut parts = column.path().parts().iter().peekable();
     let mut path = String::new();
@@ -100,9 +102,11 @@ impl Converter {
         Self { json_columns }
     }
 
+    /// Converts a row, or a struct inside one. `path` is the struct's [`field_path`], and is empty for a whole row.
     fn record(&self, row: &Row, path: &str) -> Record {
         let mut record = Record::new();
         for (name, field) in row.get_column_iter() {
+            // A path serves only to find the JSON columns, so none is built if there are none.
             let inner_path = if self.json_columns.is_empty() { String::new() } else { format!("{path}.{name}") };
             insert_column(&mut record, name.clone(), self.value(field, &inner_path));
         }

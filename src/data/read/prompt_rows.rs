@@ -35,8 +35,8 @@ impl Reader {
         self.read_as(
             path,
             Replies::Optional,
-            |raw, line, written| {
-                let columns = written_columns(raw.columns(), path, written);
+            |raw, line, source_text| {
+                let columns = written_columns(raw.columns(), path, source_text);
                 let content = self.content_to_predict(raw, line)?;
                 let prompt = encode_prompt(content, encoder, limit)?;
                 Ok(PromptRow { columns, prompt })

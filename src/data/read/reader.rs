@@ -86,22 +86,24 @@ impl Reader {
         path: &Path,
         on_row: &mut dyn FnMut(Result<DataRow>, f64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        self.read_as(path, Replies::ByObjective, |raw, line, _| self.row(raw, line), on_row)
+        self.read_as(path, Replies::ByObjective, |raw, line, _source_text| self.row(raw, line), on_row)
     }
 
     /// Gives a raw row the meaning that it has under the objective.
     pub(in crate::data) fn row(&self, raw: RawRow, line: usize) -> Result<DataRow> {
         let columns = self.columns.as_ref();
-        let has_only_prompts = self.objective == ObjectiveName::Grpo;
+        // GRPO samples its own replies, so a row gives it only a prompt and perhaps the right answer.
+        let is_grpo = self.objective == ObjectiveName::Grpo;
         let record = match raw {
             RawRow::Record(record) => record,
-            RawRow::Line(_) if has_only_prompts => return prompt_with_reference(&raw.columns(), line, columns),
+            RawRow::Line(_) if is_grpo => return prompt_with_reference(&raw.columns(), line, columns),
             RawRow::Line(text) => return Ok(DataRow::new(Content::Text(text), line)),
         };
 
+        // These are noted first, because building the prompt removes the columns that it uses.
         let optional_columns = optional_columns(&record, columns);
         let record = with_built_columns(record, columns)?;
-        let row = if has_only_prompts {
+        let row = if is_grpo {
             prompt_with_reference(&record, line, columns)?
         } else if self.objective.takes_pairs() && is_pair(&record, columns) {
             read_pair(record, line, columns)?
@@ -119,25 +121,36 @@ impl Reader {
         convert: impl Fn(RawRow, usize, &str) -> Result<T>,
         on_row: &mut dyn FnMut(Result<T>, f64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let only_prompts = replies == Replies::Optional || self.objective != ObjectiveName::Sft;
-        let wanted = Wanted { columns: self.columns.as_ref(), only_prompts };
+        // Only SFT needs a column of completions. A preference pair has its two sides instead, and GRPO has no replies.
+        let needs_completions = replies == Replies::ByObjective && self.objective == ObjectiveName::Sft;
+        let wanted = Wanted { columns: self.columns.as_ref(), only_prompts: !needs_completions };
         let fraction_read = Cell::new(0.0);
 
-        // Only an error stops a parser. So when `on_row` asks to stop, its result is kept here and the parser is given
-        // a placeholder error.
-        let mut early_exit = None;
-        let outcome = parse_file(path, wanted, &fraction_read, |line, raw, text| {
-            let row = raw.and_then(|raw| convert(raw, line, text));
-            let row = row.map_err(|error| error_at_line(error, path, line, text));
+        let mut result_of_stop = None;
+        let result_of_parser = parse_file(path, wanted, &fraction_read, |line, raw, source_text| {
+            let row = raw.and_then(|raw| convert(raw, line, source_text));
+            let row = row.map_err(|error| error_at_line(error, path, line, source_text));
             match on_row(row, fraction_read.get()) {
-                Ok(ControlFlow::Continue(())) => return Ok(()),
-                Ok(ControlFlow::Break(())) => early_exit = Some(Ok(())),
-                Err(error) => early_exit = Some(Err(error)),
+                Ok(ControlFlow::Continue(())) => Ok(()),
+                Ok(ControlFlow::Break(())) => {
+                    result_of_stop = Some(Ok(()));
+                    stop_parser()
+                }
+                Err(error) => {
+                    result_of_stop = Some(Err(error));
+                    stop_parser()
+                }
             }
-            Err(Error::cancelled())
         });
-        early_exit.unwrap_or(outcome)
+
+        // If `on_row` has stopped the reading, the parser's error is only the one from `stop_parser`.
+        result_of_stop.unwrap_or(result_of_parser)
     }
+}
+
+/// What a visitor returns to end the reading early. Only an error stops a parser, and this one is never shown.
+fn stop_parser() -> Result<()> {
+    Err(Error::cancelled())
 }
 
 /// Passes each row of a file to `visit` with its line and its source text, and keeps `fraction_read` up to date.
@@ -147,20 +160,21 @@ fn parse_file(
     fraction_read: &Cell<f64>,
     mut visit: impl FnMut(usize, Result<RawRow>, &str) -> Result<()>,
 ) -> Result<()> {
-    let mut text = open_text(path, fraction_read)?;
+    let mut contents = open_text(path, fraction_read)?;
     let Some(extension) = data_extension(path) else { return Err(unsupported_file_error(path)) };
 
-    let mut visit_record = |line, record: Result<Record>, text: &str| visit(line, record.map(RawRow::Record), text);
+    let mut visit_record =
+        |line, record: Result<Record>, source_text: &str| visit(line, record.map(RawRow::Record), source_text);
     match extension {
-        "jsonl" | "ndjson" | "json" => json::read(path, &mut text, &mut visit_record),
-        "csv" | "tsv" => table::read(path, &mut text, wanted, &mut visit_record),
+        "jsonl" | "ndjson" | "json" => json::read(path, &mut contents, &mut visit_record),
+        "csv" | "tsv" => table::read(path, &mut contents, wanted, &mut visit_record),
         "parquet" => parquet::read(path, fraction_read, &mut visit_record),
-        // A spreadsheet's "Unicode Text" is a table.
-        _ if table::has_tabbed_header(text.fill_buf().reading(path)?, wanted) => {
-            table::read(path, &mut text, wanted, &mut visit_record)
+        // What is left is `.txt`. A spreadsheet's "Unicode Text" has that extension too, and is a table.
+        _ if table::has_tabbed_header(contents.fill_buf().reading(path)?, wanted) => {
+            table::read(path, &mut contents, wanted, &mut visit_record)
         }
-        _ => for_each_line(path, &mut text, &mut |line, text| {
-            let raw = text.map(|text| RawRow::Line(text.trim_end().into()));
+        _ => for_each_line(path, &mut contents, &mut |line, decoded| {
+            let raw = decoded.map(|line_text| RawRow::Line(line_text.trim_end().into()));
             visit(line, raw, "")
         }),
     }

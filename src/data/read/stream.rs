@@ -48,14 +48,15 @@ pub fn utf8(bytes: &[u8]) -> Result<&str> {
 /// Calls `on_line` with the number and text of each line that is not blank. A line ends in LF, CRLF or CR.
 pub fn for_each_line(
     path: &Path,
-    text: &mut dyn BufRead,
+    contents: &mut dyn BufRead,
     on_line: &mut dyn FnMut(usize, Result<&str>) -> Result<()>,
 ) -> Result<()> {
     let mut bytes = Vec::new();
     let mut number = 1;
     loop {
         bytes.clear();
-        let count = text.take(MAX_ROW_BYTES as u64 + 1).read_until(b'\n', &mut bytes).reading(path)?;
+        // One byte more than the limit is enough to tell that a line is too large.
+        let count = contents.take(MAX_ROW_BYTES as u64 + 1).read_until(b'\n', &mut bytes).reading(path)?;
         if count == 0 {
             return Ok(());
         }

@@ -65,12 +65,14 @@ fn find_header(path: &Path, start: &[u8], wanted: Wanted) -> Result<Header> {
     for &delimiter in delimiters {
         candidates.extend(header_candidates(start, delimiter, wanted));
     }
+    // The earliest line comes first, and for one line, the delimiter that gives it the most columns.
     candidates.sort_by_key(|candidate| (candidate.line, Reverse(candidate.header.column_names().len())));
 
     if let Some(found) = candidates.iter().position(|candidate| candidate.fits) {
         return Ok(candidates.swap_remove(found).header);
     }
 
+    // No record fits, so the error shows the one that looks most like a header.
     let first_with_columns = candidates.iter().find(|candidate| candidate.header.column_names().len() > 1);
     let Some(likeliest) = first_with_columns.or(candidates.first()) else { bail!("{} is empty", display_path(path)) };
     let error = RowFormat::unknown_columns_error(&likeliest.header.column_names(), wanted.columns);
@@ -80,7 +82,7 @@ fn find_header(path: &Path, start: &[u8], wanted: Wanted) -> Result<Header> {
 /// The first records in `start` under one delimiter.
 fn header_candidates(start: &[u8], delimiter: u8, wanted: Wanted) -> Vec<Candidate> {
     let mut candidates = Vec::new();
-    let mut titles = 0;
+    let mut filled_records = 0;
     let mut is_below_table = false;
 
     for (index, record) in parser(delimiter, start).byte_records().take(HEADER_SEARCH_RECORDS).enumerate() {
@@ -90,15 +92,17 @@ fn header_candidates(start: &[u8], delimiter: u8, wanted: Wanted) -> Vec<Candida
         let columns = header.column_names();
 
         let fits = match wanted.detect(&columns) {
-            // One value, such as `text`, may well be in a row of a table whose header is unknown.
+            // These formats are known by one name, such as `text`. Below the start of a table, that is more likely a
+            // value in a row whose header is unknown.
             Some(RowFormat::Text(_) | RowFormat::Chat(_)) => !is_below_table,
             Some(_) => true,
             None => false,
         };
         if !columns.is_empty() {
-            titles += 1;
+            filled_records += 1;
         }
-        if columns.len() > 1 || titles > MAX_TITLE_LINES {
+        // A title has one cell. So a table has started at a record with several, or after too many to be titles.
+        if columns.len() > 1 || filled_records > MAX_TITLE_LINES {
             is_below_table = true;
         }
 
@@ -114,14 +118,16 @@ pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVi
     text.take(HEADER_SEARCH_BYTES).read_to_end(&mut start).reading(path)?;
     let header = find_header(path, &start, wanted)?;
 
-    // Keeps the source text that the parser has read, so that each record can be compared with its own.
-    let unparsed = RefCell::new(VecDeque::new());
+    // The parser does not give a record's source text. So all that it reads is also queued here, and each record's
+    // bytes are taken off the front.
+    let source_bytes = RefCell::new(VecDeque::new());
     let recorded =
-        InspectReader { inner: start.chain(text), inspect: |bytes: &[u8]| unparsed.borrow_mut().extend(bytes) };
+        InspectReader { inner: start.chain(text), inspect: |bytes: &[u8]| source_bytes.borrow_mut().extend(bytes) };
+    // The limit of `take` is set anew for each record, and a record that uses it up is too large.
     let mut parser = parser(header.delimiter, recorded.take(0));
     let mut cells = ByteRecord::new();
     let mut lines = LineCounter { number: 1, last_byte: 0 };
-    let mut offset = 0;
+    let mut record_start = 0;
 
     for index in 0.. {
         parser.get_mut().set_limit(MAX_ROW_BYTES as u64);
@@ -129,9 +135,9 @@ pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVi
             break;
         }
 
-        let end = parser.position().byte();
-        let consumed: Vec<u8> = unparsed.borrow_mut().drain(..(end - offset) as usize).collect();
-        offset = end;
+        let record_end = parser.position().byte();
+        let consumed: Vec<u8> = source_bytes.borrow_mut().drain(..(record_end - record_start) as usize).collect();
+        record_start = record_end;
         let source = lines.pass_record(&consumed);
         if parser.get_ref().limit() == 0 {
             return Err(error_at_line(row_too_large(), path, source.first_line, ""));
@@ -234,6 +240,7 @@ impl Header {
         let cells = cells.iter().map(utf8).collect::<Result<Vec<_>>>()?;
         self.ensure_is_a_row(&cells)?;
 
+        // A header with spaces around its names shows that the columns are aligned, so the cells are trimmed too.
         let is_padded = self.names.iter().any(|name| name.trim() != name);
         let mut record = Record::new();
         for (index, name) in self.names.iter().enumerate() {

@@ -66,11 +66,13 @@ pub struct Wanted<'a> {
 impl<'a> Wanted<'a> {
     /// The format that these column names have. With `only_prompts`, a prompt's column alone counts as a text.
     pub fn detect(self, names: &[&str]) -> Option<RowFormat<'a>> {
-        let whole = RowFormat::detect(names, self.columns);
-        if whole.is_some() || !self.only_prompts {
-            return whole;
+        let complete_format = RowFormat::detect(names, self.columns);
+        if complete_format.is_some() || !self.only_prompts {
+            return complete_format;
         }
 
+        // A prompt is enough. It is looked for under the config's name, then in a usual format that has replies, and
+        // then alone under a usual name.
         if let Some(prompt) = self.columns.and_then(Columns::prompt_column)
             && has_column(names, prompt)
         {
@@ -86,7 +88,7 @@ impl<'a> Wanted<'a> {
             return Some(RowFormat::Text(prompt));
         }
 
-        // A preference pair's prompt may be a part of its sides.
+        // A preference pair may have no column for its prompt, which is then in its sides. So a side is enough too.
         if let Some(side) = self.columns.and_then(|columns| columns.rejected.as_deref())
             && has_column(names, side)
         {
@@ -228,7 +230,7 @@ pub fn preference_error(names: &[&str]) -> Option<Error> {
 /// never picked.
 fn guess_format<'a>(names: &[&'a str]) -> Option<RowFormat<'a>> {
     let mut rest = names.to_vec();
-    rest.retain(|name| !INDEX_WORDS.iter().any(|word| ends_in(name, word)));
+    rest.retain(|name| !INDEX_WORDS.iter().any(|word| last_word_is(name, word)));
     if let [only] = rest[..] {
         return Some(RowFormat::Text(only));
     }
@@ -245,14 +247,14 @@ fn guess_format<'a>(names: &[&'a str]) -> Option<RowFormat<'a>> {
 /// Removes and returns a name that ends in one of `words`. An earlier word is preferred.
 fn take_named<'a>(names: &mut Vec<&'a str>, words: &[&str]) -> Option<&'a str> {
     for word in words {
-        if let Some(index) = names.iter().position(|name| ends_in(name, word)) {
+        if let Some(index) = names.iter().position(|name| last_word_is(name, word)) {
             return Some(names.remove(index));
         }
     }
     None
 }
 
-fn ends_in(name: &str, word: &str) -> bool {
+fn last_word_is(name: &str, word: &str) -> bool {
     let last_word = name.trim().rsplit([' ', '_', '-']).next();
     last_word.is_some_and(|last| same_column_name(last, word))
 }

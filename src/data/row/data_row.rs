@@ -129,6 +129,7 @@ impl DataRow {
         let mut key = Key::default();
         match &self.content {
             Content::Text(text) => key = key.named(text),
+            // The prompt is the completion with noise, or a copy of it if no op changed it.
             Content::Pair { prompt, completion, .. } if !self.ops.is_empty() || prompt == completion => {
                 key = key.named(completion);
             }

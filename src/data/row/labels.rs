@@ -41,7 +41,8 @@ pub type LabelCounts = BTreeMap<String, usize>;
 #[derive(Default)]
 pub struct LabelCounter {
     completions: LabelCounts,
-    has_long_completion: bool,
+    /// Whether some row has no completion that could be a label, because it is too long or the row is of another kind.
+    has_row_without_label: bool,
     columns: BTreeMap<String, LabelCounts>,
 }
 
@@ -54,7 +55,8 @@ pub struct Labels {
     pub unread_column: Option<String>,
 }
 
-fn count(counts: &mut LabelCounts, value: &str) {
+/// Counts one more row with this value. One value more than [`MAX_LABELS`] is kept, to show that there are too many.
+fn count_value(counts: &mut LabelCounts, value: &str) {
     if let Some(count) = counts.get_mut(value) {
         *count += 1;
     } else if counts.len() <= MAX_LABELS {
@@ -71,49 +73,64 @@ fn are_labels(counts: &LabelCounts) -> bool {
 }
 
 /// Whether a word of a column's name is one of `names`.
-fn is_among(column: &str, names: &[&str]) -> bool {
+fn is_named_like(column: &str, names: &[&str]) -> bool {
     column.split([' ', '_', '-']).any(|word| is_one_of(word, names))
 }
 
 /// Whether a column is named like one of labels, or has few values and is not named like any other fact.
 fn may_hold_labels(column: &str, counts: &LabelCounts) -> bool {
-    is_among(column, &LABEL_NAMES) || (are_labels(counts) && !is_among(column, &METADATA_NAMES))
+    is_named_like(column, &LABEL_NAMES) || (are_labels(counts) && !is_named_like(column, &METADATA_NAMES))
 }
 
+/// Whether any of the values is not a number.
 fn has_words(counts: &LabelCounts) -> bool {
     counts.keys().any(|value| value.parse::<f64>().is_err())
+}
+
+/// How good a column of labels is. Ranks are compared by their first field, and then by the second.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ColumnRank {
+    is_named_like_labels: bool,
+    /// A label's name is of more use to a language model than its number.
+    has_words: bool,
+}
+
+impl ColumnRank {
+    fn of(column: &str, counts: &LabelCounts) -> Self {
+        Self { is_named_like_labels: is_named_like(column, &LABEL_NAMES), has_words: has_words(counts) }
+    }
 }
 
 impl LabelCounter {
     pub fn add(&mut self, row: &DataRow) {
         match &row.content {
             Content::Pair { completion, .. } if row.rejected.is_none() && completion.len() <= MAX_LABEL_BYTES => {
-                count(&mut self.completions, completion);
+                count_value(&mut self.completions, completion);
             }
-            _ => self.has_long_completion = true,
+            _ => self.has_row_without_label = true,
         }
 
         for PossibleLabel { column, value } in &row.possible_labels {
             if self.columns.len() < MAX_COLUMNS || self.columns.contains_key(column) {
-                count(self.columns.entry(column.clone()).or_default(), value);
+                count_value(self.columns.entry(column.clone()).or_default(), value);
             }
         }
     }
 
     /// Whether the completions so far could all be labels.
     pub fn may_be_labels(&self) -> bool {
-        !self.has_long_completion && self.completions.len() <= MAX_LABELS
+        !self.has_row_without_label && self.completions.len() <= MAX_LABELS
     }
 
     /// The completions if they are labels, and otherwise the likeliest column of labels.
     pub fn finish(self) -> Labels {
-        if !self.has_long_completion && are_labels(&self.completions) {
+        if !self.has_row_without_label && are_labels(&self.completions) {
             return Labels { counts: self.completions, unread_column: None };
         }
 
-        // A label's name is of more use to a language model than its number. Of equals, the first column is taken.
         let candidates = self.columns.into_iter().filter(|(column, counts)| may_hold_labels(column, counts));
-        let best = candidates.rev().max_by_key(|(column, counts)| (is_among(column, &LABEL_NAMES), has_words(counts)));
+        // `max_by_key` takes the last of equals, so reversing makes it the first.
+        let best = candidates.rev().max_by_key(|(column, counts)| ColumnRank::of(column, counts));
         match best {
             Some((column, counts)) => Labels { counts, unread_column: Some(column) },
             None => Labels::default(),
@@ -145,11 +162,11 @@ pub fn label_columns(file: &Path) -> Result<Option<Columns>> {
 /// Whether a column is meant to be trained. One of numbers, or one that never repeats in so many `rows`, is more likely
 /// a fact about a text that is itself meant to be trained.
 fn surely_holds_labels(column: &str, counts: &LabelCounts, rows: usize) -> bool {
-    if is_among(column, &["label", "labels"]) {
+    if is_named_like(column, &["label", "labels"]) {
         return true;
     }
     let repeats = counts.len() < rows;
-    repeats && (is_among(column, &LABEL_NAMES) || has_words(counts))
+    repeats && (is_named_like(column, &LABEL_NAMES) || has_words(counts))
 }
 
 /// The commonest labels with their counts, for a message.

@@ -112,18 +112,21 @@ fn normalize(given: Value) -> Result<Vec<Record>> {
     };
     normalize_calls(&mut fields)?;
 
-    let mut messages = Vec::new();
+    // Each tool result among the content's parts becomes a message of its own, which goes before this one.
+    let mut tool_results = Vec::new();
     let text = match content {
         _ if role == "tool" && is_json_result(&content) => dumps(&content),
-        Value::Array(parts) => join_parts(parts, &mut fields, &mut messages)?,
+        Value::Array(parts) => join_parts(parts, &mut fields, &mut tool_results)?,
         Value::Null if fields.contains_key("tool_calls") => String::new(),
         other => cell_text(other, "content")?,
     };
     if role == "assistant" && !is_trained(&fields)? {
+        // From here on, a `weight` of 0 is the only mark of a reply that is not trained.
         fields.insert("weight".into(), 0.into());
     }
 
-    let has_only_tool_results = !messages.is_empty() && text.is_empty();
+    let has_only_tool_results = !tool_results.is_empty() && text.is_empty();
+    let mut messages = tool_results;
     if !has_only_tool_results {
         let mut converted = message(role, &text);
         converted.extend(fields);
@@ -195,6 +198,7 @@ fn normalize_calls(fields: &mut Record) -> Result<()> {
     }
 
     for arguments in arguments_mut(fields) {
+        // Text is parsed even if it is to stay text, so that bad JSON is refused here.
         let parsed = parse_arguments(arguments.clone())?;
         let is_json_text = arguments.as_str().is_some_and(|text| !text.trim().is_empty());
         if !is_json_text {
@@ -259,6 +263,7 @@ fn add_tool_call(part: &Value, fields: &mut Record) -> Result<()> {
 
 /// A part that holds a tool's result, as a message of its own.
 fn tool_result(part: &Value) -> Result<Record> {
+    // Only the text of its parts is kept.
     let content = match part["content"].clone() {
         Value::Array(parts) => join_parts(parts, &mut Record::new(), &mut Vec::new())?,
         other => cell_text(other, "content")?,

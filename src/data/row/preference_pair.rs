@@ -133,15 +133,16 @@ impl Pair {
     fn take_from(record: &mut Record, columns: Option<&Columns>) -> Result<Self> {
         let default_columns = Columns::default();
         let named = columns.unwrap_or(&default_columns);
-        let found = list(record.keys().map(|name| quote(name.trim())));
+        // The columns are listed for errors before any is taken out.
+        let column_list = list(record.keys().map(|name| quote(name.trim())));
 
-        let mut chosen = take_side(record, named.chosen.as_deref(), &CHOSEN_COLUMNS, &found)?;
-        let mut rejected = take_side(record, named.rejected.as_deref(), &REJECTED_COLUMNS, &found)?;
+        let mut chosen = take_side(record, named.chosen.as_deref(), &CHOSEN_COLUMNS, &column_list)?;
+        let mut rejected = take_side(record, named.rejected.as_deref(), &REJECTED_COLUMNS, &column_list)?;
         let given_prompt = take_cell(record, named.prompt_column(), &PROMPT_COLUMNS);
         if let Some(name) = &named.prompt
             && given_prompt.is_none()
         {
-            return Err(missing_part_error(name, &found));
+            return Err(missing_part_error(name, &column_list));
         }
         let is_instruction = given_prompt.as_ref().is_some_and(|cell| same_column_name(&cell.column, "instruction"));
 
@@ -182,16 +183,16 @@ impl Pair {
     }
 }
 
-/// Takes a side, which must be there. `found` lists the record's columns, for the error.
-fn take_side(record: &mut Record, named: Option<&str>, usual: &[&str], found: &str) -> Result<Part> {
+/// Takes a side, which must be there. `column_list` lists the record's columns, for the error.
+fn take_side(record: &mut Record, named: Option<&str>, usual: &[&str], column_list: &str) -> Result<Part> {
     match take_cell(record, named, usual) {
         Some(cell) => Part::read(cell),
-        None => Err(missing_part_error(named.unwrap_or(usual[0]), found)),
+        None => Err(missing_part_error(named.unwrap_or(usual[0]), column_list)),
     }
 }
 
-fn missing_part_error(wanted: &str, found: &str) -> Error {
-    input_error!("the pair has no {}; its columns are {found}", quote(wanted))
+fn missing_part_error(wanted: &str, column_list: &str) -> Error {
+    input_error!("the pair has no {}; its columns are {column_list}", quote(wanted))
 }
 
 /// Moves the record's `input` to the end of an instruction, as Alpaca's format has it.
@@ -228,6 +229,7 @@ fn take_shared_prompt(chosen: &mut Part, rejected: &mut Part) -> Result<Part> {
 fn shared_turns(chosen: &[Record], rejected: &[Record]) -> Result<usize> {
     let shared = chosen.iter().zip(rejected).take_while(|(a, b)| a == b).count();
     let shortest = chosen.len().min(rejected.len());
+    // Each side must keep at least one message, which is its reply.
     let length = shared.min(shortest.saturating_sub(1));
 
     if length == 0 || chosen[length]["role"] != "assistant" || rejected[length]["role"] != "assistant" {

@@ -52,6 +52,7 @@ fn read_instruction(record: &Record, line: usize) -> Result<DataRow> {
 }
 
 fn read_prompt_column(record: &Record, line: usize, prompt: &str) -> Result<DataRow> {
+    // The empty completion may go in any column but the prompt's.
     let completion = if same_column_name(prompt, "output") { "completion" } else { "output" };
     let mut record = with_only_prompt(record, &[prompt]);
     record.insert(completion.into(), "".into());
@@ -101,7 +102,8 @@ fn reference_of(record: &Record, columns: Option<&Columns>) -> Option<String> {
         None => REFERENCE_COLUMNS.iter().find_map(|usual| filled_cell(record, usual))?,
     };
 
-    // A value that is not a text, such as a list of test cases, is left to the user's own reward.
+    // Of a list of messages, the last is the answer. Any other value that is not a text, such as a list of test cases,
+    // is left to the user's own reward.
     match value {
         Value::Array(messages) => messages.last()?["content"].as_str().map(String::from),
         other => cell_text(other.clone(), name).ok(),

@@ -41,7 +41,7 @@ impl<'a> NamedCell<'a> {
     }
 }
 
-/// Makes the column `usual` hold what the config has named for it, if anything.
+/// Makes the column `usual`, which is `system` or `history`, hold what the config has named for it, if anything.
 fn set_usual_column(record: &mut Record, usual: &str, named: Option<NamedCell>, columns: &Columns) {
     if let Some(NamedCell { column, value }) = named {
         record.retain(|name, _| !same_column_name(name, column) && !same_column_name(name, usual));
@@ -49,7 +49,8 @@ fn set_usual_column(record: &mut Record, usual: &str, named: Option<NamedCell>, 
         return;
     }
 
-    // A template is the whole prompt. Under another name, the column is reported as not read.
+    // A template is the whole prompt, so a column of this name that the config has not named must not add to it. The
+    // column is renamed, and the warning about unread columns then shows its new name.
     if columns.prompt_template.is_none() {
         return;
     }

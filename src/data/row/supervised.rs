@@ -36,6 +36,7 @@ impl DataRow {
         let mut row = Self::new(content, line);
 
         let mut unread = cells.record;
+        // A prepared file names in this column the noise that made the row's prompt.
         if let Some(ops) = unread.swap_remove("injected") {
             row.ops = serde_json::from_value(ops).unwrap_or_default();
         }
@@ -50,7 +51,8 @@ impl DataRow {
 }
 
 fn format_of<'a>(record: &Record, columns: Option<&'a Columns>) -> Result<RowFormat<'a>> {
-    // A table that mixes conversations and pairs has every column in every row.
+    // A table that mixes conversations and pairs has every column in every row. So the format is first looked for
+    // without the columns of conversations that are empty in this row.
     let mut present = Vec::new();
     for (name, value) in record {
         let is_absent_chat = value.is_null() && is_one_of(name, &CHAT_COLUMNS);
@@ -77,6 +79,7 @@ fn ensure_good_reply(record: &Record, format: RowFormat, columns: Option<&Column
 
     for name in VOTE_COLUMNS {
         let Some((_, value)) = filled_cell(record, name) else { continue };
+        // A column that is read as the prompt or the completion is no vote.
         if let RowFormat::Pair { prompt, completion } = format
             && (same_column_name(prompt, name) || same_column_name(completion, name))
         {
@@ -240,6 +243,7 @@ impl Cells {
         // A column of that name with anything else in it stays unread, and gets a warning.
         let Ok(Value::Array(turns)) = parse_if_text(history.clone(), "") else { return Ok(content) };
 
+        // Taking the column marks it as read.
         self.take("history")?;
         if turns.is_empty() {
             return Ok(content);

@@ -61,6 +61,7 @@ fn token_settings(experiment: &Experiment) -> String {
 impl SetSource {
     fn of_rows(name: &str, experiment: &Experiment, rows: Rows) -> Self {
         let mut experiment = experiment.clone();
+        // A set's rows do not depend on the other sets, so neither may its `version`.
         experiment.train.eval_sets.clear();
         Self { name: name.into(), experiment, rows }
     }
@@ -151,9 +152,9 @@ impl SetSource {
         let mut encoder = Encoder::new(tokenizer, &self.experiment.train, now)?;
         let data = match &self.rows {
             Rows::Source(index) => {
-                let found = Splits::find(&self.experiment, reporter)?;
-                let data = found.load_source_val(*index, &encoder, reporter)?;
-                if let Some(source_encoder) = found.source_encoder(*index, &encoder)? {
+                let found_splits = Splits::find(&self.experiment, reporter)?;
+                let data = found_splits.load_source_val(*index, &encoder, reporter)?;
+                if let Some(source_encoder) = found_splits.source_encoder(*index, &encoder)? {
                     encoder = source_encoder;
                 }
                 data
@@ -174,9 +175,9 @@ impl SetSource {
 
     /// Loads the first of `splits` that the experiment has.
     fn load_first_of(&self, splits: &[Split], encoder: &Encoder, reporter: &dyn Reporter) -> Result<Option<Dataset>> {
-        let found = Splits::find(&self.experiment, reporter)?;
+        let found_splits = Splits::find(&self.experiment, reporter)?;
         for &split in splits {
-            if let Some(data) = found.load(split, encoder, reporter)? {
+            if let Some(data) = found_splits.load(split, encoder, reporter)? {
                 return Ok(Some(data));
             }
         }

@@ -189,6 +189,7 @@ impl FoundSource {
                 if lines.len() < limit { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
             })?;
         }
+        // Once the limit is reached, each later file still adds its first row.
         lines.truncate(limit);
         Ok(lines)
     }

@@ -68,7 +68,11 @@ impl RowDraws {
             highest = highest.max(draw);
         }
 
-        let is_held_out = |draw: f32| share > 0.0 && draw < highest && (f64::from(draw) < share || draw == lowest);
+        // The lowest draw is held out even if it is above the share, and the highest always stays for training.
+        let is_held_out = |draw: f32| {
+            let is_drawn = f64::from(draw) < share || draw == lowest;
+            share > 0.0 && is_drawn && draw < highest
+        };
         self.draws.iter().map(|draw| draw.is_some_and(is_held_out)).collect()
     }
 

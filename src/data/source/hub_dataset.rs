@@ -207,7 +207,7 @@ fn splits_by_path(files: Vec<&str>) -> SplitFiles<'_> {
 fn split_of_shard(file: &str) -> Option<&str> {
     let name = file.rsplit('/').next()?;
     let (split, numbers) = name.split_once('-')?;
-    let after_number = numbers.get(5..)?;
+    let after_number = numbers.get("00000".len()..)?;
     after_number.starts_with("-of-").then_some(split)
 }
 
@@ -234,7 +234,9 @@ fn in_commonest_format<'a>(files: &[&'a str]) -> Vec<&'a str> {
         by_extension.entry(data_extension(Path::new(file))).or_default().push(file);
     }
 
-    let commonest =
-        by_extension.into_iter().max_by_key(|(extension, files)| (files.len(), *extension == Some("parquet")));
+    let commonest = by_extension.into_iter().max_by_key(|(extension, files)| {
+        let wins_a_tie = *extension == Some("parquet");
+        (files.len(), wins_a_tie)
+    });
     commonest.map(|(_, files)| files).unwrap_or_default()
 }

@@ -53,7 +53,8 @@ impl Layout {
 
         let mut read = BTreeSet::new();
         for shards in self.splits() {
-            if shards.name.is_dir() && shards.name.parent() == Some(folder) {
+            let is_subfolder = shards.name.is_dir() && shards.name.parent() == Some(folder);
+            if is_subfolder {
                 found.extend(entries(&shards.name)?);
             }
             read.insert(&shards.name);

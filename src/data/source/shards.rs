@@ -137,6 +137,7 @@ impl ShardName {
         let name = uncompressed.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
         let parts: Vec<_> = name.split('-').collect();
 
+        // A shard's number is padded to four digits or more. A leading 0, or an `of` after it, tells it from a year.
         if let [stem, number, ref rest @ ..] = parts[..]
             && number.len() >= 4
             && (number.starts_with('0') || rest.starts_with(&["of"]))

@@ -55,21 +55,22 @@ impl Splits<'_> {
     fn visit_train_rows(&self, mut visit: impl FnMut(&DataRow) -> ControlFlow<()>) -> Result<()> {
         let mut rows_left = self.experiment.train.train_rows.unwrap_or(usize::MAX);
         for source in &self.sources {
-            let mut index = 0;
+            // This counts on through the source's files, and counts bad rows too.
+            let mut row_index = 0;
             for file in &source.files.train.files {
                 if rows_left == 0 {
                     return Ok(());
                 }
                 source.reader.read(file, &mut |row, _| {
                     if let Ok(row) = row
-                        && source.has_row(Split::Train, index)
+                        && source.has_row(Split::Train, row_index)
                     {
                         match visit(&row) {
                             ControlFlow::Continue(()) => rows_left -= 1,
                             ControlFlow::Break(()) => rows_left = 0,
                         }
                     }
-                    index += 1;
+                    row_index += 1;
                     if rows_left > 0 { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
                 })?;
             }
@@ -79,7 +80,8 @@ impl Splits<'_> {
 
     /// Loads a split, or gives `None` if it has no file or the config limits it to no rows.
     pub fn load(&self, split: Split, encoder: &Encoder, reporter: &dyn Reporter) -> Result<Option<Dataset>> {
-        self.load_with_parts(split, encoder, &mut [], reporter)
+        let mut no_source_builders: [DatasetBuilder; 0] = [];
+        self.load_with_source_builders(split, encoder, &mut no_source_builders, reporter)
     }
 
     /// Loads one source's rows of the validation split, or gives `None` if it has none.
@@ -95,27 +97,27 @@ impl Splits<'_> {
 
     /// Loads the validation split, and if there are several sources, each one's rows as a dataset of their own.
     pub(in crate::data) fn load_val(&self, encoder: &Encoder, reporter: &dyn Reporter) -> Result<ValRows> {
-        let mut parts = Vec::new();
+        let mut source_builders = Vec::new();
         if self.sources.len() > 1 {
-            parts.resize_with(self.sources.len(), || DatasetBuilder::for_sources(1));
+            source_builders.resize_with(self.sources.len(), || DatasetBuilder::for_sources(1));
         }
-        let whole = self.load_with_parts(Split::Val, encoder, &mut parts, reporter)?;
+        let whole = self.load_with_source_builders(Split::Val, encoder, &mut source_builders, reporter)?;
 
         let mut by_source = Vec::new();
-        for part in parts {
-            let data = if part.stats().sequences > 0 { Some(part.finish()?) } else { None };
+        for builder in source_builders {
+            let data = if builder.stats().sequences > 0 { Some(builder.finish()?) } else { None };
             by_source.push(data);
         }
         Ok(ValRows { whole, by_source })
     }
 
-    /// Loads a split, and also adds each source's rows to the one of `parts` that has its index, if there is one.
-    /// `train_rows` limits all the sources together, and `val_rows` each.
-    fn load_with_parts(
+    /// Loads a split, and also adds each source's rows to the one of `source_builders` that has its index, if there is
+    /// one. `train_rows` limits all the sources together, and `val_rows` each.
+    fn load_with_source_builders(
         &self,
         split: Split,
         encoder: &Encoder,
-        parts: &mut [DatasetBuilder],
+        source_builders: &mut [DatasetBuilder],
         reporter: &dyn Reporter,
     ) -> Result<Option<Dataset>> {
         let config = &self.experiment.train;
@@ -147,8 +149,8 @@ impl Splits<'_> {
             };
 
             let mut builders = vec![&mut whole];
-            if let Some(part) = parts.get_mut(index) {
-                builders.push(part);
+            if let Some(source_builder) = source_builders.get_mut(index) {
+                builders.push(source_builder);
             }
             DatasetBuilder::add_source(&mut builders, &loader, reporter)?;
         }

@@ -66,6 +66,7 @@ impl<'a> Splits<'a> {
         for (index, settings) in data_dir.sources().into_iter().enumerate() {
             splits.add_source(settings, reporter).map_err(|error| error.at_key(source_key(data_dir, index)))?;
         }
+        // The stamps are taken before rows are set aside, since that is the first reading of the files.
         splits.stamps = splits.files().map(|file| (file.clone(), FileStamp::of(file))).collect();
         splits.set_rows_aside(reporter)?;
         Ok(splits)
@@ -153,8 +154,9 @@ impl<'a> Splits<'a> {
         let mut files = Vec::new();
         for source in &self.sources {
             files.extend(&source.files.train.files);
+            let takes_val_from_train = source.is_validation.is_some();
             if hashed == HashedSplits::TrainAndVal
-                && source.is_validation.is_none()
+                && !takes_val_from_train
                 && let Some(val) = &source.files.val
             {
                 files.extend(&val.files);

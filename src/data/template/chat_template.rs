@@ -84,10 +84,11 @@ impl ChatTemplate {
     pub fn render(&self, messages: &[Value], tools: Option<&Value>, ending: Ending) -> Result<String> {
         let name = if tools.is_some() && self.has_tool_template { "tools" } else { "chat" };
         let template = self.environment.get_template(name).map_err(template_error)?;
+        let none = Value::from(());
         let context = Value::from_pairs([
             ("messages", Value::from(messages.to_vec())),
-            ("tools", tools.cloned().unwrap_or(Value::from(()))),
-            ("documents", Value::from(())),
+            ("tools", tools.cloned().unwrap_or(none.clone())),
+            ("documents", none),
             ("add_generation_prompt", Value::from(ending == Ending::GenerationPrompt)),
         ]);
 
@@ -122,15 +123,15 @@ fn charge_copy(value: Value) -> Result<bool, JinjaError> {
     Ok(true)
 }
 
-/// Counts each list and map in a value as copied, and fails if they nest more than `depth` deep. Writing a value
-/// recurses, and a namespace can hold itself.
-fn charge_nesting(value: &Value, depth: usize) -> Result<(), JinjaError> {
+/// Counts each list and map in a value as copied, and fails if they nest more than `levels_left` deep. Writing a
+/// value recurses, and a namespace can hold itself.
+fn charge_nesting(value: &Value, levels_left: usize) -> Result<(), JinjaError> {
     let kind = value.kind();
     if kind != ValueKind::Seq && kind != ValueKind::Map {
         return Ok(());
     }
     charge_bytes(size_of::<Value>())?;
-    if depth == 0 {
+    if levels_left == 0 {
         return Err(endless_value());
     }
 
@@ -138,7 +139,7 @@ fn charge_nesting(value: &Value, depth: usize) -> Result<(), JinjaError> {
     for item in items {
         // A map's items are its keys.
         let inner = if kind == ValueKind::Map { value.get_item(&item).unwrap_or_default() } else { item };
-        charge_nesting(&inner, depth - 1)?;
+        charge_nesting(&inner, levels_left - 1)?;
     }
     Ok(())
 }

@@ -27,11 +27,13 @@ pub struct Dialect {
 
 impl Dialect {
     pub fn of(template: &ChatTemplate) -> Self {
-        // No way to write JSON would put two spaces there.
+        // `zq9` is a word that no template writes by itself. No JSON writer would put two spaces after it, so they come
+        // out only if the text is written as it is.
         let text = r#"{"zq9":  1}"#;
         let takes_text = render_call(template, text.into()).contains(text);
 
         let from_object = render_call(template, json!({"zq9": 1}));
+        // Python prints a dict's keys in single quotes.
         let writes_object_as_json = from_object.contains("zq9") && !from_object.contains("'zq9'");
 
         Self {
@@ -43,6 +45,7 @@ impl Dialect {
 
     /// Puts a message in this form.
     pub fn adapt(&self, message: &mut Record) -> Result<()> {
+        // Reasoning that is only under a key which the template does not read is copied to one that it does.
         if let Some(&key) = self.reasoning_keys.first()
             && first_text(message, &self.reasoning_keys).is_none()
             && let Some(reasoning) = first_text(message, &REASONING_KEYS)

@@ -19,9 +19,10 @@ pub fn install(environment: &mut Environment) {
     environment.add_filter("percent", percent);
     environment.add_filter("wordcount", count_words);
 
+    // No value of a conversation is a function.
     environment.add_test("callable", |_: &Value| false);
-    environment.add_test("iterable", has_items);
-    environment.add_test("sequence", has_items);
+    environment.add_test("iterable", is_iterable);
+    environment.add_test("sequence", is_iterable);
     environment.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
 }
 
@@ -61,7 +62,7 @@ fn count_words(text: &str) -> usize {
     text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).count()
 }
 
-fn has_items(value: &Value) -> bool {
+fn is_iterable(value: &Value) -> bool {
     matches!(
         value.kind(),
         ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map | ValueKind::Iterable

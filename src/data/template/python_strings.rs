@@ -44,6 +44,7 @@ pub fn string_method(text: &str, name: &str, arguments: &[Value]) -> Result<Opti
         "index" => Search::new(text, arguments)?.index(Side::Left)?,
         "rindex" => Search::new(text, arguments)?.index(Side::Right)?,
         "count" => Search::new(text, arguments)?.count().into(),
+        // With one argument, which may be a tuple, these two are left to minijinja.
         "startswith" if arguments.len() > 1 => Search::new(text, arguments)?.is_at(Side::Left).into(),
         "endswith" if arguments.len() > 1 => Search::new(text, arguments)?.is_at(Side::Right).into(),
 
@@ -91,29 +92,30 @@ fn partition(text: &str, arguments: &[Value], side: Side) -> Result<Value, Error
 
 /// Splits at most `maxsplit` times, at `sep` or else at runs of white space.
 fn split(text: &str, arguments: &[Value], side: Side) -> Result<Value, Error> {
-    let (separator, most, options): (Option<&str>, Option<i64>, Kwargs) = from_args(arguments)?;
+    let (separator, max_splits, options): (Option<&str>, Option<i64>, Kwargs) = from_args(arguments)?;
     let separator = separator.or(options.get("sep")?);
-    let most = most.or(options.get("maxsplit")?);
+    let max_splits = max_splits.or(options.get("maxsplit")?);
     // A negative number means that there is no limit.
-    let most = most.and_then(|most| usize::try_from(most).ok()).unwrap_or(usize::MAX);
+    let max_splits = max_splits.and_then(|max_splits| usize::try_from(max_splits).ok()).unwrap_or(usize::MAX);
 
     let mut parts = match (separator, side) {
-        (Some(separator), Side::Left) => text.splitn(most.saturating_add(1), separator).collect(),
-        (Some(separator), Side::Right) => text.rsplitn(most.saturating_add(1), separator).collect(),
-        (None, Side::Left) => words_from_left(text, most),
-        (None, Side::Right) => words_from_right(text, most),
+        (Some(separator), Side::Left) => text.splitn(max_splits.saturating_add(1), separator).collect(),
+        (Some(separator), Side::Right) => text.rsplitn(max_splits.saturating_add(1), separator).collect(),
+        (None, Side::Left) => words_from_left(text, max_splits),
+        (None, Side::Right) => words_from_right(text, max_splits),
     };
+    // Splitting from the right has given the last part first.
     if side == Side::Right {
         parts.reverse();
     }
     Ok(parts.into_iter().collect())
 }
 
-/// At most `most` words from the start of a text, and then the rest of it.
-fn words_from_left(text: &str, most: usize) -> Vec<&str> {
+/// At most `max_splits` words from the start of a text, and then the rest of it.
+fn words_from_left(text: &str, max_splits: usize) -> Vec<&str> {
     let mut parts = Vec::new();
     let mut rest = text.trim_start();
-    while parts.len() < most
+    while parts.len() < max_splits
         && let Some((word, after)) = rest.split_once(char::is_whitespace)
     {
         parts.push(word);
@@ -125,11 +127,11 @@ fn words_from_left(text: &str, most: usize) -> Vec<&str> {
     parts
 }
 
-/// At most `most` words from the end of a text, the last one first, and then the rest of it.
-fn words_from_right(text: &str, most: usize) -> Vec<&str> {
+/// At most `max_splits` words from the end of a text, the last one first, and then the rest of it.
+fn words_from_right(text: &str, max_splits: usize) -> Vec<&str> {
     let mut parts = Vec::new();
     let mut rest = text.trim_end();
-    while parts.len() < most
+    while parts.len() < max_splits
         && let Some((before, word)) = rest.rsplit_once(char::is_whitespace)
     {
         parts.push(word);
@@ -204,7 +206,7 @@ fn byte_offset(text: &str, characters: usize) -> usize {
 fn pad(text: &str, arguments: &[Value], alignment: Alignment) -> Result<String, Error> {
     let (width, fill): (i64, Option<char>) = from_args(arguments)?;
     let missing = (width.clamp(0, MAX_WIDTH as i64) as usize).saturating_sub(text.chars().count());
-    let left = match alignment {
+    let left_padding = match alignment {
         Alignment::Left => 0,
         // Python puts an odd character of padding on the left only if the width is odd too.
         Alignment::Center if width % 2 == 1 => missing.div_ceil(2),
@@ -216,7 +218,7 @@ fn pad(text: &str, arguments: &[Value], alignment: Alignment) -> Result<String, 
     let sign_length = if is_number && text.starts_with(['+', '-']) { 1 } else { 0 };
     let (sign, rest) = text.split_at(sign_length);
     let fill = fill.unwrap_or(if is_number { '0' } else { ' ' }).to_string();
-    Ok([sign, &fill.repeat(left), rest, &fill.repeat(missing - left)].concat())
+    Ok([sign, &fill.repeat(left_padding), rest, &fill.repeat(missing - left_padding)].concat())
 }
 
 /// Python's `str.title`, for which a word is a run of letters.

@@ -46,9 +46,11 @@ fn restore_reasoning(prompt: &str, rendered: &str, message: &Record) -> Result<O
     let Some(ReasonedReply { reasoning, answer, written }) = ReasonedReply::of(message, prompt) else {
         return Ok(None);
     };
-    if rendered.contains(CLOSE) && rendered.contains(reasoning) {
+    let has_kept_reasoning = rendered.contains(CLOSE) && rendered.contains(reasoning);
+    if has_kept_reasoning {
         return Ok(None);
     }
+    // Empty reasoning is worth restoring only for its `</think>`, which a prompt that ends in `<think>` needs.
     if reasoning.is_empty() && !opens_reasoning(prompt) {
         return Ok(None);
     }
@@ -62,6 +64,7 @@ fn restore_reasoning(prompt: &str, rendered: &str, message: &Record) -> Result<O
         return Err(thinking_is_off());
     }
 
+    // The written reply has its own tags, so any that the template has left are removed.
     let before = before.replace(OPEN, "").replace(CLOSE, "");
     let reply = without_repeated_opening(prompt, &written);
     Ok(Some([before.trim_start(), reply.trim_end(), after].concat()))

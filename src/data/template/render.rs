@@ -147,6 +147,7 @@ impl ChatRenderer {
         let first_tool = tools.and_then(first_function_name);
 
         let mut row = RenderedRow::default();
+        // The messages before this index have been checked for parts that the template omits.
         let mut first_unchecked = 0;
         for (index, message) in messages.iter().enumerate().skip(first_trained) {
             if !is_trained_reply(message) {
@@ -155,6 +156,7 @@ impl ChatRenderer {
 
             let prompt = match conversation.prompt_for(index) {
                 Ok(prompt) => prompt,
+                // Many templates fail on a conversation with no message, which is the prompt of an opening reply.
                 Err(_) if index == 0 => {
                     row.issues.push(RowIssue::ReplyWithoutPrompt);
                     continue;
@@ -291,6 +293,8 @@ fn start_of_reply(prompt: &str, with_reply: &str, with_placeholder: &str) -> Res
     let shared_bytes = with_reply.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count();
     let start = with_reply.floor_char_boundary(shared_bytes);
 
+    // A plain reply follows the prompt, yet this one has changed the prompt's end. That happens when it has reasoning
+    // where the prompt has written an empty one.
     if before == prompt && !prompt[start..].trim().is_empty() {
         return Err(reasoning::thinking_is_off());
     }

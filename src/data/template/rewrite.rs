@@ -35,11 +35,14 @@ impl Edit {
 /// The source to compile in place of `source`.
 pub fn rewrite(source: &str) -> Result<String> {
     let source = source.replace("\r\n", "\n");
+    let starts_in_expression = false;
     // A source that cannot be split into tokens is reported when it is compiled.
-    let tokens: Vec<_> = tokenize(&source, false, SyntaxConfig::default()).map_while(Result::ok).collect();
+    let tokens: Vec<_> =
+        tokenize(&source, starts_in_expression, SyntaxConfig::default()).map_while(Result::ok).collect();
     ensure_shallow(&tokens)?;
 
-    // Edits at the same place are made in this order, so a `%` is closed before its tag is.
+    // The sort below keeps this order for edits at the same place. So in `{% set ns.a = b % c %}`, the `)` of
+    // `|percent(` comes before the text that is added to the end of the `set`.
     let mut edits = Vec::new();
     for at in 0..tokens.len() {
         if let Some(percent_edits) = percent_as_filter(&tokens, at) {
@@ -100,6 +103,7 @@ fn measure_assignment(tokens: &[(Token, Span)]) -> Option<Edit> {
         return None;
     };
     let (_, last) = tokens.iter().take_while(|(token, _)| !matches!(token, Token::BlockEnd)).last()?;
+    // `{% set ns.a = 1 %}` becomes `{% set ns.a = 1 %}{% if ns.a is affordable %}{% endif %}`.
     Some(Edit::insert_after(last, &format!(" %}}{{% if {namespace}.{name} is affordable %}}{{% endif")))
 }
 
@@ -107,13 +111,14 @@ fn measure_assignment(tokens: &[(Token, Span)]) -> Option<Edit> {
 fn percent_as_filter(tokens: &[(Token, Span)], at: usize) -> Option<[Edit; 2]> {
     let [.., (before_left, _), (left, _), (Token::Mod, operator)] = &tokens[..=at] else { return None };
 
-    // A filter binds more tightly than `%`, so the left side must be a single token that no product takes first.
+    // A filter binds more tightly than `%`, and would take only the `x` of `2 * x % 4`. So the left side must be a
+    // single token, which no operator before it has a claim on.
     let is_single = matches!(left, Token::Str(_) | Token::String(_) | Token::Ident(_));
-    let is_taken = matches!(
+    let is_claimed = matches!(
         before_left,
         Token::Mul | Token::Div | Token::FloorDiv | Token::Mod | Token::Pow | Token::Dot | Token::Pipe | Token::Minus
     );
-    if !is_single || is_taken {
+    if !is_single || is_claimed {
         return None;
     }
 
@@ -130,6 +135,7 @@ fn end_of_operand<'a>(tokens: &'a [(Token, Span)]) -> Option<&'a Span> {
             Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => depth += 1,
             Token::ParenClose | Token::BracketClose | Token::BraceClose => depth -= 1,
             Token::VariableEnd | Token::BlockEnd => return None,
+            // An operand cannot end with one of these.
             Token::Dot | Token::Pipe | Token::Minus | Token::Pow => continue,
             _ => {}
         }

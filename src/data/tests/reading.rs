@@ -18,7 +18,9 @@ fn a_file_reads_the_same_however_it_was_saved() {
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    for (name, contents, lines) in [
+    // Every file has the same two rows. The numbers are the lines on which those start, counting from 1. Titles, blank
+    // lines and the line break inside the first prompt all move them down.
+    for (name, contents, [first_line, second_line]) in [
         ("a.csv", "prompt,completion\n\"a, \"\"é\"\"\nb\",1.50\nc,42".as_bytes(), [2, 4]),
         ("a.CSV", "\u{feff}sep=;\r\nMy rows;;\r\n\r\nid;Answer ;QUESTION\r\n1;1.50;\"a, \"\"é\"\"\r\nb\"\r\n;;\r\n2;42;c;;\r\n".as_bytes(), [5, 8]),
         ("a.tsv", &utf16, [2, 4]),
@@ -30,7 +32,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         ("a.json", "[\n {\"instruction\": \"a, \\\"é\\\"\\nb\", \"input\": \"\",\n \"output\": \"1.50\"},\n {\"prompt\": \"c\", \"completion\": 42}\n]".as_bytes(), [2, 4]),
     ] {
         let found: Vec<_> = read(name, contents).unwrap().into_iter().map(|row| (row.line, row.content)).collect();
-        assert_eq!(found, [(lines[0], pair("a, \"é\"\nb", "1.50")), (lines[1], pair("c", "42"))], "{name}");
+        assert_eq!(found, [(first_line, pair("a, \"é\"\nb", "1.50")), (second_line, pair("c", "42"))], "{name}");
     }
 }
 
@@ -66,6 +68,7 @@ fn parquet_reads_like_the_rest() {
 
 #[test]
 fn a_bad_row_is_an_error_with_its_line_and_cause() {
+    // This is just over the limit of 16 MiB for a row.
     let huge = "x".repeat(17 << 20);
     for (name, contents, expected) in [
         (

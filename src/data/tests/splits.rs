@@ -32,6 +32,7 @@ fn held_out(file: &Path, numbers: impl Iterator<Item = usize>) -> BTreeSet<usize
 fn a_row_keeps_its_side_when_others_are_added_removed_or_reordered() {
     let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
     let first = held_out(file.path(), 10..100);
+    // About 30% of the 90 rows are held out.
     assert!((18..36).contains(&first.len()), "{first:?}");
 
     assert_eq!(held_out(file.path(), 10..103), first);
@@ -95,6 +96,7 @@ fn completions(file: &Path) -> BTreeSet<String> {
 
 #[test]
 fn prepare_trains_every_label_and_still_keeps_the_forms_of_one_sentence_together() {
+    // There are eight common labels, and a ninth that only two rows have.
     let tickets = prepare_pairs(|number| {
         let label = if number < 2 { 8 } else { number % 8 };
         format!("Ticket number {number}\tlabel {label}\n")

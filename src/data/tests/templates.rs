@@ -134,6 +134,7 @@ fn tokenizer(files: Value) -> crate::Result<Tokenizer> {
 
 #[test]
 fn a_tokenizer_follows_its_config_as_in_transformers() {
+    // The text is `▁a` (4), `</s>` (1), and then `a` (3) or `▁a`. `<e>` (5) is a token only if the config adds it.
     let ids = |config: Value| {
         let tokenizer = tokenizer(json!({"tokenizer_config.json": config})).unwrap();
         tokenizer.inner.encode("a</s>a<e>", false).unwrap().get_ids().to_vec()

@@ -26,11 +26,12 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Sequences on both sides of a model's `rope_switch_length` share no prefix, since its tokens would differ for
-    /// them.
+    /// Packs sequences, with their common prefix stored once. Some models use other rotary frequencies for a sequence
+    /// that is longer than `rope_switch_length`, so nothing is shared if the lengths are on both sides of that.
     pub fn new<'a>(sequences: impl IntoIterator<Item = Sequence<'a>>, rope_switch_length: Option<usize>) -> Self {
         let sequences: Vec<_> = sequences.into_iter().collect();
-        Self::of_groups(&sequences, &vec![1; sequences.len()], rope_switch_length)
+        let groups_of_one = vec![1; sequences.len()];
+        Self::of_groups(&sequences, &groups_of_one, rope_switch_length)
     }
 
     /// A batch in which neighbouring sequences also share their group's prompt. `groups` has the size of each group.
@@ -64,6 +65,7 @@ impl Batch {
     pub fn of_excerpt(sequence: Sequence, tokens: usize) -> Self {
         let end = sequence.trained().next_back().map_or(0, |last| last + 1);
         let mut excerpt = sequence.0[end.saturating_sub(tokens)..end].to_vec();
+        // Nothing comes before the first token to predict it.
         if let Some(first) = excerpt.first_mut() {
             *first &= !TRAINED;
         }

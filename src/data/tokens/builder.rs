@@ -89,10 +89,12 @@ impl DatasetBuilder {
 
     fn add_row(&mut self, LoadedRow { row, encoded }: &LoadedRow, encoder: &Encoder) {
         let data = &mut self.data;
+        // This row is not counted yet, so the count is its index.
+        let row_index = data.stats.rows as u32;
         for sequence in &encoded.sequences {
             data.tokens.extend(sequence);
             data.sequence_ends.push(data.tokens.len() as u64);
-            data.sequence_rows.push(data.stats.rows as u32);
+            data.sequence_rows.push(row_index);
         }
         if let Some(rejected) = &encoded.rejected {
             data.rejected_tokens.extend(rejected);
@@ -115,7 +117,9 @@ impl DatasetBuilder {
 
         if data.samples.len() < self.before_source.samples + self.samples_per_source {
             let last_sequence = if encoded.sequences.is_empty() { None } else { Some(data.sequence_ends.len() - 1) };
-            data.samples.push(Sample::new(row, encoded, last_sequence, data.sources.len(), encoder));
+            // A source is listed only once it has ended, so this is the index that it will have.
+            let source_index = data.sources.len();
+            data.samples.push(Sample::new(row, encoded, last_sequence, source_index, encoder));
         }
     }
 
@@ -129,6 +133,7 @@ impl DatasetBuilder {
         if let Some(weight) = source.weight {
             self.apply_weight(weight);
         } else if self.data.weighted.is_some() {
+            // An earlier source has a weight, so an epoch is a list of sequences, and this source's must be in it too.
             self.apply_weight(Weight { repeats: 1.0, key: Key::default() });
         }
         if let Some(part) = source.part {
@@ -159,6 +164,7 @@ impl DatasetBuilder {
 
         // The margin keeps 0.29 × 100, which is a little below 29 in binary, at 29.
         let count = ((sequences.len() as f64 * weight.repeats + 1e-9) as usize).max(1);
+        // If this is the first source with a weight, each sequence of the earlier ones is in an epoch once.
         let weighted = self.data.weighted.get_or_insert_with(|| (0..first).collect());
         weighted.extend(sequences.iter().cycle().take(count));
         weighted.sort();
@@ -184,8 +190,8 @@ impl DatasetBuilder {
         data.stats.labels = labels.counts;
         data.stats.unread_label_column = labels.unread_column;
 
-        let row_hashes = data.row_hashes();
-        data.stats.duplicates = row_hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
+        let sorted_hashes = data.row_hashes();
+        data.stats.duplicates = sorted_hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
         Ok(data)
     }
 }

@@ -105,13 +105,16 @@ impl WordCache {
 
         let mut tags = HashSet::new();
         for token in tokenizer.inner.get_added_tokens_decoder().into_values() {
+            // Such a token depends on the text beside it, which may be in another piece.
             if token.lstrip || token.rstrip || token.single_word {
                 return None;
             }
             let text = token.content;
-            if leading_tag(&text) == Some(&text) {
+            let is_tag = leading_tag(&text) == Some(&text);
+            if is_tag {
                 tags.insert(text);
             } else if text.contains(['<', '>']) || text.trim_start().contains(' ') {
+                // A text is cut at tags and spaces, so it could be cut inside this token.
                 return None;
             }
         }
@@ -145,6 +148,7 @@ impl WordCache {
         }
 
         let has_room = known_pieces.len() < MAX_CACHED_PIECES;
+        // The read lock must be released before `remember` takes the write lock.
         drop(known_pieces);
         if has_room {
             self.remember(new_pieces);
@@ -208,7 +212,7 @@ fn splits_before_spaces(tokenizer: &Tokenizer) -> bool {
 fn leading_tag(text: &str) -> Option<&str> {
     let inside = text.strip_prefix('<')?;
     let length = inside.bytes().take(MAX_PIECE_BYTES).position(|byte| byte == b'<' || byte == b'>')?;
-    let tag = &text[..length + 2];
+    let tag = &text[..length + "<>".len()];
     tag.ends_with('>').then_some(tag)
 }
 

@@ -188,26 +188,28 @@ impl Dataset {
 
     /// How many of its rows are also in `other`.
     pub fn overlap(&self, other: &Self) -> usize {
-        let others = other.row_hashes();
-        self.row_hashes().iter().filter(|hash| others.binary_search(hash).is_ok()).count()
+        let sorted_others = other.row_hashes();
+        self.row_hashes().iter().filter(|hash| sorted_others.binary_search(hash).is_ok()).count()
     }
 
     /// A hash of the tokens of each row that has any, sorted, for finding duplicates. These are never stored.
     pub(super) fn row_hashes(&self) -> Vec<u64> {
         let has_only_pairs = self.first_unpaired_line.is_none();
         let mut hashes = Vec::new();
-        let mut first = 0;
+        let mut first_sequence = 0;
 
-        for of_one_row in self.sequence_rows.chunk_by(|a, b| a == b) {
+        // A row's index is in `sequence_rows` once for each of its sequences.
+        for repeats_of_row in self.sequence_rows.chunk_by(|a, b| a == b) {
+            let sequence_count = repeats_of_row.len();
             let mut hasher = DefaultHasher::new();
-            for index in first..first + of_one_row.len() {
+            for index in first_sequence..first_sequence + sequence_count {
                 self.tokens[span(&self.sequence_ends, index)].hash(&mut hasher);
                 if has_only_pairs {
                     self.rejected_tokens[span(&self.rejected_ends, index)].hash(&mut hasher);
                 }
             }
             hashes.push(hasher.finish());
-            first += of_one_row.len();
+            first_sequence += sequence_count;
         }
 
         hashes.sort_unstable();

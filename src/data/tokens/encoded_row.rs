@@ -66,21 +66,21 @@ impl Encoder {
 
     /// Makes the `encoded` chosen side into a pair. If either side has nothing to train, the pair has no sequence.
     fn add_rejected_side(&self, encoded: &mut EncodedRow, chosen: &Content, rejected: &Content) -> Result<()> {
-        let mut other_side = self.encode(rejected)?;
-        if encoded.sequences.len() > 1 || other_side.sequences.len() > 1 {
+        let mut rejected_side = self.encode(rejected)?;
+        if encoded.sequences.len() > 1 || rejected_side.sequences.len() > 1 {
             bail!("each side of a pair must be one reply, and the chat template makes several of this one");
         }
-        encoded.cut |= other_side.cut;
+        encoded.cut |= rejected_side.cut;
 
-        if encoded.sequences.is_empty() || other_side.sequences.is_empty() {
+        if encoded.sequences.is_empty() || rejected_side.sequences.is_empty() {
             encoded.sequences.clear();
             return Ok(());
         }
-        if encoded.sequences == other_side.sequences {
+        if encoded.sequences == rejected_side.sequences {
             let issue = if encoded.cut && rejected != chosen { RowIssue::EqualAfterCut } else { RowIssue::EqualSides };
             encoded.issues.push(issue);
         }
-        encoded.rejected = other_side.sequences.pop();
+        encoded.rejected = rejected_side.sequences.pop();
         Ok(())
     }
 
@@ -99,7 +99,8 @@ impl Encoder {
                 }
                 messages.extend(pair_as_messages(prompt, completion));
 
-                let rendered = self.render_conversation(messages, None, 0)?;
+                let first_trained = 0;
+                let rendered = self.render_conversation(messages, None, first_trained)?;
                 self.encode_texts(content, rendered, SpecialTokens::Omit)
             }
             Content::Chat { messages, tools, first_trained } => {
@@ -130,6 +131,7 @@ impl Encoder {
                 encoded.issues.push(RowIssue::DuplicateBosOrStop);
             }
 
+            // Only a text that is split has more than one part, since any other has been cut to this length.
             for part in tokenized.ids.chunks(self.max_seq_length) {
                 let sequence = self.sequence_of(part);
                 if sequence.iter().any(|token| token & TRAINED != 0) {
@@ -162,17 +164,20 @@ impl Encoder {
         tools: Option<&Value>,
         first_trained: usize,
     ) -> Result<RenderedRow> {
-        // To save time, a prompt's tokens are counted only when it has twice the bytes of the last one that was
-        // counted.
-        let mut next_check = 4 * self.max_seq_length.min(1 << 30);
-        self.renderer()?.training_texts(messages, tools, first_trained, |prompt| {
-            if prompt.len() <= next_check {
+        const TYPICAL_BYTES_PER_TOKEN: usize = 4;
+
+        // To save time, a prompt's tokens are first counted when its bytes suggest that it is too long, and after that
+        // only when its bytes have doubled. The `min` keeps the product from overflowing.
+        let mut next_check_bytes = TYPICAL_BYTES_PER_TOKEN * self.max_seq_length.min(1 << 30);
+        let is_too_long = |prompt: &str| -> Result<bool> {
+            if prompt.len() <= next_check_bytes {
                 return Ok(false);
             }
-            next_check = 2 * prompt.len();
+            next_check_bytes = 2 * prompt.len();
             let tokenized = self.tokenize(prompt, &[], SpecialTokens::Omit, self.max_seq_length)?;
             Ok(tokenized.cut)
-        })
+        };
+        self.renderer()?.training_texts(messages, tools, first_trained, is_too_long)
     }
 
     /// Joins a prompt, its completion and EOS with no template. The prompt is not trained.

@@ -196,9 +196,11 @@ impl Encoder {
     fn leading_tokens(&self, text: &str, specials: SpecialTokens, limit: usize) -> Result<Vec<Token>> {
         /// With this many tokens past the limit, the rest of the text cannot change the tokens within it.
         const MARGIN: usize = 64;
+        /// A first guess, which is generous for most text. The prefix is doubled for as long as it has too few tokens.
+        const BYTES_PER_TOKEN: usize = 8;
 
         let enough_tokens = limit.saturating_add(MARGIN);
-        let mut prefix_bytes = enough_tokens.saturating_mul(8);
+        let mut prefix_bytes = enough_tokens.saturating_mul(BYTES_PER_TOKEN);
         loop {
             let prefix = &text[..text.floor_char_boundary(prefix_bytes)];
             let tokens = self.cached_tokenizer.tokens(prefix, specials)?;

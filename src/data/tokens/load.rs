@@ -62,6 +62,7 @@ impl SourceLoader<'_> {
         reporter: &dyn Reporter,
         on_row: &mut dyn FnMut(Result<LoadedRow>),
     ) -> Result<()> {
+        // For rayon, 0 threads means one on each core.
         let threads = self.workers.map_or(0, |extra| extra + 1);
         let pool = ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
         let mut loading = Loading { source: self, pool, reporter, on_row, seen: 0, taken: 0, last_line: 0 };
@@ -123,6 +124,7 @@ impl Loading<'_> {
             }
             self.seen += 1;
 
+            // A bad row ends its chunk, so that its error comes before any more of the file is read.
             if is_bad || chunk.len() >= self.chunk_size() {
                 self.load_chunk(std::mem::take(&mut chunk), shard)?;
                 self.report_progress(shard, fraction)?;
@@ -145,6 +147,7 @@ impl Loading<'_> {
                     self.last_line = good.row.line;
                 }
                 Err(_) if self.source.reader.skips => {}
+                // Skipping is suggested only once a good row has shown that the file is read in the right way.
                 Err(error) if self.taken > 0 => return Err(error.note("`bad_rows: skip` passes over such rows.")),
                 Err(error) => return Err(error),
             }

@@ -72,7 +72,7 @@ impl Sample {
     pub(super) fn new(
         row: &DataRow,
         encoded: &EncodedRow,
-        sequence: Option<usize>,
+        last_sequence: Option<usize>,
         source: usize,
         encoder: &Encoder,
     ) -> Self {
@@ -87,7 +87,7 @@ impl Sample {
         Self {
             line: row.line,
             input: clip(&input_of(row, encoded, encoder), MAX_INPUT_CHARS).into(),
-            sequence,
+            sequence: last_sequence,
             runs,
             is_pair: encoded.rejected.is_some(),
             is_reference: encoder.has_optional_replies,

@@ -44,7 +44,10 @@ impl<'a> Sequence<'a> {
 
         let last_of_prompt = (0..end).rfind(|&position| !self.is_in_reply(position));
         let start = last_of_prompt.map_or(0, |last| last + 1);
-        if start <= 1 { end.div_ceil(2)..end } else { start..end }
+
+        // A sequence's first token is never trained, so a text that is trained from its start has a `start` of 1.
+        let has_no_prompt = start <= 1;
+        if has_no_prompt { end.div_ceil(2)..end } else { start..end }
     }
 
     /// Whether a token is trained, and not only because of `train_on_inputs`.

@@ -66,18 +66,20 @@ impl Dataset {
 
     /// Calls `on_row` with each of the dataset's rows, in order. It is an error if the files no longer have them.
     pub fn read_again<'a>(&'a self, on_row: &mut dyn FnMut(SourceRow<'a>)) -> Result<()> {
+        // Rows are found in order, so this count is also the index of the next row to look for.
         let mut found = 0;
         let mut first_of_source = 0;
         for source in &self.sources {
-            let rows = first_of_source..first_of_source + source.rows;
-            first_of_source = rows.end;
+            let source_rows = first_of_source..first_of_source + source.rows;
+            first_of_source = source_rows.end;
 
             for file in &source.files {
-                if !file.is_file() || !rows.contains(&found) {
+                if !file.is_file() || !source_rows.contains(&found) {
                     continue;
                 }
-                let lines_before = if found > rows.start { self.line_of_row(found - 1) } else { 0 };
-                found += self.find_rows(file, &source.reader, found..rows.end, lines_before, on_row)?;
+                // In a dataset, a shard's line numbers continue from the last row of the source's shard before it.
+                let lines_before = if found > source_rows.start { self.line_of_row(found - 1) } else { 0 };
+                found += self.find_rows(file, &source.reader, found..source_rows.end, lines_before, on_row)?;
             }
         }
 
@@ -103,6 +105,7 @@ impl Dataset {
         let mut next = wanted.start;
         let convert = |raw, line, text: &str| WrittenRow::read(reader, file, raw, line, text);
         reader.read_as(file, Replies::ByObjective, convert, &mut |written, _| {
+            // The file may also have bad rows and those of another split, which are passed over.
             if let Ok(WrittenRow { row, columns }) = written
                 && self.row_ids().get(next) == Some(&row.id())
                 && self.line_of_row(next) == lines_before + row.line

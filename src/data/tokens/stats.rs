@@ -82,6 +82,7 @@ impl Stats {
             self.sequences += 1;
             self.count_tokens(sequence);
 
+            // The parts of a split text are meant to end with no stop token.
             let last_of_reply = sequence.id(sequence.reply().end - 1);
             if !encoder.stops.contains(&last_of_reply) && !encoded.is_split {
                 self.unstopped += 1;
@@ -186,10 +187,10 @@ impl Stats {
             }
         }
 
-        let one_way = self.chosen_longer.max(self.rejected_longer);
-        if self.pairs >= MIN_PAIRS_FOR_BIAS && one_way as f64 >= BIASED_SHARE * self.pairs as f64 {
-            let is_chosen_longer = one_way == self.chosen_longer;
-            warnings.push(DataWarning::LengthBias { rows: rows(one_way), pairs: self.pairs, is_chosen_longer });
+        let majority = self.chosen_longer.max(self.rejected_longer);
+        if self.pairs >= MIN_PAIRS_FOR_BIAS && majority as f64 >= BIASED_SHARE * self.pairs as f64 {
+            let is_chosen_longer = majority == self.chosen_longer;
+            warnings.push(DataWarning::LengthBias { rows: rows(majority), pairs: self.pairs, is_chosen_longer });
         }
 
         for (part, &count) in &self.omitted_by_template {

@@ -55,11 +55,12 @@ enum Transfer {
 }
 
 impl Download<'_> {
-    /// Downloads the file, unless it is there. Where locks work, processes that want the same file take turns by `lock`.
-    pub fn run(&self, lock: &Path, reporter: &dyn Reporter) -> Result<()> {
+    /// Downloads the file, unless it is there. Where locks work, processes that want the same file take turns by
+    /// locking `lock_path`.
+    pub fn run(&self, lock_path: &Path, reporter: &dyn Reporter) -> Result<()> {
         fs::create_dir_all(self.folder()).writing(self.blob)?;
         // The lock is held until this function returns.
-        let lock = open_lock(lock);
+        let lock = open_lock(lock_path);
         if let Ok(lock) = &lock {
             self.wait_for_turn(lock, reporter)?;
         }
@@ -159,9 +160,9 @@ impl Download<'_> {
                 Transfer::Interrupted { cause } => cause,
             };
 
-            let done = partial.file.stream_position().writing(&partial.path)?;
-            if done > furthest {
-                furthest = done;
+            let bytes_done = partial.file.stream_position().writing(&partial.path)?;
+            if bytes_done > furthest {
+                furthest = bytes_done;
                 retry = 0;
             }
             if retry == RETRIES {
@@ -181,6 +182,7 @@ impl Download<'_> {
         let mut done = if can_resume { position } else { 0 };
 
         let answer = http::request(self.url, Method::Get { from: done }, IfUnanswered::Retry, reporter)?;
+        // 206 brings the bytes from `done` on, and 200 the whole file.
         match answer.status() {
             206 if done > 0 => {}
             200 | 206 => {
@@ -206,6 +208,7 @@ impl Download<'_> {
                         return Ok(Transfer::Interrupted { cause: "it stalled".into() });
                     }
                 }
+                // The reading thread has reached the end of the body.
                 Err(RecvTimeoutError::Disconnected) => break,
             }
             reporter.progress(ProgressReport {

@@ -44,6 +44,7 @@ pub struct Answer {
     /// Whichever response named them first, since that is the hub's own and the last may be from a file server.
     pub commit: Option<String>,
     pub etag: Option<String>,
+    /// The size that the hub gives for a file to which it redirects.
     linked_size: Option<u64>,
     pub response: Response<Body>,
 }

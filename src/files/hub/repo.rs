@@ -171,8 +171,13 @@ impl HubRepo {
 
     /// If [`Self::fetch`] did not find `file` only because the hub could not be asked, the error that says so.
     pub fn why_unknown(&self, file: &str) -> Option<Error> {
-        let cause =
-            if settings::is_offline() { "HF_HUB_OFFLINE is set".into() } else { self.unreachable.get()?.headline() };
+        let cause = if settings::is_offline() {
+            "HF_HUB_OFFLINE is set".into()
+        } else if let Some(error) = self.unreachable.get() {
+            error.headline()
+        } else {
+            return None;
+        };
         if self.cached(file).is_some() || self.is_absent(file) {
             return None;
         }
@@ -219,6 +224,7 @@ impl HubRepo {
             return Ok(None);
         }
 
+        // With a cache to fall back on, a silent hub is not worth waiting for.
         let if_unanswered = if self.has_cache { IfUnanswered::Fail } else { IfUnanswered::Retry };
         let answer = match http::request(&self.url(file), Method::Head, if_unanswered, reporter) {
             Ok(answer) => answer,
@@ -359,6 +365,7 @@ impl HubRepo {
         fs::create_dir_all(link.with_file_name("")).writing(&link)?;
 
         let depth_in_snapshot = self.subfolder.matches('/').count() + file.matches('/').count();
+        // The two further levels are those of `snapshots/COMMIT`.
         let to_repo_folder = "../".repeat(2 + depth_in_snapshot);
         let blob = Path::new(&to_repo_folder).join("blobs").join(etag);
         let linked = std::os::unix::fs::symlink(blob, &link);
