@@ -86,8 +86,8 @@ fn scan<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
 /// With a `rank` there is an adapter, and backward also its gradients.
 fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let backend = &inputs.compute.backend;
-    let count = inputs.size("experts");
-    let logits = inputs.matrix(inputs.size("tokens"), count)?;
+    let expert_count = inputs.size("experts");
+    let logits = inputs.matrix(inputs.size("tokens"), expert_count)?;
     let top_k = TopK { count: inputs.size("chosen"), is_normalized: true, scales: None };
     if inputs.operation == "route" {
         return Ok(operation(move || backend.route(&logits, &top_k)));
@@ -97,11 +97,11 @@ fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let width = inputs.size("width");
     let rank = inputs.size("rank");
     let (routing, _) = backend.route(&logits, &top_k)?;
-    let weights = inputs.weight(count * width, depth)?;
+    let weights = inputs.weight(expert_count * width, depth)?;
     let x = inputs.matrix(routing.slots(), depth)?;
     let dy = inputs.matrix(routing.slots(), width)?;
-    let a = inputs.floats(count * rank.max(1), depth)?;
-    let b = inputs.floats(width, rank.max(1) * count)?;
+    let a = inputs.floats(expert_count * rank.max(1), depth)?;
+    let b = inputs.floats(width, rank.max(1) * expert_count)?;
     let da = a.copy()?;
     let db = b.copy()?;
 
@@ -177,6 +177,7 @@ fn decoding<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let rows = inputs.size("rows");
     let tokens = inputs.size("tokens");
     let packing = Arc::new(Packing::continuing(&vec![(tokens - 1..tokens, tokens); rows]));
+    // The rows' slots alternate, as they do when the rows have been generated together.
     let mut slots_by_row: Vec<Vec<u32>> = Vec::new();
     for row in 0..rows {
         slots_by_row.push((0..tokens).map(|token| (token * rows + row) as u32).collect());

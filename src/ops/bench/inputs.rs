@@ -76,6 +76,7 @@ impl<'a> Inputs<'a> {
             return Ok(Matrix::Dense(self.matrix(rows, columns)?));
         }
 
+        // MXFP4 has two codes in each byte, and an exponent byte for each block of 32. The byte 127 stands for 2⁰.
         let weight = PackedWeight {
             shape: (rows, columns),
             codes: self.around(127.0, 127.0, [rows, columns / 2], DType::U8)?.flatten_all()?,

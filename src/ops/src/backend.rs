@@ -174,7 +174,9 @@ pub trait Backend: Send + Sync {
         slots: &CacheSlots,
         windows: &mut [Option<Tensor>],
     ) -> Result<Tensor> {
-        Tensor::cat(&cached_rows::convolve(self, x, taps, slots, windows, 0)?, 0)
+        let first_row = 0;
+        let outputs = cached_rows::convolve(self, x, taps, slots, windows, first_row)?;
+        Tensor::cat(&outputs, 0)
     }
 
     /// The gradient of a convolution's input, for a packing with no past.
@@ -206,7 +208,9 @@ pub trait Backend: Send + Sync {
     /// [`Self::scan`] for the rows of `slots`. Each has a state, unless it has seen no token, and is given its next
     /// one.
     fn cached_scan(&self, scan: &Scan, slots: &CacheSlots, states: &mut [Option<Tensor>]) -> Result<Tensor> {
-        Tensor::cat(&cached_rows::scan(self, scan, slots, states, 0)?, 0)
+        let first_row = 0;
+        let outputs = cached_rows::scan(self, scan, slots, states, first_row)?;
+        Tensor::cat(&outputs, 0)
     }
 
     /// The gradients of the inputs of a scan that began with zeros.

@@ -33,14 +33,14 @@ impl CacheSlots {
         let mut ranges = Vec::new();
         let mut written = Vec::new();
         let mut single_rows = Vec::new();
-        for (slots, tokens) in rows.iter().zip(packing.rows()) {
+        for (row_slots, tokens) in rows.iter().zip(packing.rows()) {
             let start = on_host.len();
-            on_host.extend(slots);
+            on_host.extend(row_slots);
             starts.push(on_host.len() as u32);
             ranges.push(start..on_host.len());
 
-            let past = slots.len() - tokens.len();
-            written.extend(&slots[past..]);
+            let past = row_slots.len() - tokens.len();
+            written.extend(&row_slots[past..]);
             let alone = if rows.len() == 1 { packing.clone() } else { Arc::new(Packing::single(past, tokens.len())) };
             single_rows.push((alone, tokens.clone()));
         }

@@ -50,6 +50,7 @@ pub fn convolve(
             inputs = Tensor::cat(&[&*earlier, &inputs], 0)?;
         }
 
+        // The next window has the last inputs: one for each tap but that of the token itself.
         let count = inputs.dim(0)?;
         let kept = count.min(taps.weights.dim(0)? - 1);
         if kept > 0 {
@@ -76,9 +77,9 @@ pub fn scan(
             *input = input.narrow(0, tokens.start, tokens.len())?;
         }
 
-        let first = state_or_zeros(scan, state)?;
-        let (y, last) = backend.scan(&of_row, packing, Some(&first))?;
-        *state = last;
+        let initial_state = state_or_zeros(scan, state)?;
+        let (y, final_state) = backend.scan(&of_row, packing, Some(&initial_state))?;
+        *state = final_state;
         outputs.push(y);
     }
     Ok(outputs)

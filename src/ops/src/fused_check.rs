@@ -18,8 +18,9 @@ impl Verdict {
     /// nothing about the candidate: the memory is full, or the composed form itself fails.
     pub fn of(kernel: Kernel, candidate: &Compute) -> Result<Self> {
         let reference = Compute::composed(&Device::Cpu, DType::F32);
-        let expected = agreement::run(kernel, &reference, 0)?;
-        let found = match agreement::run(kernel, candidate, 0) {
+        let seed = 0;
+        let expected = agreement::run(kernel, &reference, seed)?;
+        let found = match agreement::run(kernel, candidate, seed) {
             Ok(found) => found,
             Err(error) => return Self::of_error(error, &candidate.device),
         };
@@ -48,6 +49,7 @@ impl Verdict {
         }
 
         let reason = first_line(&error);
+        // After a kernel has faulted, every further call to the card fails too.
         if device.synchronize().is_err() {
             return Ok(Self::Crashes { reason });
         }

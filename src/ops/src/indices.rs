@@ -33,7 +33,7 @@ pub(crate) type ReverseMap = [Vec<u32>; 2];
 impl BatchIndices {
     /// Uploads these lists together with the packing's own. `sources` and `targets` may be empty.
     pub fn upload(packing: &Packing, ids: &[u32], sources: &[u32], targets: &[u32], device: &Device) -> Result<Self> {
-        let reverse_map = reverse(sources, packing.tokens())?;
+        let reverse_map = build_reverse_map(sources, packing.tokens())?;
         let TokenIndices { positions, row_ends, keys, bounds, parents, gaps } = &packing.indices_on_host();
         let [starts, places] = &reverse_map;
 
@@ -91,7 +91,8 @@ impl TokenIndices<Vec<u32>> {
 }
 
 /// The reverse map of a selection among `count` rows.
-fn reverse(rows: &[u32], count: usize) -> Result<ReverseMap> {
+fn build_reverse_map(rows: &[u32], count: usize) -> Result<ReverseMap> {
+    // Each row is counted in the entry after its own, so the running sums are where the rows start.
     let mut starts = vec![0; count + 1];
     for &row in rows {
         let Some(next) = starts.get_mut(row as usize + 1) else { bail!("there is no row {row} among {count}") };
@@ -110,6 +111,7 @@ fn reverse(rows: &[u32], count: usize) -> Result<ReverseMap> {
 pub(crate) fn upload<const N: usize>(lists: [&[u32]; N], device: &Device) -> Result<[Tensor; N]> {
     let joined = Tensor::new(lists.concat(), device)?;
 
+    // The clones only fill the array until the views replace them.
     let mut views: [Tensor; N] = std::array::from_fn(|_| joined.clone());
     let mut start = 0;
     for (view, list) in views.iter_mut().zip(lists) {

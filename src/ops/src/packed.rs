@@ -23,10 +23,13 @@ pub struct PackedWeight {
 pub static FP8_VALUES: [f32; 256] = {
     let mut values = [f32::NAN; 256];
     let mut code = 0;
+    // The codes 0x7f and 0xff stay NaN. The top bit, 0x80, is the sign.
     while code < 0x7f {
         let exponent = code >> 3;
-        let eighths = if exponent == 0 { 2 * code } else { (8 + code % 8) << exponent };
-        values[code] = eighths as f32 / 1024.0;
+        let mantissa = code % 8;
+        // A value is (1 + mantissa/8)·2^(exponent − 7), or (mantissa/8)·2⁻⁶ at exponent 0: a multiple of 1/1024.
+        let multiple = if exponent == 0 { 2 * mantissa } else { (8 + mantissa) << exponent };
+        values[code] = multiple as f32 / 1024.0;
         values[0x80 + code] = -values[code];
         code += 1;
     }
@@ -59,13 +62,12 @@ impl PackedWeight {
 
     /// Fails unless there are as many codes and scales as the shape needs. The kernels rely on that.
     pub fn validate(&self) -> Result<()> {
-        let fits = self.block > 0
-            && self.run > 0
-            && self.count().is_multiple_of(self.run)
-            && [16, 256].contains(&self.table.elem_count())
-            && self.codes.elem_count() == self.count().div_ceil(self.codes_in_a_byte())
-            && self.scales.elem_count() == self.count() / self.run * self.run.div_ceil(self.block);
-        if !fits {
+        let has_whole_runs = self.block > 0 && self.run > 0 && self.count().is_multiple_of(self.run);
+        let table_fits = [16, 256].contains(&self.table.elem_count());
+        let codes_fit = self.codes.elem_count() == self.count().div_ceil(self.codes_in_a_byte());
+        let scales_fit =
+            has_whole_runs && self.scales.elem_count() == self.count() / self.run * self.run.div_ceil(self.block);
+        if !(table_fits && codes_fit && scales_fit) {
             bail!("its codes and scales do not fit a shape of {:?}", self.shape);
         }
         Ok(())
@@ -94,10 +96,10 @@ impl PackedWeight {
 
         // Each run is padded to whole blocks while it is scaled.
         let runs = self.count() / self.run;
-        let blocks = self.run.div_ceil(self.block);
-        let block = self.block.min(self.run);
-        let padded = values.reshape((runs, self.run))?.pad_with_zeros(1, 0, blocks * block - self.run)?;
-        let scaled = padded.reshape((runs * blocks, block))?.broadcast_mul(&scales.unsqueeze(1)?)?;
+        let blocks_per_run = self.run.div_ceil(self.block);
+        let block_size = self.block.min(self.run);
+        let padded = values.reshape((runs, self.run))?.pad_with_zeros(1, 0, blocks_per_run * block_size - self.run)?;
+        let scaled = padded.reshape((runs * blocks_per_run, block_size))?.broadcast_mul(&scales.unsqueeze(1)?)?;
         scaled.reshape((runs, ()))?.narrow(1, 0, self.run)?.reshape(self.shape)
     }
 

@@ -23,6 +23,9 @@ pub(crate) struct Segment {
     pub subtree_end: usize,
 }
 
+/// The index of the prefix among the segments.
+const PREFIX: usize = 0;
+
 impl Segment {
     /// Its token that has `depth` packed tokens before it in its row, if it has one.
     fn token_at_depth(&self, depth: usize) -> Option<usize> {
@@ -78,14 +81,16 @@ impl Packing {
     pub fn of(rows: &[&[u32]]) -> (Self, Vec<u32>) {
         let groups = vec![1; rows.len()];
         let lengths = rows.iter().map(|row| row.len()).collect();
-        Self::of_groups(rows, &groups, lengths, true)
+        let may_share = true;
+        Self::of_groups(rows, &groups, lengths, may_share)
     }
 
     /// Packs the first tokens of rows whose whole `lengths` are given. `groups` has the numbers of neighbouring rows that
     /// may share a stem. Without `may_share`, nothing is shared.
     pub fn of_groups(rows: &[&[u32]], groups: &[usize], lengths: Vec<usize>, may_share: bool) -> (Self, Vec<u32>) {
         let shared = |rows: &[&[u32]]| if may_share { shared_length(rows) } else { 0 };
-        let mut packing = Self::without_tokens(vec![0; rows.len()], lengths);
+        let no_pasts = vec![0; rows.len()];
+        let mut packing = Self::without_tokens(no_pasts, lengths);
         let mut packed_ids = Vec::new();
 
         let prefix = shared(rows);
@@ -96,9 +101,9 @@ impl Packing {
         for &size in groups {
             let group = rest.split_off(..size).unwrap_or_default();
             let stem_end = shared(group).max(prefix);
-            let mut parent = 0;
+            let mut parent = PREFIX;
             if stem_end > prefix {
-                parent = packing.add_ids(Some(0), &group[0][prefix..stem_end], &mut packed_ids);
+                parent = packing.add_ids(Some(PREFIX), &group[0][prefix..stem_end], &mut packed_ids);
             }
             for row in group {
                 let segment = packing.add_ids(Some(parent), &row[stem_end..], &mut packed_ids);
@@ -149,7 +154,7 @@ impl Packing {
             depth = self.segments[parent].depth + self.segments[parent].tokens.len();
             // Its only ancestors are its parent and the prefix.
             self.segments[parent].subtree_end = end;
-            self.segments[0].subtree_end = end;
+            self.segments[PREFIX].subtree_end = end;
         }
 
         self.segments.push(Segment { tokens: end - length..end, parent, depth, subtree_end: end });
@@ -164,7 +169,7 @@ impl Packing {
     /// The tokens of the stem that a segment goes on from. They are none if its parent is the prefix.
     pub(crate) fn stem_of(&self, segment: &Segment) -> Range<usize> {
         match segment.parent {
-            None | Some(0) => segment.tokens.start..segment.tokens.start,
+            None | Some(PREFIX) => segment.tokens.start..segment.tokens.start,
             Some(stem) => self.segments[stem].tokens.clone(),
         }
     }
@@ -180,7 +185,7 @@ impl Packing {
         let first = segment + 1;
         let mut end = self.segments.len();
         // A stem's rows follow it directly, so only the prefix has to search the whole batch.
-        if segment > 0 {
+        if segment != PREFIX {
             end = first + (first..end).take_while(is_child).count();
         }
         (first..end).filter(is_child)
@@ -188,6 +193,7 @@ impl Packing {
 
     /// Whether any group of rows shares more than the prefix.
     pub(crate) fn has_stems(&self) -> bool {
+        // Without stems, the only segments are the rows and the prefix.
         self.segments.len() > self.rows.len() + 1
     }
 
@@ -203,10 +209,11 @@ impl Packing {
         let lengths = rows.iter().map(|(_, length)| *length).collect();
         let mut packing = Self::without_tokens(pasts, lengths);
 
+        // The prefix is empty.
         packing.add_segment(None, 0);
         for (positions, _) in rows {
             packing.keys.extend(positions.clone().map(|position| Key::default().with(position as u64)));
-            let segment = packing.add_segment(Some(0), positions.len());
+            let segment = packing.add_segment(Some(PREFIX), positions.len());
             packing.add_row(segment);
         }
         packing
@@ -219,7 +226,7 @@ impl Packing {
 
     /// The length of the prefix that all rows share.
     pub fn prefix(&self) -> usize {
-        self.segments[0].tokens.len()
+        self.segments[PREFIX].tokens.len()
     }
 
     /// The number of cached tokens before its only row. It is 0 except when decoding.
@@ -279,19 +286,19 @@ impl Packing {
     /// The tokens that have `token`, which is in `segment`, as their predecessor at this distance.
     pub(crate) fn successors(&self, token: usize, segment: &Segment, distance: usize) -> impl Iterator<Item = usize> {
         let later = token + distance;
-        let below = segment.tokens.end..segment.subtree_end;
+        let descendant_tokens = segment.tokens.end..segment.subtree_end;
 
         // There is either one in the same segment, or one in each descendant that has a token at that depth.
         let mut in_segment = 0..0;
         let mut searched: &[Segment] = &[];
         if later < segment.tokens.end {
             in_segment = later..later + 1;
-        } else if !below.is_empty() {
+        } else if !descendant_tokens.is_empty() {
             searched = &self.segments;
         }
 
         let depth = segment.depth + later - segment.tokens.start;
-        let descendants = searched.iter().filter(move |other| below.contains(&other.tokens.start));
+        let descendants = searched.iter().filter(move |other| descendant_tokens.contains(&other.tokens.start));
         in_segment.chain(descendants.filter_map(move |other| other.token_at_depth(depth)))
     }
 
@@ -315,8 +322,8 @@ impl Packing {
     }
 
     fn positions_of_segment(&self, index: usize) -> Range<usize> {
-        // Rows with cached tokens share nothing, so each is the segment after the one before.
-        let past = if index == 0 { 0 } else { self.pasts.get(index - 1).copied().unwrap_or(0) };
+        // Rows with cached tokens share nothing, so segment i is row i − 1.
+        let past = if index == PREFIX { 0 } else { self.pasts.get(index - 1).copied().unwrap_or(0) };
         let segment = &self.segments[index];
         let first = past + segment.depth;
         first..first + segment.tokens.len()

@@ -60,6 +60,7 @@ impl Ranking {
 
     fn at(&mut self, rank: usize) -> Candidate {
         if rank >= self.sorted {
+            // Each selection passes over all the unsorted tokens, so it takes far more than are needed now.
             let end = (8 * rank).max(64).min(self.candidates.len());
             self.candidates[self.sorted..].select_nth_unstable_by(end - 1 - self.sorted, likeliest_first);
             self.candidates[self.sorted..end].sort_unstable_by(likeliest_first);
@@ -146,25 +147,26 @@ impl PickRule {
 
         if self.top_p < 1.0 || self.min_p > 0.0 {
             let enough = self.top_p * total;
-            // The likeliest token is always kept.
-            let mut sum = weight(ranking.at(0).logit);
+            // The likeliest token is always kept. Its weight is 1, so the other weights compare directly with `min_p`.
+            let mut nucleus_weight = weight(ranking.at(0).logit);
             let mut count = 1;
-            while count < kept && sum < enough && weight(ranking.at(count).logit) >= self.min_p {
-                sum += weight(ranking.at(count).logit);
+            while count < kept && nucleus_weight < enough && weight(ranking.at(count).logit) >= self.min_p {
+                nucleus_weight += weight(ranking.at(count).logit);
                 count += 1;
             }
             kept = count;
-            total = sum;
+            total = nucleus_weight;
         }
 
-        let mut left = f64::from(self.draw) * total;
+        let mut remaining = f64::from(self.draw) * total;
         for rank in 0..kept {
             let candidate = ranking.at(rank);
-            left -= weight(candidate.logit);
-            if left < 0.0 {
+            remaining -= weight(candidate.logit);
+            if remaining < 0.0 {
                 return candidate.token;
             }
         }
+        // Rounding can leave a little over.
         ranking.at(0).token
     }
 }

@@ -47,6 +47,7 @@ impl Draws {
 
     /// Uniform in [0, 1).
     pub fn unit(&mut self) -> f32 {
+        // The top 24 bits are as many as an f32 holds exactly.
         (self.bits() >> 40) as f32 / (1 << 24) as f32
     }
 
@@ -64,6 +65,7 @@ impl Draws {
 
     /// Uniform in `0..end`, and 0 when that is empty.
     pub fn below(&mut self, end: usize) -> usize {
+        // The bits are a fraction of 2⁶⁴, and this is that fraction of `end`.
         ((u128::from(self.bits()) * end as u128) >> 64) as usize
     }
 
@@ -74,10 +76,10 @@ impl Draws {
 
     /// An index drawn in proportion to its weight, if any weight is above zero.
     pub fn weighted(&mut self, weights: &[f64]) -> Option<usize> {
-        let mut left = f64::from(self.unit()) * weights.iter().sum::<f64>();
+        let mut remaining = f64::from(self.unit()) * weights.iter().sum::<f64>();
         for (index, weight) in weights.iter().enumerate() {
-            left -= weight;
-            if left < 0.0 {
+            remaining -= weight;
+            if remaining < 0.0 {
                 return Some(index);
             }
         }

@@ -27,11 +27,11 @@ impl Trial<'_> {
     fn decode(&mut self, heads: Heads) -> Result<()> {
         const SLOTS: usize = 170;
         let lengths = [self.between(140, 160), 1, self.between(2, 9)];
-        let mut free: Vec<_> = (0..SLOTS as u32).collect();
-        self.draws.shuffle(&mut free);
+        let mut free_slots: Vec<_> = (0..SLOTS as u32).collect();
+        self.draws.shuffle(&mut free_slots);
         let mut rows = Vec::new();
         for length in lengths {
-            rows.push(free.split_off(free.len() - length));
+            rows.push(free_slots.split_off(free_slots.len() - length));
         }
         let last_tokens = lengths.map(|length| (length - 1..length, length));
         let packing = Arc::new(Packing::continuing(&last_tokens));
@@ -85,11 +85,13 @@ impl Trial<'_> {
     fn keep_pick(&mut self, picked: Picked) -> Result<()> {
         let mut candidates = picked.alternatives;
         candidates.push((picked.token, picked.log_prob.unwrap_or(1.0)));
+        // Every pick gives tensors of one shape: three alternatives and the token itself.
         candidates.resize(4, (0, 0.0));
 
         let mut bits = Vec::new();
         let mut log_probs = Vec::new();
         for (token, log_prob) in candidates {
+            // Thirteen bits hold any token of the trials' vocabularies.
             bits.extend((0..13).map(|bit| (token >> bit & 1) as f32));
             log_probs.push(log_prob);
         }

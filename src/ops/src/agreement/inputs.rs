@@ -124,7 +124,8 @@ impl Trial<'_> {
 
         let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
         let lengths = rows.iter().map(|row| row.len()).collect();
-        let (packing, _) = Packing::of_groups(&rows, &groups, lengths, true);
+        let may_share = true;
+        let (packing, _) = Packing::of_groups(&rows, &groups, lengths, may_share);
         packing
     }
 
@@ -153,6 +154,7 @@ impl Trial<'_> {
         let blocks = rows * columns / run * run.div_ceil(block);
 
         let codes = self.bytes(rows * columns / codes_in_a_byte, 0, 255)?;
+        // These bytes stand for the scales ¼, ½ and 1.
         let exponents = self.bytes(blocks, 125, 127)?;
         let scales = if has_exponents { exponents } else { self.vector(blocks)? };
         let table = self.vector(table_size)?;

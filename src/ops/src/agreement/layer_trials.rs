@@ -65,8 +65,8 @@ impl Trial<'_> {
     pub fn scan(&mut self, is_aligned: bool) -> Result<()> {
         let key_size = if is_aligned { 128 } else { self.odd_width(3, 60) };
         let value_size = if is_aligned { self.aligned_width(65, 80) } else { self.odd_width(17, 40) };
-        let key = if is_aligned { 1 } else { 2 };
-        let heads = ScanHeads { key, value: 2 * key, key_size, value_size, is_delta_rule: is_aligned };
+        let key_heads = if is_aligned { 1 } else { 2 };
+        let heads = ScanHeads { key: key_heads, value: 2 * key_heads, key_size, value_size, is_delta_rule: is_aligned };
 
         let prefix = self.prefix_length(40, is_aligned);
         let longest = self.between(97, 110);
@@ -102,8 +102,8 @@ impl Trial<'_> {
 
         if packing.past() > 0 {
             let state = self.floats(heads.value * heads.key_size, heads.value_size)?.reshape(heads.state_shape())?;
-            let (y, last) = self.backend.scan(&scan, packing, Some(&state))?;
-            self.keep("scan", last)?;
+            let (y, final_state) = self.backend.scan(&scan, packing, Some(&state))?;
+            self.keep("scan", final_state)?;
             return self.keep("scan", [y]);
         }
 
@@ -144,7 +144,8 @@ impl Trial<'_> {
         for weights in &quantized {
             self.expert_layer(&few_slots, weights, &[])?;
         }
-        self.expert_layer(&routing, &quantized[1], &[8])
+        let q4 = &quantized[1];
+        self.expert_layer(&routing, q4, &[8])
     }
 
     fn many_experts(&mut self) -> Result<()> {
@@ -200,6 +201,7 @@ impl Trial<'_> {
         self.keep("experts backward", backward.y)?;
 
         for ((Factors { a, b }, u), du) in factors.into_iter().zip(forward.projected).zip(backward.projected) {
+            // The factors are not needed again, so they serve as the sums that their gradients are added to.
             self.backend.add_grouped_gradient(&a, &du, &x, routing, ExpertLayout::Stacked)?;
             self.backend.add_grouped_gradient(&b, &dy, &u, routing, ExpertLayout::Interleaved)?;
             self.keep("experts", [u])?;

@@ -25,10 +25,11 @@ impl Values {
             return f32::INFINITY;
         }
 
-        let size = self.elements.iter().map(|value| value.abs()).fold(1e-3, f32::max);
+        // The floor keeps a result that is nearly all zeros from making a tiny gap look large.
+        let largest = self.elements.iter().map(|value| value.abs()).fold(1e-3, f32::max);
         let mut worst = 0f32;
         for (a, b) in self.elements.iter().zip(&other.elements) {
-            let gap = (a - b).abs() / size;
+            let gap = (a - b).abs() / largest;
             if gap.is_nan() {
                 return f32::INFINITY;
             }

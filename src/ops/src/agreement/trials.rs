@@ -63,6 +63,7 @@ impl Trial<'_> {
 
         // Some rows repeat, and the last is left out.
         let rows: Vec<_> = (0..tokens + 2).map(|_| self.draws.below(tokens - 1) as u32).collect();
+        // A selection is made as a batch's sources are. This batch needs no ids and no targets.
         let selection = BatchIndices::upload(&Packing::single(0, tokens), &[], &rows, &[], x.device())?.sources;
         let dy = self.matrix(rows.len(), width)?;
         let start = self.width(1, 9, is_aligned);
@@ -165,6 +166,7 @@ impl Trial<'_> {
         let sinks = if is_aligned { None } else { Some(self.vector(heads.query)?) };
 
         let attended = self.backend.attention([&q, &k, &v], heads, sinks.as_ref(), packing)?;
+        // A row that goes on from a cache has no backward pass.
         if packing.past() == 0 {
             let gradients = self.backend.attention_backward([&q, &k, &v], heads, packing, &attended, &dy)?;
             self.keep("attention backward", gradients)?;

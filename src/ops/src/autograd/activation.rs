@@ -29,7 +29,8 @@ impl<E: TapeError> Tape<E> {
             Ok(())
         })?;
 
-        // The inputs are kept in any case, and whatever takes y has its backward pass before they are overwritten.
+        // Computing y again needs no more memory, since the inputs are kept in any case. They are still intact then:
+        // the backward pass of whatever takes y runs before the one above, which may overwrite them.
         self.note_latest_activation(&y, inputs, wanted);
         Ok(y)
     }

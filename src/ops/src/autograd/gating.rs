@@ -28,6 +28,7 @@ impl<E: TapeError> Tape<E> {
                 if a.shape() == b.shape() {
                     gradients.add(to_b, || backend.multiply(&dy, Some(&a), 1.0))?;
                 } else {
+                    // b was broadcast along each row, so its gradient is summed along it.
                     gradients.add(to_b, || backend.row_dots(&dy, &a))?;
                 }
             }

@@ -64,13 +64,14 @@ impl Gradients {
     }
 
     /// Adds a gradient by a function that is given the slot's sum so far, if it has one, and gives the new sum.
-    pub(crate) fn update(&mut self, slot: Slot, sum: impl FnOnce(Option<&Tensor>) -> Result<Tensor>) -> Result<()> {
+    pub(crate) fn update(&mut self, slot: Slot, new_sum: impl FnOnce(Option<&Tensor>) -> Result<Tensor>) -> Result<()> {
         let Slot(Some(id)) = slot else { return Ok(()) };
         if let Some(buffer) = self.buffer(slot) {
-            return self.backend.accumulate(&buffer, &sum(None)?.to_dtype(DType::F32)?);
+            // The buffer holds the sum so far, so the function gives only the new gradient.
+            return self.backend.accumulate(&buffer, &new_sum(None)?.to_dtype(DType::F32)?);
         }
 
-        let sum = sum(self.sums.get(&id))?;
+        let sum = new_sum(self.sums.get(&id))?;
         self.sums.insert(id, sum);
         Ok(())
     }
@@ -126,11 +127,11 @@ impl Gradients {
     pub(crate) fn through_candle(&mut self, root: &Tensor) -> Result<()> {
         let Some(dy) = self.take(root) else { return Ok(()) };
         // candle's backward starts from ones, so the gradient goes in as a factor.
-        let mut found = root.mul(&dy.to_dtype(root.dtype())?)?.backward()?;
+        let mut leaf_gradients = root.mul(&dy.to_dtype(root.dtype())?)?.backward()?;
 
         let leaves = root.sorted_nodes().into_iter().filter(|node| node.is_variable());
         for leaf in leaves {
-            if let Some(gradient) = found.remove(leaf) {
+            if let Some(gradient) = leaf_gradients.remove(leaf) {
                 self.add(Slot(Some(leaf.id())), || gradient.detach().contiguous())?;
             }
         }
@@ -142,6 +143,7 @@ impl Gradients {
         let backend = self.backend.clone();
         self.add(slot, || {
             let terms = terms()?;
+            // A row of ones times a matrix is the sums of its columns.
             let ones = Tensor::ones((1, terms.dim(0)?), terms.dtype(), terms.device())?;
             let sums = backend.matmul(&ones, &Matrix::from(&terms), 1.0, None)?;
             sums.squeeze(0)?.to_dtype(DType::F32)

@@ -68,12 +68,12 @@ struct Saved {
 }
 
 impl Layer {
-    fn reads_input(&self) -> bool {
+    fn gradients_need_input(&self) -> bool {
         self.to_weight.wanted() || self.terms.iter().any(|term| term.to_a.wanted())
     }
 
     fn is_trained(&self) -> bool {
-        self.reads_input() || self.to_bias.wanted() || self.terms.iter().any(|term| term.to_b.wanted())
+        self.gradients_need_input() || self.to_bias.wanted() || self.terms.iter().any(|term| term.to_b.wanted())
     }
 }
 
@@ -97,7 +97,7 @@ impl<E: TapeError> Tape<E> {
         let (x, to_x) = self.input(x);
         let mut layers = Vec::new();
         for projection in projections {
-            layers.push(self.layer(projection)?);
+            layers.push(self.declare_layer(projection)?);
         }
 
         let projected = project(&*backend, &x, &layers)?;
@@ -107,9 +107,9 @@ impl<E: TapeError> Tape<E> {
         for (y, layer) in results.into_iter().zip(&layers) {
             outputs.push(Output { y, wanted: to_x.wanted() || layer.is_trained() });
         }
-        let x = if layers.iter().any(Layer::reads_input) { Some(self.saved_input(input_id, x)) } else { None };
+        let x = if layers.iter().any(Layer::gradients_need_input) { Some(self.saved_input(input_id, x)) } else { None };
         let saved = Saved { backend, layers, projected, x, to_x };
-        self.outputs(outputs, move |found, gradients| saved.backward(&found, gradients))
+        self.outputs(outputs, move |dy_by_layer, gradients| saved.backward(&dy_by_layer, gradients))
     }
 
     /// An input that is the latest activation's result can be computed again. Any other is kept.
@@ -120,7 +120,7 @@ impl<E: TapeError> Tape<E> {
         }
     }
 
-    fn layer(&mut self, projection: Projection) -> candle_core::Result<Layer> {
+    fn declare_layer(&mut self, projection: Projection) -> candle_core::Result<Layer> {
         let to_weight = self.optional_slot(projection.weight.as_ref().and_then(Matrix::trained));
         let to_bias = self.optional_slot(projection.bias.as_ref());
 
@@ -200,20 +200,20 @@ struct ReachedTerm<'a> {
 
 impl Saved {
     /// du = scale · dy·B; dB = dyᵀ·u; dA = duᵀ·dropout(x); dW = dyᵀ·x; dx = Σ dropout(du·A) + Σ dy·W.
-    fn backward(self, found: &[Option<Tensor>], gradients: &mut Gradients) -> candle_core::Result<()> {
+    fn backward(self, dy_by_layer: &[Option<Tensor>], gradients: &mut Gradients) -> candle_core::Result<()> {
         let Self { backend, layers, projected, x, to_x } = self;
-        let mut reached = Vec::new();
-        let mut terms = Vec::new();
-        for ((layer, projected), dy) in layers.iter().zip(&projected).zip(found) {
+        let mut reached_layers = Vec::new();
+        let mut reached_terms = Vec::new();
+        for ((layer, projected), dy) in layers.iter().zip(&projected).zip(dy_by_layer) {
             let Some(dy) = dy else { continue };
-            reached.push(ReachedLayer { layer, dy });
+            reached_layers.push(ReachedLayer { layer, dy });
             for (term, u) in layer.terms.iter().zip(projected) {
-                terms.push(ReachedTerm { term, u, dy });
+                reached_terms.push(ReachedTerm { term, u, dy });
             }
         }
 
         let mut jobs = Vec::new();
-        for ReachedTerm { term, dy, .. } in &terms {
+        for ReachedTerm { term, dy, .. } in &reached_terms {
             jobs.push(LoraProjection { x: dy, mask: None, factor: &term.b, scale: term.scale });
         }
         let du = backend.lora_project(&jobs)?;
@@ -223,8 +223,8 @@ impl Saved {
             Some(SavedInput::Recomputed(inputs)) => Some(inputs.compute(&*backend)?),
             None => None,
         };
-        add_factor_gradients(&terms, &du, x.as_ref(), gradients)?;
-        for &ReachedLayer { layer, dy } in &reached {
+        add_factor_gradients(&reached_terms, &du, x.as_ref(), gradients)?;
+        for &ReachedLayer { layer, dy } in &reached_layers {
             if let Some(x) = &x {
                 let dw = || backend.matmul(&dy.t()?, &x.into(), 1.0, None)?.to_dtype(DType::F32);
                 gradients.add(layer.to_weight, dw)?;
@@ -234,8 +234,9 @@ impl Saved {
         // The input's memory is freed before its gradient takes as much again.
         drop(x);
 
-        let job = input_gradient_job(&reached, &terms, &du);
-        let like = if let Some(first) = du.first() {
+        let job = input_gradient_job(&reached_layers, &reached_terms, &du);
+        // Any operand of the job has the number of tokens and the type that dx must have.
+        let operand = if let Some(first) = du.first() {
             first
         } else if let Some(&(dy, _)) = job.products.first() {
             dy
@@ -243,7 +244,7 @@ impl Saved {
             // A layer that is only a bias does not depend on its input.
             return Ok(());
         };
-        gradients.add(to_x, || Ok(backend.lora_expand(like.dim(0)?, like.dtype(), &[job])?.remove(0)))
+        gradients.add(to_x, || Ok(backend.lora_expand(operand.dim(0)?, operand.dtype(), &[job])?.remove(0)))
     }
 }
 

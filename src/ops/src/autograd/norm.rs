@@ -33,9 +33,9 @@ impl<E: TapeError> Tape<E> {
 
         let wanted = to_x.wanted() || to_weight.wanted() || to_bias.wanted();
         self.output(y, wanted, move |dy, gradients| {
-            let runs = ((), norm.weight.elem_count());
-            gradients.add_column_sums(to_weight, || weight_terms(&*backend, &x, &norm, &dy)?.reshape(runs))?;
-            gradients.add_column_sums(to_bias, || dy.reshape(runs))?;
+            let by_run_shape = ((), norm.weight.elem_count());
+            gradients.add_column_sums(to_weight, || weight_terms(&*backend, &x, &norm, &dy)?.reshape(by_run_shape))?;
+            gradients.add_column_sums(to_bias, || dy.reshape(by_run_shape))?;
             gradients.update(to_x, |earlier| backend.norm_backward(&x, &norm, &dy, earlier))?;
             Ok(())
         })

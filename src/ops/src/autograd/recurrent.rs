@@ -38,10 +38,10 @@ impl<E: TapeError> Tape<E> {
         let wanted = to_a.wanted() || to_b.wanted();
         let zeros = ZerosLike::new(&g_and_beta);
         let outputs = g_and_beta.map(|y| Output { y, wanted });
-        let mut results = self.outputs(outputs, move |found, gradients| {
-            let found = zeros.fill_in(found)?;
-            let dg = &found[0];
-            let d_beta = &found[1];
+        let mut results = self.outputs(outputs, move |d_outputs, gradients| {
+            let d_outputs = zeros.fill_in(d_outputs)?;
+            let dg = &d_outputs[0];
+            let d_beta = &d_outputs[1];
             let (da, db) = backend.scan_steps_backward(&a, b.as_ref(), &weights, [dg, d_beta])?;
             gradients.add(to_a, || Ok(da))?;
             if let Some(db) = db {

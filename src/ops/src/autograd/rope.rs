@@ -22,8 +22,8 @@ impl<E: TapeError> Tape<E> {
         let wanted = slots.iter().any(|slot| slot.wanted());
         let outputs = rotated.into_iter().map(|y| Output { y, wanted });
         let zeros = ZerosLike::new(&inputs);
-        self.outputs(outputs, move |found, gradients| {
-            let d_inputs = backend.rope(&zeros.fill_in(found)?, &angles, Direction::Backward)?;
+        self.outputs(outputs, move |d_outputs, gradients| {
+            let d_inputs = backend.rope(&zeros.fill_in(d_outputs)?, &angles, Direction::Backward)?;
             for (slot, dx) in slots.into_iter().zip(d_inputs) {
                 gradients.add(slot, || Ok(dx))?;
             }

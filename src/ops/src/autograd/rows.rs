@@ -47,9 +47,9 @@ impl<E: TapeError> Tape<E> {
         let run_count = runs.dim(0)?;
         let zeros = ZerosLike::new(&parts);
         let outputs = parts.into_iter().map(|y| Output { y, wanted: to_x.wanted() });
-        self.outputs(outputs, move |found, gradients| {
+        self.outputs(outputs, move |d_parts, gradients| {
             let mut by_run = Vec::new();
-            for dy in zeros.fill_in(found)? {
+            for dy in zeros.fill_in(d_parts)? {
                 by_run.push(dy.reshape((run_count, ()))?);
             }
             gradients.add(to_x, || Tensor::cat(&by_run, 1)?.reshape(shape))

@@ -108,7 +108,9 @@ impl<E: TapeError> Tape<E> {
             return Slot(None);
         }
 
-        if !x.is_variable() && !self.bridged.contains(&x.id()) {
+        // What is tracked and is no variable came from plain candle code, whose backward pass needs one entry too.
+        let is_from_candle = !x.is_variable();
+        if is_from_candle && !self.bridged.contains(&x.id()) {
             self.bridged.insert(x.id());
             let root = x.clone();
             self.push(move |gradients| Ok(gradients.through_candle(&root)?));
@@ -156,12 +158,12 @@ impl<E: TapeError> Tape<E> {
 
         let ids: Vec<_> = results.iter().map(Tensor::id).collect();
         self.push(move |gradients| {
-            let mut found = Vec::with_capacity(ids.len());
+            let mut d_outputs = Vec::with_capacity(ids.len());
             for id in ids {
-                found.push(gradients.take_by_id(id));
+                d_outputs.push(gradients.take_by_id(id));
             }
-            if found.iter().any(Option::is_some) {
-                backward(found, gradients)?;
+            if d_outputs.iter().any(Option::is_some) {
+                backward(d_outputs, gradients)?;
             }
             Ok(())
         });
@@ -188,14 +190,14 @@ impl<E: TapeError> Tape<E> {
     }
 
     /// Adds to `gradients` what follows from `y` having the gradient `dy`, and empties the tape. `y` is taken so that
-    /// its memory is free during the pass. `between` is told the owner of each entry before it runs, and may abandon
-    /// the pass.
+    /// its memory is free during the pass. `before_entry` is told the owner of each entry before it runs, and may
+    /// abandon the pass.
     pub fn backward(
         &mut self,
         y: Tensor,
         dy: Tensor,
         gradients: &mut Gradients,
-        between: &mut dyn FnMut(Key) -> Result<(), E>,
+        before_entry: &mut dyn FnMut(Key) -> Result<(), E>,
     ) -> Result<(), E> {
         let slot = self.slot(&y);
         drop(y);
@@ -206,7 +208,7 @@ impl<E: TapeError> Tape<E> {
         self.early_norm = None;
 
         while let Some(Entry { owner, backward }) = self.entries.as_mut().and_then(Vec::pop) {
-            between(owner)?;
+            before_entry(owner)?;
             backward(gradients)?;
         }
         Ok(())
@@ -235,6 +237,7 @@ pub(crate) fn into_variable(fresh: Tensor) -> candle_core::Result<Tensor> {
     if !fresh.is_contiguous() || fresh.layout().start_offset() != 0 {
         return Ok(Var::from_tensor(&fresh)?.into_inner());
     }
+    // candle hands out only a guard for reading. It leads to the lock, and is gone by the end of this statement.
     let lock = StorageRef::rwlock(&fresh.storage_and_layout().0);
     let storage = std::mem::replace(&mut *lock.write(), Storage::Cpu(CpuStorage::U8(Vec::new())));
     Ok(Tensor::from_storage(storage, fresh.shape(), BackpropOp::none(), true))
@@ -256,9 +259,9 @@ impl ZerosLike {
     }
 
     /// Completes the tensors' gradients, with zeros for those that have none.
-    pub fn fill_in(self, found: Vec<Option<Tensor>>) -> candle_core::Result<Vec<Tensor>> {
+    pub fn fill_in(self, d_outputs: Vec<Option<Tensor>>) -> candle_core::Result<Vec<Tensor>> {
         let mut gradients = Vec::new();
-        for (dy, kind) in found.into_iter().zip(self.0) {
+        for (dy, kind) in d_outputs.into_iter().zip(self.0) {
             match dy {
                 Some(dy) => gradients.push(dy),
                 None => gradients.push(Tensor::zeros(kind.shape, kind.dtype, &kind.device)?),

@@ -39,9 +39,9 @@ pub fn one_minus(x: &Tensor) -> Result<Tensor> {
 
 /// Φ(x) + x·φ(x)
 fn gelu_derivative(x: &Tensor) -> Result<Tensor> {
-    let below = x.affine(0.5f64.sqrt(), 0.0)?.erf()?.affine(0.5, 0.5)?;
+    let cdf = x.affine(0.5f64.sqrt(), 0.0)?.erf()?.affine(0.5, 0.5)?;
     let density = x.sqr()?.affine(-0.5, 0.0)?.exp()?.affine(Activation::NORMAL_PEAK.into(), 0.0)?;
-    below + (x * density)?
+    cdf + (x * density)?
 }
 
 /// s·(1 + x·(C + 3D·x²)·(1 − s)), with s = σ(x·(C + D·x²)).

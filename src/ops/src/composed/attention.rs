@@ -24,7 +24,9 @@ use crate::{
 /// How many query positions to score at once, when each has `scores_each` scores over all rows and heads.
 pub fn queries_at_once(scores_each: usize) -> usize {
     const SCORES: usize = 1 << 25;
-    (SCORES / scores_each.max(1) / 16 * 16).clamp(16, 256)
+    let fitting = SCORES / scores_each.max(1);
+    let in_whole_sixteens = fitting / 16 * 16;
+    in_whole_sixteens.clamp(16, 256)
 }
 
 /// What the cells of a shared token get in the rows after its first.
@@ -112,7 +114,9 @@ impl PaddedGrid {
         let packed = self.pack(&sum)?;
         let mut rows_before = 0;
         for (index, segment) in packing.segments().iter().enumerate() {
-            let sharing_rows = if index == 0 { self.rows } else { packing.children(index).count() };
+            let is_prefix = index == 0;
+            let sharing_rows = if is_prefix { self.rows } else { packing.children(index).count() };
+            // A row's own tokens have only one copy, which `pack` has read.
             if sharing_rows == 0 {
                 rows_before += 1;
                 continue;
@@ -121,6 +125,7 @@ impl PaddedGrid {
                 continue;
             }
 
+            // Segments are stored depth first, so the rows that share this one are the next rows of the grid.
             let copies = sum.narrow(0, rows_before, sharing_rows)?.narrow(2, segment.depth, segment.tokens.len())?;
             let total = copies.sum(0)?.transpose(0, 1)?.reshape((segment.tokens.len(), ()))?;
             packed.slice_set(&total, 0, segment.tokens.start)?;
@@ -139,7 +144,8 @@ impl GridIndices {
                 let cell = row * length + position;
                 let token = packing.index(row, position);
                 tokens[cell] = token as u32;
-                if cells[token] == ZERO_ROW {
+                let is_first_copy = cells[token] == ZERO_ROW;
+                if is_first_copy {
                     cells[token] = cell as u32;
                     originals[cell] = token as u32;
                 }
@@ -159,7 +165,9 @@ impl MaskShape {
     fn mask(self, device: &Device) -> Result<Tensor> {
         let mut mask = vec![f32::NEG_INFINITY; self.queries * self.group * self.keys];
         for (row, scores) in mask.chunks_exact_mut(self.keys).enumerate() {
-            let end = self.keys - self.queries + row / self.group + 1;
+            // The queries are at the last keys' positions, and each sees the keys up to its own.
+            let position = self.keys - self.queries + row / self.group;
+            let end = position + 1;
             scores[end.saturating_sub(self.window)..end].fill(0.0);
         }
         Tensor::from_vec(mask, (self.queries * self.group, self.keys), device)
@@ -211,6 +219,7 @@ impl<'a> PaddedQkv<'a> {
         let k = narrow_positions(&self.k, &keys)?;
 
         let mut scores = dense_matmul(&q, &k.t()?)?;
+        // A single query sees all of these keys.
         if queries.len() > 1 {
             scores = self.grid.apply_causal_mask(scores, queries.len(), self.heads)?;
         }
@@ -276,6 +285,7 @@ pub fn backward(
     let layer = PaddedQkv::new(qkv, heads, attended.sinks.as_ref(), packing)?;
     let grid = layer.grid;
     let dtype = dy.dtype();
+    // A shared token's output was read from its first copy, so only that copy gets its gradient.
     let dy_y = grid.unpack(&(dy * &attended.y)?, heads, SharedTokens::Zeroed)?;
     let dy = grid.unpack(dy, heads, SharedTokens::Zeroed)?;
     let v_and_minus_one = Tensor::cat(&[&layer.v, &layer.v.affine(0.0, -1.0)?], D::Minus1)?;

@@ -6,6 +6,7 @@ use super::primitives::ZERO_ROW;
 use crate::Packing;
 
 /// For each token, the row of the input that lies `distance` before it, or else [`ZERO_ROW`].
+/// `earlier` is the number of rows for cached tokens that the input begins with.
 fn sources(packing: &Packing, distance: usize, earlier: usize) -> Vec<u32> {
     let mut rows = Vec::with_capacity(packing.tokens());
     for (token, segment) in packing.token_segments().enumerate() {
@@ -40,12 +41,14 @@ pub fn forward(x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packi
 pub fn backward(dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
     let size = taps.dim(0)?;
     let dy_f32 = dy.to_dtype(DType::F32)?;
+    // A backward pass has no cached tokens before the packed ones.
+    let earlier = 0;
 
     let mut dx = dy_f32.broadcast_mul(&taps.get(size - 1)?)?;
     for distance in 1..size {
         let mut tokens = Vec::new();
         let mut rows = Vec::new();
-        for (token, source) in (0u32..).zip(sources(packing, distance, 0)) {
+        for (token, source) in (0u32..).zip(sources(packing, distance, earlier)) {
             if source != ZERO_ROW {
                 tokens.push(token);
                 rows.push(source);

@@ -61,13 +61,14 @@ pub fn route(logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
 
     let mut choices = Vec::new();
     let mut weights = Vec::new();
-    for logits in on_host(logits)?.chunks_exact(experts) {
-        let chosen = best_experts(logits, top_k.count);
-        let p = probabilities(logits, &chosen, top_k);
+    for token_logits in on_host(logits)?.chunks_exact(experts) {
+        let chosen = best_experts(token_logits, top_k.count);
+        let p = probabilities(token_logits, &chosen, top_k);
         weights.extend(chosen.iter().map(|&expert| p[expert as usize] * scales[expert as usize]));
         choices.extend(chosen);
     }
 
+    // The slots are the choices sorted by expert. The sort is stable, so an expert's tokens stay in order.
     let mut by_slot: Vec<_> = (0..choices.len()).collect();
     by_slot.sort_by_key(|&choice| choices[choice]);
 
@@ -88,8 +89,8 @@ fn upload_routing(
     let first_slot = |expert| by_slot.partition_point(|&choice| choices[choice] < expert) as u32;
     let offsets: Vec<_> = (0..=experts as u32).map(first_slot).collect();
 
-    let tokens = choices.len() / count;
-    let starts: Vec<_> = (0..=tokens).map(|token| (token * count) as u32).collect();
+    let token_count = choices.len() / count;
+    let starts: Vec<_> = (0..=token_count).map(|token| (token * count) as u32).collect();
     let mut places = vec![0; choices.len()];
     for (slot, &choice) in by_slot.iter().enumerate() {
         places[choice] = slot as u32;
@@ -112,8 +113,8 @@ pub fn route_backward(logits: &Tensor, top_k: &TopK, routing: &Routing, dy: &Ten
 
     let mut gradient = Vec::with_capacity(logits.elem_count());
     let by_token = choices.chunks_exact(top_k.count).zip(places.chunks_exact(top_k.count));
-    for (logits, (chosen, slots)) in on_host(logits)?.chunks_exact(experts).zip(by_token) {
-        let p = probabilities(logits, chosen, top_k);
+    for (token_logits, (chosen, slots)) in on_host(logits)?.chunks_exact(experts).zip(by_token) {
+        let p = probabilities(token_logits, chosen, top_k);
         let mut g = vec![0.0; experts];
         for (&expert, &slot) in chosen.iter().zip(slots) {
             g[expert as usize] = dy[slot as usize] * scales[expert as usize];
@@ -198,6 +199,7 @@ pub fn product(
     for term in &job.terms {
         let a = Matrix::from(term.a);
         let b = Matrix::from(term.b);
+        // Forward, x goes through A and then through B. Backward, it goes through B first.
         let mut first = GroupedMatmul { bias: None, ..job.base(&a) };
         let mut second = GroupedMatmul { weights: &b, layout: ExpertLayout::Interleaved, ..first };
         if job.direction == Direction::Backward {

@@ -54,6 +54,7 @@ impl Masks {
         match mask {
             Self::LOWER => column <= row,
             Self::BELOW => column < row,
+            // The highest bit in which the row and the column differ is the level of the quarter that they lie in.
             _ => column < row && (row ^ column).ilog2() as usize == mask - Self::FIRST_QUARTERS,
         }
     }
@@ -94,6 +95,7 @@ struct Layer {
 /// One chunk's terms, each with the value heads as its first dimension.
 struct Chunk {
     tokens: Range<usize>,
+    /// S₀
     start: Tensor,
     q: Tensor,
     k: Tensor,
@@ -228,9 +230,12 @@ impl Layer {
         let beta = part(&self.beta)?;
 
         let lower = self.masks.lower(size)?;
-        let sums = part(&self.g)?.t()?.broadcast_mul(&lower)?.sum_keepdim(2)?;
-        let decays = sums.broadcast_sub(&sums.t()?)?.broadcast_mul(&lower)?.exp()?.broadcast_mul(&lower)?;
-        let gamma = sums.exp()?;
+        // G: row i of the lower triangle adds up g as far as token i.
+        let running_sums = part(&self.g)?.t()?.broadcast_mul(&lower)?.sum_keepdim(2)?;
+        // The first mask keeps the exponents above the diagonal from overflowing, and the second zeroes their e⁰.
+        let decays =
+            running_sums.broadcast_sub(&running_sums.t()?)?.broadcast_mul(&lower)?.exp()?.broadcast_mul(&lower)?;
+        let gamma = running_sums.exp()?;
         let e = decays.narrow(1, size - 1, 1)?.t()?;
         let m = (mm(&q, &k.t()?)? * &decays)?;
 
@@ -271,17 +276,17 @@ impl Layer {
         Ok(Swept { chunks, end: state })
     }
 
-    /// Appends the gradients of neighbouring chunks to `found`, and returns that of the state before them.
+    /// Appends the gradients of neighbouring chunks to `gradients`, and returns that of the state before them.
     fn sweep_back(
         &self,
         chunks: Vec<Chunk>,
         dy: &Tensor,
         d_end: &Tensor,
-        found: &mut ChunkGradients,
+        gradients: &mut ChunkGradients,
     ) -> Result<Tensor> {
         let mut d_state = d_end.clone();
         for chunk in chunks.into_iter().rev() {
-            d_state = self.chunk_backward(&chunk, dy, &d_state, found)?;
+            d_state = self.chunk_backward(&chunk, dy, &d_state, gradients)?;
         }
         Ok(d_state)
     }
@@ -294,8 +299,14 @@ impl Layer {
         }
     }
 
-    /// Appends the gradients of a chunk's five inputs to `found`, and returns dS₀.
-    fn chunk_backward(&self, chunk: &Chunk, dy: &Tensor, d_end: &Tensor, found: &mut ChunkGradients) -> Result<Tensor> {
+    /// Appends the gradients of a chunk's five inputs to `gradients`, and returns dS₀.
+    fn chunk_backward(
+        &self,
+        chunk: &Chunk,
+        dy: &Tensor,
+        d_end: &Tensor,
+        gradients: &mut ChunkGradients,
+    ) -> Result<Tensor> {
         let Chunk { start, q, k, beta, decays, e, m, u, .. } = chunk;
         let size = chunk.tokens.len();
         let dy = dy.narrow(1, chunk.tokens.start, size)?;
@@ -304,7 +315,7 @@ impl Layer {
         let t = mm(k, d_end)?.broadcast_mul(e)?;
         let mut w = (mm(&m.t()?, &dy)? + &t)?;
         let d_start = d_end.broadcast_mul(&chunk.last_gamma()?)?;
-        let whole = (&d_start * start)?.sum_keepdim((1, 2))?;
+        let through_start = (&d_start * start)?.sum_keepdim((1, 2))?;
         let dk = mm(&u.broadcast_mul(e)?, &d_end.t()?)?;
         let mut sums = ReaderSums { dk, d_start, d_sums: beta.zeros_like()? };
 
@@ -322,14 +333,15 @@ impl Layer {
             sums.dk = (&sums.dk + d_keys)?;
         }
 
+        // dgₜ = Σ_{i ≥ t} dGᵢ + Σ_{j < t} Uⱼ·Tⱼ + γ_last·⟨dS₁, S₀⟩, where the masks select the tokens of each sum.
         let later = sums.d_sums.broadcast_mul(&self.masks.lower(size)?)?.sum_keepdim(1)?.t()?;
         let earlier = (u * t)?.sum_keepdim(2)?.t()?.broadcast_mul(&below)?.sum_keepdim(2)?;
 
-        found.dq.push(dq);
-        found.dk.push(sums.dk);
-        found.dv.push(self.with_skip(w.broadcast_mul(beta)?, &dy)?);
-        found.dg.push((later + earlier)?.broadcast_add(&whole)?);
-        found.d_beta.push((w * &chunk.r)?.sum_keepdim(2)?);
+        gradients.dq.push(dq);
+        gradients.dk.push(sums.dk);
+        gradients.dv.push(self.with_skip(w.broadcast_mul(beta)?, &dy)?);
+        gradients.dg.push((later + earlier)?.broadcast_add(&through_start)?);
+        gradients.d_beta.push((w * &chunk.r)?.sum_keepdim(2)?);
         Ok(sums.d_start)
     }
 }
@@ -341,7 +353,7 @@ fn chunk_ranges(tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
 
 pub fn forward(scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
     let layer = Layer::new(scan)?;
-    let first = match state {
+    let initial_state = match state {
         Some(state) => state.clone(),
         None => layer.zero_state()?,
     };
@@ -350,15 +362,16 @@ pub fn forward(scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result
     // The state at the end of each segment.
     let mut ends: Vec<Tensor> = Vec::new();
     for segment in packing.segments() {
-        let start = segment.parent.map_or(&first, |parent| &ends[parent]);
+        let start = segment.parent.map_or(&initial_state, |parent| &ends[parent]);
         let end = layer.sweep(&segment.tokens, start, &mut outputs)?;
         ends.push(end);
     }
 
     let [_, _, v, ..] = &scan.inputs;
     let y = by_token(&outputs, scan.heads.value, v.dtype())?;
-    let last = if state.is_some() { ends.pop() } else { None };
-    Ok((y, last))
+    // A state is given only for a single row, which is the last segment.
+    let final_state = if state.is_some() { ends.pop() } else { None };
+    Ok((y, final_state))
 }
 
 pub fn backward(scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
@@ -368,7 +381,9 @@ pub fn backward(scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 
     let dy = by_head(dy, heads.value, heads.value)?;
     let zeros = layer.zero_state()?;
 
-    let mut found = ChunkGradients::default();
+    // The segments are taken in the reverse of their stored order, so the gradients come from the last chunk to the
+    // first.
+    let mut gradients = ChunkGradients::default();
     let prefix = layer.sweep_again(&(0..packing.prefix()), &zeros)?;
     let mut d_prefix_end = zeros.clone();
     for child in packing.children(0).rev() {
@@ -378,19 +393,19 @@ pub fn backward(scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 
         let mut d_end = zeros.clone();
         for row in packing.children(child).rev() {
             let chunks = layer.sweep_again(&segments[row].tokens, &swept.end)?.chunks;
-            d_end = (d_end + layer.sweep_back(chunks, &dy, &zeros, &mut found)?)?;
+            d_end = (d_end + layer.sweep_back(chunks, &dy, &zeros, &mut gradients)?)?;
         }
-        d_prefix_end = (d_prefix_end + layer.sweep_back(swept.chunks, &dy, &d_end, &mut found)?)?;
+        d_prefix_end = (d_prefix_end + layer.sweep_back(swept.chunks, &dy, &d_end, &mut gradients)?)?;
     }
-    layer.sweep_back(prefix.chunks, &dy, &d_prefix_end, &mut found)?;
+    layer.sweep_back(prefix.chunks, &dy, &d_prefix_end, &mut gradients)?;
 
     let [q, k, v, g, beta] = &scan.inputs;
     Ok([
-        join_reversed(found.dq, heads.key, q.dtype())?,
-        join_reversed(found.dk, heads.key, k.dtype())?,
-        join_reversed(found.dv, heads.value, v.dtype())?,
-        join_reversed(found.dg, heads.value, g.dtype())?,
-        join_reversed(found.d_beta, heads.value, beta.dtype())?,
+        join_reversed(gradients.dq, heads.key, q.dtype())?,
+        join_reversed(gradients.dk, heads.key, k.dtype())?,
+        join_reversed(gradients.dv, heads.value, v.dtype())?,
+        join_reversed(gradients.dg, heads.value, g.dtype())?,
+        join_reversed(gradients.d_beta, heads.value, beta.dtype())?,
     ])
 }
 

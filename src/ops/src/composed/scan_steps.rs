@@ -57,9 +57,11 @@ pub fn backward(
         let s = sigmoid(&b.to_dtype(DType::F32)?)?;
         db = Some((d_beta * one_minus(&s)? * s)?.to_dtype(b.dtype())?);
     } else {
+        // Without b, β is the step itself.
         d_steps = (d_steps + d_beta)?;
     }
 
+    // The derivative of softplus is σ, and that of the clamp is 0 wherever it changed the step.
     let is_unclamped = unclamped.eq(&clamped)?.to_dtype(DType::F32)?;
     let da = (d_steps * is_unclamped * sigmoid(&x)?)?.to_dtype(a.dtype())?;
     Ok((da, db))

@@ -126,7 +126,7 @@ impl<'a> Attention<'a> {
                 size: Size { m: q.len() / size, k: seen.len(), n: size },
                 scale: 1.0,
             };
-            y.compute_on_this_thread(extend(&mut task.rows, q.len()), Store::Overwrite);
+            y.compute_on_this_thread(append_zeros(&mut task.rows, q.len()), Store::Overwrite);
         }
     }
 
@@ -157,30 +157,31 @@ impl<'a> Attention<'a> {
             self.stack(all_dy, task.head, block.tokens, &mut dy);
             let seen = self.fill_probabilities(task.head, &q, &keys, block.positions, &mut p);
             let queries = q.len() / size;
-            let count = seen.len();
+            let key_count = seen.len();
 
             ds.resize(p.len(), 0.0);
             let dp = Matmul {
                 left: Left::rows(&dy, size),
                 right: Right::columns(values.starting_at(seen.start), values.stride),
-                size: Size { m: queries, k: size, n: count },
+                size: Size { m: queries, k: size, n: key_count },
                 scale: 1.0,
             };
             dp.compute_on_this_thread(&mut ds, Store::Overwrite);
-            softmax_backward(&p, count, &mut ds);
+            softmax_backward(&p, key_count, &mut ds);
 
             let dq = Matmul {
-                left: Left::rows(&ds, count),
+                left: Left::rows(&ds, key_count),
                 right: Right::rows(keys.starting_at(seen.start), keys.stride),
-                size: Size { m: queries, k: count, n: size },
+                size: Size { m: queries, k: key_count, n: size },
                 scale,
             };
-            dq.compute_on_this_thread(extend(&mut task.rows, q.len()), Store::Overwrite);
+            dq.compute_on_this_thread(append_zeros(&mut task.rows, q.len()), Store::Overwrite);
 
-            let by_key = Size { m: count, k: queries, n: size };
-            let dk = Matmul { left: Left::columns(&ds, count), right: Right::rows(&q, size), size: by_key, scale };
+            let by_key = Size { m: key_count, k: queries, n: size };
+            let dk = Matmul { left: Left::columns(&ds, key_count), right: Right::rows(&q, size), size: by_key, scale };
             dk.compute_on_this_thread(&mut task.dk[seen.start * size..], Store::Add);
-            let dv = Matmul { left: Left::columns(&p, count), right: Right::rows(&dy, size), size: by_key, scale: 1.0 };
+            let dv =
+                Matmul { left: Left::columns(&p, key_count), right: Right::rows(&dy, size), size: by_key, scale: 1.0 };
             dv.compute_on_this_thread(&mut task.dv[seen.start * size..], Store::Add);
         }
     }
@@ -212,13 +213,14 @@ impl<'a> Attention<'a> {
     /// The tasks, longest first.
     fn plan_tasks(self) -> Vec<Task> {
         let packing = self.packing;
-        // The prefix comes last among equally long ones.
+        // The prefix sees no earlier segment and so is the least work: it comes last among equally long ones.
         let (prefix, others) = packing.segments().split_at(1);
         let mut segments: Vec<_> = others.iter().chain(prefix).filter(|segment| !segment.tokens.is_empty()).collect();
         segments.sort_by_key(|segment| Reverse(segment.tokens.len()));
 
         let mut tasks = Vec::new();
         for segment in segments {
+            // A segment is shared only so far that each task has at least four query blocks.
             let shards = (segment.tokens.len() / (4 * QUERY_BLOCK)).clamp(1, MAX_SHARDS);
             for head in 0..self.heads.key_value {
                 for shard in 0..shards {
@@ -244,7 +246,8 @@ impl<'a> Attention<'a> {
         let size = self.heads.size;
         let stride = self.heads.key_value * size;
         let all = &all[task.head * size..];
-        if task.earlier_tokens == self.packing.past() {
+        let sees_no_shared_tokens = task.earlier_tokens == self.packing.past();
+        if sees_no_shared_tokens {
             return VisibleRows { values: Cow::Borrowed(&all[task.own_tokens.start * stride..]), stride };
         }
 
@@ -256,7 +259,7 @@ impl<'a> Attention<'a> {
     }
 
     /// The range, within q, of one token's query heads that share the key head `head`.
-    fn group(self, token: usize, head: usize) -> Range<usize> {
+    fn group_range(self, token: usize, head: usize) -> Range<usize> {
         let width = self.heads.group() * self.heads.size;
         let start = (token * self.heads.key_value + head) * width;
         start..start + width
@@ -266,7 +269,7 @@ impl<'a> Attention<'a> {
     fn stack(self, all: &[f32], head: usize, tokens: Range<usize>, block: &mut Vec<f32>) {
         block.clear();
         for token in tokens {
-            block.extend(&all[self.group(token, head)]);
+            block.extend(&all[self.group_range(token, head)]);
         }
     }
 
@@ -345,7 +348,7 @@ impl VisibleRows<'_> {
 }
 
 /// Appends `more` zeros and returns them, to be overwritten.
-fn extend(values: &mut Vec<f32>, more: usize) -> &mut [f32] {
+fn append_zeros(values: &mut Vec<f32>, more: usize) -> &mut [f32] {
     let start = values.len();
     values.resize(start + more, 0.0);
     &mut values[start..]

@@ -181,15 +181,17 @@ impl<'a, S: Scale> BlockScales<'a, S> {
     /// It is `None` unless each block of 32 values has one scale, whose index a shift gives.
     #[inline(always)]
     pub fn of(scales: &'a [S], PackedSlices { block, run, .. }: PackedSlices) -> Option<Self> {
-        let shared_by = if block >= run { run.next_power_of_two() } else { block };
-        if !shared_by.is_power_of_two() || shared_by < BLOCK || !run.is_multiple_of(BLOCK) {
+        // A run that is a single block has one scale, which any shift that covers the whole run finds.
+        let values_per_scale = if block >= run { run.next_power_of_two() } else { block };
+        if !values_per_scale.is_power_of_two() || values_per_scale < BLOCK || !run.is_multiple_of(BLOCK) {
             return None;
         }
-        Some(Self { scales, skipped: 0, shift: (shared_by / BLOCK).ilog2(), run: run / BLOCK })
+        Some(Self { scales, skipped: 0, shift: (values_per_scale / BLOCK).ilog2(), run: run / BLOCK })
     }
 
     #[inline(always)]
     fn part(self, first_block: usize, count: usize) -> Self {
+        // This is `blocks` divided by the number that share a scale, rounded up.
         let scales_for = |blocks: usize| (blocks + (1 << self.shift) - 1) >> self.shift;
         let skipped = first_block % self.run;
         let first_scale = first_block / self.run * scales_for(self.run);

@@ -92,12 +92,13 @@ impl<'a> Stretch<'a> {
     #[inline(always)]
     fn attend<I: Instructions>(&mut self, isa: I) {
         let Heads { query, size, .. } = self.heads;
+        // Each head's scores are padded to whole groups of keys, and the padding gets a weight of 0.
         let stride = self.slots.len().next_multiple_of(KEYS);
         let mut scores = vec![0.0; query * stride];
         self.score(isa, &mut scores, stride);
 
-        for scores in scores.chunks_exact_mut(stride) {
-            let (weights, padding) = scores.split_at_mut(self.slots.len());
+        for head_scores in scores.chunks_exact_mut(stride) {
+            let (weights, padding) = head_scores.split_at_mut(self.slots.len());
             self.log_sums.push(softmax(weights, 1.0));
             padding.fill(0.0);
         }
@@ -107,8 +108,8 @@ impl<'a> Stretch<'a> {
         self.y = y;
     }
 
-    /// One head's part of the keys or values from the `first` on, with the last one repeated to fill them up. It
-    /// prefetches the next ones.
+    /// One head's part of [`KEYS`] keys or values, from the `first` on. If the stretch ends before that, its last one
+    /// is repeated. It prefetches the next ones.
     #[inline(always)]
     fn read_head(&self, pool: &'a [f32], first: usize, key_head: usize) -> [&'a [f32]; KEYS] {
         let Heads { key_value, size, .. } = self.heads;
@@ -126,24 +127,24 @@ impl<'a> Stretch<'a> {
     fn score<I: Instructions>(&self, isa: I, scores: &mut [f32], stride: usize) {
         let simd = isa.simd();
         let Heads { size, scale, .. } = self.heads;
-        let whole = size / I::LANES;
+        let whole_vectors = size / I::LANES;
         let group = self.heads.group();
 
         for first in (0..stride).step_by(KEYS) {
             for key_head in 0..self.heads.key_value {
                 let keys = self.read_head(self.keys, first, key_head);
-                let key_vectors = keys.map(|key| &<I::Simd>::as_simd_f32s(key).0[..whole]);
+                let key_vectors = keys.map(|key| &<I::Simd>::as_simd_f32s(key).0[..whole_vectors]);
                 for head in key_head * group..(key_head + 1) * group {
                     let q = &self.q[head * size..][..size];
                     let mut sums = [simd.splat_f32s(0.0); KEYS];
-                    for (v, &q) in <I::Simd>::as_simd_f32s(q).0[..whole].iter().enumerate() {
+                    for (v, &q) in <I::Simd>::as_simd_f32s(q).0[..whole_vectors].iter().enumerate() {
                         for i in 0..KEYS {
                             sums[i] = simd.mul_add_e_f32s(q, key_vectors[i][v], sums[i]);
                         }
                     }
 
                     let mut totals = isa.sum_each(sums);
-                    for j in whole * I::LANES..size {
+                    for j in whole_vectors * I::LANES..size {
                         for i in 0..KEYS {
                             totals[i] += q[j] * keys[i][j];
                         }
@@ -159,22 +160,22 @@ impl<'a> Stretch<'a> {
     fn add_values<I: Instructions>(&self, isa: I, weights: &[f32], stride: usize, y: &mut [f32]) {
         let simd = isa.simd();
         let size = self.heads.size;
-        let whole = size / I::LANES;
+        let whole_vectors = size / I::LANES;
         let group = self.heads.group();
 
         for first in (0..stride).step_by(KEYS) {
             for key_head in 0..self.heads.key_value {
                 let values = self.read_head(self.values, first, key_head);
-                let value_vectors = values.map(|value| &<I::Simd>::as_simd_f32s(value).0[..whole]);
+                let value_vectors = values.map(|value| &<I::Simd>::as_simd_f32s(value).0[..whole_vectors]);
                 for head in key_head * group..(key_head + 1) * group {
                     let weights = weights[head * stride + first..].as_chunks::<KEYS>().0[0];
                     let y = &mut y[head * size..][..size];
-                    for (v, sum) in <I::Simd>::as_mut_simd_f32s(y).0[..whole].iter_mut().enumerate() {
+                    for (v, sum) in <I::Simd>::as_mut_simd_f32s(y).0[..whole_vectors].iter_mut().enumerate() {
                         for i in 0..KEYS {
                             *sum = simd.mul_add_e_f32s(simd.splat_f32s(weights[i]), value_vectors[i][v], *sum);
                         }
                     }
-                    for j in whole * I::LANES..size {
+                    for j in whole_vectors * I::LANES..size {
                         for i in 0..KEYS {
                             y[j] += weights[i] * values[i][j];
                         }

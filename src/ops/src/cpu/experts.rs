@@ -38,22 +38,24 @@ impl Group<'_> {
     }
 }
 
-/// Runs `work` for each expert that has slots. `size` gives the length of an expert's part of `result` by its slots.
+/// Runs `work` for each expert that has slots. `part_length` gives the length of its part of `result`, from
+/// its number of slots.
 fn for_each_expert(
     slots_by_expert: Vec<Range<usize>>,
     mut result: &mut [f32],
-    size: impl Fn(usize) -> usize,
+    part_length: impl Fn(usize) -> usize,
     work: impl Fn(Group) + Sync,
 ) {
     let total_slots = slots_by_expert.last().map_or(0, |last| last.end);
     let mut small_groups = Vec::new();
     for (expert, slots) in slots_by_expert.into_iter().enumerate() {
-        let (part, rest) = result.split_at_mut(size(slots.len()));
+        let (part, rest) = result.split_at_mut(part_length(slots.len()));
         result = rest;
         if slots.is_empty() {
             continue;
         }
 
+        // An expert with more than half of one thread's share of the slots could keep the other threads waiting.
         let has_all_cores = 2 * threads() * slots.len() > total_slots;
         let group = Group { expert, slots, result: part, has_all_cores };
         if has_all_cores {
@@ -63,8 +65,10 @@ fn for_each_expert(
         }
     }
 
+    // The largest come first, so that the small ones are left to even out the threads' loads.
     small_groups.sort_by_key(|group| Reverse(group.slots.len()));
-    for_each(small_groups.into_iter(), usize::MAX, work);
+    let always_worth_threads = usize::MAX;
+    for_each(small_groups.into_iter(), always_worth_threads, work);
 }
 
 /// What every expert's part of a grouped matmul reads.
@@ -100,6 +104,8 @@ impl Operands<'_> {
         let expert_size = self.rows * columns;
         let transposed = job.direction == Direction::Forward;
         let mut right = Right { values: self.weights, first: group.expert * expert_size, stride: columns, transposed };
+        // An interleaved matrix is an adapter's B, in f32. The expert's values are spread out in it, so they are copied
+        // together.
         let gathered: Vec<f32>;
         if job.layout == ExpertLayout::Interleaved
             && let StoredWeights::F32(all) = self.weights
@@ -151,7 +157,9 @@ pub fn matmul(
     read([job.x, bias], |[x, bias]| {
         let rounded = if is_in_bf16 { Some(RoundedRows::new(x, slots, depth)) } else { None };
         let operands = Operands { job, x, rounded, rounding, bias, weights, experts, rows, columns, depth, width };
-        write(&y, |y| for_each_expert(slots_by_expert, y, |slots| slots * width, |group| operands.multiply(group)))
+        write(&y, |y| {
+            for_each_expert(slots_by_expert, y, |slot_count| slot_count * width, |group| operands.multiply(group))
+        })
     })??;
     Ok(y)
 }

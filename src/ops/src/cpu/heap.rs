@@ -9,6 +9,7 @@ pub fn keep_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `mallopt` only sets the allocator's thresholds, under its own lock.
     unsafe {
+        // Blocks below 32 MiB, the most that glibc allows, come from the heap, and the heap is not shrunk.
         libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
     }

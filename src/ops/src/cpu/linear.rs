@@ -46,9 +46,13 @@ pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -
         if !b.stride().contains(&1) {
             return matmul(a, &Matrix::Dense(b.force_contiguous()?), scale, accumulator);
         }
-        // A tall, transposed `a` would cost a cache line for every six values read. Computing (bᵀ·aᵀ)ᵀ makes it the
-        // right operand, which is packed into panels.
-        if a.stride()[1] != 1 && b.dim(1)? < m && b.dtype() == DType::F32 && accumulator.is_none() {
+
+        // The kernel reads the left operand in tiles of only a few rows, so a transposed `a` wastes most of each cache
+        // line. Computing (bᵀ·aᵀ)ᵀ makes it the right operand, which is packed into panels.
+        let a_is_transposed_and_larger = a.stride()[1] != 1 && b.dim(1)? < m;
+        // A left operand must be in f32, and a transposed result cannot be added to the accumulator as it is computed.
+        let can_swap_operands = b.dtype() == DType::F32 && accumulator.is_none();
+        if a_is_transposed_and_larger && can_swap_operands {
             let transposed = matmul(&b.detach().t()?, &Matrix::Dense(a.t()?), scale, None)?;
             return transpose(&transposed);
         }
@@ -70,8 +74,8 @@ pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -
 fn transpose(matrix: &Tensor) -> Result<Tensor> {
     let (rows, columns) = matrix.dims2()?;
     let [transposed] = read([matrix], |[values]| {
-        fill_rows(columns, [rows], |column, [transposed]| {
-            for (row, value) in transposed.iter_mut().enumerate() {
+        fill_rows(columns, [rows], |column, [new_row]| {
+            for (row, value) in new_row.iter_mut().enumerate() {
                 *value = values[row * columns + column];
             }
         })
@@ -79,8 +83,7 @@ fn transpose(matrix: &Tensor) -> Result<Tensor> {
     tensor(transposed, (columns, rows))
 }
 
-/// The results of the sums, as tensors.
-fn compute(sums: &[Sum]) -> Result<Vec<Tensor>> {
+fn compute_as_tensors(sums: &[Sum]) -> Result<Vec<Tensor>> {
     let mut results = Vec::with_capacity(sums.len());
     for (sum, values) in sums.iter().zip(compute_sums(sums)) {
         results.push(tensor(values, (sum.rows, sum.columns))?);
@@ -98,11 +101,11 @@ fn check_mask(mask: &Mask, tokens: usize, width: usize) -> Result<()> {
 
 pub fn lora_project(jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
     let inputs = jobs.iter().map(|job| job.x.contiguous()).collect::<Result<Vec<_>>>()?;
-    let inputs: Vec<_> = inputs.iter().map(Operand::new).collect();
+    let left_operands: Vec<_> = inputs.iter().map(Operand::new).collect();
     let factors: Vec<_> = jobs.iter().map(|job| ReadGuard::new(job.factor)).collect();
 
     let mut sums = Vec::with_capacity(jobs.len());
-    for ((job, x), factor) in jobs.iter().zip(&inputs).zip(&factors) {
+    for ((job, x), factor) in jobs.iter().zip(&left_operands).zip(&factors) {
         let matmul = x.times(factor.right()?, job.factor.dims2()?, job.scale)?;
         let mut mode = Mode::Plain;
         if let Some(mask) = job.mask {
@@ -111,7 +114,7 @@ pub fn lora_project(jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
         }
         sums.push(Product { matmul, mode }.into());
     }
-    compute(&sums)
+    compute_as_tensors(&sums)
 }
 
 /// An expansion's tensors, locked for reading.
@@ -176,26 +179,30 @@ impl<'a> LockedExpansion<'a> {
         Ok(Sum { rows: tokens, columns: width, bias, products })
     }
 
-    /// The terms with dropout come first, then the base's products, and then the other terms.
+    /// The terms with dropout come first, then the base's products, and then the other terms. The order of a sum
+    /// decides how it is rounded, and this is the order in which the composed form adds them.
     fn all_products<'b>(&'b self, job: &'b LoraExpansion, tokens: usize) -> Result<Vec<Product<'b>>> {
         let mut products = Vec::with_capacity(self.products.len() + self.terms.len());
         for (locked, (_, weight)) in self.products.iter().zip(&job.products) {
             let matmul = locked.x.times(locked.weight.right()?, weight.dims2()?, 1.0)?;
             let product = match &locked.rounded {
-                Some(rounded) => rounded.multiply(0, matmul),
+                Some(rounded) => {
+                    let first_row = 0;
+                    rounded.multiply(first_row, matmul)
+                }
                 None => Product { matmul, mode: self.rounding.mode() },
             };
             products.push(product);
         }
 
-        let mut dropped_terms = 0;
+        let mut terms_with_dropout = 0;
         for (locked, term) in self.terms.iter().zip(&job.terms) {
             let (width, rank) = term.factor.dims2()?;
             let matmul = locked.u.times(locked.factor.right()?.t(), (rank, width), 1.0)?;
             if let Some(mask) = term.mask {
                 check_mask(mask, tokens, width)?;
-                products.insert(dropped_terms, Product { matmul, mode: Mode::DropsResult(mask) });
-                dropped_terms += 1;
+                products.insert(terms_with_dropout, Product { matmul, mode: Mode::DropsResult(mask) });
+                terms_with_dropout += 1;
             } else {
                 products.push(matmul.into());
             }
@@ -212,18 +219,18 @@ pub fn lora_expand(tokens: usize, jobs: &[LoraExpansion], rounding: Rounding) ->
     for (locked, job) in locked.iter().zip(jobs) {
         sums.push(locked.sum(job, tokens)?);
     }
-    compute(&sums)
+    compute_as_tensors(&sums)
 }
 
 pub fn lora_gradients(jobs: &[LoraGradient]) -> Result<()> {
     // Each is computed as uᵀ·x, so that the wide operand is the one that is packed.
-    let transposed = jobs.iter().map(|job| job.u.t()).collect::<Result<Vec<_>>>()?;
-    let transposed: Vec<_> = transposed.iter().map(Operand::new).collect();
+    let u_transposed = jobs.iter().map(|job| job.u.t()).collect::<Result<Vec<_>>>()?;
+    let left_operands: Vec<_> = u_transposed.iter().map(Operand::new).collect();
     let inputs = jobs.iter().map(|job| job.x.contiguous()).collect::<Result<Vec<_>>>()?;
     let guards: Vec<_> = inputs.iter().map(ReadGuard::new).collect();
 
     let mut sums = Vec::with_capacity(jobs.len());
-    for ((job, u), x) in jobs.iter().zip(&transposed).zip(&guards) {
+    for ((job, u), x) in jobs.iter().zip(&left_operands).zip(&guards) {
         let (tokens, width) = job.x.dims2()?;
         let matmul = u.times(Right::rows(x.floats()?, width), (tokens, width), 1.0)?;
         let rank = matmul.size.m;
@@ -245,17 +252,18 @@ pub fn lora_gradients(jobs: &[LoraGradient]) -> Result<()> {
     Ok(())
 }
 
-/// Adds the transpose of `product: [rank, width]` to `sum: [width, rank]`, which is stored by rows or by columns.
-fn add_transposed(sum: &Tensor, product: &[f32]) -> Result<()> {
-    let (width, rank) = sum.dims2()?;
-    if !sum.is_contiguous() {
-        return write(&sum.t()?, |sum| add_to(sum, product));
+/// Adds the transpose of `product: [rank, width]` to `gradient: [width, rank]`, which is stored by rows or by columns.
+fn add_transposed(gradient: &Tensor, product: &[f32]) -> Result<()> {
+    let (width, rank) = gradient.dims2()?;
+    if !gradient.is_contiguous() {
+        // Stored by columns, its values are in the same order as the product's.
+        return write(&gradient.t()?, |values| add_to(values, product));
     }
 
-    write(sum, |sum| {
-        for (row, sums) in sum.chunks_exact_mut(rank.max(1)).enumerate() {
-            for (column, sum) in sums.iter_mut().enumerate() {
-                *sum += product[column * width + row];
+    write(gradient, |values| {
+        for (row, row_values) in values.chunks_exact_mut(rank.max(1)).enumerate() {
+            for (column, value) in row_values.iter_mut().enumerate() {
+                *value += product[column * width + row];
             }
         }
     })

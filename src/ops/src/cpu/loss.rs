@@ -10,6 +10,7 @@ pub fn losses(logits: &[f32], width: usize, targets: &[u32]) -> Vec<f32> {
     let mut losses = vec![0.0; targets.len()];
     let rows = logits.chunks_exact(width.max(1)).zip(targets).zip(&mut losses);
     for_each(rows, targets.len() * width, |((row, &target), loss)| {
+        // The gradient is written to a copy and discarded.
         *loss = differentiate_row(&mut row.to_vec(), target as usize, 1.0);
     });
     losses

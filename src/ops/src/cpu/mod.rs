@@ -155,8 +155,8 @@ impl Backend for Cpu {
         packing: &Packing,
     ) -> Result<AttentionOutput> {
         let [q, k, v] = qkv;
-        let scores = floats_or_empty(sinks)?;
-        let y = read([q, k, v], |[q, k, v]| Attention { q, k, v, heads, sinks: &scores, packing }.forward())?;
+        let sink_scores = floats_or_empty(sinks)?;
+        let y = read([q, k, v], |[q, k, v]| Attention { q, k, v, heads, sinks: &sink_scores, packing }.forward())?;
         let y = tensor(y, q.shape())?;
         Ok(AttentionOutput { y, sinks: sinks.cloned(), log_sums: None })
     }
@@ -204,7 +204,9 @@ impl Backend for Cpu {
         let mut picked = vec![None; rules.len()];
         read([logits], |[logits]| {
             let rows = picked.iter_mut().zip(rules).zip(logits.chunks_exact(width));
-            for_each(rows, 16 * logits.len(), |((picked, rule), logits)| *picked = rule.apply(logits));
+            // A pick is counted as about sixteen multiply-adds for each logit.
+            let work = 16 * logits.len();
+            for_each(rows, work, |((picked, rule), logits)| *picked = rule.apply(logits));
         })?;
         Ok(picked)
     }
@@ -223,6 +225,7 @@ impl Backend for Cpu {
         slots: &CacheSlots,
         windows: &mut [Option<Tensor>],
     ) -> Result<Tensor> {
+        // The rows with one new token come first, and are computed together. The others are taken one at a time.
         let mut outputs = cached_rows::convolve(self, x, taps, slots, windows, slots.decoding)?;
         if slots.decoding > 0 {
             let decoded = recurrent_step::convolve(x, taps, &mut windows[..slots.decoding])?;
@@ -253,6 +256,7 @@ impl Backend for Cpu {
     }
 
     fn cached_scan(&self, scan: &Scan, slots: &CacheSlots, states: &mut [Option<Tensor>]) -> Result<Tensor> {
+        // The rows with one new token come first, and are computed together. The others are taken one at a time.
         let mut outputs = cached_rows::scan(self, scan, slots, states, slots.decoding)?;
         if slots.decoding > 0 {
             let decoded = recurrent_step::scan(scan, &mut states[..slots.decoding])?;
@@ -294,6 +298,7 @@ impl Backend for Cpu {
             return map_rows([a, b], width, |_, [a, b], y| rows::multiply_and_scale(a, b, factor, y));
         }
 
+        // Here `b` has one factor for each row, or is absent.
         let by_row = floats_or_empty(b)?;
         map_rows([a], width, |row, [a], y| {
             let row_factor = by_row.get(row).unwrap_or(&1.0);

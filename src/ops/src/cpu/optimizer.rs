@@ -25,7 +25,8 @@ pub fn adamw(state: &Moments, gradient: &[f32], step: &AdamStep) -> Result<()> {
             write(&state.second, |second| {
                 let mut all = Parameters { values, first, second, gradient };
                 all.update_in_parallel(0..step.decayed, step, step.decay_factor as f32);
-                all.update_in_parallel(step.decayed..gradient.len(), step, 1.0);
+                let no_decay = 1.0;
+                all.update_in_parallel(step.decayed..gradient.len(), step, no_decay);
             })
         })?
     })?

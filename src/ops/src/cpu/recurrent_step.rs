@@ -22,23 +22,24 @@ use crate::{
 pub fn convolve(x: &Tensor, taps: Taps, windows: &mut [Option<Tensor>]) -> Result<Tensor> {
     let (size, channels) = taps.weights.dims2()?;
     let bias = floats_or_empty(taps.bias)?;
-    let nothing = x.narrow(0, 0, 0)?;
-    let earlier: Vec<_> = windows.iter().map(|window| window.as_ref().unwrap_or(&nothing)).collect();
+    let empty_window = x.narrow(0, 0, 0)?;
+    let earlier: Vec<_> = windows.iter().map(|window| window.as_ref().unwrap_or(&empty_window)).collect();
 
     let mut y = vec![0.0; windows.len() * channels];
-    let mut moved = vec![Vec::new(); windows.len()];
+    let mut next_windows = vec![Vec::new(); windows.len()];
     read_all(&earlier, |earlier| {
         read([x, taps.weights], |[x, taps]| {
-            let rows = x.chunks_exact(channels).zip(earlier).zip(y.chunks_exact_mut(channels)).zip(&mut moved);
-            for_each(rows, earlier.len() * taps.len(), |(((x, window), y), moved)| {
+            let rows = x.chunks_exact(channels).zip(earlier).zip(y.chunks_exact_mut(channels)).zip(&mut next_windows);
+            for_each(rows, earlier.len() * taps.len(), |(((x, window), y), next_window)| {
                 convolve_token(x, window, taps, &bias, y);
-                *moved = move_window(window, x, size);
+                *next_window = move_window(window, x, size);
             });
         })
     })??;
 
+    // A single tap reads no earlier token, and needs no window.
     if size > 1 {
-        for (window, values) in windows.iter_mut().zip(moved) {
+        for (window, values) in windows.iter_mut().zip(next_windows) {
             let tokens = values.len() / channels;
             *window = Some(tensor(values, (tokens, channels))?);
         }
@@ -59,6 +60,7 @@ fn convolve_token(x: &[f32], window: &[f32], taps: &[f32], bias: &[f32], y: &mut
 
 /// The window that ends with `x`, for a convolution of `size` taps.
 fn move_window(window: &[f32], x: &[f32], size: usize) -> Vec<f32> {
+    // A window has `size − 1` tokens, of which `x` is the last.
     let kept = window.len().min(size.saturating_sub(2) * x.len());
     [&window[window.len() - kept..], x].concat()
 }
@@ -84,10 +86,11 @@ pub fn scan(scan: &Scan, states: &mut [Option<Tensor>]) -> Result<Tensor> {
     let earlier: Vec<&Tensor> = earlier.iter().collect();
 
     let mut y = vec![0.0; states.len() * heads.value * value_size];
-    let mut later: Vec<Vec<f32>> = states.iter().map(|_| Vec::with_capacity(row_size)).collect();
-    let next_states =
-        later.iter_mut().flat_map(|row| row.spare_capacity_mut()[..row_size].chunks_exact_mut(state_size));
-    let tasks = next_states.zip(y.chunks_exact_mut(value_size)).enumerate();
+    let mut new_states: Vec<Vec<f32>> = states.iter().map(|_| Vec::with_capacity(row_size)).collect();
+    let unwritten_heads =
+        new_states.iter_mut().flat_map(|row| row.spare_capacity_mut()[..row_size].chunks_exact_mut(state_size));
+    // There is one task for each value head of each row.
+    let tasks = unwritten_heads.zip(y.chunks_exact_mut(value_size)).enumerate();
 
     read_all(&earlier, |earlier| {
         read(scan.inputs.each_ref(), |[q, k, v, g, beta]| {
@@ -109,7 +112,7 @@ pub fn scan(scan: &Scan, states: &mut [Option<Tensor>]) -> Result<Tensor> {
         })
     })??;
 
-    for (state, mut values) in states.iter_mut().zip(later) {
+    for (state, mut values) in states.iter_mut().zip(new_states) {
         // SAFETY: there was a task for each head of the row, and each has written all of its state.
         unsafe { values.set_len(row_size) };
         *state = Some(tensor(values, heads.state_shape())?);
@@ -127,7 +130,7 @@ impl Token<'_> {
         let mut r = self.v.to_vec();
         if is_delta_rule {
             for ((row, next), k) in state.chunks_exact(width).zip(next.chunks_exact(width)).zip(self.k) {
-                // Fetching both states at once takes little longer than fetching one.
+                // Fetching both states at once takes little longer than fetching one. A cache line has 16 values.
                 for line in next.chunks(16) {
                     prefetch(line.as_ptr());
                 }

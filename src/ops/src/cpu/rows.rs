@@ -34,14 +34,16 @@ pub fn norm_backward(x: &[f32], weight: &[f32], spec: NormSpec, dy: &[f32], dx: 
     vectorised!({
         let Statistics { mean, factor } = statistics(x, spec);
         let count = x.len() as f32;
+        // `dx` holds g until the last loop.
         for ((g, dy), weight) in dx.iter_mut().zip(dy).zip(weight) {
             *g = dy * weight;
         }
 
-        let along = sum_pairs(dx, x, |g, x| g * (x - mean)) * factor * factor / count;
-        let shift = if spec.centred { sum(dx) / count } else { 0.0 };
+        // With n = (x − mean)·r, the term n·mean(g·n) is (x − mean) times this slope.
+        let slope = sum_pairs(dx, x, |g, x| g * (x - mean)) * factor * factor / count;
+        let mean_g = if spec.centred { sum(dx) / count } else { 0.0 };
         for (g, x) in dx.iter_mut().zip(x) {
-            *g = factor * (*g - (x - mean) * along - shift);
+            *g = factor * (*g - (x - mean) * slope - mean_g);
         }
     });
 }
@@ -278,5 +280,6 @@ pub fn glu_backward(glu: Glu, x: &[f32], dy: &[f32], dx: &mut [f32]) {
 }
 
 pub fn sum_of_squares(x: &[f32]) -> f64 {
+    // Short runs are summed in f32 and their sums in f64, which keeps a long sum accurate.
     x.chunks(4096).map(|chunk| f64::from(vectorised!(dot(chunk, chunk)))).sum()
 }

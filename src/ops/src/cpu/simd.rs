@@ -141,6 +141,7 @@ pub fn exp(x: f32) -> f32 {
 
     let series =
         1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    // n is in the low bits of `shifted`. With f32's bias of 127 added, it is moved into the exponent.
     let two_to_the_n = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     series * two_to_the_n
 }
@@ -185,6 +186,7 @@ pub fn softmax(scores: &mut [f32], weight: f32) -> f32 {
 pub fn softmax_with_sink(scores: &mut [f32], sink: Option<&f32>) {
     let log_sum = softmax(scores, 1.0);
     if let Some(sink) = sink {
+        // σ(log Σeˣ − sink) = Σeˣ / (Σeˣ + e^sink)
         let share = sigmoid(log_sum - sink);
         for probability in scores {
             *probability *= share;

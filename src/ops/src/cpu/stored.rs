@@ -48,6 +48,7 @@ pub enum Table<'a> {
 impl<'a> Table<'a> {
     /// The table of 256 values.
     pub fn of_bytes(values: &'a [f32]) -> Self {
+        // The bits are compared, since the table has NaNs.
         let is_fp8 = bytemuck::cast_slice::<_, u32>(values) == bytemuck::cast_slice::<_, u32>(&FP8_VALUES);
         if is_fp8 { Self::Fp8 } else { Self::OtherBytes(values) }
     }
@@ -101,6 +102,7 @@ impl PackedSlices<'_> {
             let (block, rest) = values.split_at_mut(count);
             for (value, at) in block.iter_mut().zip(start..) {
                 let unscaled = match self.table {
+                    // A byte holds two codes, the first in its low half.
                     Table::Nibbles(table) => table.values[usize::from(self.codes[at / 2] >> (at % 2 * 4) & 15)],
                     Table::Fp8 => FP8_VALUES[usize::from(self.codes[at])],
                     Table::OtherBytes(table) => table[usize::from(self.codes[at])],
@@ -190,9 +192,9 @@ impl<'a> StoredWeights<'a> {
         }
     }
 
-    /// Where these values are stored. That may be beyond the weight's end, and is only for prefetching.
+    /// Where the values at these indices are stored. That may be beyond the weight's end, and is only for prefetching.
     #[inline(always)]
-    pub fn addresses(self, values: Range<usize>) -> Range<*const u8> {
+    pub fn addresses(self, indices: Range<usize>) -> Range<*const u8> {
         let (first, block_bytes) = match self {
             Self::F32(values) => (values.address(), <&[f32]>::BYTES),
             Self::Bf16(values) => (values.address(), <&[bf16]>::BYTES),
@@ -202,8 +204,8 @@ impl<'a> StoredWeights<'a> {
             Self::Packed(PackedSlices { codes, table: Table::Nibbles(_), .. }) => (codes.as_ptr(), BLOCK / 2),
             Self::Packed(PackedSlices { codes, .. }) => (codes.as_ptr(), BLOCK),
         };
-        let start = first.wrapping_add(values.start * block_bytes / BLOCK);
-        let end = first.wrapping_add(values.end * block_bytes / BLOCK);
+        let start = first.wrapping_add(indices.start * block_bytes / BLOCK);
+        let end = first.wrapping_add(indices.end * block_bytes / BLOCK);
         start..end
     }
 

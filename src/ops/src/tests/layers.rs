@@ -30,6 +30,7 @@ fn row_by_row(packing: &Packing, compute: impl Fn(&[usize]) -> Result<Vec<Tensor
     let mut all = Vec::new();
     for row in 0..packing.rows().len() {
         let tokens: Vec<_> = (0..packing.row_length(row)).map(|position| packing.index(row, position)).collect();
+        // The tokens that it shares with an earlier row have their results already.
         let known = tokens.iter().filter(|token| **token < all.len()).count();
         all.extend(compute(&tokens)?.into_iter().skip(known));
     }

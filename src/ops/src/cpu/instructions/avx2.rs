@@ -88,6 +88,7 @@ impl Instructions for Avx2 {
         let codes: [i64; 2] = pod_read_unaligned(&stored[4..]);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
+            // The lanes alternate between the scale and the minimum.
             let both = _mm256_cvtph_ps(_mm_set1_epi32(pod_read_unaligned(&stored[..4])));
             let scale = _mm256_moveldup_ps(both);
             let minimum = _mm256_movehdup_ps(both);
@@ -120,7 +121,8 @@ impl Instructions for Avx2 {
 
     #[inline(always)]
     fn decode_nibbles(self, codes: &[u8; BLOCK / 2], table: &NibbleTable) -> Block {
-        /// Gives each byte sixteen bits. Unpacking stays within each half of a vector, so the halves take turns.
+        /// The shuffle that gives each byte a lane of sixteen bits: the index 0x80 gives a zero byte. The unpacking
+        /// below stays within each half of a vector, so the halves take two bytes each in turn.
         const ORDER: [u16; 16] = {
             let mut order = [0; 16];
             let mut place = 0;
@@ -132,10 +134,12 @@ impl Instructions for Avx2 {
         };
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
+            // Each code gets a byte of its own.
             let spread = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*codes)), cast(ORDER));
             let both = _mm256_or_si256(spread, _mm256_slli_epi16::<4>(spread));
             let indices = _mm256_and_si256(both, _mm256_set1_epi8(15));
 
+            // Each of the four bytes of the f32 values is looked up by itself, and they are then joined.
             let mut bytes = [indices; 4];
             for (found, column) in bytes.iter_mut().zip(table.bytes) {
                 *found = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(column)), indices);

@@ -83,6 +83,7 @@ impl<const BF16: bool> Instructions for Avx512<BF16> {
         const CODES: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
+            // The lanes alternate between the scale and the minimum. The table has scale·q + minimum for each code q.
             let both = _mm512_cvtph_ps(_mm256_set1_epi32(pod_read_unaligned(&stored[..4])));
             let table = _mm512_fmadd_ps(_mm512_moveldup_ps(both), cast(CODES), _mm512_movehdup_ps(both));
             // A permutation reads only the low four bits of each index.

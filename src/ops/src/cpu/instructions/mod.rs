@@ -145,17 +145,17 @@ pub trait Instructions: Copy {
     #[inline(always)]
     fn multiply_add_pairs(self, a: Vector<Self>, b: Vector<Self>, sums: Vector<Self>) -> Vector<Self> {
         let simd = self.simd();
-        let top = simd.splat_u32s(0xffff_0000);
-        let half = simd.splat_u32s(16);
+        let top_half = simd.splat_u32s(0xffff_0000);
+        let half_width = simd.splat_u32s(16);
         let a = simd.transmute_u32s_f32s(a);
         let b = simd.transmute_u32s_f32s(b);
 
-        let a_second = simd.transmute_f32s_u32s(simd.and_u32s(a, top));
-        let b_second = simd.transmute_f32s_u32s(simd.and_u32s(b, top));
+        let a_second = simd.transmute_f32s_u32s(simd.and_u32s(a, top_half));
+        let b_second = simd.transmute_f32s_u32s(simd.and_u32s(b, top_half));
         let sums = simd.mul_add_e_f32s(a_second, b_second, sums);
 
-        let a_first = simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(a, half));
-        let b_first = simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(b, half));
+        let a_first = simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(a, half_width));
+        let b_first = simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(b, half_width));
         simd.mul_add_e_f32s(a_first, b_first, sums)
     }
 }
@@ -230,5 +230,9 @@ pub fn widen(value: bf16) -> f32 {
 #[inline(always)]
 fn finite_f16(bytes: [u8; 2]) -> f32 {
     let bits = u32::from(u16::from_le_bytes(bytes));
-    f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23)
+    let sign = (bits & 0x8000) << 16;
+    let exponent_and_mantissa = (bits & 0x7fff) << 13;
+    // The bias is 127 in f32 and 15 in f16, so the value is too small by 2¹¹².
+    let two_to_the_112 = f32::from_bits((127 + 112) << 23);
+    f32::from_bits(sign | exponent_and_mantissa) * two_to_the_112
 }

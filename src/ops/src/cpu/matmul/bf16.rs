@@ -24,6 +24,7 @@ use crate::cpu::{
 #[inline(always)]
 fn round(value: f32) -> bf16 {
     let bits = value.to_bits();
+    // Adding just under half of the last kept bit rounds to the nearest. Adding 1 more if that bit is set breaks ties.
     let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
     let quiet_nan = bits | 0x0040_0000;
     let rounded = if value.is_nan() { quiet_nan } else { nearest };
@@ -60,9 +61,9 @@ impl RoundedRows {
 
     /// `matmul` in bf16, whose left operand is the rows of this one from `first_row` on.
     pub fn multiply<'a>(&'a self, first_row: usize, matmul: Matmul<'a>) -> Product<'a> {
-        let pairs = self.depth.div_ceil(2);
-        let left = Left::rows(&self.pairs[first_row * pairs..], pairs);
-        let size = Size { k: pairs, ..matmul.size };
+        let pairs_per_row = self.depth.div_ceil(2);
+        let left = Left::rows(&self.pairs[first_row * pairs_per_row..], pairs_per_row);
+        let size = Size { k: pairs_per_row, ..matmul.size };
         Product { matmul: Matmul { left, size, ..matmul }, mode: Mode::Bf16 { depth: self.depth } }
     }
 }
@@ -113,9 +114,10 @@ fn time_both_precisions() -> f64 {
     let mut result = vec![0.0; m * n];
     let mut in_f32 = Duration::MAX;
     let mut in_bf16 = Duration::MAX;
+    let first_row = 0;
     for _ in 0..TURNS {
         in_f32 = in_f32.min(time(matmul.into(), &mut result));
-        in_bf16 = in_bf16.min(time(rounded.multiply(0, matmul), &mut result));
+        in_bf16 = in_bf16.min(time(rounded.multiply(first_row, matmul), &mut result));
     }
     in_f32.div_duration_f64(in_bf16)
 }

@@ -54,6 +54,7 @@ impl Task<'_> {
                 depth = depth.end..k.min(depth.end + block_depth);
                 let mut decoded = Decoded { first_column, depth: depth.clone(), columns: [&[]; DOT_COLUMNS] };
                 for (c, scratch) in scratch.chunks_exact_mut(MAX_BLOCK_DEPTH).take(DOT_COLUMNS).enumerate() {
+                    // Past the last column, that one is repeated. Those sums are not stored.
                     let start = right.line_start((first_column + c).min(self.columns.end - 1)) + depth.start;
                     decoded.columns[c] = right.values.upcast(isa, start, &mut scratch[..depth.len()]);
                 }
@@ -85,17 +86,17 @@ impl Task<'_> {
         let simd = isa.simd();
         let left = self.matmul.left;
         let length = decoded.depth.len();
-        let whole = length / I::LANES;
+        let whole_vectors = length / I::LANES;
 
         let mut rows: [&[f32]; R] = [&[]; R];
         for (r, values) in rows.iter_mut().enumerate() {
             *values = &left.values[(row + r) * left.row_stride + decoded.depth.start..][..length];
         }
-        let row_vectors = rows.map(|values| &<I::Simd>::as_simd_f32s(values).0[..whole]);
-        let column_vectors = decoded.columns.map(|values| &<I::Simd>::as_simd_f32s(values).0[..whole]);
+        let row_vectors = rows.map(|values| &<I::Simd>::as_simd_f32s(values).0[..whole_vectors]);
+        let column_vectors = decoded.columns.map(|values| &<I::Simd>::as_simd_f32s(values).0[..whole_vectors]);
 
         let mut sums = [[simd.splat_f32s(0.0); DOT_COLUMNS]; R];
-        for i in 0..whole {
+        for i in 0..whole_vectors {
             prefetch(lookahead.address);
             lookahead.address = lookahead.address.wrapping_add(lookahead.step);
             for c in 0..DOT_COLUMNS {
@@ -110,9 +111,11 @@ impl Task<'_> {
             totals[r] = isa.sum_each(sums[r]);
         }
 
+        // Every block of `k` after the first adds to what the first has stored.
         let accumulate = self.output.accumulate || decoded.depth.start > 0;
-        let count = self.columns.end - decoded.first_column;
-        if count >= DOT_COLUMNS && length == whole * I::LANES {
+        let columns_left = self.columns.end - decoded.first_column;
+        // Usually all four columns count and no values are left over, and the compiler then knows the store's length.
+        if columns_left >= DOT_COLUMNS && length == whole_vectors * I::LANES {
             for (r, totals) in totals.iter().enumerate() {
                 self.store_sums(row + r, decoded.first_column, totals, accumulate);
             }
@@ -121,11 +124,11 @@ impl Task<'_> {
 
         for (r, mut totals) in totals.into_iter().enumerate() {
             for (total, column) in totals.iter_mut().zip(decoded.columns) {
-                for i in whole * I::LANES..length {
+                for i in whole_vectors * I::LANES..length {
                     *total += rows[r][i] * column[i];
                 }
             }
-            self.store_sums(row + r, decoded.first_column, &totals[..count.min(DOT_COLUMNS)], accumulate);
+            self.store_sums(row + r, decoded.first_column, &totals[..columns_left.min(DOT_COLUMNS)], accumulate);
         }
     }
 }

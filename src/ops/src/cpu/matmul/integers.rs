@@ -59,7 +59,8 @@ impl<const R: usize> Streaming<'_, Avx2, R> {
 struct IntegerBlock {
     integers: [i16; BLOCK],
     scale: f32,
-    /// Zero, and a quarter of the activations' sum. Four such pairs multiply a q4 block's scale and minimum.
+    /// Zero, and a quarter of the activations' sum. A vector holds this pair four times, and is multiplied by a q4
+    /// block's pair of scale and minimum. Its lanes then add up to the minimum times the activations' sum.
     zero_and_sum: [f32; 2],
 }
 
@@ -108,6 +109,7 @@ struct ByIntegers {
 impl ByIntegers {
     #[inline(always)]
     fn new(isa: Avx2) -> Self {
+        // In a shuffle, the index 0x80 gives a zero byte.
         let widening: [u16; 16] = std::array::from_fn(|byte| 0x8000 | byte as u16);
         // If the compiler knew the shuffle, it would put slower instructions in its place.
         Self { isa, widening: black_box(cast(widening)) }

@@ -13,11 +13,11 @@ use super::{
 };
 use crate::cpu::{instructions::Instructions, stored::StoredWeights};
 
-/// How many f32 values packing needs besides the panels.
+/// How many f32 values packing needs besides the panels. It takes four columns at a time.
 pub(super) const PACKING_SCRATCH: usize = 4 * COLUMN_SCRATCH;
-/// In bf16, a column is upcast, rounded and padded.
+/// In bf16, each pair of a column takes one value for itself, and four while its two halves are upcast and rounded.
 const COLUMN_SCRATCH: usize = 5 * MAX_BLOCK_DEPTH;
-// In bf16, two rows are upcast and rounded, and then paired.
+// In bf16, two rows take two values for each column while they are upcast and rounded, and their pairs take a fifth.
 const _: () = assert!(PACKING_SCRATCH >= 5 * MAX_BLOCK_WIDTH);
 
 /// How many rows or columns ahead of the current one are prefetched.
@@ -59,10 +59,10 @@ impl Task<'_> {
         let Area { depth, columns } = area;
         let panel_size = width * depth.len();
         for (k, row) in depth.clone().enumerate() {
-            let whole = self.right_row(isa, row, columns, scratch).chunks_exact(width);
-            let whole_panels = whole.len();
-            let rest = whole.remainder();
-            for (panel, values) in whole.enumerate() {
+            let pieces = self.right_row(isa, row, columns, scratch).chunks_exact(width);
+            let whole_panels = pieces.len();
+            let rest = pieces.remainder();
+            for (panel, values) in pieces.enumerate() {
                 panels[panel * panel_size + k * width..][..width].copy_from_slice(values);
             }
             if !rest.is_empty() {
@@ -92,20 +92,20 @@ impl Task<'_> {
         {
             while done + 4 <= columns.len() {
                 let start = |i: usize| self.matmul.right.line_start(columns.start + done + i) + depth.start;
-                let four = std::array::from_fn(|i| &values[start(i)..][..depth.len()]);
-                interleave(four, &mut panels[done / width * panel_size + done % width..], width);
+                let four_columns = std::array::from_fn(|i| &values[start(i)..][..depth.len()]);
+                interleave(four_columns, &mut panels[done / width * panel_size + done % width..], width);
                 done += 4;
             }
         }
 
         for offset in (done..columns.len()).step_by(4) {
-            let mut four = [&ZEROS[..depth.len()]; 4];
+            let mut four_columns = [&ZEROS[..depth.len()]; 4];
             for (i, scratch) in scratch.chunks_exact_mut(COLUMN_SCRATCH).take(4).enumerate() {
                 if offset + i < columns.len() {
-                    four[i] = self.right_column(isa, columns.start + offset + i, depth, scratch);
+                    four_columns[i] = self.right_column(isa, columns.start + offset + i, depth, scratch);
                 }
             }
-            interleave(four, &mut panels[offset / width * panel_size + offset % width..], width);
+            interleave(four_columns, &mut panels[offset / width * panel_size + offset % width..], width);
         }
     }
 
@@ -124,15 +124,15 @@ impl Task<'_> {
         let elements = &mut elements[..count];
 
         if let Mode::Bf16 { depth } = self.mode {
-            let mut two = [&BF16_ZEROS[..count]; 2];
+            let mut row_pair = [&BF16_ZEROS[..count]; 2];
             for (i, scratch) in scratch.chunks_exact_mut(2 * MAX_BLOCK_WIDTH).take(2).enumerate() {
                 let line = 2 * row + i;
                 if line < depth {
                     right.values.prefetch(right.line_start(line + LINES_AHEAD) + columns.start, count);
-                    two[i] = right.values.in_bf16(isa, right.line_start(line) + columns.start, count, scratch);
+                    row_pair[i] = right.values.in_bf16(isa, right.line_start(line) + columns.start, count, scratch);
                 }
             }
-            for ((pair, first), second) in elements.iter_mut().zip(two[0]).zip(two[1]) {
+            for ((pair, first), second) in elements.iter_mut().zip(row_pair[0]).zip(row_pair[1]) {
                 *pair = f32::from_bits(u32::from(first.to_bits()) | u32::from(second.to_bits()) << 16);
             }
             return elements;

@@ -78,10 +78,9 @@ impl Product<'_> {
     pub(super) fn uses_dot_products(self) -> bool {
         let Matmul { left, right, size, .. } = self.matmul;
         let most_rows = if size.k >= LONG_DOT { MAX_LONG_DOT_ROWS } else { MAX_DOT_ROWS };
-        matches!(self.mode, Mode::Plain | Mode::MayUseIntegers)
-            && size.m <= most_rows
-            && right.transposed
-            && left.column_stride == 1
+        let needs_tiled_kernel = !matches!(self.mode, Mode::Plain | Mode::MayUseIntegers);
+        let is_contiguous_along_k = right.transposed && left.column_stride == 1;
+        !needs_tiled_kernel && size.m <= most_rows && is_contiguous_along_k
     }
 
     /// Panics unless the operands are as the kernels rely on them to be.
@@ -111,8 +110,11 @@ impl Product<'_> {
 
         let most_strips = self.widest_task(lanes) / strip_width;
         let mut column_parts = strips.units.div_ceil(most_strips).max(1);
-        // Shallow panels are cheap to build again, and whole rows of the result are written faster.
-        if self.matmul.block_depth() > 2 * BLOCK || tiles.units < threads {
+        // Each thread gets columns of its own, unless the panels are shallow and there are rows for all the threads.
+        // Shallow panels are cheap to pack again, and whole rows of the result are written faster.
+        let has_deep_panels = self.matmul.block_depth() > 2 * BLOCK;
+        let has_few_rows = tiles.units < threads;
+        if has_deep_panels || has_few_rows {
             column_parts = column_parts.next_multiple_of(threads).min(strips.units.max(1));
         }
 

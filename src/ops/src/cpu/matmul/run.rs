@@ -66,7 +66,7 @@ fn run_sums(sums: &[Sum], outputs: &[Output]) {
         }
     }
 
-    // Each thread begins with a run of the tasks, which should have a like part of every sum.
+    // Each thread begins with its own stretch of the list. Sorting gives that stretch an equal part of every sum.
     if sums.len() > 1 {
         parts.sort_by_key(|part| part.preferred_thread(threads));
     }
@@ -88,8 +88,8 @@ impl<'a> Sum<'a> {
         self.products.iter().map(|product| self.rows * product.matmul.size.k * self.columns).sum()
     }
 
-    /// The product whose plan they all follow. The deepest one takes the most time. But a weight that is stored by rows
-    /// must be cut between its blocks, and so goes first.
+    /// The product whose plan they all follow. It is one whose weight is stored by rows if there is any, since such a
+    /// weight may be cut only between its quantised blocks. Among equals it is the deepest, which takes the most time.
     fn leading_product(&self) -> Option<&Product<'a>> {
         self.products.iter().max_by_key(|product| {
             let is_by_rows = !product.matmul.right.transposed;
@@ -116,7 +116,9 @@ impl SumPart<'_> {
     fn compute(self) {
         let mut output = *self.output;
         let has_no_depth = self.sum.products.iter().all(|product| product.matmul.size.k == 0);
-        if !output.accumulate && (has_no_depth || !self.sum.bias.is_empty()) {
+        // With no bias to start from, the first product that has any depth overwrites the result, and the others add.
+        let needs_initial_values = has_no_depth || !self.sum.bias.is_empty();
+        if !output.accumulate && needs_initial_values {
             self.write_bias();
             output.accumulate = true;
         }
@@ -186,6 +188,7 @@ thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new(
 
 /// Calls `work` with this thread's buffer, which begins at a cache line.
 pub(super) fn with_scratch(work: impl FnOnce(&mut [f32])) {
+    /// A cache line, in f32 values of four bytes each.
     const ALIGNMENT: usize = 16;
     SCRATCH.with_borrow_mut(|scratch| {
         scratch.resize(MAX_BLOCK_VALUES + PACKING_SCRATCH + ALIGNMENT, 0.0);
@@ -243,6 +246,7 @@ impl WithInstructions for InF32<'_> {
             return;
         }
 
+        // `Tiled` takes a panel's width in vectors, and `false` for f32. AVX2 (8 lanes) has registers for only two.
         if const { I::LANES == 16 } {
             // An adapter's rank would fill only part of a wide panel.
             match task.columns.len() {
@@ -269,6 +273,7 @@ impl WithInstructions for InBf16<'_> {
 
     fn with<I: Instructions>(self, isa: I) {
         let Self { task, scratch } = self;
+        // `Tiled` takes a panel's width in vectors, and `true` for bf16. AVX2 (8 lanes) has registers for only two.
         if const { I::LANES == 8 } {
             Tiled::<I, 2, true> { isa, task }.run(scratch);
         } else {

@@ -116,16 +116,17 @@ impl<'a, I: Instructions, const R: usize> Streaming<'a, I, R> {
         for first in task.columns.start..task.columns.start + share {
             let mut streams = [weight; STREAMS];
             for (s, stream) in streams.iter_mut().enumerate() {
+                // A stream that has run out of columns repeats the last one. Those sums are not stored.
                 let column = (first + s * share).min(task.columns.end - 1);
                 *stream = weight.part(right.line_start(column), blocks);
             }
 
             let mut sums = [[isa.simd().splat_f32s(0.0); STREAMS]; R];
-            // The streams take turns with a block each, or with a whole row. The compiler would not unroll a loop over
-            // them, and would then keep the sums in memory.
-            let turn = if B::NEEDS_MANY_REGISTERS { blocks } else { 1 };
-            for start in 0..blocks / turn {
-                let indices = start..start + turn;
+            // The streams take turns with one block each. If decoding needs many registers, there is only one turn, of
+            // all the blocks. The four calls are written out, since in a loop the compiler keeps the sums in memory.
+            let blocks_per_turn = if B::NEEDS_MANY_REGISTERS { blocks } else { 1 };
+            for start in 0..blocks / blocks_per_turn {
+                let indices = start..start + blocks_per_turn;
                 Self::add_blocks::<M, B, 0>(&multiplier, &streams, &rows, indices.clone(), &mut sums);
                 Self::add_blocks::<M, B, 1>(&multiplier, &streams, &rows, indices.clone(), &mut sums);
                 Self::add_blocks::<M, B, 2>(&multiplier, &streams, &rows, indices.clone(), &mut sums);

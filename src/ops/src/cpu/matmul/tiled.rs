@@ -93,17 +93,20 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
         let Task { mode, output, .. } = *self.task;
         let n = self.task.matmul.size.n;
         let scale = simd.splat_f32s(self.task.matmul.scale);
+        // Every block of `k` after the first adds to what the first has stored.
         let accumulate = output.accumulate || area.depth.start > 0;
 
-        let mut factors: [&[f32]; R] = [&[]; R];
+        // Without dropout on the result, these stay empty.
+        let mut factors_by_row: [&[f32]; R] = [&[]; R];
         if let Mode::DropsResult(mask) = mode {
-            for (r, factors) in factors.iter_mut().enumerate() {
+            for (r, factors) in factors_by_row.iter_mut().enumerate() {
                 *factors = mask.factors(row + r);
             }
         }
 
         let panels = panels.chunks_exact(Self::WIDTH * area.depth.len());
         for (panel, column) in panels.zip(area.columns.clone().step_by(Self::WIDTH)) {
+            // The tile's part of the result is fetched while the tile is computed.
             let corner = output.start.wrapping_add(row * n + column);
             for r in 0..R {
                 for line in 1..=Self::WIDTH / CACHE_LINE_VALUES {
@@ -119,7 +122,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
                 for sum in &mut sums {
                     *sum = simd.mul_f32s(*sum, scale);
                 }
-                let factors = factors[r].get(column..).unwrap_or_default();
+                let factors = factors_by_row[r].get(column..).unwrap_or_default();
                 // SAFETY: these `count` elements are this task's, and are initialised if they are to be added to.
                 unsafe { self.store(corner.add(r * n), count, sums, factors, accumulate) };
             }
@@ -132,6 +135,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
         let mut sums = [[self.isa.simd().splat_f32s(0.0); V]; R];
         let (vectors, _) = <I::Simd>::as_simd_f32s(panel);
         let (steps, _) = vectors.as_chunks::<V>();
+        // A step is one row of the panel. They are taken four at a time, so that the loop is unrolled.
         let (fours, last_steps) = steps.as_chunks::<4>();
 
         let mut at = left.values.as_ptr();

@@ -48,6 +48,7 @@ impl Layer<'_> {
             HeadBackward { layer: self, head, dy, gradients }.run();
         });
 
+        // The value heads that share a key head sum their dQ and dK. The other gradients belong to a single head.
         let group = self.heads.group();
         Gradients {
             dq: self.join(by_head.iter().map(|head| head.dq.as_slice()).collect(), group, None),
@@ -88,7 +89,8 @@ impl HeadBackward<'_> {
         let mut state = start.to_vec();
         if rows.is_empty() {
             let chunks = self.sweep(tokens, &mut state, FinalState::Unused);
-            return self.go_back(&chunks, Vec::new());
+            let no_gradient = Vec::new();
+            return self.go_back(&chunks, no_gradient);
         }
 
         let stem = self.sweep(tokens, &mut state, FinalState::Needed);
@@ -106,7 +108,8 @@ impl HeadBackward<'_> {
         for chunk_tokens in chunks(tokens) {
             let mut chunk = Chunk { start: state.to_vec(), ..Chunk::default() };
             chunk.prepare(self.layer, self.head, chunk_tokens, state, Direction::Backward);
-            if final_state == FinalState::Needed || chunk.tokens.end < tokens.end {
+            let has_next_chunk = chunk.tokens.end < tokens.end;
+            if final_state == FinalState::Needed || has_next_chunk {
                 chunk.advance(self.layer.heads, state);
             }
             prepared.push(chunk);
@@ -160,6 +163,7 @@ impl<'a> ChunkBackward<'a> {
     /// Writes the gradients, given the chunk's rows of dY, and turns dS₁ into dS₀.
     fn run(mut self, dy: Vec<f32>, d_state: &mut Vec<f32>) {
         let ScanHeads { key_size, value_size, is_delta_rule, .. } = self.heads;
+        // `w` holds T at first, which is zero if dS₁ is.
         let mut w = vec![0.0; self.chunk.size() * value_size];
         if !d_state.is_empty() {
             self.differentiate_final_state(d_state, &mut w);
@@ -167,6 +171,7 @@ impl<'a> ChunkBackward<'a> {
         d_state.resize(key_size * value_size, 0.0);
 
         self.differentiate_values(&dy, &mut w);
+        // D is dY, with −β·W below it under the delta rule. `self.dv` has just been set to β·W.
         let mut d = dy;
         if is_delta_rule {
             d.extend(self.dv.iter().map(|value| -value));
@@ -200,6 +205,7 @@ impl<'a> ChunkBackward<'a> {
 
         chunk.decay_state(d_state);
         vectorised!({
+            // dgₜ begins as γ_last·⟨dS₁, S₀⟩ + Σ_{j < t} Uⱼ·Tⱼ.
             let mut sum = dot(d_state, &chunk.start);
             let rows = chunk.u.chunks_exact(value_size).zip(t.chunks_exact(value_size));
             for (dg, (u, t)) in self.dg.iter_mut().zip(rows) {
@@ -221,6 +227,7 @@ impl<'a> ChunkBackward<'a> {
         let mut column = Vec::new();
         vectorised!(for (j, w) in w.chunks_exact_mut(value_size).enumerate().rev() {
             if is_delta_rule {
+                // W −= Nᵀ·β·W, by column j of N and the later tokens' dV. N begins at row `size` of the scores.
                 column.clear();
                 column.extend((j + 1..size).map(|i| chunk.scores[(size + i) * size + j]));
                 subtract_rows(w, &column, &self.dv[(j + 1) * value_size..]);
@@ -245,6 +252,8 @@ impl<'a> ChunkBackward<'a> {
             let rows = p.chunks_exact_mut(size).zip(chunk.scores.chunks_exact(size));
             for (reader, (p, scores)) in rows.enumerate() {
                 let i = reader % size;
+                // `p` is still D·Uᵀ. Each product with a score is added to dG of its row, and taken from dG of its
+                // column.
                 self.d_sums[i] += dot(&p[..i], &scores[..i]);
                 for ((sum, p), score) in self.d_sums[..i].iter_mut().zip(&*p).zip(scores) {
                     *sum -= p * score;

@@ -101,16 +101,17 @@ impl Chunk {
     /// Sets γ and Γ.
     fn compute_decays(&mut self, layer: Layer, head: usize) {
         let size = self.size();
-        let mut sums: Vec<f32> = self.tokens.clone().map(|token| layer.g[token * layer.heads.value + head]).collect();
+        let mut running_sums: Vec<f32> =
+            self.tokens.clone().map(|token| layer.g[token * layer.heads.value + head]).collect();
         for i in 1..size {
-            sums[i] += sums[i - 1];
+            running_sums[i] += running_sums[i - 1];
         }
-        self.gamma = sums.iter().map(|&sum| decay(sum)).collect();
+        self.gamma = running_sums.iter().map(|&sum| decay(sum)).collect();
 
         self.decays.resize(size * size, 0.0);
         vectorised!(for (i, row) in self.decays.chunks_exact_mut(size).enumerate() {
-            let row_sum = sums[i];
-            for (factor, sum) in row.iter_mut().zip(&sums) {
+            let row_sum = running_sums[i];
+            for (factor, sum) in row.iter_mut().zip(&running_sums) {
                 *factor = decay(row_sum - sum);
             }
             row[i + 1..].fill(0.0);
@@ -141,6 +142,7 @@ impl Chunk {
         let readers = self.readers(heads);
         self.reads.resize(readers * value_size, 0.0);
 
+        // The backward pass skips the queries, which are the first readers.
         let first = match pass {
             Direction::Forward => 0,
             Direction::Backward => self.size(),
@@ -163,6 +165,7 @@ impl Chunk {
 
         vectorised!(for (i, r) in self.r.chunks_exact_mut(value_size).enumerate() {
             if is_delta_rule {
+                // R = V − γ·K·S₀ − N·U. The keys' reads and scores begin at row `size`, below the queries'.
                 add_scaled(r, -1.0, &self.reads[(size + i) * value_size..]);
                 subtract_rows(r, &self.scores[(size + i) * size..][..i], &self.u);
             }

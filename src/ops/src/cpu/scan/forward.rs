@@ -37,7 +37,9 @@ impl Layer<'_> {
             HeadForward { layer: self, head, chunk: Chunk::default(), y }.run(state, final_state);
         });
 
-        let y = self.join(outputs.iter().map(Vec::as_slice).collect(), 1, Some(self.v));
+        // Each value head has an output of its own, so none are summed.
+        let group = 1;
+        let y = self.join(outputs.iter().map(Vec::as_slice).collect(), group, Some(self.v));
         Output { y, final_state: states }
     }
 }
@@ -63,6 +65,7 @@ impl HeadForward<'_> {
             return;
         }
 
+        // A child of the prefix, which is segment 0, is a stem with rows below it, or else a row.
         for child in packing.children(0) {
             let mut state = shared_state.to_vec();
             let rows: Vec<usize> = packing.children(child).collect();
@@ -89,7 +92,8 @@ impl HeadForward<'_> {
             multiply_add(scores, u, Size { m: size, k: size, n: value_size }, &mut chunk.reads);
             self.y.extend(&chunk.reads[..size * value_size]);
 
-            if final_state == FinalState::Needed || chunk.tokens.end < tokens.end {
+            let has_next_chunk = chunk.tokens.end < tokens.end;
+            if final_state == FinalState::Needed || has_next_chunk {
                 chunk.advance(heads, state);
             }
         }

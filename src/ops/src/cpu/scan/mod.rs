@@ -61,8 +61,8 @@ impl<'a> Layer<'a> {
     }
 
     /// Lays the heads' `[tokens, size]` side by side. Each `group` of neighbours is summed, and the skip's factors times
-    /// `skipped` are added.
-    fn join(self, parts: Vec<&[f32]>, group: usize, skipped: Option<&[f32]>) -> Vec<f32> {
+    /// `skip_input` are added.
+    fn join(self, parts: Vec<&[f32]>, group: usize, skip_input: Option<&[f32]>) -> Vec<f32> {
         let tokens = self.packing.tokens();
         let size = parts[0].len() / tokens.max(1);
         let width = parts.len() / group * size;
@@ -71,10 +71,10 @@ impl<'a> Layer<'a> {
             vectorised!(for (head, part) in parts.iter().enumerate() {
                 let sum = &mut row[head / group * size..][..size];
                 add_scaled(sum, 1.0, &part[token * size..]);
-                if let Some(skipped) = skipped
+                if let Some(skip_input) = skip_input
                     && let Some(&factor) = self.skip.get(head)
                 {
-                    add_scaled(sum, factor, self.value_row(skipped, token, head));
+                    add_scaled(sum, factor, self.value_row(skip_input, token, head));
                 }
             });
         });
