@@ -32,8 +32,9 @@ fn write_if_missing(path: &Path, text: &str) -> Result<()> {
     }
 
     match write_new(path, text) {
-        Err(error) if !is_taken(path) => Err(error),
-        _ => Ok(()),
+        // The other process has written it first.
+        Err(_) if is_taken(path) => Ok(()),
+        written => written,
     }
 }
 

@@ -92,6 +92,7 @@ enum Command {
 /// Runs the `loradeck` program. It is public only for the binary to call.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
+    // If a CUDA build is installed and can start, this process becomes that program, and the call does not return.
     crate::model::device::cuda_build::hand_over();
     crate::ops::keep_heap();
     if let Err(error) = refuse_mistyped_command() {
@@ -110,6 +111,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             output.error(&error);
+            // The parent reads the error as JSON from this process's stdout.
             if reports_to_parent && let Ok(line) = serde_json::to_string(&error) {
                 let _ = output.write_stdout(&format!("{line}\n"));
             }
@@ -126,7 +128,9 @@ pub fn main() -> ExitCode {
 fn refuse_mistyped_command() -> Result<()> {
     let first_argument = std::env::args_os().nth(1).unwrap_or_default();
     let Some(word) = first_argument.to_str() else { return Ok(()) };
-    if word.is_empty() || word == "help" || !word.chars().all(char::is_alphabetic) {
+    let is_plain_word = !word.is_empty() && word.chars().all(char::is_alphabetic);
+    // `help` is a command too, but clap adds it only when it parses.
+    if !is_plain_word || word == "help" {
         return Ok(());
     }
 

@@ -125,7 +125,8 @@ fn compiled_features() -> Vec<&'static str> {
 
 /// Runs every operation with the composed backend on `device`, and compares the results with the CPU backend's.
 fn check_composed(device: &Device, dtype: DType) -> Result<Vec<ComposedCheck>> {
-    let differences = agreement::compare(&Compute::cpu(), &Compute::composed(device, dtype), 0..2)?;
+    let seeds = 0..2;
+    let differences = agreement::compare(&Compute::cpu(), &Compute::composed(device, dtype), seeds)?;
 
     let mut checks = Vec::new();
     for (kernel, difference) in differences {
@@ -140,6 +141,7 @@ fn check_fused(placement: &Placement, device: &Device, dtype: DType, notes: &dyn
     let compute = placement.compute_on(device, dtype, Cached::Recheck)?;
     let dtype = dtype.as_str();
 
+    // The messages are held back, so that each can be passed on with its dtype.
     let faults = Recorder::new(notes);
     kernel_check::report_faults(&compute, &faults);
     for fault in faults.texts() {

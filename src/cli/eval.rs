@@ -55,9 +55,9 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let data = &set.rows.data;
 
     // A mistake in `--out` is found before any time is spent.
-    let file = args.out.as_ref().map(|out| RowFile::check(out, &data.path)).transpose()?;
+    let out_file = args.out.as_ref().map(|out| RowFile::check(out, &data.path)).transpose()?;
     let mut rows = Vec::new();
-    if file.is_some() {
+    if out_file.is_some() {
         data.read_again(&mut |row| rows.push(row.columns))?;
     }
 
@@ -70,17 +70,17 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let of_mix = score(adapted.runner())?;
     let mut of_base = None;
     if args.base {
-        // This also gives a graph's new modules their initial values.
+        // An empty mix is the base model. It also gives a graph's new modules their initial values.
         adapted.apply(&Mix::default(), &Silent)?;
         output.clear_bar();
         of_base = Some(score(adapted.runner())?);
     }
     let Report { mut json, mut text } = report(data, &of_mix, of_base.as_ref());
 
-    if let Some(file) = file {
+    if let Some(out_file) = out_file {
         let columns = added_columns(args, data, &of_mix, of_base.as_ref());
-        let mut writer =
-            file.create(rows.iter(), columns.iter().map(|column| column.name.clone()).collect(), output)?;
+        let column_names = columns.iter().map(|column| column.name.clone()).collect();
+        let mut writer = out_file.create(rows.iter(), column_names, output)?;
         write_rows(&mut writer, rows, &columns)?;
 
         let Some(path) = writer.finish()? else {
@@ -133,6 +133,8 @@ fn added_columns<'a>(
     of_mix: &'a SetScores,
     of_base: Option<&'a SetScores>,
 ) -> Vec<AddedColumn<'a>> {
+    let has_pairs = data.rejected(0).is_some();
+
     let mut columns = Vec::new();
     for (prefix, scores) in [("", Some(of_mix)), ("base_", of_base)] {
         let Some(scores) = scores else { continue };
@@ -140,7 +142,7 @@ fn added_columns<'a>(
             |name: &str, value_of| AddedColumn { name: format!("{prefix}{name}"), outcomes: &scores.rows, value_of };
 
         columns.push(column("loss", |outcome| outcome.loss.and_then(LossSum::mean).into()));
-        if data.rejected(0).is_some() {
+        if has_pairs {
             columns.push(column("rejected_loss", |outcome| outcome.rejected_loss.and_then(LossSum::mean).into()));
         }
         if args.generate {

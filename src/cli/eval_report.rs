@@ -12,6 +12,9 @@ use crate::{
 
 /// With more labels than this, the text has no confusion table, which would not fit a screen.
 const MAX_LABELS_SHOWN: usize = 20;
+/// The lengths to which a label, and a reply that is no label, are clipped.
+const MAX_LABEL_CHARS: usize = 16;
+const MAX_REPLY_CHARS: usize = 40;
 
 pub struct Report {
     pub json: Value,
@@ -28,7 +31,7 @@ pub fn report(data: &Dataset, of_mix: &SetScores, of_base: Option<&SetScores>) -
         json["base"] = to_json(base, data);
         for figure in &summary.figures {
             let difference = json!({"value": figure.difference(), "interval": figure.interval()});
-            *entry(&mut json["difference"], &figure.measure) = difference;
+            *slot_for(&mut json["difference"], &figure.measure) = difference;
         }
         text += &comparison_text(&summary);
     } else {
@@ -48,7 +51,7 @@ fn to_json(scores: &SetScores, data: &Dataset) -> Value {
 
     let Summary { figures, confusion, .. } = scores.tally.summary(None);
     for figure in figures.iter().filter(|figure| figure.measure != Measure::Loss) {
-        *entry(&mut json, &figure.measure) = json!(figure.value);
+        *slot_for(&mut json, &figure.measure) = json!(figure.value);
     }
     if let Some(confusion) = confusion {
         json["confusion"] = json!(confusion);
@@ -57,7 +60,7 @@ fn to_json(scores: &SetScores, data: &Dataset) -> Value {
 }
 
 /// The place of a measure in a JSON object.
-fn entry<'a>(object: &'a mut Value, measure: &Measure) -> &'a mut Value {
+fn slot_for<'a>(object: &'a mut Value, measure: &Measure) -> &'a mut Value {
     match measure {
         Measure::Field(name) => &mut object["fields"][name],
         other => &mut object[other.to_string()],
@@ -103,23 +106,24 @@ fn figure_text(Figure { measure, value, .. }: &Figure) -> String {
 fn confusion_text(Confusion { labels, counts, other_replies }: &Confusion) -> String {
     let mut text = String::new();
     if labels.len() <= MAX_LABELS_SHOWN {
-        let short_labels: Vec<_> = labels.iter().map(|label| clip(label, 16).into_owned()).collect();
+        let short_labels: Vec<_> = labels.iter().map(|label| clip(label, MAX_LABEL_CHARS).into_owned()).collect();
 
         let mut heading = vec!["reference \\ reply".to_owned()];
         heading.extend(short_labels.iter().cloned());
         heading.push("no label".into());
 
         let mut lines = vec![heading];
-        for (label, counts) in short_labels.into_iter().zip(counts) {
+        for (label, counts_by_reply) in short_labels.into_iter().zip(counts) {
             let mut line = vec![label];
-            line.extend(counts.iter().map(usize::to_string));
+            line.extend(counts_by_reply.iter().map(usize::to_string));
             lines.push(line);
         }
         text += &format!("\n\n{}", table(lines).trim_end());
     }
 
     if !other_replies.is_empty() {
-        let replies = other_replies.iter().map(|(reply, count)| format!("{} ({count})", quote(&clip(reply, 40))));
+        let replies =
+            other_replies.iter().map(|(reply, count)| format!("{} ({count})", quote(&clip(reply, MAX_REPLY_CHARS))));
         text += &format!("\nreplies that are not a label: {}", list(replies));
     }
     text

@@ -44,8 +44,9 @@ fn export(request: Request, session: &Session, output: &Output) -> Result<()> {
     let encoder = session.encoder_to_export()?;
 
     let mut export = Export::new(adapted, encoder.into(), request)?;
+    let mut never_pause = || Ok(());
     loop {
-        if let Some(exported) = export.step(&mut || Ok(()), output)? {
+        if let Some(exported) = export.step(&mut never_pause, output)? {
             return output.result(&exported, format_args!("{}\n{exported}", exported.title()));
         }
     }

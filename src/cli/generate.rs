@@ -87,7 +87,9 @@ impl Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let flag_name = |field: &str| format!("--{}", field.replace('_', "-"));
-    args.sampling(0).validate(flag_name).map_err(|error| input_error!("{error}"))?;
+    // The flags are checked before the config is loaded, and the check does not depend on the seed.
+    let any_seed = 0;
+    args.sampling(any_seed).validate(flag_name).map_err(|error| input_error!("{error}"))?;
 
     args.mix_args.in_session(output, |session| generate(&args, session, output))
 }
@@ -105,9 +107,10 @@ fn generate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     }
 }
 
-/// All of stdin, without the line break that ends it.
+/// All of stdin, without a byte order mark or the line break that ends it.
 fn prompt_from_stdin() -> Result<String> {
     let mut text = String::new();
+    // One byte more than the limit is read, to tell whether there is too much.
     let read = stdin().take(MAX_PROMPT_BYTES + 1).read_to_string(&mut text);
     let length = read.map_err(|error| input_error!("cannot read the prompt from stdin: {error}"))?;
     if length as u64 > MAX_PROMPT_BYTES {
@@ -119,14 +122,14 @@ fn prompt_from_stdin() -> Result<String> {
 
 fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output) -> Result<()> {
     let encoder = session.encoder()?;
-    let prompt = encoder.prompt(prompt)?;
+    let prompt_ids = encoder.prompt(prompt)?;
     if let Some(warning) = typed_prompt_warning(&session.experiment.train) {
         output.note(format_args!("note: {warning}"));
     }
     let adapted = session.load()?;
 
     let start = Instant::now();
-    let request = Request { prompt, ..args.request(session, &adapted, &encoder) };
+    let request = Request { prompt: prompt_ids, ..args.request(session, &adapted, &encoder) };
     let reply = generate_one(&adapted.model, request, output)?;
     if reply.finish == Finish::Length && reply.ids.len() < args.max_new_tokens {
         let tokens = plural(reply.ids.len(), "token");
@@ -198,7 +201,8 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
 
     let start = Instant::now();
     let mut totals = Totals::default();
-    let outcome = generate_in_order(&adapted.model, requests, &mut || Ok(()), &mut |columns, reply| {
+    let mut never_pause = || Ok(());
+    let outcome = generate_in_order(&adapted.model, requests, &mut never_pause, &mut |columns, reply| {
         let reply = reply?;
         totals.add(&reply);
         writer.write(columns, vec![reply.text.into()])?;

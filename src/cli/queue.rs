@@ -110,8 +110,9 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         }
         Some(Command::Move { number, to, place }) => {
             let queue = place.queue()?;
-            let by = to.get().checked_signed_diff(number.get()).unwrap_or(isize::MAX);
-            queue.move_by(&run_at(&queue, number)?, by)?;
+            // A move stops at the end of the queue, so `isize::MAX` will do for a distance that overflows.
+            let places_later = to.get().checked_signed_diff(number.get()).unwrap_or(isize::MAX);
+            queue.move_by(&run_at(&queue, number)?, places_later)?;
             print_queue(&queue, Scheduler::LeftAlone, output)?;
         }
         Some(Command::Start(place)) => {

@@ -19,7 +19,7 @@ use crate::{
     text::{display_path, quote},
 };
 
-/// A destination that has been found fit.
+/// A destination that has been checked, and not yet created.
 pub struct RowFile {
     /// `None` is stdout.
     path: Option<PathBuf>,
@@ -98,7 +98,8 @@ impl RowFile {
 impl OpenFile {
     /// Creates a new file, and any missing folder above it.
     fn create(path: PathBuf) -> Result<Self> {
-        fs::create_dir_all(path.with_file_name("")).writing(&path)?;
+        let folder = path.with_file_name("");
+        fs::create_dir_all(folder).writing(&path)?;
         let file = File::create_new(&path).writing(&path)?;
         Ok(Self { file, path })
     }
@@ -108,13 +109,17 @@ impl RowWriter {
     /// The name under which one of the rows' own columns is written, so that no added column replaces it.
     fn name_for(&self, given_name: &str) -> String {
         let mut name = given_name.to_owned();
-        while self.added.contains(&name) || (name != given_name && self.given.contains(&name)) {
+        if !self.added.contains(&name) {
+            return name;
+        }
+
+        while self.added.contains(&name) || self.given.contains(&name) {
             name.insert_str(0, "given_");
         }
         name
     }
 
-    /// A value that came with the rows, as a table's cell.
+    /// A value that came with the rows, as a table's cell. Text from a table gets no apostrophe, even as a formula.
     fn given_cell(&self, value: &Value) -> String {
         match value {
             Value::String(text) if self.is_from_table => text.clone(),

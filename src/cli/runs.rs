@@ -18,6 +18,9 @@ use crate::{
     text::{clip, display_path, figure},
 };
 
+/// A setting's value is clipped to this length in the table.
+const MAX_SETTING_CHARS: usize = 30;
+
 /// List runs, with the settings in which they differ
 #[derive(clap::Args)]
 pub struct Args {
@@ -122,7 +125,7 @@ fn checkpoint_json(checkpoint: &ScoredCheckpoint) -> Value {
 
 /// Lists runs in the given order.
 pub fn list_runs(runs: &[ListedRun]) -> Listing {
-    let keys = differing(runs.iter().map(|run| &run.record));
+    let differing_keys = differing(runs.iter().map(|run| &run.record));
     let mut sets = IndexSet::new();
     for run in runs {
         sets.extend(run.record.set_losses().map(|on_set| on_set.set));
@@ -130,13 +133,13 @@ pub fn list_runs(runs: &[ListedRun]) -> Listing {
 
     let mut heading = ["run", "status", "step", "train loss", "best evaluation"].map(String::from).to_vec();
     heading.extend(sets.iter().map(|set| format!("eval_{set}_loss")));
-    heading.extend_from_slice(&keys);
+    heading.extend_from_slice(&differing_keys);
 
     let mut lines = vec![heading];
     let mut json = Vec::new();
     for ListedRun { folder, record } in runs {
-        lines.push(run_cells(folder, record, &sets, &keys));
-        json.push(run_json(folder, record, &keys));
+        lines.push(run_cells(folder, record, &sets, &differing_keys));
+        json.push(run_json(folder, record, &differing_keys));
     }
     Listing { json, text: table(lines) }
 }
@@ -161,7 +164,7 @@ fn run_cells(run: &Path, record: &Record, sets: &IndexSet<&str>, keys: &[String]
         }
     }
     for key in keys {
-        cells.push(clip(&record.brief(key), 30).into());
+        cells.push(clip(&record.brief(key), MAX_SETTING_CHARS).into());
     }
     cells
 }

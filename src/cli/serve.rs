@@ -36,13 +36,15 @@ pub fn run(Args { mix_args, host, port, api_key }: Args, output: &Output) -> Res
 }
 
 fn serve(options: Options, session: &Session, output: &Output) -> Result<()> {
+    // The port is bound first, so that a mistake in it is found before the model is loaded.
     let bound = options.bind()?;
     let encoder = Arc::new(session.encoder()?);
     let catalog = Catalog::new(&session.load()?, encoder);
     let models = catalog.names();
 
     let this_thread = std::thread::current();
-    let mut server = Server::start(bound, Some(catalog), move || this_thread.unpark())?;
+    let wake_this_thread = move || this_thread.unpark();
+    let mut server = Server::start(bound, Some(catalog), wake_this_thread)?;
     let text = format!("serving {} at {}; Ctrl-C stops it", models.join(", "), server.url);
     output.result(&json!({"url": server.url, "models": models}), text)?;
 

@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    // The folder is held, so that a rename cannot turn this to another run.
+    // The folder is held open, so that this stays with the same run even if folders are renamed meanwhile.
     let held = HeldFolder::open(&find_run_to_stop(args.run.as_deref(), output)?)?;
     let was_starting = Worker::starting(&held).is_some();
     let record_before = Record::stored(&held).ok();
@@ -37,7 +37,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     }
 
     let run = held.location();
-    if was_starting && Record::stored(&held).ok() == record_before {
+    let never_began = was_starting && Record::stored(&held).ok() == record_before;
+    if never_began {
         return print_stopped_early(&run, output);
     }
 

@@ -168,9 +168,12 @@ fn branch(index: usize, count: usize) -> &'static str {
 
 /// The name of one layer, or of several, as in `model.layers.0–29  × 30`.
 fn group_name(group: &[Layer]) -> String {
-    let [first, .., last] = group else {
-        return group[0].name.clone();
-    };
+    let first = &group[0];
+    if group.len() == 1 {
+        return first.name.clone();
+    }
+
+    let last = &group[group.len() - 1];
     let last_number = last.name.rsplit('.').next().unwrap_or_default();
     format!("{}–{last_number}  × {}", first.name, group.len())
 }

@@ -4,7 +4,7 @@
 
 use std::num::NonZeroUsize;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{args::MixArgs, eval::report_caveats, output::Output};
 use crate::{
@@ -14,6 +14,7 @@ use crate::{
         Evaluation, RowLimits, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet,
         load_tuning_sets, save_unless_worse, total_loss,
     },
+    infer::AdaptedModel,
     report::{Recorder, Silent},
     session::{NamedPath, Session},
     text::{duration, one_line, quote, shell_word},
@@ -52,34 +53,35 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 
 fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let sets = load_sets(args, &session.sets()?, output)?;
-    for rows in sets.iter().flat_map(TuningSet::checked_sets) {
-        report_caveats(rows, &session.mix, output);
+    for set in sets.iter().flat_map(TuningSet::checked_sets) {
+        report_caveats(set, &session.mix, output);
     }
-    let weighted = with_weights(&session.mix, &args.weight, &sets).map_err(|error| error.within("--weight"))?;
+    let starting_mix = with_weights(&session.mix, &args.weight, &sets).map_err(|error| error.within("--weight"))?;
 
     let mut adapted = session.load()?;
-    adapted.apply(&weighted, output)?;
+    adapted.apply(&starting_mix, output)?;
     let batch_size = session.experiment.train.eval_batch_size.get();
     let options = TuningOptions { batch_size, layer_groups: args.layers.map(usize::from) };
-    let mut tuning = Tuning::new(adapted.clone(), sets.clone(), options)?;
-    let mut tuned = search(&mut tuning, output)?;
+    let mut search = Tuning::new(adapted.clone(), sets.clone(), options)?;
+    let mut tuned = run_to_end(&mut search, output)?;
 
+    // The warnings are printed now, and also kept for the JSON.
     let warnings = Recorder::new(&Silent);
     tuned.warn_of_small_sets(&warnings);
     warnings.replay(output);
 
     adapted.apply(&tuned.mix, output)?;
-    let mut text = format!("{}\n{tuned}\n", tuned.title());
-    let mut sets_json = json!(tuned.sets);
-    for (index, TuningSet { name, whole, .. }) in sets.iter().enumerate() {
-        let outcomes = Evaluation::new(adapted.runner(), &whole.rows, Scope::Loss, batch_size).run_to_end(output)?;
-        let loss = total_loss(&outcomes).mean().unwrap_or(0.0);
-        text += &format!("{name}: the loss on all {} is {loss:.4}.\n", whole.rows.data.describe());
-        sets_json[index]["loss"] = loss.into();
-        tuned.mix.losses.insert(name.clone(), loss);
+    let losses = losses_on_all_rows(&adapted, &sets, batch_size, output)?;
+    // They go into the mix before it is saved, since mix.yaml keeps a record of them.
+    for (set, &loss) in sets.iter().zip(&losses) {
+        tuned.mix.losses.insert(set.name.clone(), loss);
     }
+    let is_saved = args.save && save_unless_worse(&tuned, &search, &adapted, &session.experiment, output)?;
 
-    let is_saved = args.save && save_unless_worse(&tuned, &tuning, &adapted, &session.experiment, output)?;
+    let mut text = format!("{}\n{tuned}\n", tuned.title());
+    for (TuningSet { name, whole, .. }, loss) in sets.iter().zip(&losses) {
+        text += &format!("{name}: the loss on all {} is {loss:.4}.\n", whole.rows.data.describe());
+    }
     if args.save && !is_saved {
         text += "The mix was not saved, since this result is worse.\n";
     }
@@ -92,7 +94,7 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
         "loss": tuned.mean_of(|set| tuned.mix.losses[&set.name]),
         "scales": tuned.mix.settings(),
         "held_out": {"rows": tuned.held_out_rows(), "before": tuned.before(), "after": tuned.after()},
-        "sets": sets_json,
+        "sets": sets_json(&tuned, &losses),
         "warnings": warnings.texts(),
         "trials": tuned.trials,
         "saved": is_saved,
@@ -101,20 +103,47 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
 }
 
 /// Takes every step of the search, and shows the best mix so far.
-fn search(tuning: &mut Tuning, output: &Output) -> Result<TuneResult> {
+fn run_to_end(search: &mut Tuning, output: &Output) -> Result<TuneResult> {
     let bar = output.bar("tuning", "{pos} trials");
+    let mut never_pause = || Ok(());
     loop {
-        if let Some(result) = tuning.step(&mut || Ok(()))? {
+        if let Some(result) = search.step(&mut never_pause)? {
             return Ok(result);
         }
 
-        let best = one_line(&tuning.best().settings().join(" "));
-        bar.set_position(tuning.trials() as u64);
-        match tuning.time_left() {
+        let best = one_line(&search.best().settings().join(" "));
+        bar.set_position(search.trials() as u64);
+        match search.time_left() {
             Some(time) => bar.set_message(format!("about {} left  {best}", duration(time))),
             None => bar.set_message(best),
         }
     }
+}
+
+/// The model's loss on the whole of each set, in the order of `sets`.
+fn losses_on_all_rows(
+    adapted: &AdaptedModel,
+    sets: &[TuningSet],
+    batch_size: usize,
+    output: &Output,
+) -> Result<Vec<f64>> {
+    let mut losses = Vec::new();
+    for set in sets {
+        let outcomes =
+            Evaluation::new(adapted.runner(), &set.whole.rows, Scope::Loss, batch_size).run_to_end(output)?;
+        // There is always a mean, since a set with no trained token is refused when it is loaded.
+        losses.push(total_loss(&outcomes).mean().unwrap_or(0.0));
+    }
+    Ok(losses)
+}
+
+/// Each set's figures from the search, with its loss on all rows added.
+fn sets_json(tuned: &TuneResult, losses: &[f64]) -> Value {
+    let mut sets = json!(tuned.sets);
+    for (index, &loss) in losses.iter().enumerate() {
+        sets[index]["loss"] = loss.into();
+    }
+    sets
 }
 
 /// The sets that `--data` names, or else those that the Mixer tunes on.

@@ -46,6 +46,7 @@ impl ThemeArgs {
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let mut choice = args.mix_args.choice()?;
     let mut found = Selection::resolve(&choice, output)?;
+    // This fails without a terminal, so it comes before the demo is written.
     let theme = args.theme_args.load()?;
 
     let mut offline = None;

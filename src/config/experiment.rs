@@ -162,14 +162,15 @@ impl Experiment {
     fn resolve_paths(&mut self) {
         let root = self.root.clone();
         let overrides = self.overrides.clone();
-        let is_prepared = self.data.seed_path.is_some();
+        let has_seed_file = self.data.seed_path.is_some();
 
         self.map_paths(|key, path| {
             // A reward's command belongs to the experiment, wherever it is given.
             let is_from_override = key != "rewards" && overrides.iter().any(|setting| setting.gives_path_at(key));
             let base = if is_from_override { Path::new(".") } else { &root };
 
-            if key == "data_dir" && !is_prepared && is_dataset_id(base, path) {
+            // A hub id stays as it is. With a seed file, `data_dir` is the folder that `prepare` writes, so it is no id.
+            if key == "data_dir" && !has_seed_file && is_dataset_id(base, path) {
                 return path.into();
             }
             if takes_hub_id(key) {
@@ -183,6 +184,7 @@ impl Experiment {
     fn resolve_paths_in_overrides(&mut self) {
         let settings = Value::from(self.settings());
         for setting in &mut self.overrides {
+            // Any text may be a path. Taking the loaded value changes nothing for one that is not.
             let may_hold_paths = setting.value.is_string() || setting.covers("eval_sets") || setting.covers("data_dir");
             if may_hold_paths && let Some(resolved) = value_at(&settings, &setting.key) {
                 setting.value = resolved.clone();
@@ -351,9 +353,9 @@ fn validate_across_files(
         rules.require(train.data_dir.is_some(), "data_dir", DATA_DIR_RULE);
     }
 
-    let is_prepared = data.is_some_and(|data| data.seed_path.is_some());
+    let has_seed_file = data.is_some_and(|data| data.seed_path.is_some());
     let is_list = matches!(train.data_dir, Some(DataDir::Sources(_)));
-    if is_prepared && is_list {
+    if has_seed_file && is_list {
         rules.refuse("data_dir", "must be one folder, for the files that are made from `seed_path`");
     }
 }

@@ -135,6 +135,7 @@ impl Mix {
             *path = Repo::resolve(root, path);
         }
 
+        // The whole file has been parsed, so no key needs to be skipped.
         let mut rules = Rules::skipping(Vec::new());
         for (name, set) in &mut mix.sets {
             set.validate("sets", name, &mut rules);
@@ -226,6 +227,7 @@ impl Mix {
     /// This mix, followed by the adapters and sets of `other` that it lacks. Those adapters are muted, so it computes the
     /// same.
     pub fn keeping_adapters_of(&self, other: &Self) -> Self {
+        // Where both have a set or a weight of one name, this mix's replaces the other's.
         let mut mix = Self { sets: other.sets.clone(), weights: other.weights.clone(), ..self.clone() };
         mix.sets.extend(self.sets.clone());
         mix.weights.extend(self.weights.clone());

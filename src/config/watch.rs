@@ -14,6 +14,8 @@ use notify::{Config, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
 /// How long contents must stay the same before they count as saved.
 const SETTLE_TIME: Duration = Duration::from_millis(80);
+/// How often they are compared in that time.
+const SETTLE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A file larger than this is compared by its size and modification time, and not by its bytes.
 const MAX_COMPARED_BYTES: u64 = 1 << 20;
@@ -61,18 +63,18 @@ fn snapshots(files: &[PathBuf]) -> Vec<Snapshot> {
 
 /// Takes snapshots until they are the `known` ones, or have stayed the same for [`SETTLE_TIME`].
 fn settled_snapshots(files: &[PathBuf], known: &[Snapshot]) -> Vec<Snapshot> {
-    let mut now = snapshots(files);
+    let mut current = snapshots(files);
     let mut unchanged_since = Instant::now();
 
-    while now != known && unchanged_since.elapsed() < SETTLE_TIME {
-        std::thread::sleep(SETTLE_TIME / 8);
+    while current != known && unchanged_since.elapsed() < SETTLE_TIME {
+        std::thread::sleep(SETTLE_CHECK_INTERVAL);
         let later = snapshots(files);
-        if later != now {
-            now = later;
+        if later != current {
+            current = later;
             unchanged_since = Instant::now();
         }
     }
-    now
+    current
 }
 
 /// Compares the files with their `known` snapshots after each event and on a timer, until it is told to stop.
@@ -88,17 +90,17 @@ fn watch_until_stopped(
             Ok(Signal::Stop) | Err(RecvTimeoutError::Disconnected) => return,
         }
 
-        let now = settled_snapshots(files, &known);
+        let current = settled_snapshots(files, &known);
         let mut differing = Vec::new();
         for (index, file) in files.iter().enumerate() {
-            if now[index] != known[index] {
+            if current[index] != known[index] {
                 differing.push(file.clone());
             }
         }
 
         if !differing.is_empty() {
             changed(differing);
-            known = now;
+            known = current;
         }
     }
 }

@@ -8,7 +8,8 @@ use super::{
     import::{Import, TEMPLATE_FILE},
     section::{Given, Section},
     trainer_arguments::{
-        Dialect, read_bitsandbytes, read_interval, read_shared, read_simpo, set_default_targets, set_preference_loss,
+        DEFAULT_INTERVAL, Dialect, read_bitsandbytes, read_interval, read_shared, read_simpo, set_default_targets,
+        set_preference_loss,
     },
 };
 use crate::{
@@ -25,6 +26,7 @@ const DIALECT: Dialect = Dialect {
 
 pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     import.copy_model("base_model", "revision_of_model")?;
+    // The data's reader looks at the objective and the template, so those come before it.
     read_objective(import)?;
     read_template(import);
     axolotl_data::read(import)?;
@@ -39,6 +41,7 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     read_intervals(import, epochs)?;
     read_plugins(import);
 
+    // This loads the experiment to count its rows, so it needs all the other settings.
     axolotl_steps::read(import, reporter)
 }
 
@@ -57,14 +60,15 @@ fn read_batch_sizes(import: &mut Import) -> Result<()> {
 
 /// Reads how often a run of this many epochs evaluates and saves.
 fn read_intervals(import: &mut Import, epochs: f64) -> Result<()> {
+    // Each is set to Axolotl's default first, and a key that is read later replaces an earlier one.
     import.put("eval_steps", Value::Null);
     let eval_strategy = import.take("eval_strategy");
-    read_interval(import, "eval_steps", &eval_strategy, None, 500.0)?;
+    read_interval(import, "eval_steps", &eval_strategy, None, DEFAULT_INTERVAL)?;
     read_times_per_epoch(import, "evals_per_epoch", "eval_steps", epochs)?;
 
     import.put("save_steps", "epoch");
     let save_strategy = import.take("save_strategy");
-    read_interval(import, "save_steps", &save_strategy, None, 500.0)?;
+    read_interval(import, "save_steps", &save_strategy, None, DEFAULT_INTERVAL)?;
     read_times_per_epoch(import, "saves_per_epoch", "save_steps", epochs)
 }
 
@@ -73,6 +77,7 @@ fn read_times_per_epoch(import: &mut Import, theirs: &str, ours: &'static str, e
     let given = import.take(theirs);
     let Some(times) = given.number()? else { return Ok(()) };
 
+    // An interval of the whole run or more is `null`, which means only at the end.
     let share = (times * epochs).recip();
     let interval = if share < 1.0 { Value::from(share) } else { Value::Null };
     import.set(&given, ours, interval);
@@ -188,7 +193,7 @@ fn read_named_tokens(import: &mut Import, special: &mut Section) -> IndexSet<Str
     // Axolotl adds the tokens in this order, which decides their ids.
     let mut added = vec![bos, eos];
 
-    // A token that no row has matters only for the size of a table that is trained in full.
+    // No row has the pad token. It matters only for the size of an embedding table that is trained in full.
     let pad = special.take("pad_token");
     if import.recipe.has("lora_modules_to_save") {
         import.carried_if_present(&pad, "in special_tokens");

@@ -101,6 +101,7 @@ fn read_dataset(import: &mut Import, mut dataset: Section) -> Result<Dataset> {
     let mut sources = locate(import, &place)?;
 
     let kind = dataset.take("type");
+    // For Axolotl, `objective` is set only by a recipe that trains on pairs.
     let is_supervised = import.setting("objective").is_null();
     let format = if is_supervised {
         read_supervised(import, &kind, &mut dataset)?
@@ -109,6 +110,7 @@ fn read_dataset(import: &mut Import, mut dataset: Section) -> Result<Dataset> {
     };
 
     let weight = dataset.take("weight");
+    // Only a weight below 1 is kept, as the share of the rows to take.
     let share = weight.number()?.filter(|share| *share < 1.0);
     import.carried_if_present(&weight, "in data_dir");
 
@@ -141,6 +143,7 @@ fn read_supervised(import: &mut Import, kind: &Given, dataset: &mut Section) -> 
             );
             Ok(RowFormat { columns: Some(alpaca_columns()), style: Style::Plain })
         }
+        // A type that is not a name is a mapping.
         None if kind.is_present() => {
             let columns = read_custom(import, kind.section()?);
             Ok(RowFormat { columns: Some(columns), style: Style::Plain })
@@ -161,8 +164,8 @@ fn alpaca_columns() -> Columns {
 /// Reads the keys that describe conversations, and gives their column if the recipe names it.
 fn read_conversations(import: &mut Import, dataset: &mut Section) -> Option<String> {
     let mappings = dataset.take("message_property_mappings");
-    let usual = [json!({"role": "role", "content": "content"}), json!({"role": "from", "content": "value"})];
-    import.expect(&mappings, &usual, "messages have `role` and `content`, or `from` and `value`");
+    let usual_mappings = [json!({"role": "role", "content": "content"}), json!({"role": "from", "content": "value"})];
+    import.expect(&mappings, &usual_mappings, "messages have `role` and `content`, or `from` and `value`");
 
     let role = dataset.take("message_field_role");
     import.expect(&role, &["role".into(), "from".into()], "a message's role is in `role` or `from`");
@@ -177,8 +180,8 @@ fn read_conversations(import: &mut Import, dataset: &mut Section) -> Option<Stri
     import.expect(&train_on_eos, &["turn".into()], "the end of each trained turn is trained");
 
     let template = dataset.take("chat_template");
-    let usual = ["tokenizer_default".into(), import.setting("chat_template").clone()];
-    import.expect(&template, &usual, "a run has one chat template");
+    let same_as_the_run = ["tokenizer_default".into(), import.setting("chat_template").clone()];
+    import.expect(&template, &same_as_the_run, "a run has one chat template");
 
     import.take_column(dataset, "field_messages").filter(|name| !name.is_empty())
 }

@@ -20,6 +20,8 @@ use crate::{
 
 /// The share of the steps for which Axolotl warms up, if the recipe does not say.
 const DEFAULT_WARMUP_SHARE: f64 = 0.03;
+/// The most steps that this default gives.
+const MAX_DEFAULT_WARMUP_STEPS: f64 = 100.0;
 
 /// What loading an experiment's data shows.
 struct Counts {
@@ -43,7 +45,7 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
         import.not_needed(&warmup_ratio, "`warmup_steps` is set");
     }
 
-    // A mistake in the recipe is reported with the finished file.
+    // If the settings have a mistake, `Import::finish` reports it.
     let Ok(experiment) = import.experiment() else { return Ok(()) };
     let counts = match count_rows(experiment.clone(), import.template.as_deref(), reporter) {
         Ok(counts) => counts,
@@ -82,7 +84,7 @@ fn warmup_of_run(config: &TrainConfig, mut steps: f64, share: Option<f64>) -> u6
 
     let warmup = match share {
         Some(share) => share * steps,
-        None => (DEFAULT_WARMUP_SHARE * steps).min(100.0),
+        None => (DEFAULT_WARMUP_SHARE * steps).min(MAX_DEFAULT_WARMUP_STEPS),
     };
     whole_warmup_steps(warmup)
 }

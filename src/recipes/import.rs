@@ -173,6 +173,7 @@ impl Import {
             return Some(here);
         }
 
+        // These are the recipe's folder and the three above it.
         let folders = self.file.ancestors().skip(1).take(4);
         folders.map(|folder| resolve(folder, &path)).find(|found| found.exists())
     }
@@ -207,13 +208,13 @@ impl Import {
         Ok(())
     }
 
-    fn text(&self) -> String {
+    fn train_file_text(&self) -> String {
         train_file::render(&self.settings, &self.report, &self.file)
     }
 
     /// The experiment with the settings so far. Its template, if the recipe holds one, is not on the disk yet.
     pub fn experiment(&self) -> Result<Experiment> {
-        Experiment::of_text(&self.train_file, self.text()).map_err(|error| {
+        Experiment::of_text(&self.train_file, self.train_file_text()).map_err(|error| {
             let recipe = display_path(&self.file);
             error.note(format_args!("That file would be made from {recipe}, so nothing was written."))
         })
@@ -227,7 +228,7 @@ impl Import {
         // The experiment is loaded only to check that the file would be accepted.
         self.experiment()?;
 
-        let mut files = vec![NewFile { name: "train.yaml", text: self.text() }];
+        let mut files = vec![NewFile { name: "train.yaml", text: self.train_file_text() }];
         if let Some(template) = self.template {
             files.push(NewFile { name: TEMPLATE_FILE, text: template });
         }

@@ -11,20 +11,21 @@ use crate::error::{Result, input_error};
 
 pub fn read(import: &mut Import) -> Result<()> {
     import.copy_model("model_name_or_path", "model_revision")?;
-    let rows = read_stage(import)?;
-    llama_factory_data::read(import, rows)?;
+    let row_kind = read_stage(import)?;
+    llama_factory_data::read(import, row_kind)?;
 
     import.copy_number("cutoff_len", "max_seq_length", Some(2048.0))?;
     import.copy("train_on_prompt", "train_on_inputs");
     import.copy("default_system", "system_prompt");
-    read_template(import, rows);
+    read_template(import, row_kind);
 
     copy_negated(import, "disable_shuffling", "shuffle");
     import.copy_number("early_stopping_steps", "early_stopping_patience", None)?;
     copy_negated(import, "disable_gradient_checkpointing", "gradient_checkpointing");
 
     read_adapter(import)?;
-    trainer_arguments::read(import, 5e-5)
+    let default_learning_rate = 5e-5;
+    trainer_arguments::read(import, default_learning_rate)
 }
 
 /// Gives one of our flags the opposite of one of the recipe's, if it has that.
@@ -74,12 +75,12 @@ fn read_preference_loss(import: &mut Import) -> Result<()> {
     Ok(())
 }
 
-fn read_template(import: &mut Import, rows: Rows) {
+fn read_template(import: &mut Import, row_kind: Rows) {
     let template = import.take("template");
     match template.text() {
         Some("chatml") => import.set(&template, "chat_template", "chatml"),
         Some("empty") => import.set(&template, "chat_template", "none"),
-        Some(_) if rows == Rows::Prompted => {
+        Some(_) if row_kind == Rows::Prompted => {
             import.not_supported(&template, "the model's own template is used, and `check` shows what it gives");
         }
         _ => import.not_needed(&template, "plain text has no template"),
@@ -136,7 +137,7 @@ fn read_vocabulary(import: &mut Import) {
     let resize = import.take("resize_vocab");
     import.not_needed(&resize, "the vocabulary grows when it must");
 
-    // With new tokens, LLaMA-Factory trains both tables in full unless it is told what to.
+    // With new tokens, LLaMA-Factory trains the embeddings and the head in full, unless `additional_target` is given.
     let saved = import.take("additional_target");
     if saved.is_present() {
         import.set(&saved, "lora.modules_to_save", saved.items());

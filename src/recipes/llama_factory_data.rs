@@ -48,7 +48,7 @@ struct DatasetInfo {
     entries: Map<String, Value>,
 }
 
-pub fn read(import: &mut Import, rows: Rows) -> Result<()> {
+pub fn read(import: &mut Import, row_kind: Rows) -> Result<()> {
     let info = read_info(import)?;
 
     let max_samples = import.take("max_samples");
@@ -57,8 +57,8 @@ pub fn read(import: &mut Import, rows: Rows) -> Result<()> {
 
     let dataset = import.take("dataset");
     let eval_dataset = import.take("eval_dataset");
-    let mut sources = read_named(import, &dataset, &info, rows)?;
-    let eval_sources = read_named(import, &eval_dataset, &info, rows)?;
+    let mut sources = read_named(import, &dataset, &info, row_kind)?;
+    let eval_sources = read_named(import, &eval_dataset, &info, row_kind)?;
     if sources.is_empty() {
         return Err(input_error!("the recipe names no `dataset`").at_key("dataset"));
     }
@@ -105,7 +105,7 @@ fn row_count(given: &Given) -> Result<Option<NonZeroUsize>> {
 }
 
 /// The sources of all the data sets that a key lists by their `names`.
-fn read_named(import: &mut Import, names: &Given, info: &DatasetInfo, rows: Rows) -> Result<Vec<DataSource>> {
+fn read_named(import: &mut Import, names: &Given, info: &DatasetInfo, row_kind: Rows) -> Result<Vec<DataSource>> {
     let folder = info.file.with_file_name("");
     let mut sources = Vec::new();
 
@@ -115,7 +115,7 @@ fn read_named(import: &mut Import, names: &Given, info: &DatasetInfo, rows: Rows
             return Err(error.with_candidates(&name, info.entries.keys()).at_key(&names.key));
         };
         let entry = Given { key: format!("{DATASET_INFO}.{name}"), value: Some(entry.clone()) };
-        sources.extend(read_dataset(import, entry.section()?, &folder, rows)?);
+        sources.extend(read_dataset(import, entry.section()?, &folder, row_kind)?);
     }
 
     import.carried_if_present(names, "in data_dir");
@@ -123,10 +123,10 @@ fn read_named(import: &mut Import, names: &Given, info: &DatasetInfo, rows: Rows
 }
 
 /// Reads an entry of dataset_info.json, which is in `folder`.
-fn read_dataset(import: &mut Import, mut entry: Section, folder: &Path, rows: Rows) -> Result<Vec<DataSource>> {
+fn read_dataset(import: &mut Import, mut entry: Section, folder: &Path, row_kind: Rows) -> Result<Vec<DataSource>> {
     let place = read_place(import, &mut entry, folder)?;
     let mut sources = locate(import, &place)?;
-    let columns = read_columns(import, &mut entry, rows)?;
+    let columns = read_columns(import, &mut entry, row_kind)?;
 
     let samples = entry.take("num_samples");
     if samples.is_present() {
@@ -144,6 +144,7 @@ fn read_dataset(import: &mut Import, mut entry: Section, folder: &Path, rows: Ro
 
 fn read_place(import: &mut Import, entry: &mut Section, folder: &Path) -> Result<Place> {
     let mut path = entry.take_any(&["hf_hub_url", "file_name"]);
+    // A file's name starts from the folder of dataset_info.json.
     if path.key.ends_with("file_name") {
         let file = folder.join(path.required_text()?);
         path.value = Some(json!(file));
@@ -152,6 +153,7 @@ fn read_place(import: &mut Import, entry: &mut Section, folder: &Path) -> Result
         import.not_needed(&entry.take(mirror), "Hugging Face's hub is used");
     }
 
+    // A folder of a hub data set becomes a pattern for all the files in it.
     let mut data_files = entry.take("folder");
     data_files.value = data_files.text().map(|folder| format!("{folder}/**/*").into());
 
@@ -164,13 +166,13 @@ fn read_place(import: &mut Import, entry: &mut Section, folder: &Path) -> Result
     })
 }
 
-fn read_columns(import: &mut Import, entry: &mut Section, rows: Rows) -> Result<Columns> {
+fn read_columns(import: &mut Import, entry: &mut Section, row_kind: Rows) -> Result<Columns> {
     let formatting = entry.take("formatting");
     let ranking = entry.take("ranking");
     import.carried_if_present(&formatting, "in columns");
     import.carried_if_present(&ranking, "in columns");
 
-    // An entry that names any columns has no others.
+    // `input` is the query's column only in an entry that has no `columns` at all.
     let usual_query = if entry.has("columns") { None } else { Some("input".to_owned()) };
     let mut names = entry.take("columns").section()?;
     let mut tags = entry.take("tags").section()?;
@@ -183,21 +185,22 @@ fn read_columns(import: &mut Import, entry: &mut Section, rows: Rows) -> Result<
         ..Columns::default()
     };
 
+    let has_pairs = ranking.is_true();
     if matches!(formatting.text(), Some("sharegpt" | "openai")) {
         let messages = import.take_column_or(&mut names, "messages", "conversations");
-        if ranking.is_true() {
+        if has_pairs {
             columns.prompt = Some(messages);
         } else {
             columns.messages = Some(messages);
         }
-    } else if rows == Rows::PlainText {
+    } else if row_kind == Rows::PlainText {
         columns.text = Some(import.take_column_or(&mut names, "prompt", "instruction"));
     } else {
         let prompt = import.take_column_or(&mut names, "prompt", "instruction");
         let query = import.take_column(&mut names, "query").or(usual_query);
         let response = import.take_column_or(&mut names, "response", "output");
         columns.prompt_template = templated(alpaca_templates(&prompt, query.as_deref())).prompt_template;
-        if !ranking.is_true() {
+        if !has_pairs {
             columns.completion = Some(response);
         }
     }

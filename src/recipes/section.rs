@@ -12,6 +12,7 @@ pub struct Section {
     prefix: String,
     /// The keys that have not been taken. A null is usually the same as no key.
     keys: Map<String, Value>,
+    /// The names of the keys that were null, for the few where that has a meaning.
     nulls: Vec<String>,
 }
 
@@ -67,6 +68,7 @@ impl Section {
             }
         }
 
+        // None is there, so the absent key is reported under its first name.
         let usual_name = names.first().copied().unwrap_or_default();
         self.take(usual_name)
     }

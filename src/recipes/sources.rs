@@ -69,15 +69,17 @@ pub fn locate(import: &mut Import, place: &Place) -> Result<Vec<DataSource>> {
     let split = read_split(import, &place.split);
     import.carried(&place.path, "in data_dir");
 
-    let is_format = ["json", "csv", "parquet", "text"].contains(&path) && !place.data_files.items().is_empty();
-    if is_format {
+    let names_a_format = ["json", "csv", "parquet", "text"].contains(&path) && !place.data_files.items().is_empty();
+    if names_a_format {
         return local_sources(import, place, None, &split);
     }
     if let Some(found) = import.find(path) {
         return local_sources(import, place, Some(found), &split);
     }
 
-    if HubRepo::parse_dataset(path).is_none() || data_extension(path.as_ref()).is_some() {
+    // A path such as `data/rows.json` has the form of a hub id, but is a missing file.
+    let is_hub_id = HubRepo::parse_dataset(path).is_some() && data_extension(path.as_ref()).is_none();
+    if !is_hub_id {
         return Err(not_found(&place.path, path));
     }
     for given in [&place.subset, &place.split, &place.revision, &place.data_files] {
@@ -123,6 +125,7 @@ fn local_sources(import: &mut Import, place: &Place, found: Option<PathBuf>, spl
         import.expect(given, &["default".into()], "the data is not on the hub");
     }
 
+    // Without `data_files`, the source is the split's file, or else the path itself.
     if paths.is_empty()
         && let Some(path) = file_of_split.or(found)
     {
@@ -180,7 +183,8 @@ pub fn split_file(folder: &Path, split: &str) -> Option<PathBuf> {
 pub fn set_data(import: &mut Import, mut sources: Vec<DataSource>, held_out: Vec<HeldOut>, val_size: ValSize) {
     assign_held_out(import, &mut sources, held_out, val_size);
 
-    // Unlike loradeck, these tools set no rows aside unless they are told to.
+    // Unlike loradeck, these tools set no rows aside unless they are told to. `val_share: 0` keeps the validation rows
+    // that sources name, and `val_rows: 0` turns validation off.
     if sources.iter().any(has_val_rows) {
         import.put("val_share", 0);
     } else if val_size == ValSize::Unset {
@@ -190,7 +194,7 @@ pub fn set_data(import: &mut Import, mut sources: Vec<DataSource>, held_out: Vec
     if let [only] = &mut sources[..]
         && let Some(columns) = only.columns.take()
     {
-        // These apply to `eval --data` and `generate` too.
+        // A lone source's columns go to the top level, where they apply to `eval --data` and `generate` too.
         import.put("columns", json!(columns));
     }
 
@@ -206,27 +210,28 @@ pub fn set_data(import: &mut Import, mut sources: Vec<DataSource>, held_out: Vec
 
 /// Gives each of `held_out` to the first source that can validate on it, and puts the other local ones in `eval_sets`.
 fn assign_held_out(import: &mut Import, sources: &mut [DataSource], held_out: Vec<HeldOut>, val_size: ValSize) {
-    let mut sets = Map::new();
+    let mut eval_sets = Map::new();
     for HeldOut { given, source: held } in held_out {
         let is_local = held.hub_id().is_none();
-        let taker = match val_size {
+        // `val_size` overrides a source's validation files, so with it no source takes these rows.
+        let validating_source = match val_size {
             ValSize::Set => None,
             ValSize::Unset => sources.iter_mut().find(|source| can_validate_on(source, &held)),
         };
 
-        match taker {
+        match validating_source {
             Some(source) if is_local => source.val_path = Some(held.path),
             Some(source) => source.val_split = Some(held.split.unwrap_or("train".into())),
             None if is_local => {
                 let set = json!({"path": import.written_path(&held.path), "columns": held.columns, "rows": held.rows});
-                sets.insert(format!("held_out_{}", sets.len() + 1), set);
+                eval_sets.insert(format!("held_out_{}", eval_sets.len() + 1), set);
             }
             None => import.not_supported(&given, "a data set on the hub is evaluated only if it is trained on too"),
         }
     }
 
-    if !sets.is_empty() {
-        import.put("eval_sets", sets);
+    if !eval_sets.is_empty() {
+        import.put("eval_sets", eval_sets);
     }
 }
 

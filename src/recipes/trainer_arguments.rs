@@ -9,6 +9,9 @@ use super::{
 };
 use crate::error::Result;
 
+/// The steps between the Trainer's logs, and between its saves, if it is not told.
+pub const DEFAULT_INTERVAL: f64 = 500.0;
+
 /// The names and the defaults of the Trainer's arguments in which the tools differ.
 pub struct Dialect {
     pub optimizer_key: &'static str,
@@ -60,8 +63,8 @@ pub fn read_shared(import: &mut Import, dialect: &Dialect) -> Result<()> {
     }
 
     let optimizer = import.take(dialect.optimizer_key);
-    let plain = ["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"];
-    import.expect(&optimizer, &plain.map(Value::from), "the optimiser is AdamW, in 32 bits");
+    let plain_adamw = ["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"];
+    import.expect(&optimizer, &plain_adamw.map(Value::from), "the optimiser is AdamW, in 32 bits");
 
     read_scheduler(import, dialect);
     read_min_learning_rate(import, learning_rate.unwrap_or(0.0))
@@ -85,6 +88,7 @@ fn read_scheduler(import: &mut Import, dialect: &Dialect) {
 /// Reads the rate at which the schedule ends, which may be given as a share of the `peak_rate`.
 fn read_min_learning_rate(import: &mut Import, peak_rate: f64) -> Result<()> {
     let mut kwargs = import.take("lr_scheduler_kwargs");
+    // The mapping may also be written as a text that holds JSON.
     if let Some(text) = kwargs.text()
         && let Ok(parsed) = serde_json::from_str(text)
     {
@@ -107,12 +111,12 @@ fn read_min_learning_rate(import: &mut Import, peak_rate: f64) -> Result<()> {
 }
 
 /// The arguments that LLaMA-Factory and TRL pass on under the Trainer's own names, with its defaults.
-pub fn read(import: &mut Import, learning_rate: f64) -> Result<()> {
+pub fn read(import: &mut Import, default_learning_rate: f64) -> Result<()> {
     let dialect = Dialect {
         optimizer_key: "optim",
         scheduler_key: "lr_scheduler_type",
         default_scheduler: "linear",
-        default_learning_rate: Some(learning_rate),
+        default_learning_rate: Some(default_learning_rate),
     };
     read_shared(import, &dialect)?;
 
@@ -123,11 +127,12 @@ pub fn read(import: &mut Import, learning_rate: f64) -> Result<()> {
     read_warmup(import)?;
 
     let eval_strategy = import.recipe.take_any(&["eval_strategy", "evaluation_strategy"]);
-    let logging_steps = import.setting("logging_steps").as_f64().unwrap_or(500.0);
+    // Without `eval_steps`, the Trainer evaluates as often as it logs.
+    let logging_steps = import.setting("logging_steps").as_f64().unwrap_or(DEFAULT_INTERVAL);
     read_interval(import, "eval_steps", &eval_strategy, Some("no"), logging_steps)?;
 
     let save_strategy = import.take("save_strategy");
-    read_interval(import, "save_steps", &save_strategy, None, 500.0)
+    read_interval(import, "save_steps", &save_strategy, None, DEFAULT_INTERVAL)
 }
 
 fn read_warmup(import: &mut Import) -> Result<()> {
@@ -138,6 +143,7 @@ fn read_warmup(import: &mut Import) -> Result<()> {
     import.copy_number("warmup_ratio", "warmup_ratio", default_ratio)?;
 
     match steps {
+        // The Trainer reads a `warmup_steps` below 1 as a share of the run.
         Some(share) if share < 1.0 => import.set(&given, "warmup_ratio", share),
         Some(steps) => import.set(&given, "warmup_steps", steps as u64),
         None => import.not_needed(&given, "it is off"),
@@ -145,19 +151,21 @@ fn read_warmup(import: &mut Import) -> Result<()> {
     Ok(())
 }
 
-/// Sets `eval_steps` or `save_steps` from the key of that name and its `strategy`. With no strategy, `unset` is the tool's,
-/// or `None` if the steps alone decide. `usual` is the number of steps if only the strategy is given.
+/// Sets `eval_steps` or `save_steps` from the key of that name and its `strategy`.
+///
+/// `default_strategy` applies if the recipe has no strategy. If it is `None`, the steps alone decide. `default_steps`
+/// applies if the strategy is `steps` and the recipe gives no number.
 pub fn read_interval(
     import: &mut Import,
     key: &'static str,
     strategy: &Given,
-    unset: Option<&str>,
-    usual: f64,
+    default_strategy: Option<&str>,
+    default_steps: f64,
 ) -> Result<()> {
     let steps = import.take(key);
     let count = steps.number()?;
     // YAML 1.1 reads `no` as false.
-    let name = if strategy.is_false() { Some("no") } else { strategy.text().or(unset) };
+    let name = if strategy.is_false() { Some("no") } else { strategy.text().or(default_strategy) };
 
     if let Some(name) = name
         && name != "steps"
@@ -169,7 +177,7 @@ pub fn read_interval(
         import.set(&steps, key, number(count));
         import.carried_if_present(strategy, format!("in {key}"));
     } else if name == Some("steps") {
-        import.set(strategy, key, number(usual));
+        import.set(strategy, key, number(default_steps));
     }
     Ok(())
 }

@@ -32,7 +32,8 @@ struct Data {
 }
 
 pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
-    for key in ["reward_funcs", "reward_model_name_or_path", "num_generations", "desirable_weight"] {
+    let keys_of_other_trainers = ["reward_funcs", "reward_model_name_or_path", "num_generations", "desirable_weight"];
+    for key in keys_of_other_trainers {
         if import.recipe.has(key) {
             return Err(input_error!("only recipes for supervised training, DPO, ORPO and SimPO are read").at_key(key));
         }
@@ -41,8 +42,8 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
 
     let mut data = read_places(import)?;
     let text_field = import.take("dataset_text_field");
-    let first = read_first_row(import, &data, &text_field, reporter)?;
-    read_text_column(import, &mut data.sources, &text_field, &first);
+    let first_row = read_first_row(import, &data, &text_field, reporter)?;
+    read_text_column(import, &mut data.sources, &text_field, &first_row);
 
     let mut held_out = Vec::new();
     if let Some(mut held) = data.held_out {
@@ -51,15 +52,15 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     }
     let val_size = read_val_size(import, "test_split_size")?;
     set_data(import, data.sources, held_out, val_size);
-    read_template(import, &data.given, &first);
+    read_template(import, &data.given, &first_row);
 
-    let has_pairs = trains_on_pairs(import, &first);
+    let has_pairs = trains_on_pairs(import, &first_row);
     if has_pairs {
         read_preference_objective(import, &data.given)?;
     } else {
         let loss = import.take("loss_type");
         import.expect(&loss, &["nll".into(), "chunked_nll".into()], "the loss is the cross-entropy");
-        read_loss_mask(import, &first);
+        read_loss_mask(import, &first_row);
     }
 
     read_max_length(import)?;
@@ -121,7 +122,7 @@ fn read_first_row(import: &mut Import, data: &Data, text_field: &Given, reporter
     let source = DataSource { columns: text_field.text().map(text_columns), ..data.sources[0].clone() };
 
     match first_record(&source, reporter) {
-        Ok(first) => Ok(first),
+        Ok(first_row) => Ok(first_row),
         Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
         Err(error) => {
             let why =
@@ -141,10 +142,11 @@ fn holds_messages(row: &Record) -> bool {
     columns.iter().any(|name| row.get(*name).is_some_and(Value::is_array))
 }
 
-/// Gives each source its column of text, if the `first` row is plain text.
-fn read_text_column(import: &mut Import, sources: &mut [DataSource], text_field: &Given, first: &Record) {
-    let has_text = text_field.text().is_some() || first.contains_key("text");
-    let has_replies = holds_messages(first) || first.contains_key("rejected") || first.contains_key("prompt");
+/// Gives each source its column of text, if the first row is plain text.
+fn read_text_column(import: &mut Import, sources: &mut [DataSource], text_field: &Given, first_row: &Record) {
+    let has_text = text_field.text().is_some() || first_row.contains_key("text");
+    let has_replies =
+        holds_messages(first_row) || first_row.contains_key("rejected") || first_row.contains_key("prompt");
     if !has_text || has_replies {
         import.not_needed(text_field, "the rows are not plain text");
         return;
@@ -158,11 +160,11 @@ fn read_text_column(import: &mut Import, sources: &mut [DataSource], text_field:
 }
 
 /// TRL applies the chat template only to rows that hold messages.
-fn read_template(import: &mut Import, data: &Given, first: &Record) {
+fn read_template(import: &mut Import, data: &Given, first_row: &Record) {
     import.copy("eos_token", "eos_token");
 
     let given = import.take("chat_template_path");
-    let may_hold_messages = holds_messages(first) || first.is_empty();
+    let may_hold_messages = holds_messages(first_row) || first_row.is_empty();
     if !may_hold_messages {
         import.set(data, "chat_template", "none");
         import.not_needed(&given, "the rows hold no messages");
@@ -182,10 +184,10 @@ fn is_named_for(import: &Import, word: &str) -> bool {
     names.to_lowercase().contains(word)
 }
 
-/// Whether the rows are pairs. If the `first` could not be read, the recipe's keys and names decide.
-fn trains_on_pairs(import: &Import, first: &Record) -> bool {
-    if !first.is_empty() {
-        return first.contains_key("rejected");
+/// Whether the rows are pairs. If the first row could not be read, the recipe's keys and names decide.
+fn trains_on_pairs(import: &Import, first_row: &Record) -> bool {
+    if !first_row.is_empty() {
+        return first_row.contains_key("rejected");
     }
     import.recipe.has("beta") || ["dpo", "orpo", "simpo"].iter().any(|word| is_named_for(import, word))
 }
@@ -211,11 +213,11 @@ fn read_preference_objective(import: &mut Import, data: &Given) -> Result<()> {
 }
 
 /// TRL trains on all of a conversation, and on only the completion of a prompt, unless it is told otherwise.
-fn read_loss_mask(import: &mut Import, first: &Record) {
+fn read_loss_mask(import: &mut Import, first_row: &Record) {
     let completion_only = import.take("completion_only_loss");
     let assistant_only = import.take("assistant_only_loss");
 
-    if first.contains_key("prompt") && !assistant_only.is_true() {
+    if first_row.contains_key("prompt") && !assistant_only.is_true() {
         import.set(&completion_only, "train_on_inputs", completion_only.is_false());
         import.not_needed(&assistant_only, "it is off");
     } else {
@@ -227,6 +229,7 @@ fn read_loss_mask(import: &mut Import, first: &Record) {
 fn read_max_length(import: &mut Import) -> Result<()> {
     let mut length = import.recipe.take_any(&["max_length", "max_seq_length"]);
     if import.recipe.is_null("max_length") {
+        // Here a null means no limit. It is put back so that the report shows it, and not the key as absent.
         length.value = Some(Value::Null);
         import.set(&length, "max_seq_length", NO_LIMIT);
     } else {
@@ -273,6 +276,7 @@ fn read_target_modules(import: &mut Import) {
     } else if let Some(pattern) = given.text()
         && pattern.contains(['*', '|', '\\'])
     {
+        // Only a regular expression has these characters.
         import.set(&given, "lora.target_modules", pattern);
     } else {
         let names: Vec<_> = items.iter().flat_map(|item| item.split(' ')).collect();

@@ -62,6 +62,7 @@ pub fn rejected_json(sample: &Sample) -> Option<Value> {
     if !sample.is_pair {
         return None;
     }
+    // A pair has two sequences: the chosen side, and then the rejected one.
     let rejected = &sample.runs[1];
     Some(rejected.iter().map(run_json).collect())
 }

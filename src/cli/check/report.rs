@@ -147,17 +147,18 @@ impl CheckReport {
     fn add_split_facts(&self, facts: &mut Facts, split: Split, data: &Dataset) {
         facts.add(split.name(), describe_dataset(data));
 
-        let names = match &self.plan.experiment.train.data_dir {
+        let source_names = match &self.plan.experiment.train.data_dir {
             Some(data_dir) => data_dir.set_names(),
             None => Vec::new(),
         };
+        // `len` counts the sequences of an epoch, which a weight repeats or thins out, and `stats` counts each once.
         let is_weighted = data.len() != data.stats.sequences;
-        if names.is_empty() && !is_weighted {
+        if source_names.is_empty() && !is_weighted {
             return;
         }
 
         for source in &data.sources {
-            let name = names.get(source.index).cloned().unwrap_or_else(|| display_path(&source.path));
+            let name = source_names.get(source.index).cloned().unwrap_or_else(|| display_path(&source.path));
             let mut line = format!("{name}: {}, {} tokens", plural(source.rows, "row"), count(source.tokens));
             if is_weighted {
                 line += &format!("; {} in an epoch", source.in_an_epoch);

@@ -52,6 +52,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 
     let model = Repo::resolve(".".as_ref(), args.model.as_deref().unwrap_or(DEMO_MODEL));
     let root = root_for(&folder);
+    // The model is opened only to check its name. Nothing is downloaded.
     Repo::open(&model)?;
 
     let files = match &args.data {
@@ -115,9 +116,9 @@ fn demo_files(root: &Path, model: &Path) -> Vec<NewFile> {
     let model = if model.is_absolute() { relative(root, model) } else { model.into() };
     let demo_line = format!("base_model: {DEMO_MODEL}");
     // The path is written as a JSON string, which is valid YAML whatever characters it holds.
-    let line = format!("base_model: {}", Value::from(model.to_string_lossy()));
+    let new_line = format!("base_model: {}", Value::from(model.to_string_lossy()));
 
-    DEMO_FILES.into_iter().map(|(name, text)| NewFile { name, text: text.replace(&demo_line, &line) }).collect()
+    DEMO_FILES.into_iter().map(|(name, text)| NewFile { name, text: text.replace(&demo_line, &new_line) }).collect()
 }
 
 /// The folder that the paths in the train.yaml of `folder` start from.
@@ -128,6 +129,7 @@ fn root_for(folder: &Path) -> PathBuf {
 /// Writes an experiment's files, or none if one is there already. Returns their names.
 fn write_files(folder: &Path, files: &[NewFile]) -> Result<Vec<&'static str>> {
     let root = root_for(folder);
+    // Config files go into `folder`. The files that they name go into the root, where their paths start.
     let path_of = |name: &str| if name.ends_with(".yaml") { folder.join(name) } else { root.join(name) };
 
     let existing: Vec<_> = files.iter().map(|file| path_of(file.name)).filter(|path| is_taken(path)).collect();

@@ -38,6 +38,7 @@ pub fn settings_after(place: &Path, output: &Output) -> Result<Settings> {
     if earlier.graph.is_some() {
         bail!("{} has a graph.yaml: copy its experiment's folder, and set `init_adapter` there", display_path(&run));
     }
+    // A place inside the run is one of its checkpoints, which is then the adapter to start from.
     let adapter = if place.starts_with(&run) { place } else { run };
     output.note(format_args!("it starts from {}, with that run's model and prompts", display_path(&adapter)));
 
@@ -65,19 +66,16 @@ struct Guess {
     objective: ObjectiveName,
 }
 
-/// Reads the first row of `data`, so that a bad file is reported now. If its columns have none of the usual names,
-/// returns the `columns` setting that the reader suggests, provided that the row can be read with it. So it
-/// does for texts with labels, which would otherwise be trained as plain text. Preference pairs get an objective.
+/// Reads the first row of `data`, so that a bad file is reported now.
+///
+/// Preference pairs get an objective. If the row's columns have none of the usual names, the guess is the `columns`
+/// setting that the reader suggests, provided that the row can be read with it.
 fn guess_settings(data: &Path, output: &Output) -> Result<Guess> {
     let file = if data.is_dir() { Layout::of(data)?.first_file().to_owned() } else { data.to_owned() };
 
-    let Err(error) = read_first_row(&file, &Reader::default()) else {
-        let columns = label_columns(&file)?;
-        if let Some(columns) = &columns {
-            let shown = json!(columns);
-            output.note(format_args!("its rows are texts with labels, so the labels will be trained: {shown}"));
-        }
-        return Ok(Guess { columns, objective: ObjectiveName::Sft });
+    let error = match read_first_row(&file, &Reader::default()) {
+        Ok(()) => return guess_for_readable_file(&file, output),
+        Err(error) => error,
     };
 
     if error.suggested_value("objective").is_some() {
@@ -100,6 +98,17 @@ fn guess_settings(data: &Path, output: &Output) -> Result<Guess> {
     Ok(Guess { columns: Some(columns), objective: ObjectiveName::Sft })
 }
 
+/// The guess for a file that can be read as it is. Only texts with labels need `columns`, since they would otherwise be
+/// trained as plain text.
+fn guess_for_readable_file(file: &Path, output: &Output) -> Result<Guess> {
+    let columns = label_columns(file)?;
+    if let Some(columns) = &columns {
+        let shown = json!(columns);
+        output.note(format_args!("its rows are texts with labels, so the labels will be trained: {shown}"));
+    }
+    Ok(Guess { columns, objective: ObjectiveName::Sft })
+}
+
 /// Fails if the file's first row is bad.
 fn read_first_row(file: &Path, reader: &Reader) -> Result<()> {
     reader.read(file, &mut |row, _| {
@@ -111,6 +120,7 @@ fn read_first_row(file: &Path, reader: &Reader) -> Result<()> {
 /// The text of a train.yaml for the rows in `data`, with each key's description as a comment. Its paths start from `root`.
 pub fn starter_config(root: &Path, data: &Path, mut settings: Settings, output: &Output) -> Result<String> {
     let Guess { columns, objective } = guess_settings(data, output)?;
+    // `data_dir` comes second in the file, after the model.
     let after_first_key = settings.len().min(1);
     settings.shift_insert(after_first_key, "data_dir", data.to_string_lossy().into());
 
@@ -142,7 +152,7 @@ fn spell_value(key: &str, value: &Value, root: &Path) -> String {
     value.to_string()
 }
 
-/// The keys that are written: first those of `values` that not every starter config has, and then those that it has.
+/// The keys that are written: the usual ones of every starter config, after any others that `values` has.
 fn keys_in_order(values: &IndexMap<&'static str, String>) -> Vec<&'static str> {
     let mut usual = keys::in_starter_config();
     // The config of `init_adapter` replaces `lora`.

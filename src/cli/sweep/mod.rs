@@ -78,9 +78,9 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let _lock = if trains_here { Some(wait_for_turn(&folder, output)?) } else { None };
 
     let pending = Unfinished::among(&points).pending;
-    let finished = points.iter().filter(|point| point.is_finished()).count();
+    let finished_count = points.iter().filter(|point| point.is_finished()).count();
     let runs = plural(points.len(), "run");
-    output.note(format_args!("{runs} in {}, {finished} finished already", display_path(&folder)));
+    output.note(format_args!("{runs} in {}, {finished_count} finished already", display_path(&folder)));
 
     if args.slurm && !pending.is_empty() {
         if args.dry_run {
@@ -108,7 +108,7 @@ fn print_commands(points: &[&Point], output: &Output) -> Result<()> {
 /// Trains the unfinished points through a queue in the sweep's `folder`, and prints the result.
 fn train_here(points: &[Point], folder: &Path, devices: &Devices, output: &Output) -> Result<Exit> {
     let queue = Queue::of(folder);
-    // What a killed sweep has left there may be of another grid.
+    // A sweep that was killed has left its queue there, which may hold the points of another grid.
     queue.remove();
     queue.add(points)?;
 

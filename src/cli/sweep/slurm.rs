@@ -22,6 +22,9 @@ const DEFAULT_MAX_ARRAY_SIZE: usize = 1001;
 /// What follows the start of a task's trainer. Slurm's own `--requeue` does not cover a time limit, so the task gets
 /// SIGUSR1 shortly before it, has the trainer save, and requeues itself. One that saved no new step is not requeued,
 /// since it would never finish.
+///
+/// A trapped signal ends `wait` early, so it is repeated while the trainer lives. A status above 128 means that a signal
+/// stopped the trainer.
 const SUPERVISION: &str = r#"trainer=$!
 trap 'is_late=1; kill -USR1 "$trainer"' USR1
 trap 'kill -TERM "$trainer"' TERM
@@ -48,12 +51,13 @@ pub fn command_line(point: &Point) -> Result<String> {
 
 /// One job array's script. Each command has `--resume`, so a requeued task continues from its checkpoint.
 fn script(points: &[&Point]) -> Result<String> {
-    let last = points.len() - 1;
+    let last_task = points.len() - 1;
     let mut script = format!(
-        "#!/bin/sh\n#SBATCH --job-name=loradeck\n#SBATCH --array=0-{last}\n\
+        "#!/bin/sh\n#SBATCH --job-name=loradeck\n#SBATCH --array=0-{last_task}\n\
          #SBATCH --requeue\n#SBATCH --open-mode=append\n#SBATCH --signal=B:USR1@60\n"
     );
 
+    // Each task sets its run's folder, and makes its command the script's arguments, which `"$@"` starts below.
     script += "case \"$SLURM_ARRAY_TASK_ID\" in\n";
     for (index, point) in points.iter().enumerate() {
         let run = shell_word(&point.run.to_string_lossy());
@@ -77,6 +81,7 @@ fn max_array_size() -> usize {
         return DEFAULT_MAX_ARRAY_SIZE;
     };
     let config = String::from_utf8_lossy(&response.stdout);
+    // The limits appear as `MaxArraySize = 1001`, and as `max_array_tasks=100` in a list with commas.
     let is_separator = |c: char| c.is_whitespace() || c == '=' || c == ',';
     let words: Vec<_> = config.split(is_separator).filter(|word| !word.is_empty()).collect();
 
@@ -89,6 +94,7 @@ fn max_array_size() -> usize {
         }
     }
     let lowest = limits.into_iter().min().unwrap_or(DEFAULT_MAX_ARRAY_SIZE);
+    // A cluster that takes no arrays has a limit of 0, and `chunks` would panic on that.
     lowest.max(1)
 }
 

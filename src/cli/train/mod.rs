@@ -170,7 +170,8 @@ fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Re
         }
     }
 
-    // An override that is as it was at the start, and differs from the record, was edited while the run trained.
+    // The record has the run's current values. Where it differs from an override that has not changed since the start,
+    // that key was edited while the run trained.
     let record = Record::read(run)?;
     for (key, value) in flatten(experiment) {
         let is_as_at_start = changed.iter().all(|change| change.key != key);
@@ -196,6 +197,7 @@ fn train(request: RunRequest, launch: &LaunchArgs, watched: Option<&Experiment>,
         && overrides.is_empty()
         && Record::read(run)?.status == Status::Finished
     {
+        // There is nothing left to train, and any other MPI ranks are waiting to be told so.
         crate::train::dismiss()?;
         print_summary(run, output)?;
         return Ok(Exit::Success);
@@ -208,6 +210,7 @@ fn train(request: RunRequest, launch: &LaunchArgs, watched: Option<&Experiment>,
     start.load_weights(&plan)?;
 
     let handle = worker.handle();
+    // From here on, a request to stop lets the run save first, and `on_early_stop` is not called.
     worker.expect_run();
     let trainer = start.open(plan.clone(), Some(worker.socket()))?;
     let _watch = watched.map(|experiment| watch_config(experiment, handle.clone(), output.clone()));
@@ -236,11 +239,11 @@ fn on_early_stop(run: HeldFolder, output: Output) -> impl FnOnce() {
 
 /// Watches the experiment's files until the result is dropped.
 fn watch_config(experiment: &Experiment, handle: WorkerHandle, output: Output) -> Watch {
-    let mut last = experiment.clone();
-    Watch::new(experiment.watched(), move |_| match last.reload() {
+    let mut last_good = experiment.clone();
+    Watch::new(experiment.watched(), move |_| match last_good.reload() {
         Ok(reloaded) => {
-            send_edits(&last, &reloaded, &handle, &output);
-            last = reloaded;
+            send_edits(&last_good, &reloaded, &handle, &output);
+            last_good = reloaded;
         }
         Err(error) => output.note(format_args!("the run keeps its last good config: {error}")),
     })

@@ -38,12 +38,13 @@ pub fn print_progress(updates: mpsc::Receiver<TrainEvent>, output: &Output) {
                 throughput.add(time, tokens);
                 let total_steps = bar.length().unwrap_or(0) as usize;
                 let pace = describe_pace(&throughput, total_steps.saturating_sub(step));
-                let figure = step_figure(loss, reward).unwrap_or_default();
+                let loss_or_reward = step_figure(loss, reward).unwrap_or_default();
 
-                bar.set_message(format!(" {figure}  {pace}"));
+                bar.set_message(format!(" {loss_or_reward}  {pace}"));
                 bar.set_position(step as u64);
             }
             TrainEvent::Evaluating => bar.set_message(" evaluating"),
+            // A row with no training loss is an evaluation, which the bar does not show.
             TrainEvent::Row(row) if row.loss.is_none() || !Output::is_terminal() => output.note(row),
             TrainEvent::Notice(notice) => output.note(notice),
             TrainEvent::Warning(warning) => output.warn(&warning),

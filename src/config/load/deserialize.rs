@@ -52,7 +52,8 @@ pub(super) fn deserialize_leniently<T: DeserializeOwned>(
         let Blame { key, to_discard } = assign_blame(error.path(), &mut removed_items);
 
         // An error in a mapping from which a value has been removed may be only the result of removing it.
-        if !blamed_keys.iter().any(|earlier| is_within(earlier, &key)) {
+        let contains_earlier_error = blamed_keys.iter().any(|earlier| is_within(earlier, &key));
+        if !contains_earlier_error {
             errors.push(explain(&key, &error.inner().to_string()).at_key(&key));
             blamed_keys.push(key);
         }
@@ -86,7 +87,7 @@ fn assign_blame(path: &Path, removed_items: &mut HashMap<String, usize>) -> Blam
             continue;
         };
 
-        // An item of a list is removed whole. The later items then move up, but must be blamed by their first index.
+        // An item of a list is removed whole. The later items then move up, but must be blamed by their index in the file.
         let to_discard = names[..=depth].to_vec();
         let list_key = names[..depth].join(".");
         let removed = removed_items.entry(list_key).or_default();
@@ -147,6 +148,7 @@ fn discard(value: &mut Value, defaults: &Value, path: &[String]) -> Discarded {
                 return Discarded::Value;
             }
 
+            // The path ends here, or leads nowhere inside this entry, so the entry itself is taken.
             if let Some(default) = defaults.get(name) {
                 *entry = default.clone();
             } else {

@@ -19,13 +19,14 @@ use crate::{
 };
 
 /// Writes one `--set` into the nested values of its file.
-fn apply(Setting { key, value }: &Setting, values: &mut Map<String, Value>) {
+fn apply_setting(Setting { key, value }: &Setting, values: &mut Map<String, Value>) {
     // `--set splits={…}` replaces the whole mapping, while `--set splits.val=…` keeps its other entries.
     if KEYS.contains_key(key) && !key.contains('.') {
         values.insert(key.clone(), value.clone());
         return;
     }
 
+    // `a.b=1` becomes `{a: {b: 1}}`, which is built from the inside out.
     let mut nested = value.clone();
     for name in key.rsplit('.') {
         let mut parent = Map::new();
@@ -33,16 +34,17 @@ fn apply(Setting { key, value }: &Setting, values: &mut Map<String, Value>) {
         nested = Value::Object(parent);
     }
     if let Value::Object(nested) = nested {
-        merge(values, nested, &|_| true);
+        let every_mapping = |_: &str| true;
+        merge(values, nested, &every_mapping);
     }
 }
 
-/// Merges `over` into `base`. Two mappings are merged key by key if `enter` accepts their name, and any other value
-/// replaces the old one, except that `null` leaves a mapping as it is.
-fn merge(base: &mut Map<String, Value>, over: Map<String, Value>, enter: &dyn Fn(&str) -> bool) {
+/// Merges `over` into `base`. Two mappings are merged key by key if `is_merged` accepts their name, and any other
+/// value replaces the old one, except that `null` leaves a mapping as it is.
+fn merge(base: &mut Map<String, Value>, over: Map<String, Value>, is_merged: &dyn Fn(&str) -> bool) {
     for (key, value) in over {
         match (base.get_mut(&key), value) {
-            (Some(Value::Object(inner)), Value::Object(value)) if enter(&key) => merge(inner, value, enter),
+            (Some(Value::Object(inner)), Value::Object(value)) if is_merged(&key) => merge(inner, value, is_merged),
             (Some(Value::Object(_)), Value::Null) => {}
             (_, value) => {
                 base.insert(key, value);
@@ -133,6 +135,7 @@ impl<'a> Layers<'a> {
         let keys = self.overrides.iter().map(|setting| &setting.key);
         let unknown_keys = keys.filter(|key| File::of(key).is_none() && !is_retired(key));
 
+        // One error more than are shown is enough to say that there are more.
         for key in unknown_keys.take(MAX_ERRORS_SHOWN + 1) {
             let error = match foreign_key_error(key) {
                 Some(error) => error,
@@ -155,10 +158,12 @@ impl<'a> Layers<'a> {
         given.retain(|key, _| other_home(key, file).is_none() && !is_retired(key));
 
         let mut values = defaults.clone();
-        merge(&mut values, given, &|key| !KEYS.contains_key(key));
+        // A group of keys, such as `lora`, is merged. A mapping that is one key's value, such as `splits`, is replaced.
+        let is_group_of_keys = |name: &str| !KEYS.contains_key(name);
+        merge(&mut values, given, &is_group_of_keys);
         for setting in self.overrides {
             if File::of(&setting.key) == Some(file) {
-                apply(setting, &mut values);
+                apply_setting(setting, &mut values);
             }
         }
 
@@ -201,6 +206,7 @@ impl<'a> Layers<'a> {
     /// Fails with all of `mistakes`, if there are any: those of `--set` first, and then those of each file by line.
     pub fn report(&self, mistakes: Mistakes) -> Result<()> {
         let mut errors: Vec<_> = mistakes.errors.into_iter().flat_map(Error::into_each).collect();
+        // An error of `--set` has no position, and `None` sorts first.
         errors.sort_by_key(|error| self.position_of(error));
         Error::all(errors).map_err(limit_errors)
     }

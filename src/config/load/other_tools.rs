@@ -49,6 +49,7 @@ impl Tool {
 /// Fails if a train file is another tool's recipe, which would otherwise give an error for nearly every line.
 pub(super) fn refuse_recipe(file: &Source) -> Result<()> {
     let Ok(Value::Object(keys)) = file.value() else { return Ok(()) };
+    // A file with our `data_dir` is taken for a train file, whatever other keys it has.
     if keys.contains_key("data_dir") {
         return Ok(());
     }

@@ -56,6 +56,7 @@ impl Setting {
 
     /// Whether this setting is for `key`, for a key inside `key`, or for a key that contains `key`.
     pub fn covers(&self, key: &str) -> bool {
+        // The final dots keep `seed` from covering `seed_path`.
         let this = format!("{}.", self.key);
         let other = format!("{key}.");
         this.starts_with(&other) || other.starts_with(&this)

@@ -56,8 +56,8 @@ impl Source {
         let error = self.with_snippet(input_error!("{}", clip(&syntax.message, 300)), span);
 
         // A tab or a no-break space looks like a plain space in the snippet, so the error names it.
-        for (sign, name) in [('\t', "a tab"), ('\u{a0}', "a no-break space")] {
-            if let Some(index) = self.text.lines().position(|line| line.contains(sign)) {
+        for (character, name) in [('\t', "a tab"), ('\u{a0}', "a no-break space")] {
+            if let Some(index) = self.text.lines().position(|line| line.contains(character)) {
                 let line = index + 1;
                 return error.note(format_args!("Line {line} has {name}, and YAML is laid out with plain spaces."));
             }
@@ -98,16 +98,16 @@ impl Source {
 
         let line_start = self.text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
         let line = self.text[line_start..].lines().next().unwrap_or_default();
-        let number = self.line_at(line_start);
+        let line_number = self.line_at(line_start);
 
         let underline_start = printable_offset(line, span.start - line_start);
         let underline_end = printable_offset(line, span.end - line_start);
         let underline = AnnotationKind::Primary.span(underline_start..underline_end);
-        let snippet = Snippet::source(printable(line)).line_start(number).annotation(underline);
+        let snippet = Snippet::source(printable(line)).line_start(line_number).annotation(underline);
         let group = Group::with_level(Level::ERROR).element(snippet);
         let drawn = Renderer::plain().term_width(100).render(&[group]);
 
-        error.in_file(&self.path, Some(number)).note(drawn).located()
+        error.in_file(&self.path, Some(line_number)).note(drawn).located()
     }
 }
 
@@ -172,6 +172,7 @@ impl Walk<'_> {
             let name = &self.rest[..end];
             let rest = self.rest.get(end + 1..).unwrap_or_default();
 
+            // A number is tried as a list's index first, and then as a mapping's key.
             if let Ok(index) = name.parse() {
                 let route = self.route.with_key(Component::Index(index));
                 if document.query_exists(&route) {

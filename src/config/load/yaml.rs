@@ -14,8 +14,10 @@ use crate::{
     text::quote,
 };
 
-/// The largest size of a file with its aliases expanded. Each value counts as 16 bytes plus its text.
+/// The largest size of a file with its aliases expanded.
 const MAX_EXPANDED_BYTES: usize = 16 << 20;
+/// What each value counts towards that size, besides its text.
+const BYTES_PER_VALUE: usize = 16;
 /// The parser's time grows with the square of the brackets that are open at once.
 const MAX_OPEN_BRACKETS: usize = 1000;
 
@@ -38,6 +40,7 @@ impl From<serde_yaml::Error> for SyntaxError {
 pub fn parse(text: &str) -> Result<Yaml, SyntaxError> {
     check_open_brackets(text)?;
 
+    // A first pass keeps nothing, and only checks the expanded size and that no key is repeated.
     let bytes_left = Cell::new(MAX_EXPANDED_BYTES);
     let budget = Budget { bytes_left: &bytes_left };
     budget.deserialize(serde_yaml::Deserializer::from_str(text))?;
@@ -116,9 +119,9 @@ struct KeySeed<'a, 'b> {
 }
 
 impl Budget<'_> {
-    /// Takes the cost of one value, with `text` bytes of text, from the bytes that are left.
-    fn spend<E: de::Error>(self, text: usize) -> Result<(), E> {
-        let Some(left) = self.bytes_left.get().checked_sub(16 + text) else {
+    /// Takes the cost of one value, with `text_bytes` of text, from the bytes that are left.
+    fn spend<E: de::Error>(self, text_bytes: usize) -> Result<(), E> {
+        let Some(left) = self.bytes_left.get().checked_sub(BYTES_PER_VALUE + text_bytes) else {
             return Err(E::custom("its aliases expand to more than 16 MiB"));
         };
         self.bytes_left.set(left);

@@ -59,6 +59,7 @@ fn pieces(mut template: &str) -> Option<Vec<Piece<'_>>> {
     while let Some(at) = template.find(['{', '}']) {
         let (before, rest) = template.split_at(at);
         if rest.starts_with("{{") || rest.starts_with("}}") {
+            // The text keeps the first of the two braces, and the second is skipped.
             pieces.push(Piece::Text(&template[..=at]));
             template = &rest[2..];
             continue;
@@ -137,9 +138,9 @@ impl Columns {
     fn is_complete(&self, replies: Replies) -> bool {
         let has_prompt = self.prompt.is_some() || self.prompt_template.is_some();
         let reply_columns = [&self.completion, &self.text, &self.messages, &self.chosen, &self.rejected];
-        let named = reply_columns.iter().filter(|column| column.is_some()).count();
+        let named_count = reply_columns.iter().filter(|column| column.is_some()).count();
 
-        match named {
+        match named_count {
             0 => has_prompt && replies == Replies::Optional,
             1 if self.completion.is_some() => has_prompt,
             1 if self.text.is_some() || self.messages.is_some() => !has_prompt,

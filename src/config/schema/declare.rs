@@ -145,12 +145,12 @@ macro_rules! config_struct {
                 let mut keys = Vec::new();
                 $(
                     let name = format!("{prefix}{}", stringify!($field));
-                    let first = keys.len();
+                    let first_of_field = keys.len();
                     keys.extend(config_struct!(@rows file, name, $type, [$($default)?], concat!($($doc),*), Properties {
                         $($property: config_struct!(@value $($value)?),)*
                         ..Properties::default()
                     }));
-                    keys[first].section = config_struct!(@section $($section)?);
+                    keys[first_of_field].section = config_struct!(@section $($section)?);
                 )*
                 keys
             }

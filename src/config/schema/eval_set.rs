@@ -68,13 +68,15 @@ impl EvalSet {
         is_word && !["train", "val", "test"].contains(&name)
     }
 
-    /// A valid name for the set at `path`, for which `is_taken` does not hold.
+    /// A valid name for the set at `path`, for which `is_taken` does not hold. It comes from the last part of the path
+    /// that says something, so `tickets/data/val.jsonl` gives `tickets`.
     pub fn name_for(path: &Path, is_taken: impl Fn(&str) -> bool) -> String {
         for ancestor in path.ancestors() {
             let name = file_name(ancestor);
             let stem = name.split('.').next().unwrap_or_default();
             let stem = stem.replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
-            if Self::is_valid_name(&stem) && stem != "configs" && stem != "data" {
+            let is_generic = stem == "configs" || stem == "data";
+            if Self::is_valid_name(&stem) && !is_generic {
                 return first_free_name(&stem, is_taken);
             }
         }

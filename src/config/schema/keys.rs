@@ -300,32 +300,32 @@ fn names_by_position(position: impl Fn(&Properties) -> Option<u8>) -> Vec<&'stat
 
 /// The keys that `resume --set` accepts besides the live ones, in the order in which its error lists them.
 pub fn resumable() -> Vec<&'static str> {
-    names_by_position(|key| key.resumable)
+    names_by_position(|properties| properties.resumable)
 }
 
 /// The settings that a run's model card lists, in the card's order.
 pub fn on_model_card() -> Vec<&'static str> {
-    names_by_position(|key| key.model_card)
+    names_by_position(|properties| properties.model_card)
 }
 
 /// The keys that `loradeck init` writes into a new train.yaml at their defaults, in that file's order.
 pub fn in_starter_config() -> Vec<&'static str> {
-    names_by_position(|key| key.starter)
+    names_by_position(|properties| properties.starter)
 }
 
 /// The keys on which the tokenised rows depend. When one changes, the data must be loaded again.
 pub fn changing_tokens() -> Vec<&'static str> {
-    names_where(|key| key.changes_tokens)
+    names_where(|properties| properties.changes_tokens)
 }
 
 /// The keys on which the base model's weights in memory depend. When one changes, the model must be loaded again.
 pub fn changing_weights() -> Vec<&'static str> {
-    names_where(|key| key.changes_weights)
+    names_where(|properties| properties.changes_weights)
 }
 
 /// The keys that set a run's total number of steps, for refusing an edit that would end a run before its last step.
 pub fn setting_run_length() -> Vec<&'static str> {
-    names_where(|key| key.sets_run_length)
+    names_where(|properties| properties.sets_run_length)
 }
 
 /// The description of a key, or of the key that contains it, such as `splits` for `splits.val`. Empty if it is unknown.

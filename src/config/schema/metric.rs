@@ -67,6 +67,7 @@ impl fmt::Display for Metric {
 
         match Self::FIXED.iter().position(|metric| metric == self) {
             Some(index) => f.write_str(FIXED_NAMES[index]),
+            // Every other metric is in `FIXED`, so this is not reached.
             None => Ok(()),
         }
     }
@@ -74,7 +75,7 @@ impl fmt::Display for Metric {
 
 impl Serialize for Metric {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        // A set's own name may begin with `eval`, so its metric keeps the prefix that reading takes off.
+        // Reading takes one `eval_` off. One is added here, so that a set whose own name begins that way keeps it.
         let prefix = if matches!(self, Self::SetLoss(_)) { "eval_" } else { "" };
         serializer.collect_str(&format_args!("{prefix}{self}"))
     }

@@ -11,6 +11,8 @@ use crate::text::list;
 
 /// The most replies that one step may sample.
 const MAX_REPLIES: usize = 1 << 16;
+const MAX_COMPLETION_LENGTH: usize = 1 << 20;
+const SECONDS_IN_A_DAY: f64 = 86_400.0;
 
 impl TrainConfig {
     pub fn beta(&self) -> f64 {
@@ -41,8 +43,9 @@ impl TrainConfig {
         self.reward_weights.get(index).copied().unwrap_or(1.0)
     }
 
-    /// Moves the weights from the items of `rewards` to `reward_weights`, so that an edit of one is an edit of that live
-    /// key, and not of `rewards`, which needs a new run. GRPO has no validation loss, so its default metric is the reward.
+    /// Moves the weights from the items of `rewards` to `reward_weights`, and gives GRPO its default metric.
+    ///
+    /// `reward_weights` can change during a run and `rewards` cannot, so the move makes an edit of any weight a live one.
     pub(in crate::config) fn normalize_objective(&mut self) {
         let mut item_weights = Vec::new();
         for Reward(settings) in &mut self.rewards {
@@ -53,13 +56,15 @@ impl TrainConfig {
             self.reward_weights = item_weights;
         }
 
+        // GRPO has no validation loss.
         if self.objective == ObjectiveName::Grpo && self.metric_for_best_model == Metric::Loss {
             self.metric_for_best_model = Metric::Reward;
         }
     }
 
     pub(super) fn validate_objective(&self, rules: &mut Rules) {
-        if !rules.was_read("objective") {
+        // Every rule below depends on the objective, and would be judged against its default.
+        if !rules.parsed_cleanly("objective") {
             return;
         }
 
@@ -67,8 +72,8 @@ impl TrainConfig {
         self.validate_beta(rules);
         self.validate_metric(rules);
 
-        let names_sides = self.columns.as_ref().is_some_and(|columns| columns.chosen.is_some());
-        if names_sides && !self.objective.takes_pairs() {
+        let names_pair_columns = self.columns.as_ref().is_some_and(|columns| columns.chosen.is_some());
+        if names_pair_columns && !self.objective.takes_pairs() {
             rules.refuse("columns", "names pairs, which need `objective: dpo`, orpo or simpo");
         }
 
@@ -128,10 +133,14 @@ impl TrainConfig {
     /// Checks how many replies GRPO samples, and how.
     fn validate_sampling(&self, rules: &mut Rules) {
         let replies = self.rows_in_a_step();
-        let group = self.num_generations;
-        rules.require(group >= 2, "num_generations", "must be 2 or more, since a reply is compared with the others");
+        let group_size = self.num_generations;
         rules.require(
-            replies.is_multiple_of(group),
+            group_size >= 2,
+            "num_generations",
+            "must be 2 or more, since a reply is compared with the others",
+        );
+        rules.require(
+            replies.is_multiple_of(group_size),
             "num_generations",
             format_args!("must divide the {replies} replies of a step, which are `train_batch_size` times `gradient_accumulation_steps`"),
         );
@@ -141,7 +150,11 @@ impl TrainConfig {
             format_args!("gives more than {MAX_REPLIES} replies in a step"),
         );
 
-        rules.require(self.max_completion_length.get() <= 1 << 20, "max_completion_length", "is at most 1048576");
+        rules.require(
+            self.max_completion_length.get() <= MAX_COMPLETION_LENGTH,
+            "max_completion_length",
+            format_args!("is at most {MAX_COMPLETION_LENGTH}"),
+        );
         rules.require(
             self.temperature > 0.0,
             "temperature",
@@ -158,7 +171,7 @@ impl TrainConfig {
     }
 
     fn validate_rewards(&self, rules: &mut Rules) {
-        if !self.reward_weights.is_empty() && rules.was_read("rewards") {
+        if !self.reward_weights.is_empty() && rules.parsed_cleanly("rewards") {
             let has_each = self.reward_weights.len() == self.rewards.len();
             rules.require(has_each, "reward_weights", "needs one weight for each of `rewards`");
         }
@@ -218,7 +231,7 @@ impl RewardSettings {
         }
 
         if let Some(seconds) = self.timeout {
-            let is_in_range = seconds > 0.0 && seconds <= 86_400.0;
+            let is_in_range = seconds > 0.0 && seconds <= SECONDS_IN_A_DAY;
             rules.require(is_in_range, key, "needs a `timeout` above 0 and of at most a day");
         }
     }

@@ -21,7 +21,7 @@ pub fn defaults_yaml() -> String {
         # The comment above a key is its description in the manual, the schema and the workbench.\n"
             .to_owned();
     let mut last_file = None;
-    let mut last_parent = None;
+    let mut open_parent = None;
 
     for key in KEYS.values() {
         if let Some(title) = key.section {
@@ -32,14 +32,14 @@ pub fn defaults_yaml() -> String {
         last_file = Some(key.file);
 
         if let Some((parent, name)) = key.name.split_once('.') {
-            if last_parent != Some(parent) {
+            if open_parent != Some(parent) {
                 text += &format!("{parent}:\n");
             }
             text += &format!("  # {}\n  {name}: {}\n", key.description, key.default);
-            last_parent = Some(parent);
+            open_parent = Some(parent);
         } else {
             text += &format!("# {}\n{}: {}\n", key.description, key.name, key.default);
-            last_parent = None;
+            open_parent = None;
         }
     }
     text
@@ -58,6 +58,7 @@ impl File {
 /// The JSON Schema of `train`, `data`, `inject`, `graph` or `mix`.
 pub fn schema(name: &str) -> Result<Value> {
     let mut settings = SchemaSettings::draft07();
+    // A graph's steps contain steps, so its types are referred to by name and not written out in place.
     settings.inline_subschemas = name != "graph";
     let generator = settings.into_generator();
 
@@ -87,6 +88,7 @@ fn annotate(schema: &mut Value, defaults: &Map<String, Value>, parent: &str) {
     for (name, default) in defaults {
         let key = format!("{parent}{name}");
         let property = &mut schema["properties"][name];
+        // A mapping that is no key itself, such as `lora`, only groups the keys inside it.
         if let Value::Object(inner) = default
             && !KEYS.contains_key(&key)
         {

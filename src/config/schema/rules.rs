@@ -20,8 +20,8 @@ impl Rules {
         Self { errors: Vec::new(), unread_keys }
     }
 
-    /// Whether all of the value at this dotted key is as the user gave it.
-    pub fn was_read(&self, key: &str) -> bool {
+    /// Whether the value at this dotted key was parsed with no error, so that no default stands in for any part of it.
+    pub fn parsed_cleanly(&self, key: &str) -> bool {
         !self.unread_keys.iter().any(|unread| is_within(key, unread) || is_within(unread, key))
     }
 
@@ -40,7 +40,7 @@ impl Rules {
         }
 
         let is_blamed_already = self.errors.iter().any(|error| error.key() == Some(key));
-        if self.was_read(key) && !is_blamed_already {
+        if self.parsed_cleanly(key) && !is_blamed_already {
             self.errors.push(input_error!("`{key}` {rule}").at_key(key));
         }
     }

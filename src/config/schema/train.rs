@@ -64,7 +64,7 @@ impl HoldsPath for TemplateChoice {
     fn map_path(&mut self, change: &dyn Fn(&Path) -> PathBuf) {
         match self {
             Self::File(path) => path.map_path(change),
-            // A config may have meant a file by this name before it was built in.
+            // If there is a file named `chatml`, it is meant, and not the built-in template.
             Self::ChatMl => {
                 let file = change(CHATML.as_ref());
                 if file.is_file() {

@@ -113,12 +113,15 @@ impl TrainConfig {
         }
 
         let Metric::SetLoss(set) = &self.metric_for_best_model else { return };
-        if self.eval_sets.contains_key(set) || !rules.was_read("eval_sets") {
+        // The set may be in a part of `eval_sets` that has an error of its own.
+        if !rules.parsed_cleanly("eval_sets") {
             return;
         }
-        let is_source = self.data_dir.as_ref().is_some_and(|data_dir| data_dir.set_names().contains(set));
+
+        // Each of several sources in `data_dir` has its own validation loss, as an evaluation set does.
+        let names_a_source = self.data_dir.as_ref().is_some_and(|data_dir| data_dir.set_names().contains(set));
         rules.require(
-            is_source,
+            self.eval_sets.contains_key(set) || names_a_source,
             "metric_for_best_model",
             format_args!("is the loss on {}, and `eval_sets` has {}", quote(set), list(self.eval_sets.keys())),
         );
@@ -142,7 +145,7 @@ impl InjectConfig {
 
     pub(in crate::config) fn validate(&self, rules: &mut Rules) {
         let Sampling { ops_per_example_min: least, ops_per_example_max: most } = self.sampling;
-        if least > most && rules.was_read("sampling.ops_per_example_max") {
+        if least > most && rules.parsed_cleanly("sampling.ops_per_example_max") {
             rules.refuse("sampling.ops_per_example_min", format_args!("is {least}, above the maximum of {most}"));
         }
         if most > Self::MAX_OPS {
