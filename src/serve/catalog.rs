@@ -60,12 +60,13 @@ impl Catalog {
         Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
     }
 
-    /// The adapters of the model `name`, after `scales`, which are written as for `--scale`. An adapter's own name
+    /// The adapters of the model `name`, after `settings`, which are written as for `--scale`. An adapter's own name
     /// means it alone, at 1.
-    pub(super) fn attached(&self, name: &str, scales: &[String]) -> Result<Arc<Attached>, ApiError> {
+    pub(super) fn attached(&self, name: &str, settings: &[String]) -> Result<Arc<Attached>, ApiError> {
         self.ensure_has(name)?;
-        let scales = self.scales_of(name, scales).map_err(|error| ApiError::invalid("scales", error))?;
-        Ok(scales.attached(0.0))
+        let scales = self.scales_of(name, settings).map_err(|error| ApiError::invalid("scales", error))?;
+        let no_dropout = 0.0;
+        Ok(scales.attached(no_dropout))
     }
 
     fn scales_of(&self, model_name: &str, settings: &[String]) -> crate::Result<Scales> {
@@ -81,11 +82,13 @@ impl Catalog {
     fn mix_of(&self, model_name: &str) -> Mix {
         let mut mix = self.mix.clone();
         for (adapter_name, entry) in &mut mix.adapters {
+            // `base` means no adapter, even if one has that name.
+            let is_named_alone = model_name == adapter_name && model_name != BASE;
             let mut plain = MixEntry::new(&entry.path);
             if model_name == MIX {
                 plain.scale = if self.mix.is_applied(entry) { entry.scale } else { 0.0 };
                 plain.scales = entry.scales.clone();
-            } else if model_name == adapter_name && model_name != BASE {
+            } else if is_named_alone {
                 plain.scale = 1.0;
             } else {
                 plain.scale = 0.0;

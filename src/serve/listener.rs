@@ -82,6 +82,7 @@ pub fn spawn(listener: TcpListener, router: Router) -> Result<oneshot::Sender<()
         .build()
         .map_err(Error::failure)?;
 
+    // A tokio listener can be made only inside its runtime.
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(Error::failure)?;
     let listener = listener.tap_io(|stream| {
         // Each token is sent at once.
@@ -90,6 +91,7 @@ pub fn spawn(listener: TcpListener, router: Router) -> Result<oneshot::Sender<()
 
     let (stop, stopped) = oneshot::channel();
     runtime.spawn(axum::serve(listener, router).into_future());
+    // The server runs while the thread waits here, and is dropped with the runtime when the wait ends.
     std::thread::spawn(move || runtime.block_on(stopped));
     Ok(stop)
 }

@@ -107,12 +107,12 @@ impl Completion {
         let scales = fields.take_scales()?;
         let attached = catalog.attached(&model_name, &scales)?;
 
-        let prompt = match endpoint {
+        let prompt_ids = match endpoint {
             Endpoint::Chat => fields.take_conversation(catalog)?,
             Endpoint::Text => fields.take_text(catalog)?,
         };
         let max_tokens = fields.take_max_tokens()?;
-        let prompt = fit_in_context(prompt, max_tokens, endpoint, catalog.context())?;
+        let prompt = fit_in_context(prompt_ids, max_tokens, endpoint, catalog.context())?;
 
         let stop_texts = fields.take_stops()?;
         let alternatives = fields.take_alternatives(endpoint)?;
@@ -218,6 +218,7 @@ impl Fields {
     }
 
     fn take_sampling(&mut self, max_new_tokens: usize) -> Result<Sampling> {
+        // A seed may be negative, or too large for an `i64`. With none, a randomly keyed hash gives a random one.
         let seed = match self.take::<i128>("seed")? {
             Some(seed) => seed as u64,
             None => RandomState::new().hash_one(()),
@@ -233,11 +234,13 @@ impl Fields {
             temperature,
             // Other servers take -1 for no limit.
             top_k: usize::try_from(top_k).unwrap_or(0),
+            // The sampler refuses 0. The least positive value keeps only the likeliest token, which is what 0 asks for.
             top_p: if top_p == 0.0 { f64::MIN_POSITIVE } else { top_p },
             min_p,
             repetition_penalty,
             seed,
         };
+        // An error names the field as it is, since a request spells it the same way.
         sampling.validate(str::to_owned)?;
         Ok(sampling)
     }
@@ -263,7 +266,7 @@ impl Fields {
         };
         let mut count = self.take(name)?;
 
-        // In a chat, `logprobs` is a switch.
+        // In a chat, `logprobs` is not the count but a switch, which turns log-probabilities on.
         if endpoint == Endpoint::Chat {
             let wants_log_probs = self.take("logprobs")?.unwrap_or(false);
             let given = count.unwrap_or(0);

@@ -37,8 +37,8 @@ pub struct Responder {
     tokenizer: Arc<Tokenizer>,
     stop_tokens: Vec<u32>,
     has_log_probs: bool,
-    /// The characters of the tokens whose log-probabilities have been given.
-    offset: usize,
+    /// Where the next token begins in the reply's text, in characters. It goes on from one chunk to the next.
+    text_offset: usize,
 }
 
 impl Responder {
@@ -59,7 +59,7 @@ impl Responder {
             tokenizer,
             stop_tokens: request.stop_tokens.clone(),
             has_log_probs: request.alternatives.is_some(),
-            offset: 0,
+            text_offset: 0,
         }
     }
 
@@ -185,8 +185,8 @@ impl Responder {
         let mut offsets = Vec::new();
         for picked in in_reply {
             let text = self.tokenizer.token_text(picked.token);
-            offsets.push(self.offset);
-            self.offset += text.chars().count();
+            offsets.push(self.text_offset);
+            self.text_offset += text.chars().count();
 
             tokens.push(text);
             log_probs.push(picked.log_prob);

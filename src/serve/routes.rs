@@ -150,7 +150,9 @@ async fn complete(service: Arc<Service>, endpoint: Endpoint, body: Body) -> Resu
     let catalog = service.catalog()?;
     let model = catalog.model.clone();
 
+    // Tokenizing a long prompt takes a while, so it is kept off the thread that streams the other replies.
     let parsing = tokio::task::spawn_blocking(move || Completion::parse(&body, endpoint, &catalog));
+    // The first error is that of a panic while parsing, and the second is a refusal of the request.
     let completion = parsing.await.map_err(Error::failure)??;
 
     let (sender, updates) = unbounded_channel();
@@ -206,6 +208,7 @@ impl PendingReply {
 
     fn into_stream(mut self) -> Response {
         let opening = stream::iter(self.responder.opening());
+        // The pending reply is handed from step to step. After the last it is `None`, which ends the stream.
         let steps = stream::unfold(Some(self), |pending| async move {
             let mut pending = pending?;
             let step = match pending.next_step().await {

@@ -25,7 +25,7 @@ pub struct Server {
     arrivals: mpsc::Receiver<Submission>,
     waiting: VecDeque<Submission>,
     running: Vec<RunningRequest>,
-    /// It is held while a request is waiting.
+    /// It is held while a request is waiting, so that the decoder's other jobs leave it the next free row.
     claim: Option<RoomClaim>,
     _stop: oneshot::Sender<()>,
 }
@@ -102,7 +102,10 @@ impl Server {
 impl RunningRequest {
     fn forward_updates(&mut self) {
         while let Some(update) = self.stream.next_update().transpose() {
-            self.has_ended = !update.as_ref().is_ok_and(|update| update.end.is_none());
+            self.has_ended = match &update {
+                Ok(update) => update.end.is_some(),
+                Err(_) => true,
+            };
             // A client that has left is dropped before the next step.
             let _ = self.client.send(update);
         }

@@ -161,6 +161,7 @@ impl Binding {
 
     /// All its keys, as the help and the manual list them.
     pub fn label(&self) -> String {
+        // The keys of the views are written as a range, such as `1–9`.
         if let [(first, Action::ShowView(_)), .., (last, _)] = self.keys {
             return format!("{first}–{last}");
         }
@@ -171,9 +172,10 @@ impl Binding {
     /// Its first key, or its first two if they are opposites such as `←→`, as the footer shows it.
     pub fn short_label(&self) -> String {
         let (first, first_action) = self.keys[0];
+        let is_one_character = first.chars().count() == 1;
         if let Some(&(second, second_action)) = self.keys.get(1)
             && second_action != first_action
-            && first.chars().count() == 1
+            && is_one_character
         {
             return format!("{first}{second}");
         }

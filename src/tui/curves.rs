@@ -12,6 +12,7 @@ const MAX_EDITS: usize = 256;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Series {
     buckets: Vec<Bucket>,
+    /// How many values fill a bucket. It is 0 until the first merge, which acts as 1.
     stride: usize,
     /// The value before the first step, if there is one.
     pub start: Option<f64>,
@@ -89,9 +90,10 @@ pub struct Curves {
     pub eval_loss: Series,
     /// The other evaluation metrics: those of the replies, and the loss on each set.
     pub metrics: IndexMap<Metric, Series>,
+    /// The lowest validation loss so far.
     lowest: Option<LowestLoss>,
     /// How many evaluations in a row have had a higher validation loss than the one before.
-    rises: usize,
+    rises_in_a_row: usize,
     pub reward_margin: Series,
     pub reward_accuracy: Series,
     pub reward: Series,
@@ -109,7 +111,7 @@ pub struct Curves {
 impl Curves {
     /// If the validation loss has risen at the last two evaluations, where it was lowest.
     pub fn rising_since(&self) -> Option<LowestLoss> {
-        if self.rises >= 2 { self.lowest } else { None }
+        if self.rises_in_a_row >= 2 { self.lowest } else { None }
     }
 
     /// Adds the next row of the run's metrics file.
@@ -144,9 +146,9 @@ impl Curves {
 
     fn push_eval_loss(&mut self, step: usize, loss: f64) {
         if self.eval_loss.last.is_some_and(|last| loss > last) {
-            self.rises += 1;
+            self.rises_in_a_row += 1;
         } else {
-            self.rises = 0;
+            self.rises_in_a_row = 0;
         }
 
         let was_as_low_before = self.lowest.is_some_and(|lowest| lowest.loss <= loss);

@@ -177,6 +177,7 @@ impl Picker {
         let search = typed.to_lowercase();
 
         let mut items: Vec<_> = self.items.iter().filter(|item| item.has_every_word(&search)).cloned().collect();
+        // The sort is stable, and `false` comes first.
         items.sort_by_key(|item| !item.label.starts_with(&search));
 
         if let Some(path_use) = self.path_use
@@ -220,10 +221,10 @@ impl Picker {
             return Some(selected.label);
         }
 
-        let mut shared = self.completions.first()?.clone();
-        while !self.completions.iter().all(|path| path.starts_with(&shared)) {
-            shared.pop();
+        let mut common_prefix = self.completions.first()?.clone();
+        while !self.completions.iter().all(|path| path.starts_with(&common_prefix)) {
+            common_prefix.pop();
         }
-        if shared.is_empty() { None } else { Some(shared) }
+        if common_prefix.is_empty() { None } else { Some(common_prefix) }
     }
 }

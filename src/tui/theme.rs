@@ -174,6 +174,8 @@ impl Theme {
         let has_colour = themes.iter().find_map(|theme| theme.colour).unwrap_or(true);
         let ascii = themes.iter().find_map(|theme| theme.ascii).unwrap_or(false);
         let depth = if has_colour { depth } else { ColourDepth::None };
+
+        // The styles are inserted from the last ancestor on, so that a theme's own replace those that it inherits.
         let mut styles = HashMap::new();
         for theme in themes.into_iter().rev() {
             for (role, spec) in theme.styles {
@@ -252,6 +254,7 @@ impl Lineage {
 
             match parent {
                 Some(parent) => name = parent,
+                // A theme that names no parent inherits from `default`, which has none.
                 None if name == "default" => return Ok(lineage),
                 None => name = "default".into(),
             }

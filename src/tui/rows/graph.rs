@@ -3,6 +3,7 @@
 use super::tree::{Fold, TreeRow};
 use crate::{
     graph::{Node, TreeLine},
+    random::Key,
     tui::{
         action::View,
         state::{ListState, State},
@@ -58,12 +59,14 @@ impl<'a> Tree<'a> {
         if !filter.is_empty() {
             children.retain(|child| subtree_matches(child.node, filter));
         }
+        // These are counted now, because `line` is moved into its row.
         let child_repeats: Vec<_> = children.iter().map(|child| child.repeats(&line)).collect();
 
         let tree_row = if children.is_empty() {
             TreeRow::leaf(depth)
         } else {
-            TreeRow::branch(depth, line.keys[0].0.to_string(), self.default_fold(node), self.list)
+            let Key(id) = line.keys[0];
+            TreeRow::branch(depth, id.to_string(), self.default_fold(node), self.list)
         };
         let is_open = tree_row.is_open();
         self.rows.push(GraphRow { tree_row, guides, line, repeats });

@@ -96,8 +96,8 @@ fn status(state: &State, entry: &MixEntry) -> Option<String> {
     if !state.mixer_state.mix.is_applied(entry) {
         return Some("muted".into());
     }
-    let run = state.active_run().filter(|run| run.folder == Path::new(&entry.path))?;
-    Some(format!("step {}", run.step))
+    let training_run = state.active_run().filter(|run| run.folder == Path::new(&entry.path))?;
+    Some(format!("step {}", training_run.step))
 }
 
 /// A heading under an adapter, with the sliders that it folds.
@@ -121,9 +121,9 @@ fn groups<'a>(adapter: &'a AdapterView, entry: &MixEntry) -> [Group<'a>; 3] {
 
     let mut others = Vec::new();
     for glob in entry.scales.keys() {
-        let is_listed = layers.iter().chain(&projections).any(|slider| slider.glob == *glob)
-            || adapter.targets.iter().any(|target| target.layer.is_some() && target.path == *glob);
-        if !is_listed {
+        let is_in_a_group = layers.iter().chain(&projections).any(|slider| slider.glob == *glob);
+        let is_target_of_a_layer = adapter.targets.iter().any(|target| target.layer.is_some() && target.path == *glob);
+        if !is_in_a_group && !is_target_of_a_layer {
             others.push(Slider { label: glob.clone(), glob: glob.clone(), targets: &[] });
         }
     }
@@ -141,12 +141,14 @@ fn layer_sliders(adapter: &AdapterView) -> Vec<Slider<'_>> {
         let targets = &adapter.targets[span];
         let first = &targets[0];
         let Some(glob) = &first.layer else { continue };
+        // A layer is named like `model.layers.7`.
         let number = first.layer_name().rsplit('.').next().unwrap_or_default();
         sliders.push(Slider { label: format!("layer {number}"), glob: glob.clone(), targets });
     }
     sliders
 }
 
+/// A slider for each last part of a target's path, such as `q_proj`. Its glob, `*.q_proj`, needs a path with a dot.
 fn projection_sliders(adapter: &AdapterView) -> Vec<Slider<'_>> {
     let nested = adapter.targets.iter().filter(|target| target.path.contains('.'));
     let leaves: IndexSet<_> = nested.map(TargetView::leaf).collect();

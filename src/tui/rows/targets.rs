@@ -53,8 +53,8 @@ pub fn rows(state: &State) -> Vec<TargetRow<'_>> {
             continue;
         }
 
-        for (layer, span) in adapter.layers().into_iter().enumerate() {
-            add_layer(&mut rows, adapter, layer, span, list);
+        for (layer_index, span) in adapter.layers().into_iter().enumerate() {
+            add_layer(&mut rows, adapter, layer_index, span, list);
         }
     }
     rows
@@ -65,7 +65,7 @@ pub fn rows(state: &State) -> Vec<TargetRow<'_>> {
 fn add_layer<'a>(
     rows: &mut Vec<TargetRow<'a>>,
     adapter: &'a AdapterView,
-    layer: usize,
+    layer_index: usize,
     span: Range<usize>,
     list: &ListState,
 ) {
@@ -75,8 +75,8 @@ fn add_layer<'a>(
     }
 
     let first = &adapter.targets[span.start];
-    let id = format!("{}:{layer}", row_id(adapter));
-    let mut tree_row = TreeRow::branch(1, id, Fold::open_if_first(layer), list);
+    let id = format!("{}:{layer_index}", row_id(adapter));
+    let mut tree_row = TreeRow::branch(1, id, Fold::open_if_first(layer_index), list);
     if let Some(glob) = &first.layer {
         tree_row = with_slider_unless_planned(tree_row, adapter, Some(glob));
     }

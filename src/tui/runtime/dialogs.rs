@@ -20,7 +20,8 @@ pub fn worker_lost(run: Option<PathBuf>, cause: &str, exit_expected: bool) -> Op
         && let Ok(Record { status, step, total_steps, .. }) = Record::read(&run)
     {
         let is_cut_off = matches!(status, Status::Running | Status::Interrupted);
-        if is_cut_off || (!exit_expected && status != Status::Finished) {
+        let is_unexpectedly_unfinished = !exit_expected && status != Status::Finished;
+        if is_cut_off || is_unexpectedly_unfinished {
             let folder = display_path(&run);
             let text = format!(
                 "{cause}\n\n{folder} is saved up to step {step} of {total_steps}, and resumes exactly from there."

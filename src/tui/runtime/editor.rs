@@ -24,8 +24,8 @@ const ACCEPT_LINE_ARGUMENT: [&str; 11] =
 /// While the editor runs, SIGTSTP has its default action. Ctrl-Z stops the whole process group, and unless this process
 /// stops too, the shell never gets the terminal back. SIGINT is ignored, so Ctrl-C reaches only the editor.
 pub fn edit(file: &Path, line: Option<usize>) -> Result<()> {
-    let _stop = ReplacedHandler::install(libc::SIGTSTP, libc::SIG_DFL);
-    let _interrupt = ReplacedHandler::install(libc::SIGINT, libc::SIG_IGN);
+    let _stop_handler = ReplacedHandler::install(libc::SIGTSTP, libc::SIG_DFL);
+    let _interrupt_handler = ReplacedHandler::install(libc::SIGINT, libc::SIG_IGN);
 
     let editor = editor_command(file, line).spawn().map_err(Error::failure)?;
     let status = wait_while_connected(editor).map_err(Error::failure)?;
@@ -41,6 +41,7 @@ fn editor_command(file: &Path, line: Option<usize>) -> Command {
     let program = file_name(Path::new(first_word));
 
     let mut command = Command::new("sh");
+    // The second `sh` is the script's `$0`, so that the arguments after it are its `$@`.
     command.args(["-c", &format!("{editor} \"$@\""), "sh"]);
     if let Some(line) = line
         && ACCEPT_LINE_ARGUMENT.contains(&program.as_str())

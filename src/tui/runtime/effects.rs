@@ -153,9 +153,10 @@ fn edit_row(screen: &mut Screen, file: PathBuf, line: usize) -> io::Result<Optio
 
 /// Whether an editor can show a data file, as it cannot one that is compressed or in Parquet.
 fn is_plain_text(file: &Path) -> bool {
-    let Some(kind) = data_extension(file) else { return false };
-    let is_uncompressed = file.extension().is_some_and(|ending| ending.to_string_lossy().to_lowercase() == kind);
-    is_uncompressed && kind != "parquet"
+    // This is the extension of the format, which is `jsonl` for `rows.jsonl.gz` too.
+    let Some(format) = data_extension(file) else { return false };
+    let is_uncompressed = file.extension().is_some_and(|ending| ending.to_string_lossy().to_lowercase() == format);
+    is_uncompressed && format != "parquet"
 }
 
 /// Opens the editor at `problem` if that is in one of the experiment's own files, or else at `selected`.

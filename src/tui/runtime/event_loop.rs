@@ -60,9 +60,11 @@ async fn run_workbench(options: StartOptions) -> Result<ExitInfo> {
     forward_signals(&wakeups).map_err(Error::failure)?;
     let screen = open_screen(wakeups.clone()).map_err(unusable_terminal)?;
 
-    let state = State::new(experiment, mix, theme, std::process::id().into());
+    let author = u64::from(std::process::id());
+    let state = State::new(experiment, mix, theme, author);
     let workbench = Workbench { state, screen, wakeups, connection: None, connection_count: 0, offline };
     let mut event_loop = EventLoop::new(workbench);
+    // The first frame is drawn before the runs are read and the worker is started, so that the screen appears at once.
     event_loop.draw().map_err(unusable_terminal)?;
     event_loop.workbench.open_experiment(run, mix_on_connect);
 
@@ -126,7 +128,7 @@ struct EventLoop {
     /// Tells the follower thread which runs to read.
     follower: mpsc::Sender<RunQuery>,
     /// What the follower thread was last asked for.
-    query: RunQuery,
+    last_query: RunQuery,
     watcher: FileWatcher,
     freshness: Freshness,
     /// The earliest time for a frame that the user is not waiting for.
@@ -144,7 +146,7 @@ impl EventLoop {
             workbench,
             click_targets: ClickTargets::new(),
             follower,
-            query: RunQuery::default(),
+            last_query: RunQuery::default(),
             watcher: FileWatcher::default(),
             freshness: Freshness::Stale,
             next_frame: Instant::now(),
@@ -221,12 +223,12 @@ impl EventLoop {
         self.watcher.sync(&self.workbench.state, self.on_files_changed());
 
         let query = self.workbench.state.run_query();
-        if query == self.query {
+        if query == self.last_query {
             return;
         }
         let sent = self.follower.send(query.clone());
         if sent.is_ok() {
-            self.query = query;
+            self.last_query = query;
         }
     }
 
@@ -263,8 +265,9 @@ impl EventLoop {
         let mut messages = VecDeque::new();
         match wakeup {
             Wakeup::Message(message) => messages.push_back(message),
-            Wakeup::Worker(number, incoming) => {
-                if number == self.workbench.connection_count {
+            Wakeup::Worker(connection_number, incoming) => {
+                let is_present_connection = connection_number == self.workbench.connection_count;
+                if is_present_connection {
                     messages.push_back(Message::Worker(incoming));
                 }
             }

@@ -81,6 +81,7 @@ impl Follower {
         }
     }
 
+    /// Switches to a new query. What was reported for another folder is forgotten, so that the new one is reported.
     fn take_query(&mut self, query: RunQuery) {
         if query.list != self.query.list {
             self.reported_runs = None;
@@ -94,13 +95,15 @@ impl Follower {
     fn poll_list(&mut self) {
         let Some(folder) = &self.query.list else { return };
         let start = Instant::now();
-        if self.reported_runs.is_some() && start < self.next_listing {
+        let is_due = self.reported_runs.is_none() || start >= self.next_listing;
+        if !is_due {
             return;
         }
 
         let runs = runs::readable_runs(folder);
         let has_running_run = runs.iter().any(|run| run.record.status == Status::Running);
         let time_share = if has_running_run { 10.0 * LISTING_TIME_SHARE } else { LISTING_TIME_SHARE };
+        // The next listing waits until this one has been only `time_share` of the time since it began.
         self.next_listing = start + start.elapsed().div_f64(time_share);
 
         if self.reported_runs.as_ref() != Some(&runs) {
@@ -169,6 +172,7 @@ impl CurveReader {
     /// Reads the rows that have been written since the last call, and returns the curves if they have changed.
     fn read_new_rows(&mut self) -> Option<&Curves> {
         let mut has_changed = false;
+        // The file no longer has what was read from it, so it is read again from its start.
         if !self.tail.is_intact() {
             self.tail.rewind();
             self.curves = Curves::default();

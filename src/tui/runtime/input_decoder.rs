@@ -52,13 +52,18 @@ pub struct InputDecoder {
 /// Whether `second`, after ESC and `first`, shows that these begin a sequence and are not Alt or Escape with a key.
 fn continues_sequence(first: u8, second: u8) -> bool {
     match first {
+        // A control sequence: an arrow or another special key, a mouse report, a paste or a reply.
         b'[' => second.is_ascii_digit() || b"ABCDFHIMOZ<=>?".contains(&second),
+        // An arrow, Home, End, Enter or F1 to F4, in the form that some terminals use.
         b'O' => b"ABCDFHMPQRS".contains(&second),
+        // A reply about a colour or the title of the window.
         b']' => second.is_ascii_digit() || b"lL".contains(&second),
+        // Any other reply that runs to a terminator.
         _ => second.is_ascii_digit() || b"!$+>G".contains(&second),
     }
 }
 
+/// Whether this byte, after an ESC, may begin a longer sequence.
 fn is_introducer(byte: u8) -> bool {
     b"[O]P_^X".contains(&byte)
 }
@@ -78,14 +83,16 @@ fn continues_abandoned(abandoned: &[u8], bytes: &[u8]) -> bool {
 fn is_whole_character(bytes: &[u8]) -> bool {
     match std::str::from_utf8(bytes) {
         Ok(_) => true,
+        // An error has no length if the bytes only end too soon. Invalid bytes count as whole.
         Err(error) => error.error_len().is_some(),
     }
 }
 
-/// Whether a whole sequence is a terminal's reply to a query. That has one of these marks after its bracket, or ends in
-/// one of these letters. No key does.
+/// Whether a whole sequence is a terminal's reply to a query. No key begins or ends as a reply does.
 fn is_reply(sequence: &[u8]) -> bool {
-    matches!(sequence, [ESC, b'[', b'?' | b'>' | b'=', ..] | [ESC, b'[', .., b'R' | b'n' | b't' | b'c' | b'y'])
+    let begins_as_reply = matches!(sequence, [ESC, b'[', b'?' | b'>' | b'=', ..]);
+    let ends_as_reply = matches!(sequence, [ESC, b'[', .., b'R' | b'n' | b't' | b'c' | b'y']);
+    begins_as_reply || ends_as_reply
 }
 
 impl InputDecoder {
@@ -99,7 +106,7 @@ impl InputDecoder {
         }
 
         for &byte in bytes {
-            self.take(byte);
+            self.take_byte(byte);
         }
         mem::take(&mut self.events)
     }
@@ -146,7 +153,7 @@ impl InputDecoder {
         self.pending = Vec::new();
     }
 
-    fn take(&mut self, byte: u8) {
+    fn take_byte(&mut self, byte: u8) {
         match self.state {
             State::Paste => self.take_pasted(byte),
             State::Reply => self.take_reply(byte),
@@ -175,6 +182,7 @@ impl InputDecoder {
                     self.emit(&[ESC, key]);
                 }
             }
+            // From here on, the byte does continue a sequence. These two begin a key, and any other begins a reply.
             [ESC, b'[' | b'O'] => {}
             [ESC, _] => {
                 self.begin(State::Reply);
@@ -197,7 +205,7 @@ impl InputDecoder {
             let sequence = mem::take(&mut self.pending);
             self.emit(&sequence);
         } else if self.pending.len() > MAX_SEQUENCE_BYTES {
-            // It is too long for a key, so only its end is still of interest.
+            // It is too long for a key. It is cut to `ESC [ ?`, which begins a reply, so it is dropped when it ends.
             self.pending.truncate(2);
             self.pending.push(b'?');
         }
@@ -210,7 +218,9 @@ impl InputDecoder {
             [ESC, second] if is_introducer(*second) => false,
             // An old terminal reports the mouse in three bytes after this.
             [ESC, b'[', b'M', rest @ ..] => rest.len() == 3,
-            [ESC, b'[', .., last] => (0x40..=0x7e).contains(last),
+            // A control sequence ends at its first byte from `@` to `~`.
+            [ESC, b'[', .., last] => (b'@'..=b'~').contains(last),
+            // Anything else is one character, with an ESC before it if Alt was held.
             [ESC, rest @ ..] | rest => is_whole_character(rest),
         }
     }
@@ -226,11 +236,11 @@ impl InputDecoder {
 
         self.begin(State::Keys);
         if byte == CTRL_C {
-            self.take(byte);
+            self.take_byte(byte);
         } else if follows_escape && byte != b'\\' {
             // An ESC that is not followed by a backslash has begun something new.
-            self.take(ESC);
-            self.take(byte);
+            self.take_byte(ESC);
+            self.take_byte(byte);
         }
     }
 
@@ -240,6 +250,7 @@ impl InputDecoder {
             self.events.push(Event::Paste(String::from_utf8_lossy(text).into()));
             self.begin(State::Keys);
         } else if self.pending.len() > MAX_PASTE_BYTES + PASTE_END.len() {
+            // The text past the limit is dropped, but the newest bytes are kept, because they may begin `PASTE_END`.
             self.pending.remove(MAX_PASTE_BYTES);
         }
     }

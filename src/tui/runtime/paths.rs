@@ -60,6 +60,7 @@ pub fn completions(typed: &str) -> Vec<String> {
     let folder = &typed[..name_start];
     let typed_name = &typed[name_start..];
 
+    // Joining `.` makes an empty folder stand for the working directory.
     let mut found = entries(&absolute(Path::new(folder).join("."))).unwrap_or_default();
     found.retain(|path| is_completion(&file_name(path), typed_name));
     found.sort();
@@ -93,6 +94,7 @@ pub fn resolve(path_use: PathUse, typed: &str) -> Message {
     }
 
     let is_experiment = is_yaml || find_here(&path).is_some();
+    // A folder of runs is treated as an experiment is.
     if is_experiment || !runs::folders(&path).is_empty() {
         return pick_among_runs_at(&path, path_use);
     }

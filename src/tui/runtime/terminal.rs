@@ -35,6 +35,9 @@ const CLEAR_SEQUENCE: &[u8] = b"\x1b[0m\x1b[2J";
 /// The longest that the input thread waits for input at a time, and so that an editor waits for the terminal.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
+/// The code with which Rust exits when the main thread panics.
+const PANIC_EXIT_CODE: i32 = 101;
+
 /// Whether the workbench has the terminal. It is a global so that the panic hook can restore the terminal.
 static IS_RAW: AtomicBool = AtomicBool::new(false);
 
@@ -68,7 +71,7 @@ fn install_panic_hook() {
         restore_terminal();
         report(panic);
         // A workbench that has lost any of its threads would only seem to work.
-        std::process::exit(101);
+        std::process::exit(PANIC_EXIT_CODE);
     }));
 }
 
@@ -86,19 +89,22 @@ fn read_input(input_lock: &Mutex<()>, on_event: &dyn Fn(event::Event)) -> io::Re
     let mut decoder = InputDecoder::default();
     let mut last_read = Instant::now();
     loop {
+        // While an editor or the shell has the terminal, nothing is read, and an unfinished sequence is forgotten.
         while !IS_RAW.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(20));
             decoder = InputDecoder::default();
         }
         let _guard = input_lock.lock();
 
+        // The decoder may be waiting for the rest of a sequence. That wait can take several polls, and the decoder is
+        // told that its time is up only after the last of them.
         let patience_left = decoder.patience().map(|patience| patience.saturating_sub(last_read.elapsed()));
         let timeout = patience_left.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL);
-        let waits_out_patience = patience_left == Some(timeout);
+        let is_last_poll = patience_left == Some(timeout);
 
         let events = match read_within(timeout, &mut buffer)? {
             Reading::Bytes(count) => decoder.feed(&buffer[..count]),
-            Reading::TimedOut if waits_out_patience => decoder.time_out(),
+            Reading::TimedOut if is_last_poll => decoder.time_out(),
             Reading::TimedOut | Reading::Interrupted => continue,
             Reading::Closed => return Ok(()),
         };
@@ -204,6 +210,7 @@ impl Screen {
 
     /// Restores the terminal while `work` runs, so that an editor or the shell can use it. Fails if the terminal is gone.
     pub fn with_normal_terminal<T>(&mut self, work: impl FnOnce() -> T) -> io::Result<T> {
+        // This comes first, because the input thread keeps taking the lock until the terminal is restored.
         restore_terminal();
 
         let guard = self.input_lock.lock().unwrap_or_else(PoisonError::into_inner);

@@ -47,10 +47,10 @@ impl FileWatcher {
     pub fn reload(&self, state: &State, changed: &[PathBuf]) -> Vec<Message> {
         let State { experiment, theme, .. } = state;
         let any_changed = |files: &[PathBuf]| files.iter().any(|file| changed.contains(file));
-        let has_new_data = changed.iter().any(|file| self.data_files.contains(file));
+        let has_data_changed = changed.iter().any(|file| self.data_files.contains(file));
 
         let mut messages = Vec::new();
-        if any_changed(&experiment.watched()) || has_new_data {
+        if any_changed(&experiment.watched()) || has_data_changed {
             messages.push(Message::ConfigLoaded(Box::new(experiment.reload())));
         }
         if changed.contains(&experiment.mix_file()) {

@@ -50,15 +50,15 @@ impl Workbench {
         };
 
         let mut socket = None;
-        let mut is_training = false;
+        let mut is_training_elsewhere = false;
         if let Some(ListedRun { record, .. }) = &shown {
             socket = local_worker_socket(record);
-            is_training = record.status == Status::Running && record.worker.is_some();
+            is_training_elsewhere = record.status == Status::Running && record.worker.is_some();
         }
 
         state.followed = shown.map(|run| FollowedRun::new(run.folder));
         // While another process trains the run, no weights are loaded here until something needs them.
-        state.preload_weights = !is_training;
+        state.preload_weights = !is_training_elsewhere;
         state.has_offline_example = self.offline.is_some();
         state.connection = ConnectionState::Connecting { is_own: socket.is_none(), mix };
         state.history.saved = state.experiment.saved_mix().unwrap_or(None);
@@ -74,11 +74,11 @@ impl Workbench {
         let on_event = self.on_worker_event();
 
         let if_absent = if socket.is_none() { IfAbsent::Start } else { IfAbsent::Fail };
-        let socket = match socket {
+        let resolved = match socket {
             Some(path) => Ok(Socket(path)),
             None => Socket::of(&self.state.experiment),
         };
-        match socket {
+        match resolved {
             Ok(socket) => self.connection = Some(Connection::open(socket, if_absent, on_event)),
             Err(error) => {
                 on_event(Incoming::Lost(error));

@@ -64,6 +64,7 @@ pub enum Mode {
 pub fn editor_with(text: &str) -> TextArea<'static> {
     let mut editor = TextArea::default();
     editor.set_wrap_mode(WrapMode::WordOrGlyph);
+    // By default, the line that has the cursor is underlined.
     editor.set_cursor_line_style(Default::default());
     editor.insert_str(text);
     editor
@@ -85,7 +86,7 @@ impl Conversation {
     }
 
     /// The messages and replies in turn, without the last reply.
-    fn texts(&self) -> Vec<String> {
+    fn prompt_texts(&self) -> Vec<String> {
         let mut texts = Vec::new();
         for turn in &self.turns {
             texts.push(turn.message.clone());
@@ -100,12 +101,12 @@ impl Conversation {
         if !self.follows_mix {
             return None;
         }
-        Some(ChatRequest { id: self.request_id, texts: self.texts(), with_base: self.shows_base })
+        Some(ChatRequest { id: self.request_id, texts: self.prompt_texts(), with_base: self.shows_base })
     }
 
     fn prompt_messages(&self) -> Vec<Value> {
         let mut messages = Vec::new();
-        for (index, text) in self.texts().iter().enumerate() {
+        for (index, text) in self.prompt_texts().iter().enumerate() {
             let role = if index % 2 == 0 { "user" } else { "assistant" };
             messages.push(message(role, text).into());
         }

@@ -138,6 +138,7 @@ impl State {
             worker: WorkerState::default(),
             mixer_state: MixerState { mix, author, ..MixerState::default() },
             history: MixHistory::default(),
+            // Each viewer's request ids begin at its own number, so that it can tell its replies from other viewers'.
             chat: Conversation { draft: editor_with(""), request_id: author, ..Conversation::default() },
             followed: None,
             curves: HashMap::new(),
@@ -199,6 +200,7 @@ impl State {
         let Some(running) = self.active_run_config() else { return Vec::new() };
 
         let mut pending = changes(running, self.config());
+        // A change that applies at once does not wait for the run.
         pending.retain(|change| change.timing() != Timing::AtOnce);
         if let Some(change) = self.data_change() {
             pending.push(change);
@@ -253,6 +255,7 @@ impl State {
     }
 }
 
+/// Whether two configs read the same data files. One with `val_rows: 0` reads no validation file.
 fn use_same_data_files(a: &Experiment, b: &Experiment) -> bool {
     let skips_validation = |experiment: &Experiment| experiment.train.val_rows == Some(0);
     a.train.data_dir == b.train.data_dir && skips_validation(a) == skips_validation(b)

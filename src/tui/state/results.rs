@@ -30,7 +30,9 @@ impl State {
     pub fn results_request(&self) -> ResultsRequest {
         let list = self.list_of(View::Results);
         let listing = Listing { order: self.results.order, filter: self.results.filter, search: list.filter.clone() };
-        let first = (list.cursor / PAGE_STEP).saturating_sub(2) * PAGE_STEP;
+        // A page is five steps long. It begins two steps back, so that the cursor is in its middle step.
+        let cursor_step = list.cursor / PAGE_STEP;
+        let first = cursor_step.saturating_sub(2) * PAGE_STEP;
         ResultsRequest { comparison: self.results.comparison.clone(), listing, first }
     }
 

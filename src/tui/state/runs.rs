@@ -94,6 +94,7 @@ impl State {
         let curves = self.curves.get(&followed.folder);
 
         let phase = if record.status == Status::Running { Phase::Training } else { Phase::Ended(record.status) };
+        // Either the metrics file or the record may have been read last, so the later of their steps is taken.
         let step = curves.map_or(0, |curves| curves.step).max(record.step);
 
         let mut view = RunView::new(followed.folder.clone(), phase, step, record.total_steps);
@@ -172,6 +173,8 @@ impl State {
             query.queue = Some(output_dir.clone());
         }
 
+        // The sum means nothing in itself. It changes with each step, each checkpoint, and the start or end of an
+        // evaluation or a pause, and that makes the thread read at once.
         if let Some(run) = &self.worker.run {
             query.step = run.step + run.checkpoints.len();
             if run.phase == Phase::Training {

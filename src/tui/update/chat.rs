@@ -35,6 +35,7 @@ impl Update<'_> {
             ChatAction::Clear if chat.has_unsaved_correction() => self.ask_before_clearing(),
             ChatAction::Clear => self.clear_conversation(),
 
+            // The actions from here on need a conversation.
             _ if chat.turns.is_empty() => {
                 self.state.show_toast("there is no conversation yet: press i to write a message");
             }
@@ -78,10 +79,10 @@ impl Update<'_> {
         }
     }
 
-    /// While the draft is empty, the arrows still reach the sliders.
-    fn keeps_binding_in_editor(&self, key_name: &str) -> bool {
+    /// Whether a key does its usual action, and is not typed. While the draft is empty, the arrows and the tab keys do.
+    fn keeps_binding_in_editor(&self, name: &str) -> bool {
         let chat = &self.state.chat;
-        match key_name {
+        match name {
             "ctrl-z" | "ctrl-l" | "pgup" | "pgdn" => true,
             "←" | "→" | "↑" | "↓" | "tab" | "shift-tab" => {
                 matches!(chat.mode, Mode::Writing) && chat.draft.is_empty()
@@ -148,6 +149,7 @@ impl Update<'_> {
     fn take_correction(&mut self, text: String) {
         let chat = &mut self.state.chat;
         let Some(turn) = chat.turns.last_mut() else { return };
+        // After an earlier correction, `reply` is the user's text and `rejected` is the model's.
         let model_wrote = turn.rejected.take().unwrap_or_else(|| turn.reply.clone());
         turn.reply = text;
         chat.mode = Mode::Reading;
@@ -167,6 +169,7 @@ impl Update<'_> {
         turn.reply.clear();
         turn.rejected = None;
 
+        // The next id is a hash of the last, and not one more, so that it does not run into another viewer's ids.
         let Key(next_id) = Key(chat.request_id).with(1);
         chat.request_id = next_id;
         chat.follows_mix = true;

@@ -76,14 +76,18 @@ pub(super) fn live_settings(changes: impl IntoIterator<Item = Change>) -> Vec<Se
 
 /// What to tell the user if going from the config `running` to `edited` would end the run or remove checkpoints.
 fn edit_warning(run: &RunView, running: &Experiment, edited: &Experiment, steps_per_epoch: usize) -> Option<String> {
-    let total = total_steps(&edited.train, steps_per_epoch);
-    if total <= run.step + 1 && total < run.total {
-        let steps = plural(total, "step");
+    let new_total = total_steps(&edited.train, steps_per_epoch);
+    let is_shortened = new_total < run.total;
+    let step_in_progress = run.step + 1;
+    if is_shortened && new_total <= step_in_progress {
+        let steps = plural(new_total, "step");
         return Some(format!("The run would have {steps}, and has done {}: it would end now.", run.step));
     }
 
     let limit = checkpoint_limit(edited);
-    if limit < checkpoint_limit(running) && limit <= run.checkpoints.len() {
+    let is_limit_lowered = limit < checkpoint_limit(running);
+    let count_after_next_save = run.checkpoints.len() + 1;
+    if is_limit_lowered && limit < count_after_next_save {
         let checkpoints = plural(run.checkpoints.len(), "checkpoint");
         return Some(format!("The run has {checkpoints}, and would keep only {limit} from its next save on."));
     }

@@ -33,19 +33,21 @@ impl Update<'_> {
     /// Takes the worker's whole state, which arrives on connecting.
     pub(super) fn handle_connected(&mut self, events: Vec<Event>) {
         let before = self.state.connection;
-        let is_joined = matches!(before, ConnectionState::Connecting { is_own: false, .. });
+        let is_other_process = matches!(before, ConnectionState::Connecting { is_own: false, .. });
         let keeps_our_mix = matches!(before, ConnectionState::Connecting { mix: MixOnConnect::KeepOurs, .. });
-        self.state.connection = ConnectionState::Connected { is_own: !is_joined };
+        self.state.connection = ConnectionState::Connected { is_own: !is_other_process };
 
         for event in events {
             match event {
+                // Our mix stays if it came from flags, or if the worker's is empty.
                 Event::MixerState(shared) if keeps_our_mix || shared.mix.adapters.is_empty() => {}
                 Event::Notices(notices) => self.keep_earlier_notices(&notices),
                 event => self.handle_event(event),
             }
         }
 
-        // A new worker has not heard of our mixer state, our request for results, or the conversation.
+        // A new worker has not heard of our mixer state, our request for results, or the conversation. Forgetting that
+        // the first two were sent makes `finish` send them.
         self.sent = MixerState::default();
         self.state.results.sent = None;
         if let Some(request) = self.state.chat.request() {
@@ -65,17 +67,17 @@ impl Update<'_> {
     /// is reported first.
     pub(super) fn handle_lost(&mut self, cause: Error) {
         let connection = mem::replace(&mut self.state.connection, ConnectionState::Lost);
-        let lost = mem::take(&mut self.state.worker);
+        let lost_worker = mem::take(&mut self.state.worker);
 
         // The graph, the adapters and the data stay on screen until the next worker has sent its own.
         self.state.worker = WorkerState {
-            model: lost.model,
-            planned: lost.planned,
-            data: lost.data,
-            adapters: lost.adapters,
+            model: lost_worker.model,
+            planned: lost_worker.planned,
+            data: lost_worker.data,
+            adapters: lost_worker.adapters,
             ..WorkerState::default()
         };
-        let run = lost.run.as_ref().map(|run| run.folder.clone());
+        let run = lost_worker.run.as_ref().map(|run| run.folder.clone());
         if self.state.followed.is_none() {
             self.state.followed = run.clone().map(FollowedRun::new);
         }
@@ -84,7 +86,8 @@ impl Update<'_> {
             self.quit();
             return;
         }
-        if matches!(connection, ConnectionState::Connecting { is_own: false, .. }) {
+        let has_failed_to_join = matches!(connection, ConnectionState::Connecting { is_own: false, .. });
+        if has_failed_to_join {
             self.state.show_toast(format_args!("following the run's files only: {}", cause.headline()));
             self.reconnect_if_lost();
             return;
@@ -92,10 +95,10 @@ impl Update<'_> {
 
         // A process that trains one run exits with it, so the user need not be told.
         let exit_expected = connection == ConnectionState::Connected { is_own: false };
-        let has_run_ended = lost.run.is_some_and(|run| !run.is_active());
+        let has_run_ended = lost_worker.run.is_some_and(|run| !run.is_active());
         if exit_expected && has_run_ended {
             self.reconnect_if_lost();
-            if let Some(launch) = lost.launching {
+            if let Some(launch) = lost_worker.launching {
                 self.send(Command::Launch(launch));
             }
             return;

@@ -81,6 +81,7 @@ impl Update<'_> {
         }
         self.state.worker.saw_other_viewer = false;
         let command = Command::MixerState(Box::new(self.state.mixer_state.clone()));
+        // It goes first, so that this update's other commands, such as an export, act on the new mix.
         self.effects.insert(0, Effect::Send(command));
     }
 }

@@ -1,6 +1,7 @@
 //! Handles the keys and the pasted text that an open dialog takes.
 //!
-//! For each key the dialog is taken off the queue. Its handler puts it back, unless the key closes it.
+//! For each key the dialog is taken off the queue. Its handler puts it back, unless the key closes it. The dialog that
+//! closes may be the one that reported a lost worker, so closing one starts a new worker if there is none.
 
 use crossterm::event::{Event, KeyCode, KeyEvent};
 use tui_input::{Input, backend::crossterm::to_input_request};
@@ -33,6 +34,7 @@ impl Update<'_> {
             Dialog::Picker(picker) => self.handle_picker_key(picker, key, &name),
             Dialog::Input { purpose, input, .. } if name == "enter" => self.submit_input(purpose, input),
             Dialog::Input { .. } => {
+                // Typing goes to the dialog at the front of the queue, so it is put back first.
                 self.keep_open(dialog);
                 self.type_into_dialog(key);
             }
@@ -56,6 +58,7 @@ impl Update<'_> {
             self.reconnect_if_lost();
             return;
         }
+        // Only drawing knows how many lines are hidden, so this limit is a rough one.
         let scroll = scroll.saturating_add_signed(rows_moved_by(name)).min(BINDINGS.len());
         self.keep_open(Dialog::Help { scroll });
     }
@@ -90,7 +93,8 @@ impl Update<'_> {
                     self.edit_text(|input| *input = Input::new(path));
                 }
             }
-            // The other keys that move through a list, such as `j` and `home`, edit the text here.
+            // The other keys that move through a list, such as `j` and `home`, edit the text here. So does an arrow
+            // that is typed as a character, which has the same name as the arrow key.
             "↑" | "↓" | "pgup" | "pgdn" if !is_character => {
                 let last = picker.matching().len().saturating_sub(1);
                 picker.cursor = picker.cursor.saturating_add_signed(rows_moved_by(name)).min(last);

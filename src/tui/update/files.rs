@@ -36,9 +36,9 @@ impl Update<'_> {
     pub(super) fn config_loaded(&mut self, loaded: Result<Experiment>) {
         let Some(experiment) = self.record_load(WatchedFile::Config, loaded) else { return };
 
-        // Only what this save changed is applied. What differed before it stays pending.
+        // Only what this save changed is applied, so it is compared with the config before it and not with the run's.
         let since_accepted = changes(self.state.config(), &experiment);
-        // The worker may not have accepted the last save yet, and this one may take it back.
+        // If the worker has not accepted the last save yet and this one undoes it, only this comparison shows that.
         let since_last_save = changes(&self.state.experiment, &experiment);
         self.state.experiment = experiment;
 
@@ -49,6 +49,7 @@ impl Update<'_> {
             self.state.show_toast(format!("config reloaded: {keys}"));
         }
 
+        // A key that is in both lists is sent once.
         let mut change_of_key = IndexMap::new();
         for change in since_accepted.into_iter().chain(since_last_save) {
             change_of_key.insert(change.key.clone(), change);
@@ -65,8 +66,9 @@ impl Update<'_> {
         }
 
         self.state.history.saved = saved.clone();
-        if let Some(saved) = saved {
-            self.change_mix(|mix| *mix = Mix { model: mix.model.take(), ..saved });
+        if let Some(file_mix) = saved {
+            // The mix keeps naming the model that is loaded, whichever one the file names.
+            self.change_mix(|mix| *mix = Mix { model: mix.model.take(), ..file_mix });
             self.state.show_toast("mix.yaml reloaded");
         }
     }

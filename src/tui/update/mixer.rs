@@ -40,6 +40,7 @@ impl Update<'_> {
                 self.state.show_toast("there is no adapter yet: press t to train one, or o to add one");
             }
             MixAction::Tune { layers } => {
+                // The tuned mix arrives later from the worker, so the step that undoes it is saved now.
                 self.push_undo();
                 self.send(Command::Task(Task::Tune { layers }));
             }
@@ -56,6 +57,7 @@ impl Update<'_> {
 
         match (action, row.slider) {
             (SliderAction::By(by), Some(slider)) => self.nudge_slider(&slider, by),
+            // On a row with no slider, the keys for right and left unfold and fold it.
             (SliderAction::By(by), None) if by > 0.0 => self.expand_row(),
             (SliderAction::By(_), None) => self.collapse_row(),
             (SliderAction::To(value), Some(slider)) => self.jump_slider(&slider, value),
@@ -155,7 +157,7 @@ impl Update<'_> {
 
     fn nudge_slider(&mut self, slider: &Selector, by: f64) {
         let value = self.state.mixer_state.mix.value(slider) + by;
-        // Rounding keeps errors from adding up, and adding 0 turns -0 into 0.
+        // Rounding to six decimals keeps errors from adding up, and adding 0 turns -0 into 0.
         let rounded = (value * 1e6).round() / 1e6 + 0.0;
         self.set_slider(slider, rounded);
     }
@@ -202,20 +204,20 @@ impl Update<'_> {
     /// Saves the mix. It asks first if mix.yaml has adapters that were in no mix of this session, such as one that
     /// could not be loaded, because saving would drop them.
     fn request_save(&mut self) {
-        let mut dropped = Vec::new();
+        let mut dropped_names = Vec::new();
         if let Some(saved) = &self.state.history.saved {
             for (name, entry) in &saved.adapters {
                 if !has_been_in_mix(self.state, &entry.path) {
-                    dropped.push(quote(name));
+                    dropped_names.push(quote(name));
                 }
             }
         }
-        if dropped.is_empty() {
+        if dropped_names.is_empty() {
             self.save_mix();
             return;
         }
 
-        let text = format!("The saved mix has {}, and this one does not.", list(dropped));
+        let text = format!("The saved mix has {}, and this one does not.", list(dropped_names));
         let replace = Choice::new('y', "replace", DialogAction::SaveMix);
         self.show_dialog(Dialog::message("Replace the saved mix?", text, vec![replace]));
     }

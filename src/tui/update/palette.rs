@@ -9,6 +9,7 @@ use crate::tui::{
 /// An entry for each binding that has a single action, other than navigation, and an entry for each view.
 pub(super) fn palette_items() -> Vec<PickerItem> {
     let mut bindings: Vec<_> = BINDINGS.iter().filter(|binding| is_in_palette(binding)).collect();
+    // The bindings that apply everywhere come first, since `false` sorts before `true`.
     bindings.sort_by_key(|binding| binding.scope != Scope::Everywhere);
 
     let mut items: Vec<_> = bindings.into_iter().map(binding_item).collect();

@@ -47,10 +47,10 @@ impl Update<'_> {
             return;
         }
 
+        let run = run_by_name(Path::new(&path));
+        let of_same_run = mix.adapters.iter().find(|(_, other)| run_by_name(Path::new(&other.path)) == run);
         let name;
         let entry;
-        let run = run_by_name(Path::new(&path));
-        let of_same_run = mix.adapters.iter().find(|(_, entry)| run_by_name(Path::new(&entry.path)) == run);
         if let Some((old_name, old_entry)) = of_same_run {
             name = old_name.clone();
             entry = MixEntry { path, muted: false, ..old_entry.clone() };

@@ -94,6 +94,8 @@ impl Update<'_> {
     }
 }
 
+/// Whether an entry has failed since the queue was last read. An entry is open until it fails.
 fn has_just_failed(entry: &Entry, queue_before: &[Entry]) -> bool {
-    !entry.is_open() && queue_before.iter().any(|before| before.is_open() && before.point.run == entry.point.run)
+    let is_this_run_and_open = |before: &Entry| before.is_open() && before.point.run == entry.point.run;
+    !entry.is_open() && queue_before.iter().any(is_this_run_and_open)
 }

@@ -18,6 +18,7 @@ impl Update<'_> {
     pub(super) fn request_quit(&mut self) {
         let is_training = self.state.active_run().is_some() || self.state.worker.launching.is_some();
         if self.state.quitting {
+            // The run is being stopped already, and a second press does not wait for that.
             self.quit();
         } else if self.state.chat.has_unsaved_correction() {
             self.ask_about_correction();

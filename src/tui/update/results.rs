@@ -73,6 +73,7 @@ impl Update<'_> {
     }
 
     pub(super) fn scroll_metrics(&mut self, by: isize) {
+        // Only drawing knows how many lines are hidden, so this limit is a rough one.
         let mut line_count = 0;
         if let Some(page) = self.state.results_page() {
             line_count += page.summary.figures.len();
@@ -138,7 +139,8 @@ impl Update<'_> {
             return;
         }
         self.state.results.sent = Some(request.clone());
-        // It goes before a change of view, so that the worker never begins on the request from last time.
+        // It goes before the mixer state, which tells the worker that this view is showing. Otherwise the worker would
+        // begin on the request from the last time that it was.
         self.effects.insert(0, Effect::Send(Command::Results(request.into())));
     }
 }
@@ -150,10 +152,11 @@ fn are_shown_rows_in_use(state: &State) -> bool {
         return false;
     }
 
-    let followed = state.followed.as_ref().and_then(|run| run.files.as_ref());
-    followed.is_some_and(|files| needs_data_files(&files.record))
-        || state.runs.iter().flatten().any(|run| needs_data_files(&run.record))
-        || state.queue.iter().any(Entry::is_open)
+    let followed_files = state.followed.as_ref().and_then(|run| run.files.as_ref());
+    let followed_run_needs_them = followed_files.is_some_and(|files| needs_data_files(&files.record));
+    let listed_run_needs_them = state.runs.iter().flatten().any(|run| needs_data_files(&run.record));
+    let has_queued_run = state.queue.iter().any(Entry::is_open);
+    followed_run_needs_them || listed_run_needs_them || has_queued_run
 }
 
 /// The choices of a model other than checkpoints.

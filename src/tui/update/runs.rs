@@ -83,6 +83,7 @@ impl Update<'_> {
     fn runs_listed(&mut self, runs: Vec<ListedRun>) {
         let state = &mut *self.state;
         let selected_folder = state.selected_run().map(|run| run.folder.clone());
+        // The cursor counts the runs and then the queue's entries, so a cursor past the runs is in the queue.
         let mut place_in_queue = None;
         if let Some(old_runs) = &state.runs
             && !state.queue.is_empty()

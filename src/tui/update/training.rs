@@ -32,11 +32,14 @@ impl Update<'_> {
 
         let launch = Command::Launch(Launch::New { from: None, ignore_memory: action == Action::TrainAnyway });
         if let Some(problem) = self.state.config_problem().cloned() {
-            if self.state.worker.accepted.is_none() {
+            let has_good_config = self.state.worker.accepted.is_some();
+            if !has_good_config {
+                // The worker is asked to try again, since the cause may have gone.
                 self.configure(Vec::new());
                 self.show_error("It cannot train yet", problem);
                 return;
             }
+            // The user may have meant to train with the broken edit. A restart asks its own question below.
             if !is_training && problem.kind() == ErrorKind::Input {
                 let train = Choice::new('y', "train with the last good one", DialogAction::Send(launch));
                 self.show_dialog(Dialog::error("The config is broken", problem, vec![train]));
@@ -66,6 +69,7 @@ impl Update<'_> {
 
     /// Asks whether to stop the run that is shown, or else the worker's. A run that has not begun is cancelled at once.
     pub(super) fn stop(&mut self) {
+        // A followed run is trained by another process, which can be reached only through its folder.
         if self.state.followed.is_some()
             && let Some(run) = self.state.shown_run()
             && run.is_active()

@@ -83,7 +83,9 @@ impl Update<'_> {
     /// Takes the mixer state that all viewers share, unless it is only the echo of ours.
     fn handle_mixer_state(&mut self, shared: MixerState) {
         let ours = &mut self.state.mixer_state;
-        if shared.author == ours.author && !self.state.worker.saw_other_viewer {
+        // Our own echo counts only if another viewer's state came before it, and so has replaced ours on screen.
+        let is_our_echo = shared.author == ours.author;
+        if is_our_echo && !self.state.worker.saw_other_viewer {
             return;
         }
         self.state.worker.saw_other_viewer = true;
@@ -93,6 +95,7 @@ impl Update<'_> {
         ours.probe = shared.probe;
         ours.typed = shared.typed;
         ours.row = shared.row;
+        // The worker has this state already, so it is not sent back.
         self.sent.clone_from(ours);
     }
 
@@ -144,6 +147,7 @@ impl Update<'_> {
         let was_active = state.active_run().is_some_and(|before| before.folder == run.folder);
         let replaces_other_run = state.worker.run.as_ref().is_some_and(|before| before.folder != run.folder);
 
+        // A run that we launched may have ended by the time of its first report.
         let has_just_started = !was_active && (run.is_active() || state.worker.launching.is_some());
         if has_just_started {
             state.followed = None;
@@ -152,7 +156,9 @@ impl Update<'_> {
                 state.worker.sample = None;
             }
         }
-        if state.followed.as_ref().is_some_and(|followed| followed.folder == run.folder) {
+        // A run that the worker reports on need not be followed from its files.
+        let is_followed = state.followed.as_ref().is_some_and(|followed| followed.folder == run.folder);
+        if is_followed {
             state.followed = None;
         }
 

@@ -48,8 +48,8 @@ fn shown_editor(chat: &Conversation) -> &TextArea<'static> {
 
 /// The height of the editor's pane, with its border.
 fn editor_height(editor: &TextArea, pane_width: u16) -> u16 {
-    let cells = usize::from(pane_width.saturating_sub(4)).max(1);
-    let rows: usize = editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| line.len() / cells + 1).sum();
+    let text_width = usize::from(pane_width.saturating_sub(4)).max(1);
+    let rows: usize = editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| line.len() / text_width + 1).sum();
     rows.min(MAX_EDITOR_ROWS) as u16 + 2
 }
 
@@ -127,7 +127,9 @@ fn conversation(painter: &mut Painter, area: Rect, state: &State) {
     }
 
     let height = usize::from(inside.height);
-    let lines = last_lines(painter, state, inside.width, height.saturating_add(chat.scroll.get()));
+    let wanted_lines = height.saturating_add(chat.scroll.get());
+    let lines = last_lines(painter, state, inside.width, wanted_lines);
+    // `scroll` counts lines back from the end, so with 0 all the lines that do not fit are skipped.
     let max_scroll = lines.len().saturating_sub(height);
     let scroll = chat.scroll.get().min(max_scroll);
     chat.scroll.set(scroll);
@@ -150,6 +152,7 @@ fn last_lines(painter: &Painter, state: &State, cells: u16, wanted: usize) -> Ve
         } else {
             turn_lines.extend(reply(painter, turn, "", cells));
         }
+        // The turns are visited from the last, so each goes before the lines so far.
         lines.splice(0..0, turn_lines);
     }
 
@@ -170,7 +173,8 @@ fn training_advice(state: &State, file: &str) -> String {
     let mix = &state.mixer_state.mix;
     let data = path_as_word(&config.root.join(file));
 
-    // Only one adapter can be trained further, and only a run records its model and its prompts.
+    // A new experiment can start from the mix only if that is one adapter, and one from a run, because only a run
+    // records its model and its prompts.
     let applied: Vec<_> = mix.adapters.values().filter(|entry| mix.is_applied(entry)).collect();
     if let [only] = applied.as_slice()
         && config.graph.is_none()
@@ -226,6 +230,7 @@ fn last_reply(painter: &Painter, chat: &Conversation, turn: &Turn, cells: u16) -
         return reply(painter, turn, status, cells);
     }
 
+    // The rule between the two replies takes 3 cells.
     let half = cells.saturating_sub(3) / 2;
     let heading = if base.done || !chat.follows_mix { "base" } else { "base · writing…" };
     let left = block(painter, vec![painter.span(Role::Quiet, heading)], Role::Quiet, &base.text, half);

@@ -104,7 +104,8 @@ pub fn header(painter: &mut Painter, area: Rect, state: &State) {
 
 fn worker_status(painter: &Painter, state: &State, header_width: u16) -> Spans {
     if let Some(progress) = state.current_progress() {
-        return progress_line(painter, progress, header_width / 10);
+        let bar_width = header_width / 10;
+        return progress_line(painter, progress, bar_width);
     }
     if state.worker.launching.is_some() {
         return vec![painter.span(Role::Accent, "starting the run")];
@@ -145,6 +146,7 @@ fn run_status(painter: &Painter, run: &RunView, header_width: u16) -> Spans {
 }
 
 pub fn tabs(painter: &mut Painter, area: Rect, state: &State) {
+    // Besides its name, a tab has its key, a space on each side of that, and the padding after it.
     let padded_width: usize = View::ALL.iter().map(|view| view.name().len() + 4).sum();
     let padding = if padded_width <= area.width.into() { " " } else { "" };
 
@@ -182,6 +184,7 @@ impl Banner {
 
 /// The banner for an error in a file, or else for pending config changes, if there is either.
 pub fn banner(painter: &Painter, state: &State) -> Option<Banner> {
+    // The Config view shows the whole error itself.
     if let Some(problem) = state.problem()
         && state.view != View::Config
     {
@@ -218,7 +221,8 @@ fn path_in_banner(path: &Path) -> String {
 pub fn footer(painter: &mut Painter, area: Rect, state: &State) {
     let mut room = painter.right_aligned(area, footer_note(painter, state));
     for binding in BINDINGS {
-        if binding.hint.is_empty() || !binding.scope.applies_in(state.view) || !is_hint_relevant(binding, state) {
+        let has_hint_here = !binding.hint.is_empty() && binding.scope.applies_in(state.view);
+        if !has_hint_here || !is_hint_relevant(binding, state) {
             continue;
         }
         let spans = hint(painter, binding);
@@ -270,6 +274,7 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
             state.view == View::Train && has_ended_early
         }
         Action::Apply => state.pending_changes().iter().any(|change| change.timing() == Timing::Live),
+        // The Train view has no list, and the Results view and those with sliders need the room for their own keys.
         Action::Move(_) => !matches!(state.view, View::Train | View::Results) && !Scope::Sliders.applies_in(state.view),
         Action::ToggleExpanded => matches!(state.view, View::Graph | View::Targets),
         Action::Mix(MixAction::Add) => true,
@@ -280,6 +285,7 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
         Action::Queue(QueueAction::Add) => has_train_file && matches!(state.view, View::Train | View::Runs),
         Action::Queue(_) => state.selected_entry().is_some(),
         Action::Runs(_) => state.selected_entry().is_none() && has_runs,
+        // It is shown at the right of the footer.
         Action::Help => false,
         _ => true,
     }

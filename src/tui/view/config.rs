@@ -25,6 +25,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let text_width = area.width.saturating_sub(4);
     let error_lines = state.problem().map(|problem| painter.wrap_plain(Role::Text, &problem.to_string(), text_width));
 
+    // The error's pane has two lines of border, and takes at most half of the view.
     let error_height = match &error_lines {
         Some(lines) => (lines.len().min(100) as u16 + 2).min(area.height / 2),
         None => 0,
@@ -32,7 +33,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [top, middle, bottom] = Layout::vertical([Length(error_height), Fill(1), Length(4)]).areas(area);
 
     if let Some(lines) = error_lines {
-        error(painter, top, state, lines);
+        error_pane(painter, top, state, lines);
     }
     table(painter, middle, state, &settings);
     if let Some((key, _)) = settings.get_index(state.list().cursor) {
@@ -40,7 +41,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     }
 }
 
-fn error(painter: &mut Painter, area: Rect, state: &State, lines: Vec<Spans>) {
+fn error_pane(painter: &mut Painter, area: Rect, state: &State, lines: Vec<Spans>) {
     let note = if state.worker.accepted.is_some() { "the last good config is in use · `e` edit" } else { "`e` edit" };
     let inside = painter.pane_with_border(area, Role::Error, "Error", painter.with_keys(Role::Quiet, note));
     painter.lines(inside, lines);
@@ -58,6 +59,7 @@ fn table(painter: &mut Painter, area: Rect, state: &State, settings: &IndexMap<S
         return;
     }
 
+    // Only a wide window has the last column, which takes what is left after 86 cells for the others.
     let meaning_width = if inside.width >= 130 { inside.width - 86 } else { 0 };
     let widths = [28, 0, 15, meaning_width];
     headings(painter, inside, widths, ["key", "value", "an edit applies", "meaning"]);
@@ -97,6 +99,7 @@ fn value_text(key: &str, value: &Value) -> String {
 }
 
 fn is_default(key: &str, value: &Value) -> bool {
+    // The default is parsed as a typed setting is, so that both values are written in the same way.
     let default = format!("{key}={}", default_text(key)).parse::<Setting>();
     default.is_ok_and(|default| show(&default.value) == show(value))
 }

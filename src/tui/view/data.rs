@@ -106,7 +106,8 @@ fn histogram(painter: &mut Painter, area: Rect, split: &SplitView) {
     let width = usize::from(inside.width);
     let height = usize::from(inside.height);
 
-    let bars = merged_bins(&split.lengths, width.min(split.stats.longest));
+    let bar_count = width.min(split.stats.longest);
+    let bars = merged_bins(&split.lengths, bar_count);
     if bars.is_empty() {
         return;
     }
@@ -116,7 +117,9 @@ fn histogram(painter: &mut Painter, area: Rect, split: &SplitView) {
         let lines_below = height - 1 - line;
         let mut text = String::new();
         for column in 0..width {
-            let bar_height = bars[column * bars.len() / width] / tallest * height as f64;
+            // If there are fewer bars than columns, a bar is several columns wide.
+            let bar = bars[column * bars.len() / width];
+            let bar_height = bar / tallest * height as f64;
             let on_this_line = bar_height - lines_below as f64;
             text.push(if on_this_line > 0.0 { block_glyph(on_this_line) } else { ' ' });
         }
@@ -186,8 +189,9 @@ fn sample_with_mask(painter: &mut Painter, area: Rect, sample: &Sample) {
     }
 
     let mut lines = Vec::new();
-    for index in 0..sample.runs.len() {
-        lines.extend(sequence_lines(painter, sample, index, inside.width));
+    // `runs` has a list of text runs for each of the row's sequences.
+    for sequence in 0..sample.runs.len() {
+        lines.extend(sequence_lines(painter, sample, sequence, inside.width));
         lines.push(Vec::new());
     }
     if !sample.ops.is_empty() {
@@ -199,6 +203,7 @@ fn sample_with_mask(painter: &mut Painter, area: Rect, sample: &Sample) {
     let height = usize::from(inside.height);
     if lines.len() > height && height > 2 {
         let head = height / 3;
+        // One more line is hidden to make room for the notice.
         let hidden = lines.len() - height + 1;
         let notice = vec![painter.span(Role::Warning, format_args!("… {} …", plural(hidden, "more line")))];
         lines.splice(head..head + hidden, [notice]);

@@ -57,14 +57,15 @@ fn input_line(painter: &mut Painter, area: Rect, lead: &str, input: &Input) {
     letters.push(painter.span(Role::Text, ' '));
     let cursor = input.cursor().min(letters.len() - 1);
 
+    // The text is shown from the earliest letter that leaves room for the cursor, which may be 2 cells wide.
     let mut room = usize::from(area.width).saturating_sub(lead.len() + 2);
-    let mut first = cursor;
-    while first > 0 && letters[first - 1].width() <= room {
-        first -= 1;
-        room -= letters[first].width();
+    let mut first_shown = cursor;
+    while first_shown > 0 && letters[first_shown - 1].width() <= room {
+        first_shown -= 1;
+        room -= letters[first_shown].width();
     }
 
-    let before = joined(&letters[first..cursor]);
+    let before = joined(&letters[first_shown..cursor]);
     let under_cursor = letters[cursor].clone().style(Style::new().reversed());
     let after = joined(&letters[cursor + 1..]);
     painter.line(area, [painter.span(Role::Key, lead), before, under_cursor, after]);
@@ -130,7 +131,8 @@ impl<'a> Question<'a> {
                 title: "Queue the config as it is, or type a grid".into(),
                 hint: "This would queue four runs: lora.r=8,32 learning_rate=1e-4,3e-4",
             },
-            _ => {
+            // A filter is typed in the footer, so it never comes here.
+            InputPurpose::Prompt | InputPurpose::Filter => {
                 let usual_hint = "Type a message for the model. An empty one goes back to the examples.";
                 Self { title: "Try a prompt".into(), hint: state.typed_prompt_warning().unwrap_or(usual_hint) }
             }
@@ -149,6 +151,7 @@ fn message_box(painter: &mut Painter, body: Rect, message: &MessageBox) -> Strin
     };
 
     let border = if message.is_error { Role::Error } else { Role::Accent };
+    // Besides the text, there are two lines of border, an empty line and the line of choices.
     let inside = window(painter, body, width, lines.len() + 4, border, &message.title);
     let text_area = Rect { height: inside.height.saturating_sub(2), ..inside };
     let last_line = row(inside, usize::from(inside.height).saturating_sub(1));
@@ -180,6 +183,7 @@ fn choice_keys(message: &MessageBox) -> String {
 fn picker_box(painter: &mut Painter, body: Rect, picker: &Picker) -> String {
     let items = picker.matching();
     let takes_path = picker.path_use.is_some();
+    // The box does not shrink as the search narrows. Its border, the input and an empty line take 4 lines.
     let height = picker.items.len().max(items.len()).clamp(3, 14) + 4;
     let width = if takes_path { body.width.saturating_sub(4).clamp(INPUT_WIDTH, 120) } else { INPUT_WIDTH };
     let inside = window(painter, body, width, height, Role::Accent, picker.title);
@@ -217,9 +221,11 @@ fn picker_row(painter: &mut Painter, line: Rect, item: &PickerItem) {
 fn help(painter: &mut Painter, body: Rect, scroll: usize, state: &State) -> String {
     let lines = help_lines(painter, state.view);
     let column_count = (body.width.saturating_sub(4) / HELP_COLUMN_WIDTH).clamp(1, 2);
+    // In a narrow window the box is as wide as the view. Its border and padding take 4 cells, and the gap one.
     let width = if body.width < HELP_COLUMN_WIDTH + 20 { body.width } else { column_count * HELP_COLUMN_WIDTH + 5 };
     let height = lines.len().div_ceil(column_count.into()) + 2;
     let inside = window(painter, body, width, height, Role::Accent, "Keys");
+    // The first width of 0 takes the spare room, and a second one hides its column.
     let widths = if column_count == 2 { [HELP_COLUMN_WIDTH, 0] } else { [0, 0] };
 
     let hidden = lines.len().saturating_sub(usize::from(inside.height * column_count));
@@ -237,10 +243,7 @@ fn help(painter: &mut Painter, body: Rect, scroll: usize, state: &State) -> Stri
 /// A heading and the keys of each scope. The scopes of this view come first, with navigation as the last of them.
 fn help_lines(painter: &Painter, view: View) -> Vec<Spans> {
     let mut groups: Vec<&[Binding]> = BINDINGS.chunk_by(|a, b| a.scope == b.scope).collect();
-    groups.sort_by_key(|group| {
-        let scope = group[0].scope;
-        (!scope.applies_in(view), scope == Scope::Navigation)
-    });
+    groups.sort_by_key(|group| place_in_help(group[0].scope, view));
 
     let mut lines = Vec::new();
     for group in groups {
@@ -254,4 +257,15 @@ fn help_lines(painter: &Painter, view: View) -> Vec<Spans> {
         }
     }
     lines
+}
+
+/// Where a scope comes in the help of a view. The lowest is first.
+fn place_in_help(scope: Scope, view: View) -> u8 {
+    if !scope.applies_in(view) {
+        2
+    } else if scope == Scope::Navigation {
+        1
+    } else {
+        0
+    }
 }

@@ -57,8 +57,9 @@ pub fn draw(painter: &mut Painter, area: Rect, loads: &[Vec<u32>]) {
 
     let busiest = layers.iter().map(|layer| layer.busiest).fold(0.0, f64::max);
     let unused = loads.iter().flatten().filter(|&&count| count == 0).count();
-    let all: usize = loads.iter().map(Vec::len).sum();
-    painter.text(row(inside, 1), Role::Text, format!("busiest {busiest:.1}× the mean  ·  {unused} of {all} unused"));
+    let expert_count: usize = loads.iter().map(Vec::len).sum();
+    let summary = format!("busiest {busiest:.1}× the mean  ·  {unused} of {expert_count} unused");
+    painter.text(row(inside, 1), Role::Text, summary);
 }
 
 #[cfg(test)]

@@ -51,9 +51,10 @@ struct Timings {
 
 impl Timings {
     fn of(root: &Node, state: &State) -> Self {
-        let measured: Times = state.worker.diagnostics.times.iter().copied().collect();
+        let self_times: Times = state.worker.diagnostics.times.iter().copied().collect();
         let mut totals = Times::new();
-        let whole = root.total(Key::default(), &measured, &mut totals);
+        let root_key = Key::default();
+        let whole = root.total(root_key, &self_times, &mut totals);
         Self { totals, whole }
     }
 
@@ -149,6 +150,7 @@ impl Table<'_> {
         } else if has_parameters && node.children.is_empty() {
             painter.text(cell, Role::Quiet, "frozen");
         } else if node.known_kind() == Some(NodeKind::Linear) {
+            // A linear module with no parameters of its own uses another module's.
             painter.text(cell, Role::Quiet, "tied");
         }
     }
@@ -180,7 +182,8 @@ impl Table<'_> {
             spans.extend(wiring_and_values);
         } else {
             spans.extend(wiring_and_values);
-            if self.is_wide || line.node.path.is_none() {
+            let is_module = line.node.path.is_some();
+            if self.is_wide || !is_module {
                 spans.push(settings);
             }
         }

@@ -16,13 +16,14 @@ pub fn draw(painter: &mut Painter, area: Rect, group: &GroupView) {
     let mut replies: Vec<_> = group.replies.iter().collect();
     replies.sort_by(|a, b| b.total.total_cmp(&a.total));
     let count = replies.len();
+    // The border takes two lines, the prompt one and the headings one.
     let room = usize::from(area.height.saturating_sub(4));
 
     let mut note = format!("at step {}", group.step);
     if count > room {
-        let best = room.div_ceil(2);
-        let worst = room / 2;
-        replies.drain(best..count - worst);
+        let best_kept = room.div_ceil(2);
+        let worst_kept = room / 2;
+        replies.drain(best_kept..count - worst_kept);
         note = format!("the best and worst of {count}, {note}");
     }
     let inside = painter.pane(area, "Sampled replies", vec![painter.span(Role::Quiet, note)]);
@@ -53,7 +54,9 @@ pub fn draw(painter: &mut Painter, area: Rect, group: &GroupView) {
 
 /// A reply's total reward, which is highlighted if it is above the group's `mean`, each of its rewards, and its text.
 fn reply_line(painter: &Painter, reply: &ReplyView, widths: &[usize], mean: f64) -> Spans {
-    let total_role = if reply.total > mean + 1e-9 { Role::Good } else { Role::Text };
+    // The margin keeps rounding from putting a reply above the mean of a group whose rewards are all the same.
+    let is_above_mean = reply.total > mean + 1e-9;
+    let total_role = if is_above_mean { Role::Good } else { Role::Text };
     let mut rewards = String::new();
     for (reward, width) in reply.rewards.iter().zip(widths) {
         rewards += &format!("{reward:>width$.2} ");

@@ -13,7 +13,11 @@ use crate::{
 };
 
 /// The least width of the labels beside texts.
-const LABEL_WIDTH: u16 = 7;
+const MIN_LABEL_WIDTH: u16 = 7;
+/// A longer label does not widen their column.
+const MAX_LABEL_CHARS: usize = 16;
+/// The least height of an area in which texts may have empty lines between them.
+const MIN_HEIGHT_FOR_GAPS: usize = 9;
 
 /// Tables grow no wider than this, so that the eye can follow a row.
 const MAX_TABLE_WIDTH: u16 = 124;
@@ -81,7 +85,8 @@ pub struct Labelled<'a> {
 
 /// Draws wrapped texts under one another, each after its label. The longest are cut short until all fit.
 pub fn labelled_texts(painter: &mut Painter, area: Rect, parts: Vec<Labelled>) {
-    let label_width = parts.iter().map(|part| part.label.len().min(16) as u16 + 1).fold(LABEL_WIDTH, u16::max);
+    let longest_label = parts.iter().map(|part| part.label.len()).max().unwrap_or(0);
+    let label_width = (longest_label.min(MAX_LABEL_CHARS) as u16 + 1).max(MIN_LABEL_WIDTH);
     let label_column = Rect { width: label_width.min(area.width), ..area };
     let text_column = Rect { x: area.x + label_width, width: area.width.saturating_sub(label_width), ..area };
     let height = usize::from(area.height);
@@ -89,12 +94,13 @@ pub fn labelled_texts(painter: &mut Painter, area: Rect, parts: Vec<Labelled>) {
     let labels: Vec<_> = parts.iter().map(|part| part.label).collect();
     let texts: Vec<_> = parts.into_iter().map(|part| wrap(part.text, text_column.width.into())).collect();
 
+    // Each text may have as many lines as lets them all fit, and one at least.
     let mut max_lines = 1;
     while max_lines < height && total_lines(&texts, max_lines + 1) <= height {
         max_lines += 1;
     }
     let height_with_gaps = total_lines(&texts, max_lines) + texts.len() - 1;
-    let has_gaps = height_with_gaps <= height && height >= 9;
+    let has_gaps = height_with_gaps <= height && height >= MIN_HEIGHT_FOR_GAPS;
 
     let mut next_line = 0;
     for (label, mut lines) in labels.into_iter().zip(texts) {
@@ -119,7 +125,7 @@ fn total_lines(texts: &[Vec<Spans>], max_lines: usize) -> usize {
     texts.iter().map(|lines| lines.len().min(max_lines)).sum()
 }
 
-/// The words of `text`, with those that `other` lacks marked.
+/// The words of `text`, with those that `other` lacks marked. With no `other`, none is marked.
 pub fn marked_words(painter: &Painter, text: &str, other: Option<&str>, role: Role) -> Spans {
     let diff = TextDiff::from_words(other.unwrap_or(text).trim(), text.trim());
     let mut spans = Vec::new();

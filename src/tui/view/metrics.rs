@@ -43,8 +43,8 @@ fn cell(painter: &Painter, role: Role, content: impl ToString, width: usize, ali
 
 /// A heading, and a line for each figure.
 pub fn figure_lines(painter: &Painter, figures: &[Figure], models: &Compared<Scored>) -> Vec<Spans> {
-    let Compared { judged: model, baseline: other } = models;
-    let headings = ["", other.name(), model.name(), "difference", "95% interval", ""];
+    let Compared { judged, baseline } = models;
+    let headings = ["", baseline.name(), judged.name(), "difference", "95% interval", ""];
     let mut lines = vec![figure_line(painter, &headings, [Role::Quiet; 6])];
 
     for figure in figures {
@@ -79,10 +79,11 @@ pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -
     let column_width = (width.saturating_sub(label_width) / names.len()).min(label_width + 1);
     let largest_count = confusion.counts.iter().flatten().max();
     let digits = largest_count.map_or(1, |count| count.to_string().len());
-    let is_table = column_width > digits.max(4);
+    // A column needs room for its counts and for 4 letters of its heading, and a space before them.
+    let fits_as_table = column_width > digits.max(4);
 
     let mut lines = Vec::new();
-    if is_table {
+    if fits_as_table {
         let mut heading = cell(painter, Role::Quiet, CORNER, label_width, Align::Left);
         for name in &names {
             heading.push(Span::raw(" "));
@@ -91,12 +92,12 @@ pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -
         lines.push(heading);
     }
 
-    for (wanted, counts) in confusion.counts.iter().enumerate() {
-        let mut line = cell(painter, Role::Text, names[wanted], label_width, Align::Left);
-        if is_table {
-            line.extend(count_cells(painter, wanted, counts, column_width));
+    for (reference, counts) in confusion.counts.iter().enumerate() {
+        let mut line = cell(painter, Role::Text, names[reference], label_width, Align::Left);
+        if fits_as_table {
+            line.extend(count_cells(painter, reference, counts, column_width));
         } else {
-            line.extend(mistake_list(painter, wanted, counts, &names));
+            line.extend(mistake_list(painter, reference, counts, &names));
         }
         lines.push(line);
     }
@@ -111,13 +112,13 @@ pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -
     lines
 }
 
-/// How often each label was given where the label `wanted` was right, as cells of the table.
-fn count_cells(painter: &Painter, wanted: usize, counts: &[usize], column_width: usize) -> Spans {
+/// How often each label was given where the label `reference` was the right one, as cells of the table.
+fn count_cells(painter: &Painter, reference: usize, counts: &[usize], column_width: usize) -> Spans {
     let mut cells = Vec::new();
     for (given, &count) in counts.iter().enumerate() {
         let role = if count == 0 {
             Role::Quiet
-        } else if given == wanted {
+        } else if given == reference {
             Role::Good
         } else {
             Role::Error
@@ -127,12 +128,12 @@ fn count_cells(painter: &Painter, wanted: usize, counts: &[usize], column_width:
     cells
 }
 
-/// How often the label `wanted` was given rightly, and then what was given in its place, the most frequent first.
-fn mistake_list(painter: &Painter, wanted: usize, counts: &[usize], names: &[&str]) -> Spans {
-    let mut mistakes: Vec<_> = (0..counts.len()).filter(|&given| given != wanted && counts[given] > 0).collect();
+/// How often the label `reference` was given rightly, and then what was given in its place, the most frequent first.
+fn mistake_list(painter: &Painter, reference: usize, counts: &[usize], names: &[&str]) -> Spans {
+    let mut mistakes: Vec<_> = (0..counts.len()).filter(|&given| given != reference && counts[given] > 0).collect();
     mistakes.sort_by_key(|&given| Reverse(counts[given]));
 
-    let mut spans = vec![painter.span(Role::Good, format_args!(" {} right", counts[wanted]))];
+    let mut spans = vec![painter.span(Role::Good, format_args!(" {} right", counts[reference]))];
     for given in mistakes {
         spans.push(painter.span(Role::Error, format_args!(", {} as {}", counts[given], names[given])));
     }

@@ -39,7 +39,9 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
         return;
     }
 
+    // The last three lines are kept for the details.
     let list_area = Rect { height: inside.height.saturating_sub(3), ..inside };
+    // The names and the numbers keep 32 cells, and the track gets the rest, within limits.
     let track_width = slider::track_width(inside.width.saturating_sub(32).clamp(10, 37));
     let cursor = state.list().cursor;
     painter.list(list_area, state.list(), rows.len(), |painter, index, line| {

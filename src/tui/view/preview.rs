@@ -27,14 +27,17 @@ use crate::{
     },
 };
 
+/// With fewer points than this, a set's curve has no shape yet.
+const MIN_CURVE_POINTS: usize = 4;
+
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let probe_height = (area.height * 3 / 5).min(16);
     let [upper, lower] = Layout::vertical([Length(probe_height), Fill(1)]).areas(area);
 
     let preview = if state.worker.ready { state.worker.preview.as_ref() } else { None };
-    let current = preview.filter(|preview| preview.state_hash == state.mixer_state.state_hash());
-    probe(painter, upper, state, preview, current.is_some());
-    loss_by_scale(painter, lower, state, current.and_then(|preview| preview.scores));
+    let current_preview = preview.filter(|preview| preview.state_hash == state.mixer_state.state_hash());
+    probe(painter, upper, state, preview, current_preview.is_some());
+    loss_by_scale(painter, lower, state, current_preview.and_then(|preview| preview.scores));
 }
 
 /// Draws the upper pane. `is_current` is false while the preview is still that of an earlier mix or prompt.
@@ -60,6 +63,7 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
     }
 
     labelled_texts(painter, inside, probe_texts(painter, preview, is_current));
+    // The legend is written over the pane's bottom border.
     let bottom_edge = Rect { y: inside.bottom(), height: area.height.min(1), ..inside };
     painter.right_aligned(bottom_edge, painter.on_border(probability_legend(painter)));
 }
@@ -166,7 +170,7 @@ fn loss_by_scale(painter: &mut Painter, area: Rect, state: &State, scores: Optio
         curves.push(LossCurve { points, present, label: CurveLabel::nth(index) });
     }
     // The probe's curve is quick, and stands in until those of the sets have a shape.
-    if curves.iter().all(|curve| curve.points.len() < 4) {
+    if curves.iter().all(|curve| curve.points.len() < MIN_CURVE_POINTS) {
         let present = present_point(scale, scores.map(|scores| scores.loss.into()));
         let label = CurveLabel { letter: '●', role: Role::Quiet };
         curves = vec![LossCurve { points: probe_points, present, label }];

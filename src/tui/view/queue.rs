@@ -8,15 +8,15 @@ use crate::{
     tui::{state::State, theme::Role, widget::Painter},
 };
 
-/// The cursor comes to these rows after `runs` others.
-pub fn draw(painter: &mut Painter, area: Rect, state: &State, runs: usize) {
+/// Draws the queue. Its rows share a cursor with the `run_count` rows of the table above it.
+pub fn draw(painter: &mut Painter, area: Rect, state: &State, run_count: usize) {
     let note = match &state.queue_host {
         Some(host) => format!("trained on {host}"),
         None => "each starts when a device is free".into(),
     };
     let inside = painter.pane(area, "Queue", vec![painter.span(Role::Quiet, note)]);
 
-    painter.list_from(inside, state.list(), runs, state.queue.len(), |painter, index, line| {
+    painter.list_from(inside, state.list(), run_count, state.queue.len(), |painter, index, line| {
         entry_row(painter, line, index + 1, &state.queue[index]);
     });
 }

@@ -43,8 +43,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 }
 
 fn comparison_title(state: &State) -> String {
-    let Compared { judged: model, baseline: other } = &state.results.comparison.models;
-    format!("{} against {}", model.name(), other.name())
+    let Compared { judged, baseline } = &state.results.comparison.models;
+    format!("{} against {}", judged.name(), baseline.name())
 }
 
 /// Draws why the models could not be scored.
@@ -76,7 +76,8 @@ fn metrics_and_rows(painter: &mut Painter, area: Rect, state: &State, page: &Res
     let figures = figure_lines(painter, &page.summary.figures, models);
     let warnings = warnings(state, page);
     let is_tall = area.height >= 30;
-    let shows_confusion = page.summary.confusion.is_some() && area.width >= TABLE_WIDTH + 44;
+    let has_room_beside_table = area.width >= TABLE_WIDTH + 44;
+    let shows_confusion = page.summary.confusion.is_some() && has_room_beside_table;
 
     let figures_height = if !is_tall {
         5
@@ -91,6 +92,7 @@ fn metrics_and_rows(painter: &mut Painter, area: Rect, state: &State, page: &Res
     let [list_area, detail_area] = Layout::vertical([Fill(1), Length(detail_height)]).areas(lower);
 
     let inside = metrics_pane(painter, top, state, page, &warnings);
+    // The first width of 0 takes the spare room, and a second one hides its column.
     let widths = if shows_confusion { [TABLE_WIDTH + 2, 0] } else { [0, 0] };
     let [left, right] = columns(inside, widths);
     painter.lines(left, figures);
@@ -108,6 +110,7 @@ fn metrics_pane(painter: &mut Painter, area: Rect, state: &State, page: &Results
     let total = plural(page.total, "row");
     let progress = if done < page.total { format!("{done} of {total} so far") } else { total };
     let title = format!("{}, {progress}", comparison_title(state));
+    // The corners of the border and the spaces around the title and the note are allowed 8 cells.
     let note_room = area.width.saturating_sub(title.len() as u16 + 8);
     let inside = painter.pane(area, &title, set_names(painter, page, note_room));
 
@@ -172,11 +175,12 @@ fn row_list(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage
 
     let shows_reference = inside.width >= 110;
     let text_columns = if shows_reference { 3 } else { 2 };
+    // The line number, the mark, the two losses and the gaps take about 28 cells, and the texts share the rest.
     let text_width = inside.width.saturating_sub(28) / text_columns;
     let reference_width = if shows_reference { text_width } else { 0 };
     let widths = [6, 1, 0, reference_width, text_width, 7, 7];
-    let other = state.results.comparison.models.baseline.name();
-    headings(painter, inside, widths, ["line", "", "prompt", "reference", "reply", "loss", other]);
+    let baseline_name = state.results.comparison.models.baseline.name();
+    headings(painter, inside, widths, ["line", "", "prompt", "reference", "reply", "loss", baseline_name]);
 
     painter.list(below(inside, 1), state.list(), page.listed, |painter, place, line| {
         result_row(painter, columns(line, widths), state.result_row(place));
@@ -201,7 +205,7 @@ fn list_title(page: &ResultsPage) -> String {
 
 /// Draws one row of the list, or an ellipsis if the worker has not sent it yet.
 fn result_row(painter: &mut Painter, cells: [Rect; 7], row: Option<&ResultRow>) {
-    let [line_cell, mark_cell, input_cell, reference_cell, reply_cell, loss_cell, other_loss_cell] = cells;
+    let [line_cell, mark_cell, input_cell, reference_cell, reply_cell, loss_cell, baseline_loss_cell] = cells;
     let Some(row) = row else {
         painter.text(line_cell, Role::Quiet, "…");
         return;
@@ -217,7 +221,7 @@ fn result_row(painter: &mut Painter, cells: [Rect; 7], row: Option<&ResultRow>) 
     painter.text(reference_cell, Role::Text, &row.reference);
     painter.text(reply_cell, reply_role, row.replies.judged.as_deref().unwrap_or("…"));
     painter.text(loss_cell, Role::Text, loss_text(row.losses.judged));
-    painter.text(other_loss_cell, Role::Quiet, loss_text(row.losses.baseline));
+    painter.text(baseline_loss_cell, Role::Quiet, loss_text(row.losses.baseline));
 }
 
 fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, models: &Compared<Scored>) {

@@ -40,6 +40,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let heights = if runs.is_empty() {
         [Fill(1), Length(queue_height), Fill(0)]
     } else {
+        // The headings take one line, and the border two.
         let whole_table = runs.len().min(1000) as u16 + 3;
         let table_height = whole_table.min((area.height - queue_height) / 2).max(6);
         [Length(table_height), Length(queue_height), Fill(1)]
@@ -75,10 +76,14 @@ fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], 
     let has_sets = runs.iter().any(|run| run.record.set_losses().next().is_some());
     let last_heading = if has_sets { "set losses, settings" } else { "settings" };
 
-    let name_width = runs.iter().map(|run| title(&run.folder).len().min(48) as u16).fold(4, u16::max);
-    let step_digits = runs.iter().map(|run| run.record.total_steps.to_string().len() as u16).fold(2, u16::max);
+    let longest_name = runs.iter().map(|run| title(&run.folder).len()).max().unwrap_or(0);
+    let name_width = (longest_name.clamp(4, 48) as u16).min(inside.width / 3);
+    let most_steps = runs.iter().map(|run| run.record.total_steps).max().unwrap_or(0);
+    let step_digits = most_steps.to_string().len().max(2) as u16;
+    // A step is written as `done/total`.
+    let step_width = 2 * step_digits + 1;
     let best_width = if common_metric.is_some() { best_heading.len().min(24) as u16 + 1 } else { 19 };
-    let widths = [1, name_width.min(inside.width / 3), 11, 2 * step_digits + 1, 11, best_width, 0];
+    let widths = [1, name_width, 11, step_width, 11, best_width, 0];
     headings(painter, inside, widths, ["", "run", "status", "step", "train loss", &best_heading, last_heading]);
 
     let table = Table {
@@ -86,7 +91,7 @@ fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], 
         compared,
         widths,
         differing_keys: differing(runs.iter().map(|run| &run.record)),
-        rows_name_metric: common_metric.is_none(),
+        names_metric_in_rows: common_metric.is_none(),
     };
     painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
         let ListedRun { folder, record } = runs[index];
@@ -122,7 +127,7 @@ struct Table<'a> {
     /// The settings that are not the same in all runs.
     differing_keys: Vec<String>,
     /// Whether each row names the metric of its best evaluation.
-    rows_name_metric: bool,
+    names_metric_in_rows: bool,
 }
 
 impl Table<'_> {
@@ -158,7 +163,7 @@ impl Table<'_> {
 
         if let Some(best) = &record.best {
             let mut spans = vec![painter.span(Role::Text, figure(best.value))];
-            if self.rows_name_metric {
+            if self.names_metric_in_rows {
                 spans.push(painter.span(Role::Quiet, format_args!(" {}", best.metric)));
             }
             painter.line(best_cell, spans);

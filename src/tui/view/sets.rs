@@ -20,6 +20,7 @@ pub fn height(state: &State) -> u16 {
     if sets.is_empty() {
         return 0;
     }
+    // At most 8 sets are shown. The headings take one more line, and the border two.
     let table_height = sets.len().min(8) as u16 + 3;
     if has_footnote(sets) { table_height + 1 } else { table_height }
 }

@@ -25,14 +25,15 @@ pub fn edit_markers(curves: &Curves) -> Vec<Marker> {
 }
 
 pub fn draw(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
-    let least_room = if area.height >= 8 { 2 } else { 1 };
-    let room = usize::from(area.height / 5).max(least_room);
+    // A chart gets 5 lines, but two are squeezed into 8.
+    let min_charts = if area.height >= 8 { 2 } else { 1 };
+    let max_charts = usize::from(area.height / 5).max(min_charts);
 
     let mut charts = objective_charts(curves);
-    charts.extend(evaluation_charts(run, curves, room));
+    charts.extend(evaluation_charts(run, curves, max_charts));
     charts.push(SmallChart::line("Learning rate", &curves.learning_rate, Role::Third));
     charts.push(SmallChart::line("Gradient norm", &curves.grad_norm, Role::Fourth));
-    charts.truncate(room);
+    charts.truncate(max_charts);
 
     let areas = Layout::vertical(vec![Fill(1); charts.len()]).split(area);
     let x_range = step_axis_range(run.step, run.total);
@@ -56,6 +57,7 @@ fn objective_charts(curves: &Curves) -> Vec<SmallChart> {
 
 /// The chart of one figure, or `None` if training has not reported it.
 fn objective_chart(title: &str, trained: &Series, evaluated: Option<&Series>) -> Option<SmallChart> {
+    // A series that has no last value is empty.
     trained.last?;
     let mut chart = SmallChart::line(title, trained, Role::First);
     if let Some(evaluated) = evaluated {
@@ -64,12 +66,12 @@ fn objective_chart(title: &str, trained: &Series, evaluated: Option<&Series>) ->
     Some(chart)
 }
 
-/// At most `room` charts of the evaluation metrics, with the run's own metric first. If there are more metrics than
-/// that, the last chart is shared.
-fn evaluation_charts(run: &RunView, curves: &Curves, room: usize) -> Vec<SmallChart> {
+/// At most `max_charts` charts of the evaluation metrics, with the run's own metric first. If there are more metrics
+/// than that, the last chart is shared.
+fn evaluation_charts(run: &RunView, curves: &Curves, max_charts: usize) -> Vec<SmallChart> {
     let mut metrics: Vec<_> = curves.metrics.keys().filter(|metric| is_charted(metric, run)).collect();
     metrics.sort_by_key(|metric| **metric != run.metric);
-    let separate_count = if metrics.len() > room { room - 1 } else { metrics.len() };
+    let separate_count = if metrics.len() > max_charts { max_charts - 1 } else { metrics.len() };
     let (separate, shared) = metrics.split_at(separate_count);
 
     let mut charts = Vec::new();
@@ -85,6 +87,7 @@ fn evaluation_charts(run: &RunView, curves: &Curves, room: usize) -> Vec<SmallCh
     charts
 }
 
+/// Whether a metric gets a chart: each set's loss does, and so does the run's own metric if it is one of the replies.
 fn is_charted(metric: &Metric, run: &RunView) -> bool {
     matches!(metric, Metric::SetLoss(_)) || (*metric == run.metric && metric.needs_replies())
 }
@@ -129,8 +132,10 @@ impl SmallChart {
         let Self { title, mut note, plots } = self;
         let first_plot = &plots[0];
 
-        // Where the value from before the first step does not fit, the curve still shows it.
-        if title.len() + note.chars().count() + 7 > area.width.into() {
+        // The border and the spaces around the title and the note take 7 cells. A note that does not fit is cut to the
+        // curve's last value.
+        let edge_width = title.len() + note.chars().count() + 7;
+        if edge_width > area.width.into() {
             note = first_plot.points.last().map(|point| figure(point.y)).unwrap_or_default();
         }
         let note = if note.is_empty() { Vec::new() } else { vec![painter.span(first_plot.role, note)] };

@@ -22,6 +22,10 @@ use crate::{
     },
 };
 
+/// The depths in the tree of an adapter's row and of a target's. A layer's is between them.
+const ADAPTER_DEPTH: usize = 0;
+const TARGET_DEPTH: usize = 2;
+
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Fill(1), Length(4)]).areas(area);
     let rows = rows(state);
@@ -42,7 +46,8 @@ fn table(painter: &mut Painter, area: Rect, state: &State, rows: &[TargetRow]) {
         }
         return;
     }
-    if !state.list().filter.is_empty() && rows.iter().all(|row| row.tree_row.depth == 0) {
+    let has_only_adapter_rows = rows.iter().all(|row| row.tree_row.depth == ADAPTER_DEPTH);
+    if !state.list().filter.is_empty() && has_only_adapter_rows {
         painter.placeholder(below(inside, rows.len() + 1), NO_MATCH);
     }
 
@@ -63,6 +68,7 @@ fn table(painter: &mut Painter, area: Rect, state: &State, rows: &[TargetRow]) {
 /// row.
 struct Widths {
     kind: u16,
+    /// The width of the `initial` column, which has the scale that a target's slider is relative to.
     anchor: u16,
     track: u16,
     /// The width of the size of the update, and that of the gradient.
@@ -101,7 +107,7 @@ impl Table<'_> {
             columns(table_area(line), self.widths.of_columns());
         let TargetRow { tree_row, label, adapter, .. } = row;
 
-        let name_role = if tree_row.depth == 0 && !is_selected { Role::Title } else { Role::Text };
+        let name_role = if tree_row.depth == ADAPTER_DEPTH && !is_selected { Role::Title } else { Role::Text };
         painter.line(name_cell, [painter.span(Role::Quiet, tree_row.prefix()), painter.span(name_role, label)]);
 
         if let Some(selector) = &tree_row.slider {
@@ -109,7 +115,7 @@ impl Table<'_> {
             let is_applied = mix.adapters.get(&adapter.name).is_some_and(|entry| mix.is_applied(entry));
             slider::draw(painter, slider_cell, self.widths.track, selector, mix.value(selector), is_applied);
         }
-        self.draw_mean_norm(painter, size_cell, Role::Second, sizes(self.state, adapter), row);
+        self.draw_mean_norm(painter, size_cell, Role::Second, update_sizes(self.state, adapter), row);
         self.draw_mean_norm(painter, gradient_cell, Role::Third, gradients(self.state, adapter), row);
 
         // A row that stands for several targets shows what they have in common.
@@ -122,10 +128,11 @@ impl Table<'_> {
         {
             painter.right_aligned_text(rank_cell, Role::Text, rank);
         }
-        if tree_row.depth < 2 {
+        if tree_row.depth < TARGET_DEPTH {
             return;
         }
 
+        // A target whose initial scale is 0 has no anchor, and no slider changes it.
         let Some(anchor) = target.anchor else {
             let rest_of_line = Rect { width: line.right() - scale_cell.x, ..scale_cell };
             painter.text(rest_of_line, Role::Warning, TargetView::SKIPPED);
@@ -161,16 +168,16 @@ impl Table<'_> {
         let mix = &self.state.mixer_state.mix;
         let Some((index, _, entry)) = mix.adapters.get_full(&adapter.name) else { return 1.0 };
 
-        let applied = if mix.is_applied(entry) { 1.0 } else { 0.0 };
-        let of_globs = self.globs[index].as_ref().map_or(1.0, |globs| globs.factor(&target.path));
-        applied * entry.scale * of_globs
+        let applied_factor = if mix.is_applied(entry) { 1.0 } else { 0.0 };
+        let glob_factor = self.globs[index].as_ref().map_or(1.0, |globs| globs.factor(&target.path));
+        applied_factor * entry.scale * glob_factor
     }
 }
 
 /// Draws the lower pane: the figures of the selected row, and what its kinds of target mean.
 fn selected_row(painter: &mut Painter, area: Rect, state: &State, row: &TargetRow) {
     let single_target = match row.targets() {
-        [target] if row.tree_row.depth == 2 => Some(target),
+        [target] if row.tree_row.depth == TARGET_DEPTH => Some(target),
         _ => None,
     };
     let title = single_target.map_or(&row.label, |target| &target.path);
@@ -193,7 +200,7 @@ fn target_facts(state: &State, adapter: &AdapterView, index: usize) -> String {
         Some(anchor) => format!("initial setting {anchor}"),
         None => TargetView::SKIPPED.into(),
     };
-    if let Some(&size) = sizes(state, adapter).get(index) {
+    if let Some(&size) = update_sizes(state, adapter).get(index) {
         facts += &format!(" · size of change ‖ΔW‖/‖W‖ {}", figure(size.into()));
     }
     if let Some(&norm) = gradients(state, adapter).get(index) {
@@ -206,7 +213,7 @@ fn target_facts(state: &State, adapter: &AdapterView, index: usize) -> String {
 fn group_facts(row: &TargetRow) -> String {
     let adapter = row.adapter;
     let mut facts = format!("{} · {}", adapter.method, plural(row.targets().len(), "module"));
-    if row.tree_row.depth == 0 {
+    if row.tree_row.depth == ADAPTER_DEPTH {
         let place = if adapter.is_planned() { "not trained yet".into() } else { display_path(adapter.path.as_ref()) };
         facts += &format!(" · {} parameters · {place}", count(adapter.parameters));
     }
@@ -214,7 +221,7 @@ fn group_facts(row: &TargetRow) -> String {
 }
 
 /// ‖ΔW‖/‖W‖ for each of the adapter's targets. It is empty until the worker has measured them.
-fn sizes<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
+fn update_sizes<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
     if adapter.is_planned() {
         return &[];
     }

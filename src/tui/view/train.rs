@@ -44,6 +44,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let verdict = verdict(painter, &run, curves, area.width.saturating_sub(4));
 
     let is_tall = area.height >= 30;
+    // Each height includes two lines of border.
     let progress_height = 4 + verdict.len() as u16;
     let experts_height = if expert_loads.is_empty() { 0 } else { 4 };
     let sample_height = match group {
@@ -160,9 +161,9 @@ fn describe_edit(edit: &MetricsRow) -> String {
 
 /// Draws the loss in training and in evaluation, with a marker for each checkpoint and each live edit.
 fn large_chart(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
-    // GRPO's loss stays near 0 however well it goes, so its reward is drawn instead.
     let no_series = Series::default();
     let eval_reward = curves.metrics.get(&Metric::Reward);
+    // GRPO's loss stays near 0 however well it goes, so its reward is drawn instead.
     let shows_reward = curves.reward.last.is_some() || eval_reward.is_some();
     let title = if shows_reward { "Reward" } else { "Loss" };
     let trained = if shows_reward { &curves.reward } else { &curves.loss };

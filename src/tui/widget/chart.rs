@@ -121,6 +121,7 @@ impl Chart {
                 canvas.draw_line(painter, plot);
             }
         }
+        // The marks are drawn after all the lines, so that no line hides one.
         for plot in &self.plots {
             canvas.draw_marks(painter, plot);
         }
@@ -169,17 +170,18 @@ impl Chart {
 
 /// Writes the values at the ends of the y axis, and the one in its middle if the axis is tall.
 fn draw_y_labels(painter: &mut Painter, area: Rect, range: AxisRange) {
-    let last = usize::from(area.height) - 1;
-    if last > 0 {
-        painter.right_aligned_text(row(area, last), Role::Quiet, y_label(range.low));
+    let last_line = usize::from(area.height) - 1;
+    if last_line > 0 {
+        painter.right_aligned_text(row(area, last_line), Role::Quiet, y_label(range.low));
     }
-    if last >= 6 {
+    if last_line >= 6 {
         let middle = (range.low + range.high) / 2.0;
-        painter.right_aligned_text(row(area, last / 2), Role::Quiet, y_label(middle));
+        painter.right_aligned_text(row(area, last_line / 2), Role::Quiet, y_label(middle));
     }
     painter.right_aligned_text(row(area, 0), Role::Quiet, y_label(range.high));
 }
 
+/// A value that is short enough for the axis, without the zeros that end its decimals.
 fn y_label(value: f64) -> String {
     let text = figure(value);
     if text.len() >= LABEL_WIDTH.into() {
@@ -229,7 +231,8 @@ impl Canvas {
     /// The `width` cells of the x axis that begin at the value `x`, moved left if they would pass its end.
     fn on_x_axis(&self, x: f64, width: u16) -> Rect {
         let axis = self.x_axis();
-        let column = self.x_range.nearest_dot(x, self.dots_wide()) as u16 / 2;
+        let dot = self.x_range.nearest_dot(x, self.dots_wide());
+        let column = dot as u16 / 2;
         let rightmost = axis.right().saturating_sub(width);
         Rect { x: (axis.x + column).min(rightmost), width, ..axis }
     }
@@ -238,9 +241,11 @@ impl Canvas {
         let columns = usize::from(self.area.width);
         let corners: Vec<_> = plot.points.iter().map(|&point| self.dot_of(point)).collect();
 
+        // Each cell holds the bits of its 2 by 4 dots.
         let mut cells = vec![0u8; columns * usize::from(self.area.height)];
         for Dot { x, y } in line_through(&corners) {
-            cells[y / 4 * columns + x / 2] |= BRAILLE_BITS[y % 4][x % 2];
+            let cell_index = y / 4 * columns + x / 2;
+            cells[cell_index] |= BRAILLE_BITS[y % 4][x % 2];
         }
 
         for (index, &bits) in cells.iter().enumerate() {
@@ -283,13 +288,15 @@ pub fn step_axis_range(done: usize, total: usize) -> AxisRange {
 
 /// The smallest round number that is at least about `value`. Axes end at one, so that they seldom change.
 fn round_up(value: f64) -> f64 {
-    let unit = 10f64.powf(value.log10().floor());
+    let power_of_ten = 10f64.powf(value.log10().floor());
     for factor in [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0] {
-        let round = factor * unit;
+        let round = factor * power_of_ten;
+        // The margin keeps a value that is round but for a rounding error from going up to the next number.
         if round >= value * 0.999 && round > 0.0 {
             return round;
         }
     }
+    // A value of 0 has no power of ten.
     1.0
 }
 
@@ -298,8 +305,8 @@ fn line_through(corners: &[Dot]) -> Vec<Dot> {
     let mut dots = Vec::new();
     let mut previous = None;
     for column in corners.chunk_by(|a, b| a.x == b.x) {
-        let sum: f64 = column.iter().map(|dot| dot.y as f64).sum();
-        let to = Point { x: column[0].x as f64, y: sum / column.len() as f64 };
+        let y_sum: f64 = column.iter().map(|dot| dot.y as f64).sum();
+        let to = Point { x: column[0].x as f64, y: y_sum / column.len() as f64 };
         let from = previous.unwrap_or(to);
         add_segment(&mut dots, from, to);
         previous = Some(to);

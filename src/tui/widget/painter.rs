@@ -45,6 +45,7 @@ pub fn below(area: Rect, count: usize) -> Rect {
 impl Painter<'_> {
     /// Text in a role's style. All text becomes a span here, which is what keeps control codes off the terminal.
     pub fn span(&self, role: Role, text: impl ToString) -> Span<'static> {
+        // Plain text has no style of its own, so that it keeps that of the cells under it, such as a selected row's.
         let style = if role == Role::Text { Style::new() } else { self.theme[role] };
         Span::styled(one_line(&text.to_string()), style)
     }
@@ -106,7 +107,8 @@ impl Painter<'_> {
         for line in text.lines() {
             let mut spans = Vec::new();
             for (index, part) in line.split('`').enumerate() {
-                let part_role = if index % 2 == 1 { Role::Key } else { role };
+                let is_between_backticks = index % 2 == 1;
+                let part_role = if is_between_backticks { Role::Key } else { role };
                 spans.push(self.span(part_role, part));
             }
             lines.extend(text::wrap(spans, width.into()));
@@ -141,6 +143,7 @@ impl Painter<'_> {
 
         let mut edge = row(area.inner(Margin::new(1, 0)), 0);
         let title = self.span(Role::Title, format_args!(" {title} "));
+        // The note has a space on each side, and a cell of the border parts it from the title.
         let note_fits = text::width(&note) + title.width() + 3 <= edge.width.into();
         if !note.is_empty() && note_fits {
             note.insert(0, Span::raw(" "));
@@ -168,7 +171,8 @@ impl Painter<'_> {
         self.list_from(area, list, 0, count, draw);
     }
 
-    /// Draws a [`Self::list`] that goes on from another, whose `first` rows the cursor counts before these.
+    /// Draws a [`Self::list`] that continues another, with one cursor for both. `first` is the cursor's value on the
+    /// first of these rows.
     pub fn list_from(
         &mut self,
         area: Rect,
@@ -192,6 +196,7 @@ impl Painter<'_> {
 
         for index in (top..count).take(area.height.into()) {
             let line = row(area, index - top);
+            // The selection and the click also cover the cell of padding on each side of the line.
             let with_margins = Rect { x: line.x.saturating_sub(1), width: line.width + 2, ..line };
             let with_margins = with_margins.intersection(self.buffer.area);
             self.make_clickable(with_margins, ClickTarget::Row(first + index));
@@ -202,6 +207,7 @@ impl Painter<'_> {
             draw(self, index, line);
         }
 
+        // A list that scrolls has a scroll bar's thumb on the pane's right border, which is past one cell of padding.
         if count > height && area.width > 0 {
             let thumb_line = top * (height - 1) / (count - height);
             let thumb = Rect { x: area.right() + 1, width: 1, ..row(area, thumb_line) };

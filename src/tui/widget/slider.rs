@@ -15,7 +15,9 @@ pub const VALUE_WIDTH: u16 = 6;
 
 /// The widest track that fits in `cells` and on which the values 0 and 1 each fall exactly on a cell.
 pub fn track_width(cells: u16) -> u16 {
-    cells.saturating_sub(1) / 3 * 3 + 1
+    // The range is 3 units long, and the track has one more cell for its end.
+    let cells_per_unit = cells.saturating_sub(1) / 3;
+    3 * cells_per_unit + 1
 }
 
 fn cell_of(value: f64, width: u16) -> usize {
@@ -57,15 +59,15 @@ fn handle_sign(value: f64) -> char {
 pub fn draw(painter: &mut Painter, area: Rect, width: u16, slider: &Selector, value: f64, is_applied: bool) -> Rect {
     let track_role = if is_applied { Role::Accent } else { Role::Quiet };
     let number_role = if is_applied { Role::Text } else { Role::Quiet };
-    let zero = cell_of(0.0, width);
-    let handle = cell_of(value, width);
-    let filled = zero.min(handle)..zero.max(handle);
+    let zero_cell = cell_of(0.0, width);
+    let handle_cell = cell_of(value, width);
+    let filled = zero_cell.min(handle_cell)..zero_cell.max(handle_cell);
 
     let mut spans = Vec::with_capacity(usize::from(width) + 1);
     for cell in 0..usize::from(width) {
-        let span = if cell == handle {
+        let span = if cell == handle_cell {
             painter.span(track_role, handle_sign(value))
-        } else if cell == zero {
+        } else if cell == zero_cell {
             painter.span(Role::Quiet, '┼')
         } else if filled.contains(&cell) {
             painter.span(track_role, '━')

@@ -28,15 +28,16 @@ pub fn fit(spans: Spans, cells: usize) -> Spans {
         return spans;
     }
 
-    let mut left = cells.saturating_sub(1);
+    // One cell is kept for the ellipsis.
+    let mut room = cells.saturating_sub(1);
     let mut kept = Vec::new();
     for span in spans {
-        if span.width() > left {
-            let head = prefix_within(&span.content, left);
+        if span.width() > room {
+            let head = prefix_within(&span.content, room);
             kept.push(Span::styled(format!("{head}…"), span.style));
             break;
         }
-        left -= span.width();
+        room -= span.width();
         kept.push(span);
     }
     kept
@@ -78,8 +79,9 @@ impl Wrapper {
     /// Adds a word, on a new line if it does not fit on this one. The space after it need not fit.
     fn add_word(&mut self, pieces: &[Span]) {
         let Some(last) = pieces.last() else { return };
-        let space = if last.content.ends_with(' ') { 1 } else { 0 };
-        if self.used > 0 && self.used + width(pieces) - space > self.cells {
+        let trailing_space = if last.content.ends_with(' ') { 1 } else { 0 };
+        let used_with_word = self.used + width(pieces) - trailing_space;
+        if self.used > 0 && used_with_word > self.cells {
             self.end_line();
         }
 
@@ -92,6 +94,7 @@ impl Wrapper {
     fn add_piece(&mut self, piece: &Span) {
         let mut rest = &*piece.content;
         loop {
+            // A line counts as two cells at least, so that a wide character fits on it.
             let room = self.cells.max(2).saturating_sub(self.used);
             let head = prefix_within(rest, room);
             self.line.push(Span::styled(head.to_owned(), piece.style));
