@@ -113,6 +113,9 @@ impl TrainConfig {
         }
 
         let Metric::SetLoss(set) = &self.metric_for_best_model else { return };
+        if self.eval_sets.contains_key(set) {
+            return;
+        }
         // The set may be in a part of `eval_sets` that has an error of its own.
         if !rules.parsed_cleanly("eval_sets") {
             return;
@@ -121,7 +124,7 @@ impl TrainConfig {
         // Each of several sources in `data_dir` has its own validation loss, as an evaluation set does.
         let names_a_source = self.data_dir.as_ref().is_some_and(|data_dir| data_dir.set_names().contains(set));
         rules.require(
-            self.eval_sets.contains_key(set) || names_a_source,
+            names_a_source,
             "metric_for_best_model",
             format_args!("is the loss on {}, and `eval_sets` has {}", quote(set), list(self.eval_sets.keys())),
         );
