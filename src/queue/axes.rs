@@ -27,6 +27,7 @@ pub fn combinations(axes: &[String]) -> Result<Vec<Vec<Setting>>> {
         }
         let distinct_settings: HashSet<_> = settings.iter().map(ToString::to_string).collect();
         let repeats_value = distinct_settings.len() < settings.len();
+        // Every point so far has the same keys, so the first stands for all.
         let repeats_key = points[0].iter().any(|earlier| earlier.covers(key));
         if repeats_value || repeats_key {
             bail!("--grid: {} repeats a key or a value", quote(axis));
@@ -57,6 +58,7 @@ pub fn split_axes(line: &str) -> Vec<String> {
         if word.is_empty() {
             continue;
         }
+        // A space after a comma, as in `seed=1, 2`, does not begin a new axis.
         match axes.last_mut() {
             Some(unfinished) if unfinished.ends_with(',') => *unfinished += word,
             _ => axes.push(word.into()),
@@ -87,7 +89,7 @@ fn split_outside_quotes(text: &str, separator: char) -> Vec<&str> {
         }
 
         let is_outside = depth == 0 && open_quote.is_none();
-        // A list of values has no key, so an equals sign in it is plain text.
+        // Text that is split at commas is a list of values. It has no key, so an equals sign in it is plain text.
         let ends_key = character == '=' && separator != ',';
         is_value_start = is_outside && (character == ',' || ends_key);
 

@@ -41,7 +41,7 @@ impl Devices {
             Self::Free => idle_slots(runs),
         };
 
-        // A GPU that is given twice takes two runs.
+        // Each taken slot removes only one entry, because a GPU that is given twice takes two runs.
         for slot in taken {
             if let Some(index) = slots.iter().position(|free| free == slot) {
                 slots.remove(index);

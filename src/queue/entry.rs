@@ -118,6 +118,7 @@ impl Entry {
         let status = record.as_ref().map_or(Status::Stopped, |record| record.status);
         let step = record.as_ref().map_or(0, |record| record.step);
         let has_saved_new_step = step > from_step;
+        // Every exit is counted as a kill here. The count is looked at only if it turns out to be one.
         self.kills = if has_saved_new_step { 1 } else { self.kills + 1 };
 
         if status == Status::Finished {
@@ -144,6 +145,7 @@ impl Entry {
         // The process has not said why it ended, so only the run's record can.
         let is_background = mode == SchedulerMode::Background;
         if status == Status::Stopped && is_background && has_saved_new_step {
+            // This process has itself saved and stopped, so somebody has stopped it on purpose.
             return RecordedExit::leaving(status);
         }
         if status == Status::Failed {

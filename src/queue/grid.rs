@@ -105,8 +105,8 @@ struct DataHashes(HashMap<String, String>);
 impl DataHashes {
     /// Unreadable data gets an empty hash, so that only the points that use it fail, when they are trained.
     fn of(&mut self, experiment: &Experiment) -> String {
-        let files = format!("{:?} {:?}", experiment.train.data_dir, experiment.inputs());
-        self.0.entry(files).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
+        let cache_key = format!("{:?} {:?}", experiment.train.data_dir, experiment.inputs());
+        self.0.entry(cache_key).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
     }
 }
 
@@ -128,6 +128,7 @@ fn points_in(
         let data_hash = data_hashes.of(&resolved);
 
         let mut name: String = label.chars().take(MAX_NAME_CHARS).map(safe_in_name).collect();
+        // A hash keeps the name unique if the label has been cut or altered, or the point has other data.
         if name != label || data_hash != base_data_hash {
             name = format!("{name}-{}", short_hash(&format!("{label}{data_hash}")));
         }

@@ -83,8 +83,10 @@ fn catch_stop_signals() -> Result<UnboundedReceiver<i32>> {
 impl Scheduler<'_> {
     async fn run(&mut self) -> Result<()> {
         let mut stop_signals = catch_stop_signals()?;
+        // Catching SIGHUP, and never reading it, is how it is ignored.
         let _hangups = signal(SignalKind::hangup()).map_err(Error::failure)?;
 
+        // `poll` gives up the lock once there is nothing more to do, which ends the loop.
         let mut next_poll = Instant::now();
         while self.lock.is_some() {
             if Instant::now() >= next_poll || self.trainers.iter_mut().any(Trainer::has_ended) {
@@ -122,6 +124,7 @@ impl Scheduler<'_> {
 
     /// Records the runs that have ended, stops those that were cancelled, and starts others.
     fn advance(&mut self, entries: &mut Vec<Entry>) -> Result<()> {
+        // `record_exits` takes out those that still have an entry, so only cancelled ones are left afterwards.
         let mut ended: Vec<_> = self.trainers.extract_if(.., Trainer::has_ended).collect();
         self.record_exits(entries, &mut ended);
 

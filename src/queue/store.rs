@@ -69,6 +69,11 @@ impl Queue {
         self.runs.join(FOLDER).join(name)
     }
 
+    /// The folder of the queue's own files.
+    fn own_folder(&self) -> PathBuf {
+        self.path("")
+    }
+
     fn read(&self) -> Result<Stored> {
         let file = self.path(FILE);
         let folder = self.runs.canonicalize().unwrap_or(self.runs.clone());
@@ -82,6 +87,7 @@ impl Queue {
             bail!("{} was written by a newer loradeck: upgrade this one", display_path(&file));
         }
 
+        // The queue has been moved or copied, and its entries still name the runs in the old place.
         if stored.folder != folder {
             let error = format!("it was queued in {}; queue it again here", stored.folder.display());
             for entry in &mut stored.entries {
@@ -123,7 +129,7 @@ impl Queue {
 
     fn open_lock(&self, name: &str) -> Result<File> {
         let path = self.path(name);
-        fs::create_dir_all(self.path("")).writing(&path)?;
+        fs::create_dir_all(self.own_folder()).writing(&path)?;
         File::options().create(true).append(true).open(&path).writing(&path)
     }
 
@@ -158,8 +164,8 @@ impl Queue {
     pub fn add(&self, points: &[Point]) -> Result<usize> {
         self.edit(|entries| {
             // A point that has failed is queued anew.
-            let runs: HashSet<_> = points.iter().map(|point| &point.run).collect();
-            entries.retain(|entry| entry.is_open() || !runs.contains(&entry.point.run));
+            let added_runs: HashSet<_> = points.iter().map(|point| &point.run).collect();
+            entries.retain(|entry| entry.is_open() || !added_runs.contains(&entry.point.run));
 
             let queued: HashSet<_> = entries.iter().map(|entry| entry.point.run.clone()).collect();
             for point in Unfinished::among(points).pending {
@@ -196,7 +202,7 @@ impl Queue {
 
     /// Makes a folder for one run of the experiment, and returns the point that trains it from copies of its config.
     fn reserve_point(&self, experiment: &Experiment) -> Result<Point> {
-        let copies = experiment.copy_files(&self.path(""))?;
+        let copies = experiment.copy_files(&self.own_folder())?;
         let run = folder::reserve(experiment)?;
 
         let mut point = Point::new(file_name(&run), experiment, run);
@@ -244,14 +250,14 @@ impl Queue {
         for name in [FILE, EDIT_LOCK, SCHEDULER_LOCK] {
             let _ = fs::remove_file(self.path(name));
         }
-        let _ = fs::remove_dir(self.path(""));
+        let _ = fs::remove_dir(self.own_folder());
     }
 
     /// Takes the scheduler's lock, unless another process has it.
     pub(super) fn lock_scheduler(&self) -> Result<Option<File>> {
         let lock = self.open_lock(SCHEDULER_LOCK)?;
 
-        // A process that only looks for a scheduler holds the lock for an instant.
+        // A process that only looks for a scheduler holds the lock for an instant, so this tries several times.
         for attempt in 0..10 {
             std::thread::sleep(Duration::from_millis(attempt * 5));
             let is_held_elsewhere = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
@@ -286,6 +292,7 @@ impl Queue {
         let arguments = ["queue".as_ref(), "schedule".as_ref(), self.runs.as_os_str()];
         let mut command = detached_command(arguments, &self.path(LOG))?;
         let mut child = command.spawn().map_err(|error| Error::failure(format!("cannot start the queue: {error}")))?;
+        // Waiting for the child keeps it from becoming a zombie if it ends before this process does.
         std::thread::spawn(move || child.wait());
         Ok(())
     }

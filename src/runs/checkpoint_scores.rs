@@ -46,6 +46,7 @@ impl ScoredCheckpoint {
         }
 
         let deciding_metric = record.metric();
+        // `false` sorts first, and the other scores keep their order.
         scores.sort_by_key(|(metric, _)| *metric != deciding_metric);
         let texts: Vec<_> = scores.into_iter().map(|(metric, value)| format!("{metric} {}", figure(value))).collect();
         texts.join("  ")

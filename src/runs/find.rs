@@ -111,6 +111,7 @@ pub fn runs_at(location: Option<&Path>, reporter: &dyn Reporter) -> Result<Vec<L
         return Ok(vec![ListedRun { folder: path, record }]);
     }
 
+    // The output folders may overlap, and the map has each run once.
     let mut found = BTreeMap::new();
     for folder in output_folders(&path, reporter)? {
         for run in list(&folder) {
@@ -194,6 +195,7 @@ pub fn ensure_newest_is_readable(experiment: &Experiment) -> Result<()> {
     for FoundRun { folder, record } in all {
         let Err(error) = record else { continue };
         let written = folder.join(RECORD).metadata().and_then(|file| file.modified());
+        // With no readable run `newest_start` is `None`, and no time is less than that.
         let is_older = written.is_ok_and(|time| Timestamp::try_from(time).ok() < newest_start);
         if !is_older {
             return Err(error.note(format_args!(
@@ -267,6 +269,7 @@ pub fn find_run_to_stop(given: Option<&Path>, reporter: &dyn Reporter) -> Result
         return find_run(given, Prefer::Running, reporter);
     }
 
+    // Besides the runs that are loading, one that has a record may be meant.
     let is_named = |run: &Path| given.is_some_and(|given| run.ends_with(given));
     if let Ok(recorded) = find_run(given, Prefer::Running, reporter) {
         let is_running = Record::read(&recorded).is_ok_and(|record| Prefer::Running.includes(&record));

@@ -16,8 +16,12 @@ pub fn warn_of_repeated_adapters(mix: &Mix, reporter: &dyn Reporter) {
 
     for (name, run) in &runs {
         let Some(parent) = parent_run(run) else { continue };
-        let Some((earlier, _)) = runs.iter().find(|(_, other)| *other == parent) else { continue };
-        reporter.warn(&format!("{} already includes {}, so the mix applies that twice", quote(name), quote(earlier)));
+        let Some((parent_name, _)) = runs.iter().find(|(_, other)| *other == parent) else { continue };
+        reporter.warn(&format!(
+            "{} already includes {}, so the mix applies that twice",
+            quote(name),
+            quote(parent_name)
+        ));
     }
 }
 

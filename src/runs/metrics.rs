@@ -155,6 +155,7 @@ impl fmt::Display for MetricsRow {
 pub fn last_step(path: &Path) -> Option<MetricsRow> {
     let length = path.metadata().ok()?.len();
     let mut tail = Tail::new(path.into());
+    // This may be in the middle of a line, whose rest is no valid row and is skipped.
     tail.offset = length.saturating_sub(LAST_STEP_BYTES);
 
     let mut last = None;
@@ -190,18 +191,18 @@ pub struct Tail {
     path: PathBuf,
     offset: u64,
     /// The line that ends at `offset`. If the file no longer has it there, the file was truncated.
-    last: Vec<u8>,
+    last_line: Vec<u8>,
 }
 
 impl Tail {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, offset: 0, last: Vec::new() }
+        Self { path, offset: 0, last_line: Vec::new() }
     }
 
     /// Makes the next read start from the beginning, as it must once a resume has truncated the file.
     pub fn rewind(&mut self) {
         self.offset = 0;
-        self.last.clear();
+        self.last_line.clear();
     }
 
     /// Whether the file still has the last line that was read, in its place.
@@ -213,9 +214,9 @@ impl Tail {
             return false;
         };
 
-        let start = self.offset - self.last.len() as u64;
-        let mut found = vec![0; self.last.len()];
-        file.read_exact_at(&mut found, start).is_ok() && found == self.last
+        let start = self.offset - self.last_line.len() as u64;
+        let mut found = vec![0; self.last_line.len()];
+        file.read_exact_at(&mut found, start).is_ok() && found == self.last_line
     }
 
     /// Calls `each` with every row that was added since the last read. Lines that are not valid rows are skipped.
@@ -234,7 +235,7 @@ impl Tail {
                 each(row);
             }
             self.offset += line.len() as u64;
-            std::mem::swap(&mut self.last, &mut line);
+            std::mem::swap(&mut self.last_line, &mut line);
             line.clear();
         }
     }

@@ -49,7 +49,8 @@ pub(super) fn convert_record(record: &mut Map<String, Value>) {
     let reader_version = settings.and_then(|settings| settings.shift_remove("reader_version"));
 
     let mut format_1 = Map::new();
-    format_1.insert("splits_by_position".into(), reader_version.is_none_or(|version| version == 1).into());
+    let splits_by_position = reader_version.is_none_or(|version| version == 1);
+    format_1.insert("splits_by_position".into(), splits_by_position.into());
     for field in ["token_hash", "set_hashes"] {
         if let Some(value) = record.shift_remove(field) {
             format_1.insert(field.into(), value);
@@ -88,6 +89,7 @@ pub(super) fn restore_split(splits: &mut Splits, record: &Record) -> Result<()> 
     }
 
     let hashed = if experiment.train.val_rows == Some(0) { HashedSplits::Train } else { HashedSplits::TrainAndVal };
+    // If the data has changed, lines may only have been appended. The split is then drawn among the original ones.
     let mut last_line = usize::MAX;
     if splits.hash(hashed)? != record.data_hash {
         let Some(file) = experiment.data_dir()?.path().filter(|path| path.is_file()) else {
@@ -95,9 +97,9 @@ pub(super) fn restore_split(splits: &mut Splits, record: &Record) -> Result<()> 
         };
         last_line = lines_with_hash(file, &record.data_hash)?.ok_or_else(|| changed_data_error(experiment))?;
     }
-    splits.replace_holdout(|lines| {
-        let rows = lines.partition_point(|&line| line <= last_line);
-        draw_by_position(rows, experiment)
+    splits.replace_holdout(|line_numbers| {
+        let original_rows = line_numbers.partition_point(|&line| line <= last_line);
+        draw_by_position(original_rows, experiment)
     })
 }
 
@@ -122,7 +124,8 @@ fn lines_with_hash(file: &Path, wanted: &str) -> Result<Option<usize>> {
     while reader.read_until(b'\n', &mut line).reading(file)? > 0 {
         count += 1;
         let text_end = line.iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1);
-        for part in [&line[..text_end], &line[text_end..]] {
+        let (text, line_break) = line.split_at(text_end);
+        for part in [text, line_break] {
             hash.update(part);
             if hex(&hash.clone().finalize()) == wanted {
                 return Ok(Some(count));

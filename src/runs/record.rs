@@ -139,7 +139,8 @@ impl Record {
     /// Reads a run's record. A run that is stored as running but whose process is gone is reported as `Interrupted`,
     /// and one that a process is about to resume as `Running`.
     pub fn read(run: &Path) -> Result<Self> {
-        // A starting process writes the record before it stops naming itself in the lock file.
+        // The lock file is read first. A starting process writes the record before it empties that file, so in this
+        // order one of the two always shows it.
         let starting = Worker::starting(run);
         let mut record = Self::stored(run)?;
 
@@ -147,7 +148,7 @@ impl Record {
             record.status = Status::Running;
             record.worker = starting;
         } else if record.status == Status::Running && !is_alive(record.worker.as_ref(), run) {
-            // The writer may have finished just now.
+            // The record is read again, because the writer may have ended properly since the first reading.
             record = Self::stored(run)?;
             if record.status == Status::Running {
                 record.status = Status::Interrupted;

@@ -75,8 +75,8 @@ pub fn corpus_to_resume(
 
     let mut eval_sets = IndexMap::new();
     for (name, set) in experiment.train.eval_sets.iter() {
-        let stored = datasets.eval_sets.get(name);
-        if let Some(stored) = stored
+        let stored_set = datasets.eval_sets.get(name);
+        if let Some(stored) = stored_set
             && !new_sets.contains(name)
         {
             eval_sets.insert(name.clone(), stored.clone());
@@ -84,7 +84,7 @@ pub fn corpus_to_resume(
         }
 
         let data = load_eval_set(name, set, experiment, &encoder, reporter)?.data;
-        if stored.is_some_and(|stored| stored.token_hash() != data.token_hash()) {
+        if stored_set.is_some_and(|stored| stored.token_hash() != data.token_hash()) {
             accept_changed_set(name, experiment, reporter)?;
         }
         eval_sets.insert(name.clone(), data);

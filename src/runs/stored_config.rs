@@ -28,6 +28,8 @@ pub fn portable_experiment(run: &Path) -> Result<Experiment> {
     pin_revisions(&mut adjusted.train, &record);
     point_at_copies(&mut adjusted, run);
 
+    // The adjustments are made again as overrides. Fields that are only assigned would be lost at the next override,
+    // which builds the experiment anew from its files.
     let stored = experiment(run)?;
     stored.overridden(changes(&stored, &adjusted).iter().map(Change::setting))
 }
@@ -40,6 +42,7 @@ fn current_place(path: &Path, run: &Path, record: &Record) -> PathBuf {
 
     let moved = record.moved_along(run, path);
     let has_moved = if path.exists() {
+        // Something newer has taken the old place, and the file that the run knew is at the new one.
         !is_unchanged_since(path, record.started) && is_unchanged_since(&moved, record.started)
     } else {
         moved.exists()
@@ -89,6 +92,7 @@ fn point_at_copies(experiment: &mut Experiment, run: &Path) {
         *source = run.join(INITIAL).to_string_lossy().into();
     }
 
+    // The run has a copy of its prepared data, which is read as it is and not prepared again.
     if experiment.data.seed_path.is_some() {
         experiment.data.seed_path = None;
         experiment.inject.ops.clear();

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Selection, load_weights, prompt::with_recorded_prompt, with_prompt_of};
+use super::{Selection, load_weights, prompt::with_adapter_as_train_file, with_prompt_of};
 use crate::{
     config::{Experiment, Mix},
     data::{self, Encoder},
@@ -31,12 +31,15 @@ impl<'a> Session<'a> {
     pub fn open(selection: &Selection, reporter: &'a dyn Reporter) -> Result<Self> {
         let Selection { experiment, mix, .. } = selection;
         let model = Model::plan(experiment, reporter).map_err(|error| experiment.locate(error))?;
-        let ModelForMix { model, adopted } = model.for_mix(experiment, mix, reporter)?;
+        // If an adapter has brought its own vocabulary, this also gives the experiment with `tokenizer` set to that.
+        let ModelForMix { model, adopted: adjusted_experiment } = model.for_mix(experiment, mix, reporter)?;
 
-        if let Some(source) = adopted.as_ref().and_then(|adopted| adopted.train.tokenizer.as_ref()) {
+        if let Some(adjusted) = &adjusted_experiment
+            && let Some(source) = &adjusted.train.tokenizer
+        {
             reporter.note(&format!("using the vocabulary of {}", display_path(source.as_ref())));
         }
-        let experiment = adopted.unwrap_or_else(|| experiment.clone());
+        let experiment = adjusted_experiment.unwrap_or_else(|| experiment.clone());
         Ok(Self { experiment, model: model.into(), mix: mix.clone(), reporter })
     }
 
@@ -69,8 +72,8 @@ impl<'a> Session<'a> {
 
     /// The encoder whose prompt format an export carries. With no train file, that is the one that the adapter has recorded.
     pub fn encoder_to_export(&self) -> Result<Encoder> {
-        let recorded = with_recorded_prompt(&self.mix, self.experiment.clone())?;
-        let experiment = with_prompt_of(&self.mix, &recorded, &self.model.tokenizer, self.reporter)?;
+        let completed = with_adapter_as_train_file(&self.mix, self.experiment.clone())?;
+        let experiment = with_prompt_of(&self.mix, &completed, &self.model.tokenizer, self.reporter)?;
         Encoder::new(&self.model.tokenizer, &experiment.train, data::now())
     }
 

@@ -23,22 +23,23 @@ pub fn with_prompt_of(
     tokenizer: &Tokenizer,
     reporter: &dyn Reporter,
 ) -> Result<Experiment> {
-    let mut adopted = experiment.clone();
-    if adopted.train.chat_template == TemplateChoice::Auto
-        && !is_set(experiment, "chat_template")
+    let mut prompted = experiment.clone();
+    let is_template_left_open =
+        experiment.train.chat_template == TemplateChoice::Auto && !is_set_by_flag(experiment, "chat_template");
+    if is_template_left_open
         && let Some(file) = first_template_file(mix)?
         && tokenizer.template != Some(read_template(&file)?)
     {
         reporter.note(&format!("using the adapter's chat template, {}", display_path(&file)));
-        adopted = adopted.overridden([Setting::new("chat_template", file.to_string_lossy())])?;
+        prompted = prompted.overridden([Setting::new("chat_template", file.to_string_lossy())])?;
     }
 
-    warn_of_other_prompts(&adopted.train, mix, tokenizer, reporter);
-    Ok(adopted)
+    warn_of_other_prompts(&prompted.train, mix, tokenizer, reporter);
+    Ok(prompted)
 }
 
 /// If the experiment has no train file, gives it the prompt settings with which the mix's first adapter was trained.
-pub(super) fn with_recorded_prompt(mix: &Mix, experiment: Experiment) -> Result<Experiment> {
+pub(super) fn with_adapter_as_train_file(mix: &Mix, experiment: Experiment) -> Result<Experiment> {
     let recorded = recorded_settings(mix, &experiment);
     if recorded.is_empty() {
         return Ok(experiment);
@@ -46,8 +47,7 @@ pub(super) fn with_recorded_prompt(mix: &Mix, experiment: Experiment) -> Result<
     experiment.overridden(recorded)
 }
 
-/// Whether a flag has set this config key.
-fn is_set(experiment: &Experiment, key: &str) -> bool {
+fn is_set_by_flag(experiment: &Experiment, key: &str) -> bool {
     experiment.overrides().iter().any(|setting| setting.key == key)
 }
 
@@ -72,14 +72,16 @@ fn recorded_settings(mix: &Mix, experiment: &Experiment) -> Vec<Setting> {
 
     let mut settings = Vec::new();
     let mut has_template = experiment.train.chat_template != TemplateChoice::None;
-    if !is_set(experiment, "chat_template") && TemplateChoice::from(format.chat_template) == TemplateChoice::None {
+    let was_trained_without_template = TemplateChoice::from(format.chat_template) == TemplateChoice::None;
+    if !is_set_by_flag(experiment, "chat_template") && was_trained_without_template {
         settings.push(Setting::new("chat_template", String::from(TemplateChoice::None)));
         has_template = false;
     }
-    if has_template && !is_set(experiment, "system_prompt") && format.system_prompt.is_some() {
+    if has_template && !is_set_by_flag(experiment, "system_prompt") && format.system_prompt.is_some() {
         settings.push(Setting::new("system_prompt", format.system_prompt));
     }
     if !format.template_args.is_empty() {
+        // The experiment's own arguments are added last, so they win.
         let mut template_args = format.template_args;
         template_args.extend(experiment.train.template_args.clone());
         settings.push(Setting::new("template_args", Value::Object(template_args)));

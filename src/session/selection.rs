@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::prompt::with_recorded_prompt;
+use super::prompt::with_adapter_as_train_file;
 use crate::{
     adapter::file::{self, AdapterFiles},
     config::{Experiment, Mix, MixEntry, ScaleSetting, Selector, Setting, Source, find_here},
@@ -96,13 +96,14 @@ impl Selection {
             if has_mix { Self { experiment, mix, origin: MixOrigin::Flags } } else { Self::of_experiment(experiment)? };
 
         let has_train_file = selection.experiment.file().is_some();
+        // A mix names its model only where no train file does.
         selection.mix.model = if has_train_file { None } else { selection.experiment.train.base_model.clone() };
         for scale in &choice.scales {
             set_scale(&mut selection.mix, scale).map_err(|error| error.within("--scale"))?;
         }
 
         if !is_model_only {
-            selection.experiment = with_recorded_prompt(&selection.mix, selection.experiment)?;
+            selection.experiment = with_adapter_as_train_file(&selection.mix, selection.experiment)?;
         }
         Ok(Some(selection))
     }
@@ -181,8 +182,8 @@ impl Selection {
         let Ok(model) = Model::plan(&self.experiment, &Silent) else {
             return Ok(());
         };
-        if let Some(adopted) = model.experiment_for(&self.experiment, &self.mix, &Silent)? {
-            self.experiment = adopted;
+        if let Some(with_their_vocabulary) = model.experiment_for(&self.experiment, &self.mix, &Silent)? {
+            self.experiment = with_their_vocabulary;
         }
         Ok(())
     }
@@ -199,6 +200,7 @@ fn add_adapter(mix: &mut Mix, adapter: &NamedPath, reporter: &dyn Reporter) -> R
     let name = adapter.name.clone().unwrap_or_else(|| mix.name_for(&path));
     Mix::check_name(&name)?;
 
+    // `resolve` has made a local path absolute, and has left a hub id as it is.
     let folder = Path::new(&path);
     let is_experiment = folder.is_absolute() && find_here(folder).is_some() && !folder.join(file::CONFIG).exists();
     if is_experiment {

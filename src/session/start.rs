@@ -81,9 +81,8 @@ impl<'a> RunStart<'a> {
                 RunRequest::Resume { run, overrides } => plan_resume(run, overrides, loaded, reporter)?,
             };
 
-            if plan.placement.ordinal.is_none()
-                && let Some(notice) = single_core_notice()
-            {
+            let is_on_cpu = plan.placement.ordinal.is_none();
+            if is_on_cpu && let Some(notice) = single_core_notice() {
                 reporter.note(&notice);
             }
             plan.report_concerns(reporter);
@@ -122,6 +121,7 @@ pub fn plan_new_run(experiment: &Experiment, loaded: Option<&Setup>, reporter: &
 fn plan_resume(run: &Path, overrides: &[Setting], loaded: Option<&Setup>, reporter: &dyn Reporter) -> Result<RunPlan> {
     let mut plan = plan_to_resume(run, overrides, reporter)?;
 
+    // The model that is loaded already is used instead, if the run needs the same weights.
     if let Some(loaded) = loaded
         && loaded.model.revision() == plan.model.revision()
         && let Some(model) = loaded.model_for(&runs::experiment(run)?.overridden(overrides.to_vec())?)?

@@ -17,31 +17,31 @@ use crate::{
 /// and any that holds other files than ours always stay.
 pub fn rotate(run: &Path, step: usize, best: Option<&Best>, limit: Option<usize>) -> Result<()> {
     let mut temporary = Vec::new();
-    // These are the checkpoints that count towards the limit, and those of them that may go, oldest first.
-    let mut counted: usize = 0;
-    let mut spare = Vec::new();
+    // These are oldest first, as `checkpoints` lists them.
+    let mut removable = Vec::new();
+    let mut protected_count = 0;
     for CheckpointFolder { step: saved_step, folder } in checkpoints(run)? {
         let Some(state) = CheckpointState::of(&folder) else { continue };
-        if !state.accounts_for(&folder) {
+        if !state.has_only_own_files_in(&folder) {
             continue;
         }
 
         let is_best = best.is_some_and(|best| best.step == saved_step);
         if saved_step >= step || is_best {
-            counted += 1;
+            protected_count += 1;
         } else if state.progress.is_temporary {
             temporary.push(folder);
         } else {
-            counted += 1;
-            spare.push(folder);
+            removable.push(folder);
         }
     }
 
     for folder in &temporary {
         Staged::remove(folder)?;
     }
-    let excess = limit.map_or(0, |limit| counted.saturating_sub(limit));
-    for folder in spare.iter().take(excess) {
+    let remaining_count: usize = protected_count + removable.len();
+    let excess = limit.map_or(0, |limit| remaining_count.saturating_sub(limit));
+    for folder in removable.iter().take(excess) {
         Staged::remove(folder)?;
     }
     Ok(())
@@ -68,7 +68,10 @@ pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
         write_new(&staged.path().join(model_card::FILE), model_card::render(record, step))?;
     }
 
-    staged.merge(|path| path.ends_with(model_card::FILE) || is_from_a_checkpoint(path, run))
+    // Any other file that is in the way is the user's, and is moved aside. A card has been staged only if the old one
+    // is unedited.
+    let may_replace = |path: &Path| path.ends_with(model_card::FILE) || is_from_a_checkpoint(path, run);
+    staged.merge(may_replace)
 }
 
 /// Whether one of the run's checkpoints was saved with a file of the same name and contents as the one at `path`.

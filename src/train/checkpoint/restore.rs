@@ -83,7 +83,8 @@ pub fn restore(
         }
     }
 
-    if record.step == 0 && damaged.is_empty() {
+    let has_never_saved = record.step == 0 && damaged.is_empty();
+    if has_never_saved {
         return Ok(RunProgress::default());
     }
 
@@ -103,6 +104,7 @@ pub fn damage(run: &Path, step: usize) -> Option<String> {
     }
 }
 
+/// Calls [`verify_once`] until the checkpoint is intact, with growing pauses. Only the last attempt can condemn it.
 fn verify(folder: &Path) -> Result<Verified> {
     for attempt in 1..READ_ATTEMPTS {
         if let Ok(Verified::Intact(state)) = verify_once(folder) {

@@ -96,8 +96,8 @@ impl Snapshot {
 
         // The hashes are known only after a first write, which may show that the folder has the same files already.
         let staged = Staged::folder(&folder)?;
-        let written = self.write_tensor_files(&staged.path())?;
-        let files = self.files.get_or_init(|| written);
+        let new_hashes = self.write_tensor_files(&staged.path())?;
+        let files = self.files.get_or_init(|| new_hashes);
         if has_files(&folder, existing.as_ref(), files) {
             return self.write_state(&folder, progress, files);
         }
@@ -137,6 +137,7 @@ impl Snapshot {
 
 /// A copy in host memory, which later steps do not change.
 fn copy_to_host(buffer: &Tensor) -> Result<Tensor> {
+    // On the CPU, `to_device` would share the buffer's storage.
     if buffer.device().is_cpu() {
         return Ok(buffer.copy()?);
     }
@@ -162,10 +163,11 @@ fn has_files(folder: &Path, existing: Option<&CheckpointState>, files: &FileHash
 /// anything else that has the name is moved aside.
 fn put_in_place(staged: Staged, folder: &Path, existing: Option<CheckpointState>) -> Result<()> {
     if let Some(existing) = existing
-        && existing.accounts_for(folder)
+        && existing.has_only_own_files_in(folder)
     {
-        return staged.replace(|old| {
-            if !existing.accounts_for(old) {
+        // The old folder is checked again once it has lost its name, when nothing more can be added to it.
+        return staged.replace(|old_folder| {
+            if !existing.has_only_own_files_in(old_folder) {
                 bail!("a file has been added to {}", display_path(folder));
             }
             Ok(())

@@ -106,16 +106,15 @@ impl CheckpointState {
     }
 
     /// Whether the checkpoint's `folder` holds only what was saved there, so that removing it loses nothing else.
-    pub fn accounts_for(&self, folder: &Path) -> bool {
+    pub fn has_only_own_files_in(&self, folder: &Path) -> bool {
         if folder.is_symlink() {
             return false;
         }
         let Ok(found) = entries(folder) else { return false };
-        found.iter().all(|path| self.lists(&file_name(path)) || is_temporary(path))
+        found.iter().all(|path| self.was_saved_with(&file_name(path)) || is_temporary(path))
     }
 
-    /// Whether the checkpoint was saved with a file of this name.
-    fn lists(&self, name: &str) -> bool {
-        name == STATE || self.files.contains_key(name)
+    fn was_saved_with(&self, file: &str) -> bool {
+        file == STATE || self.files.contains_key(file)
     }
 }

@@ -55,8 +55,9 @@ impl Save {
     /// Updates run.json and `adapter/`, and only then removes old checkpoints.
     fn write_the_rest(&self, run: &Path) -> Result<()> {
         let best = self.progress.position.best.as_ref();
-        let is_best = best.is_none_or(|best| best.step == self.step());
-        let published = if is_best { publish_adapter(run, self.step(), &self.record) } else { Ok(()) };
+        // `adapter/` has the best checkpoint, or the newest while there is no best.
+        let should_publish = best.is_none_or(|best| best.step == self.step());
+        let published = if should_publish { publish_adapter(run, self.step(), &self.record) } else { Ok(()) };
 
         // The record is written even if the adapter could not be.
         write_record(run, &self.record)?;
@@ -118,8 +119,8 @@ impl CheckpointWriter {
 
     /// Starts to write a save, which supersedes the waiting ones unless they are the best. Call [`Self::wait`] first.
     pub fn submit(&mut self, save: Save) {
-        let best = save.progress.position.best.as_ref().map(|best| best.step);
-        self.waiting.retain(|older| Some(older.step()) == best && older.step() != save.step());
+        let best_step = save.progress.position.best.as_ref().map(|best| best.step);
+        self.waiting.retain(|older| Some(older.step()) == best_step && older.step() != save.step());
         self.waiting.push(save);
         self.start_attempt();
     }

@@ -44,16 +44,17 @@ fn shared_id(nccl: &Nccl) -> Result<UniqueId> {
     let local = if ranks::rank() == 0 { nccl.unique_id().map_err(Error::from) } else { Ok(UniqueId([0; 128])) };
     let mut id = on_every_rank(local)?;
 
-    let sums = ranks::sum(&id.0.map(f32::from));
-    for (byte, sum) in id.0.iter_mut().zip(sums) {
-        *byte = sum as u8;
+    // This sum is a broadcast, since every rank but 0 adds zeros.
+    let bytes_of_rank_0 = ranks::sum(&id.0.map(f32::from));
+    for (byte, received) in id.0.iter_mut().zip(bytes_of_rank_0) {
+        *byte = received as u8;
     }
     Ok(id)
 }
 
 /// Waits for `work` on every rank. NCCL blocks for ever when a peer has given up, so `work` gets a thread of its own,
 /// which is left behind as soon as any rank fails.
-fn together<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+fn run_on_every_rank<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     const PAUSE: Duration = Duration::from_millis(50);
     const TWO_MINUTES_OF_PAUSES: usize = 2400;
 
@@ -61,22 +62,24 @@ fn together<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static
     let worker = thread::Builder::new().spawn(move || sender.send(work()).is_ok());
     on_every_rank(worker.map_err(|error| Error::failure(error.to_string())))?;
 
-    let mut done = None;
+    // In each round the ranks ask whether any has failed, and then whether all have finished. A rank that has finished
+    // stays in the loop, because every rank must take part in both questions.
+    let mut local_output = None;
     for _ in 0..TWO_MINUTES_OF_PAUSES {
-        let mut status = Ok(());
-        if done.is_none()
-            && let Ok(result) = receiver.recv_timeout(PAUSE)
+        let mut ok_so_far = Ok(());
+        if local_output.is_none()
+            && let Ok(received) = receiver.recv_timeout(PAUSE)
         {
-            match result {
-                Ok(value) => done = Some(value),
-                Err(error) => status = Err(error),
+            match received {
+                Ok(output) => local_output = Some(output),
+                Err(error) => ok_so_far = Err(error),
             }
         }
-        on_every_rank(status)?;
+        on_every_rank(ok_so_far)?;
 
-        let all_are_done = count_ranks(done.is_some()) == ranks::count();
-        if all_are_done && let Some(value) = done {
-            return Ok(value);
+        let all_have_finished = count_ranks(local_output.is_some()) == ranks::count();
+        if all_have_finished && let Some(output) = local_output {
+            return Ok(output);
         }
     }
     Err(Error::failure("it does not answer within two minutes"))
@@ -84,26 +87,30 @@ fn together<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static
 
 /// Joins the ranks' group, and compares its sum with MPI's. The sum of small whole numbers is the same in any order.
 fn start_nccl(device: &Device) -> Result<Communicator> {
-    const VALUES: usize = 1 << 18;
+    const TEST_LENGTH: usize = 1 << 18;
+    /// The test values stay below this prime, so that their sums are exact in f32.
+    const MODULUS: usize = 1021;
+
     let nccl = on_every_rank(Nccl::load().map_err(Error::from))?;
     let id = shared_id(&nccl)?;
 
     let rank = ranks::rank();
-    let count = ranks::count();
-    let summand: Vec<f32> = (0..VALUES).map(|index| ((index + 1) * (rank + 1) % 1021) as f32).collect();
-    let expected = ranks::sum(&summand);
-    let values = on_every_rank(Tensor::new(summand, device).map_err(Error::from))?;
+    let rank_count = ranks::count();
+    let summand: Vec<f32> = (0..TEST_LENGTH).map(|index| ((index + 1) * (rank + 1) % MODULUS) as f32).collect();
+    let mpi_sum = ranks::sum(&summand);
+    let buffer = on_every_rank(Tensor::new(summand, device).map_err(Error::from))?;
 
-    // The first sum makes the connections, and so can fail as joining can.
-    let summed = values.clone();
-    let communicator = together(move || {
-        let communicator = nccl.join(id, rank, count, summed.device())?;
-        communicator.all_reduce(&summed)?;
+    // A tensor's clone shares its storage, and NCCL sums in place, so the thread's result appears in `buffer`.
+    let same_buffer = buffer.clone();
+    let communicator = run_on_every_rank(move || {
+        let communicator = nccl.join(id, rank, rank_count, same_buffer.device())?;
+        // The first sum makes the connections, and so can block or fail as joining can.
+        communicator.all_reduce(&same_buffer)?;
         Ok(communicator)
     })?;
 
-    let agrees = on_every_rank(to_host(&values).map_err(Error::from))? == expected;
-    if count_ranks(!agrees) > 0 {
+    let nccl_sum = on_every_rank(to_host(&buffer).map_err(Error::from))?;
+    if count_ranks(nccl_sum != mpi_sum) > 0 {
         return Err(Error::failure("its sum differs from MPI's"));
     }
     Ok(communicator)

@@ -69,6 +69,7 @@ pub fn send_plan(plan: &RunPlan) -> Result<()> {
 
 /// On any other rank, receives the rest of what [`send_plan`] has sent.
 pub fn receive_plan(Beginning { experiment, origin, rows, has_bf16_products }: Beginning) -> Result<RunPlan> {
+    // One dataset arrives for each entry of `rows`, in the order in which they were sent.
     let datasets = rows.try_map(|_| Dataset::from_bytes(&ranks::receive_bytes()).map(Arc::new))?;
 
     let model = Arc::new(Model::plan(&experiment, &Silent)?);

@@ -7,6 +7,7 @@ use super::{
 use crate::{
     error::{ErrorKind, Result},
     report::Silent,
+    runs::metrics::MetricsRow,
     train::step::{Diagnostics, TrainState},
 };
 
@@ -18,6 +19,8 @@ pub fn follow() -> Result<()> {
     plan.model.compute()?.keep_memory(true)?;
     let mut train_state = TrainState::new(plan)?;
 
+    // Only rank 0 has viewers to serve between layers.
+    let mut no_pause = || -> Result<()> { Ok(()) };
     loop {
         match ranks::receive()? {
             RankCommand::Restore { updates, loss_scale, rollout } => {
@@ -26,7 +29,7 @@ pub fn follow() -> Result<()> {
                 train_state.restore(None, rollout)?;
             }
             RankCommand::Step { config, done } => {
-                let stepped = train_state.step(&config, done, Diagnostics::Skip, &mut || Ok(()));
+                let stepped = train_state.step(&config, done, Diagnostics::Skip, &mut no_pause);
                 // A cancellation means that rank 0 has failed, for example in a reward command. It will save the run
                 // before it ends it.
                 if let Err(error) = stepped
@@ -36,8 +39,9 @@ pub fn follow() -> Result<()> {
                 }
             }
             RankCommand::Evaluate(config) => {
+                let mut unused_row = MetricsRow::default();
                 // Rank 0 hears of a failure here, and training goes on.
-                let _ = train_state.evaluate(&config, &mut Default::default(), &mut || Ok(()));
+                let _ = train_state.evaluate(&config, &mut unused_row, &mut no_pause);
             }
             RankCommand::Begin(_) | RankCommand::End => return Ok(()),
         }

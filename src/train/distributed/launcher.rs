@@ -6,7 +6,7 @@ use std::fs;
 pub const STOP_SIGNALS: [i32; 7] =
     [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXCPU, libc::SIGALRM];
 
-fn number(variable: &str) -> Option<usize> {
+fn env_number(variable: &str) -> Option<usize> {
     std::env::var(variable).ok()?.parse().ok()
 }
 
@@ -14,24 +14,25 @@ fn number(variable: &str) -> Option<usize> {
 /// only one process runs.
 pub fn launched_ranks() -> usize {
     // mpirun and mpiexec set a variable of their own, also inside a Slurm shell.
-    if let Some(ranks) = number("OMPI_COMM_WORLD_SIZE") {
+    if let Some(ranks) = env_number("OMPI_COMM_WORLD_SIZE") {
         return ranks;
     }
-    let Some(ranks) = number("PMI_SIZE").or(number("SLURM_STEP_NUM_TASKS")) else { return 1 };
+    let Some(ranks) = env_number("PMI_SIZE").or(env_number("SLURM_STEP_NUM_TASKS")) else { return 1 };
 
-    let is_from_slurm = number("MPI_LOCALNRANKS").is_none();
+    let is_from_slurm = env_number("MPI_LOCALNRANKS").is_none();
     if is_from_slurm && is_in_slurm_shell() { 1 } else { ranks }
 }
 
 /// Whether this process was started by hand in the shell of `srun --pty`, whose number of tasks it has only inherited.
 fn is_in_slurm_shell() -> bool {
-    if number("SLURM_PTY_PORT").is_none() {
+    if env_number("SLURM_PTY_PORT").is_none() {
         return false;
     }
 
     // An `srun` inside that shell passes the variable on, but its tasks are children of Slurm without a terminal.
-    let Some(task) = number("SLURM_TASK_PID") else { return true };
-    task != std::process::id() as usize && !is_batch_task(task)
+    let Some(task_pid) = env_number("SLURM_TASK_PID") else { return true };
+    let is_the_task_itself = task_pid == std::process::id() as usize;
+    !is_the_task_itself && !is_batch_task(task_pid)
 }
 
 /// Whether the process `pid` is a child of Slurm that has no terminal.
@@ -49,13 +50,14 @@ fn parent_name(pid: usize) -> Option<String> {
 
 /// A warning if Open MPI has bound this rank to one core while others stay idle, as it does by default for two ranks.
 pub fn single_core_notice() -> Option<String> {
-    let ranks_here = number("OMPI_COMM_WORLD_LOCAL_SIZE")?;
+    let ranks_here = env_number("OMPI_COMM_WORLD_LOCAL_SIZE")?;
     let cores = sysinfo::System::physical_core_count().ok()?;
     let threads = std::thread::available_parallelism().ok()?.get();
 
     // A core may have two hardware threads.
     let has_one_core = threads <= 2;
-    if !has_one_core || cores < 2 * threads * ranks_here {
+    let could_have_twice_as_many = cores >= 2 * threads * ranks_here;
+    if !has_one_core || !could_have_twice_as_many {
         return None;
     }
     Some(format!(

@@ -100,6 +100,7 @@ pub fn sum_or_fail(local: Result<Vec<f64>>, length: usize) -> Result<Vec<f64>> {
     sent.push(if local.is_err() { 1.0 } else { 0.0 });
     let sums = backend::sum(&sent);
 
+    // Only now that it has taken part in the sum may this rank return its own error.
     local?;
     let failures = sums[length];
     if failures == 0.0 {
@@ -123,6 +124,7 @@ pub fn gather<T: Copy>(
         return local;
     }
 
+    // A list is empty on all ranks but one, so the sum of its lengths is its length.
     let local_lengths = match &local {
         Ok(lists) => Ok(lists.iter().map(|list| list.len() as f64).collect()),
         Err(error) => Err(error.clone()),

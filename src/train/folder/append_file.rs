@@ -60,7 +60,8 @@ impl AppendFile {
 
         let staged = Staged::new(&path)?;
         copy_open(&self.file, &staged.path())?;
-        staged.merge(|_| false)?;
+        let may_replace = |_: &Path| false;
+        staged.merge(may_replace)?;
         self.file = open(&path)?;
         Ok(())
     }

@@ -83,10 +83,12 @@ pub fn ensure_unused(run: &Path) -> Result<()> {
             .note("Add `--resume` to continue it."));
     }
 
-    let has_started = run.join(LOCK).exists();
     if !run.exists() {
         return Ok(());
     }
+
+    // Without a lock file to show that a start was tried here, files with these names are the user's own.
+    let has_started = run.join(LOCK).exists();
     for entry in entries(run)? {
         let name = file_name(&entry);
         let is_written_at_start = [LOCK, STOP, CONFIG, DATA, ROWS].contains(&name.as_str()) || is_temporary(&entry);

@@ -39,5 +39,7 @@ fn copy_init_adapter(source: &str, plan: &RunPlan, run: &Path) -> Result<()> {
     if modules.exists() {
         files::copy(&modules, &staged.path().join(MODULES))?;
     }
-    staged.merge(|_| true)
+    // Whatever is there already has been left by an earlier attempt to start this run.
+    let may_replace = |_: &Path| true;
+    staged.merge(may_replace)
 }

@@ -67,8 +67,8 @@ impl Journal {
         let mut edits: Vec<LiveEdit> = if edits_path.exists() { read_json(&edits_path)? } else { Vec::new() };
         let has_unwritten_edits = !edits.starts_with(applied);
         if has_unwritten_edits {
-            // The checkpoint's copy takes the place of all that the file has up to the last of those edits.
-            edits.retain(|edit| applied.iter().all(|applied| applied.step < edit.step));
+            // The file lacks some of the applied edits. Only its later ones are kept, and the checkpoint's go first.
+            edits.retain(|edit| applied.iter().all(|earlier| earlier.step < edit.step));
             edits.splice(0..0, applied.iter().cloned());
         }
         position.edits = position.edits.min(edits.len());
@@ -141,7 +141,9 @@ impl Journal {
 
     /// Adds a new edit, to be applied after any others of the same step. [`Self::flush`] writes it.
     pub fn queue_edit(&mut self, edit: LiveEdit) {
-        let place = self.edits.partition_point(|other| other.step <= edit.step).max(self.position.edits);
+        let place_by_step = self.edits.partition_point(|other| other.step <= edit.step);
+        let first_pending = self.position.edits;
+        let place = place_by_step.max(first_pending);
         self.edits.insert(place, edit);
         self.has_unwritten_edits = true;
     }
@@ -176,14 +178,14 @@ impl Journal {
 /// their last whole line, and the events begin again.
 fn truncate(metrics: &File, events: &File, position: &mut JournalPosition, reporter: &dyn Reporter) -> io::Result<()> {
     let length = metrics.metadata()?.len();
-    let whole_lines = length - partial_line_bytes(metrics, length)?;
-    let has_lost_rows = whole_lines < position.metrics_bytes;
-    if has_lost_rows || whole_lines < length {
+    let whole_line_bytes = length - partial_line_bytes(metrics, length)?;
+    let has_lost_rows = whole_line_bytes < position.metrics_bytes;
+    if has_lost_rows || whole_line_bytes < length {
         let lost = if has_lost_rows { "some rows from before the checkpoint are gone" } else { "nothing is lost" };
         reporter.warn(&format!("{METRICS} was cut short, and goes on from its last whole line: {lost}"));
     }
 
-    position.metrics_bytes = position.metrics_bytes.min(whole_lines);
+    position.metrics_bytes = position.metrics_bytes.min(whole_line_bytes);
     if events.metadata()?.len() < position.event_bytes {
         position.event_bytes = 0;
     }

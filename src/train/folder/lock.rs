@@ -142,16 +142,17 @@ impl RunLock {
         let folder_lock = File::open(&*folder).writing(run)?;
         let locking = try_to_lock(&folder_lock, &lock);
 
-        let other = named_writer(&folder);
+        let named = named_writer(&folder);
         let locks = if locking == Locking::Unsupported { FileLocks::Unavailable } else { FileLocks::Working };
         let has_other_writer = locking == Locking::HeldByAnother
-            || other.as_ref().is_some_and(|other| other.has_recent_heartbeat(&folder, locks));
+            || named.as_ref().is_some_and(|worker| worker.has_recent_heartbeat(&folder, locks));
         // A start that fails removes its lock file, and a lock on that file would exclude nobody.
         if has_other_writer || !is_same_file(&lock, &path) {
-            return Err(already_training_error(run, other));
+            return Err(already_training_error(run, named));
         }
 
         let _ = fs::remove_file(folder.join(STOP));
+        // While the lock file names a process, the run counts as starting.
         let this_process = serde_json::to_vec(&Worker::this(None)).writing(&path)?;
         if lock.set_len(0).is_ok() {
             let _ = lock.write_all_at(&this_process, 0);
@@ -169,6 +170,7 @@ impl RunLock {
 
     /// Gives up the lock. If the run has stored nothing, this also removes what taking it has made.
     pub fn release(&self) {
+        // This empties the lock file, so that a run whose start has failed no longer counts as starting.
         self.mark_started();
         let _ = fs::remove_file(self.folder.join(STOP));
         if has_stored_nothing(&self.folder) {

@@ -26,11 +26,12 @@ fn with_hash(body: &str) -> String {
 /// Whether the `card` of `run` is absent, or is as loradeck wrote it.
 pub fn is_replaceable(card: &Path, run: &Path) -> bool {
     let Ok(text) = std::fs::read_to_string(card) else { return !is_taken(card) };
-    let last_line = text.trim_end().rfind('\n').map_or(0, |end| end + 1);
-    if text == with_hash(&text[..last_line]) {
+    let last_line_start = text.trim_end().rfind('\n').map_or(0, |end| end + 1);
+    if text == with_hash(&text[..last_line_start]) {
         return true;
     }
 
+    // The first release's cards have no hash, so they are compared with what the run's record gives.
     let Some(record) = Record::stored(run).ok().and_then(record_of_unhashed_card) else {
         return false;
     };

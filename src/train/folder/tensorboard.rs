@@ -54,6 +54,7 @@ fn tf_record(data: &[u8]) -> Vec<u8> {
     [&length[..], &masked_checksum(&length), data, &masked_checksum(data)].concat()
 }
 
+/// The CRC-32C of the bytes, masked as the TFRecord format defines.
 fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
     crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }

@@ -12,6 +12,9 @@
 
 use crate::config::{LossType, ScaleRewards, TrainConfig};
 
+/// What TRL adds to a standard deviation that it divides by.
+const DEVIATION_EPSILON: f64 = 1e-4;
+
 fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
@@ -42,8 +45,8 @@ pub fn advantages(config: &TrainConfig, rewards: &[f64]) -> Vec<f64> {
 
         let mean = mean(group);
         let divisor = match config.scale_rewards {
-            ScaleRewards::Group => standard_deviation(group) + 1e-4,
-            ScaleRewards::Batch => batch_deviation + 1e-4,
+            ScaleRewards::Group => standard_deviation(group) + DEVIATION_EPSILON,
+            ScaleRewards::Batch => batch_deviation + DEVIATION_EPSILON,
             ScaleRewards::None => 1.0,
         };
         advantages.extend(group.iter().map(|reward| (reward - mean) / divisor));
@@ -75,11 +78,14 @@ pub fn token_loss(config: &TrainConfig, advantage: f64, now: f64, old: f64, refe
     let highest_ratio = 1.0 + config.epsilon_high.unwrap_or(config.epsilon);
     let unclipped = ratio * advantage;
     let clipped = ratio.clamp(lowest_ratio, highest_ratio) * advantage;
+    // The derivative of ρ by log π is ρ itself. Where the clipped term is the smaller, it is constant.
     let policy_gradient = if unclipped <= clipped { -unclipped } else { 0.0 };
 
     let beta = config.beta();
     let d = reference.map_or(0.0, |reference| reference - now);
     let kl = ratio * (d.exp_m1() - d);
 
-    TokenLoss { loss: beta * kl - unclipped.min(clipped), gradient: policy_gradient - beta * ratio * d, kl }
+    // The derivative of `kl` by log π comes to −ρ·d.
+    let gradient = policy_gradient - beta * ratio * d;
+    TokenLoss { loss: beta * kl - unclipped.min(clipped), gradient, kl }
 }

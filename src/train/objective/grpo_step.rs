@@ -81,10 +81,11 @@ impl Objective for Grpo {
         let rewards: Vec<_> = replies.iter().map(|reply| reply.reward(config)).collect();
         let advantages = advantages(config, &rewards);
 
-        let mut trained = counted_replies(step, replies);
-        let trained_tokens = trained.iter().map(|&place| replies[place].ids.len()).sum();
+        // The tokens are counted before any reply is left out, so that leaving it out does not change the loss.
+        let mut places_to_run = counted_replies(step, replies);
+        let trained_tokens = places_to_run.iter().map(|&place| replies[place].ids.len()).sum();
         if !has_kl_term {
-            trained.retain(|&place| advantages[place] != 0.0);
+            places_to_run.retain(|&place| advantages[place] != 0.0);
         }
 
         let mut scoring = Scoring {
@@ -95,7 +96,7 @@ impl Objective for Grpo {
             sums: LossSums::default(),
             log_probs: vec![Vec::new(); replies.len()],
         };
-        let local = scoring.train_share(plan, &trained, pass);
+        let local = scoring.train_share(plan, &places_to_run, pass);
         let LossSums { loss, kl } = LossSums::sum_over_ranks(local)?;
         let log_probs = scoring.log_probs;
 
@@ -119,6 +120,7 @@ impl Objective for Grpo {
 
         let sampler = Sampler { runner: &step.policy, encoder: &plan.corpus.encoder, config, data };
         let prompts: Vec<_> = (0..data.len()).collect();
+        // Without a seed, the replies are greedy.
         let replies = sampler.sample(&prompts, None, &mut self.rewards, pause)?;
         row.eval_reward = Some(mean_of(&replies, |reply| reply.reward(config)));
         Ok(())
@@ -193,11 +195,13 @@ impl Scoring<'_> {
             let divisor = divisor(self.config, log_probs.len(), self.replies.len(), self.trained_tokens);
 
             for (token, &now) in log_probs.iter().enumerate() {
+                // At a rollout's first step nothing is stored yet, and the current policy is the one that sampled it.
                 let old = reply.first_log_probs.get(token).copied().unwrap_or(now);
                 let reference = reply.reference_log_probs.get(token).copied().map(f64::from);
                 let term = token_loss(self.config, advantage, now.into(), old.into(), reference);
                 self.sums.loss += term.loss / divisor;
                 self.sums.kl += term.kl / self.trained_tokens as f64;
+                // A cross-entropy is the negative of a log-probability, so the gradient changes its sign.
                 weights.push(-term.gradient / divisor);
             }
             self.log_probs[place] = log_probs;
@@ -250,8 +254,8 @@ fn keep_first_log_probs(replies: &mut [SampledReply], local: Vec<Vec<f32>>) -> R
     Ok(())
 }
 
-fn gather_log_probs(local: Result<Vec<Vec<f32>>>, replies: usize) -> Result<Vec<Vec<f32>>> {
-    ranks::gather(local, replies, f64::from, |value| value as f32)
+fn gather_log_probs(local: Result<Vec<Vec<f32>>>, reply_count: usize) -> Result<Vec<Vec<f32>>> {
+    ranks::gather(local, reply_count, f64::from, |value| value as f32)
 }
 
 /// This rank's share of the replies at `places`, cut into batches.

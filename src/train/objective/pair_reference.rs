@@ -52,7 +52,7 @@ impl TrainReference {
         rows: &[usize],
         pause: Pause,
     ) -> Result<()> {
-        let step_size = config.rows_in_a_step();
+        let pairs_in_a_step = config.rows_in_a_step();
         let batch_size = ranks::per_rank_batch_size(config.train_batch_size.get());
         let tokens_in_a_batch = batch_size.saturating_mul(2 * data.stats.longest);
 
@@ -61,9 +61,10 @@ impl TrainReference {
                 continue;
             }
 
-            let steps = steps_scored_together(self.places[index] / step_size, tokens_in_a_batch);
-            let start = steps.start * step_size;
-            let end = self.order.len().min(steps.end.saturating_mul(step_size));
+            let step_in_first_epoch = self.places[index] / pairs_in_a_step;
+            let steps = steps_scored_together(step_in_first_epoch, tokens_in_a_batch);
+            let start = steps.start * pairs_in_a_step;
+            let end = self.order.len().min(steps.end.saturating_mul(pairs_in_a_step));
             let scores = score_pairs(reference, data, &self.order[start..end], batch_size * steps.len(), pause)?;
             self.scores.extend(scores);
         }
@@ -79,8 +80,10 @@ fn steps_scored_together(step: usize, tokens_in_a_batch: usize) -> Range<usize> 
     const MOST_TOKENS: usize = 4096;
     const MOST_STEPS: usize = 4;
 
-    let most = (MOST_TOKENS / tokens_in_a_batch).min(step).clamp(1, MOST_STEPS);
-    // With a power of two, every step of a range gives that same range.
+    let steps_that_fit = MOST_TOKENS / tokens_in_a_batch;
+    // Joining no more than `step` steps is what keeps steps 0 and 1 apart.
+    let most = steps_that_fit.min(step).clamp(1, MOST_STEPS);
+    // The count is rounded down to a power of two, so that every step of a range gives that same range.
     let count = 1 << most.ilog2();
     let first = step / count * count;
     first..first + count
@@ -116,9 +119,11 @@ fn score_share(
     let all_places: Vec<_> = (0..pairs.len()).collect();
     let mut log_probs = vec![0.0; 2 * pairs.len()];
     for places in ranks::share(&all_places).chunks(batch_size) {
+        // A rank's share is contiguous, so these places are one range.
         let first = places[0];
         let losses = reference.pair_losses(data, &pairs[first..first + places.len()], pause)?;
         for (&place, pair) in places.iter().zip(losses) {
+            // They pass between ranks as f32, so they are rounded to that with a single rank too.
             log_probs[2 * place] = f64::from(-pair.chosen.sum as f32);
             log_probs[2 * place + 1] = f64::from(-pair.rejected.sum as f32);
         }

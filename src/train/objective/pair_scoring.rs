@@ -35,6 +35,7 @@ fn with_trained_prompt(config: &TrainConfig, chosen: Sequence) -> Option<OwnedSe
         return None;
     }
     let ids = chosen.ids();
+    // Nothing predicts the first token, so that alone stays untrained.
     Some(OwnedSequence::new(&ids[..1], &ids[positions]))
 }
 
@@ -48,7 +49,9 @@ pub fn pair_batch(model: &Model, config: &TrainConfig, data: &Dataset, pairs: &[
         sequences.push(with_prompt.as_ref().map_or(chosen, OwnedSequence::as_sequence));
         sequences.push(rejected);
     }
-    Batch::of_groups(&sequences, &vec![2; pairs.len()], model.rope_switch_length)
+    // The two sides of a pair are a group, which shares its prompt.
+    let group_sizes = vec![2; pairs.len()];
+    Batch::of_groups(&sequences, &group_sizes, model.rope_switch_length)
 }
 
 /// Means over the pairs of a step or of the validation split. Until the ranks are summed, it holds one rank's terms.
@@ -95,6 +98,7 @@ impl<'a> Scoring<'a> {
         let mut nll_weights = HashMap::with_capacity(pairs.len());
         for batch in pairs.chunks(nll_batch_size) {
             let tokens: usize = batch.iter().map(|&index| nll_positions(config, data.sequence(index)).len()).sum();
+            // This is the batch's share of all the pairs, divided by its tokens.
             let weight = if tokens == 0 { 0.0 } else { batch.len() as f64 / (pairs.len() * tokens) as f64 };
             for &index in batch {
                 nll_weights.insert(index, weight);
@@ -117,7 +121,8 @@ impl<'a> Scoring<'a> {
     pub fn evaluate_share(mut self, policy: &Runner, batch_size: usize, pause: Pause) -> Result<PairMeans> {
         for pairs in ranks::share(self.pairs).chunks(batch_size) {
             let batch = pair_batch(&policy.model, self.config, self.data, pairs);
-            let losses = policy.token_losses(&batch, 1.0, pause)?;
+            let temperature = 1.0;
+            let losses = policy.token_losses(&batch, temperature, pause)?;
             self.add_batch(&batch, pairs, &losses);
         }
         Ok(self.means)
@@ -141,6 +146,7 @@ impl<'a> Scoring<'a> {
         let sequence = self.data.sequence(index);
         let positions = nll_positions(self.config, sequence);
         let mut is_reply: Vec<_> = positions.map(|position| sequence.is_trained(position)).collect();
+        // With any other objective there are no such positions, and every loss is of the reply.
         is_reply.resize(chosen.len(), true);
 
         let mut chosen_reply = Vec::with_capacity(chosen.len());
@@ -155,7 +161,8 @@ impl<'a> Scoring<'a> {
         let rejected_side = side_of(rejected, reference.rejected);
         let pair = (self.formula)(self.config, chosen_side, rejected_side);
 
-        let share = 1.0 / self.nll_weights.len() as f64;
+        let pair_count = self.nll_weights.len();
+        let share = 1.0 / pair_count as f64;
         let nll_weight = self.nll_weights[&index];
         self.means.loss += share * pair.loss + nll_weight * LossSum::of(chosen).sum;
         self.means.margin += share * pair.margin;

@@ -75,17 +75,19 @@ impl Objective for Pairs {
 
     fn validate(&mut self, step: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()> {
         let Some(data) = &step.plan.corpus.val else { return Ok(()) };
-        let all: Vec<_> = (0..data.len()).collect();
+        let all_pairs: Vec<_> = (0..data.len()).collect();
 
         if let Some(attached) = self.reference.clone()
             && self.val_reference.is_empty()
         {
             let reference = Runner { attached, ..step.policy.clone() };
-            self.val_reference = score_pairs(&reference, data, &all, VALIDATION_BATCH, pause)?;
+            self.val_reference = score_pairs(&reference, data, &all_pairs, VALIDATION_BATCH, pause)?;
         }
 
-        let scoring = Scoring::new(self.formula, step.config, data, &self.val_reference, &all, all.len());
-        // Before the first step the model is the reference, and only equal batches give it a margin of exactly 0.
+        let nll_batch_size = all_pairs.len();
+        let scoring = Scoring::new(self.formula, step.config, data, &self.val_reference, &all_pairs, nll_batch_size);
+        // The batches are the same as the reference's. Before the first step the model is the reference, and only equal
+        // batches give it a margin of exactly 0.
         let local = scoring.evaluate_share(&step.policy, VALIDATION_BATCH, pause);
         let means = PairMeans::sum_over_ranks(local)?;
 

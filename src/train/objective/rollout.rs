@@ -107,6 +107,7 @@ impl Sampler<'_> {
         }
 
         let reward_count = self.config.rewards.len();
+        // Only rank 0 has scores, and the others add zeros, so the sum is a broadcast.
         let local_scores = if ranks::rank() == 0 { self.score(&replies, rewards, pause) } else { Ok(Vec::new()) };
         let all_scores = ranks::sum_or_fail(local_scores, prompts.len() * reward_count)?;
         for (reply, scores) in replies.iter_mut().zip(all_scores.chunks(reward_count)) {

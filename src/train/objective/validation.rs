@@ -24,7 +24,8 @@ pub fn mean_loss(runner: &Runner, set: &LoadedSet, batch_size: usize, pause: Pau
 
 /// The metrics of the replies on a set. `training_labels` are those of the run's training rows. Only rank 0 generates.
 pub fn judge_replies(runner: Runner, set: &LoadedSet, training_labels: Vec<String>, pause: Pause) -> Result<Summary> {
-    let outcomes = Evaluation::new(runner, set, Scope::Reply, 1).run(pause, &Silent)?;
+    let loss_batch_size = 1;
+    let outcomes = Evaluation::new(runner, set, Scope::Reply, loss_batch_size).run(pause, &Silent)?;
     let judge = Judge::new(set, |_| training_labels);
     Ok(judge.tally(&outcomes).summary(None))
 }

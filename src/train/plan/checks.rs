@@ -39,11 +39,12 @@ impl RunPlan {
         self.check_objective()?;
 
         let longest = self.longest_row();
-        if let Some(known) = model.positions()
-            && longest > known + 1
+        // A row's last token is only a target, so it needs no position.
+        if let Some(positions) = model.positions()
+            && longest > positions + 1
         {
             let error = input_error!(
-                "this model has position embeddings for {known} tokens, and a row has {longest} tokens: lower `max_seq_length`"
+                "this model has position embeddings for {positions} tokens, and a row has {longest} tokens: lower `max_seq_length`"
             );
             return Err(error.at_key("max_seq_length"));
         }
@@ -64,6 +65,7 @@ impl RunPlan {
         }
 
         let longest = self.longest_row();
+        // A row's last token is only a target, so it takes no room in the context.
         if let Some(context) = model.base.as_ref().and_then(|base| base.context)
             && longest > context + 1
         {
@@ -78,7 +80,8 @@ impl RunPlan {
         }
 
         let has_metric = corpus.val.is_some() || matches!(config.metric_for_best_model, Metric::SetLoss(_));
-        if config.early_stopping_patience.is_some() && !(has_metric && config.eval_steps.is_some()) {
+        let can_stop_early = has_metric && config.eval_steps.is_some();
+        if config.early_stopping_patience.is_some() && !can_stop_early {
             reporter.warn("`early_stopping_patience` has no effect without validation rows and `eval_steps`");
         }
 

@@ -45,7 +45,8 @@ pub struct Bf16Products {
 impl Bf16Products {
     /// `bf16` is the config's key. `stored` is the choice of a run that is resumed, which it keeps.
     pub fn choose(bf16: Option<bool>, placement: &Placement, stored: Option<bool>) -> Self {
-        // `null` does not ask for them until the kernel has been timed on a processor that has the instruction.
+        // Only `bf16: true` asks for them. The default, `null`, does not, because the kernel has not been timed on a
+        // processor that has the instruction.
         let is_asked = bf16 == Some(true);
         if !is_asked || placement.backend != BackendKind::Cpu {
             return Self { are_chosen: is_asked && stored == Some(true), are_used: false, notice: None };

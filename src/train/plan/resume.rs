@@ -21,10 +21,12 @@ pub fn plan_to_resume(run: &Path, overrides: &[Setting], reporter: &dyn Reporter
     let record = Record::stored(run)?;
     let stored = runs::experiment(run)?;
 
-    // The trainer records the other overrides as live edits.
-    let fixed = overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun);
-    let wanted = stored.overridden(fixed.cloned())?;
+    // Overrides of live keys are left out here, because the trainer applies them as live edits.
+    let fixed_overrides = overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun);
+    let wanted = stored.overridden(fixed_overrides.cloned())?;
     ensure_resumable(&stored, &wanted)?;
+
+    // The same changes are made to the form of the config that points at the run's own copies and revisions.
     let changed = changes(&stored, &wanted);
     let experiment = runs::portable_experiment(run)?.overridden(changed.iter().map(Change::setting))?;
 
@@ -35,6 +37,7 @@ pub fn plan_to_resume(run: &Path, overrides: &[Setting], reporter: &dyn Reporter
     let corpus = Arc::new(runs::corpus_to_resume(run, &record, &experiment, &new_sets, encoder, reporter)?);
     let placement = Placement::choose(&experiment.train, reporter)?;
 
+    // A run keeps its choice of bf16 products, except that one without them chooses again on `--set bf16=…`.
     let chooses_again = !record.bf16_products && overrides.iter().any(|setting| setting.key == "bf16");
     let stored_bf16 = if chooses_again { None } else { Some(record.bf16_products) };
     let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, stored_bf16);

@@ -84,7 +84,8 @@ impl RunPlan {
         let files = AdapterFiles::find(&adapter_path(source)?, &Silent)?;
         let adapter = files.load(&self.model.base_modules, &self.model.compute()?.device, Purpose::Inference)?;
         let scales = Scales::new(&Registry::new([("", &adapter)]));
-        Ok(Some(scales.attached(0.0)))
+        let dropout = 0.0;
+        Ok(Some(scales.attached(dropout)))
     }
 
     /// The adapter that an experiment would train, for which the model needs no weights.

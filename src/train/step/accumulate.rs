@@ -104,12 +104,12 @@ impl Accumulator<'_> {
             forward_backward(self.setup.options(scale), batch, weights, cx, &mut gradients.sums, &mut record)
         })?;
 
-        let loss_sum = self.all_reduce.sum(self.sum_of_losses(&record)?)?;
+        let loss_sum_on_device = self.all_reduce.sum(self.sum_of_losses(&record)?)?;
         let gradient = self.all_reduce.sum(self.optimizer.flat_gradient(&mut gradients)?)?;
-        let sum_of_squares = self.compute.backend.sum_of_squares(&gradient)?;
+        let squares_on_device = self.compute.backend.sum_of_squares(&gradient)?;
 
         // The loss and the gradient norm are read together, as a supervised step's only transfer to the host.
-        let on_host = to_host(&Tensor::cat(&[loss_sum, sum_of_squares], 0)?)?;
+        let on_host = to_host(&Tensor::cat(&[loss_sum_on_device, squares_on_device], 0)?)?;
         let loss_sum = f64::from(on_host[0]);
         let sum_of_squares = f64::from(on_host[1]);
 
@@ -121,6 +121,7 @@ impl Accumulator<'_> {
     /// The sum `[1]` of the token losses that this rank has recorded, which may be none.
     fn sum_of_losses(&self, record: &PassRecord) -> Result<Tensor> {
         let mut losses = record.losses.clone();
+        // `cat` needs at least one tensor.
         losses.push(Tensor::zeros(1, DType::F32, &self.compute.device)?);
         Ok(self.compute.backend.sum(&Tensor::cat(&losses, 0)?)?)
     }

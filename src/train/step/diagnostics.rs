@@ -44,13 +44,15 @@ pub struct StepDiagnostics {
     pub expert_loads: Vec<Vec<u32>>,
 }
 
-/// Sums the experts' tokens over a step's passes.
+/// Sums the experts' tokens over a step's passes. Each pass has, for each layer, the offsets at which the experts'
+/// tokens begin and the last one's end.
 fn expert_loads(passes: &[Vec<Tensor>]) -> Result<Vec<Vec<u32>>> {
     let mut loads = Vec::new();
     for pass in passes {
         for (layer, offsets) in pass.iter().enumerate() {
             let offsets = offsets.to_vec1::<u32>()?;
-            if layer == loads.len() {
+            let is_new_layer = layer == loads.len();
+            if is_new_layer {
                 loads.push(vec![0; offsets.len() - 1]);
             }
             for (load, bounds) in loads[layer].iter_mut().zip(offsets.windows(2)) {
@@ -75,11 +77,12 @@ fn gradient_norms(
         names.push(name);
         sums.push(compute.backend.sum_of_squares(&part)?);
     }
-    let squares: HashMap<_, _> = names.into_iter().zip(to_host(&Tensor::cat(&sums, 0)?)?).collect();
+    let squares_by_name: HashMap<_, _> = names.into_iter().zip(to_host(&Tensor::cat(&sums, 0)?)?).collect();
 
     let mut norms = Vec::new();
     for part in &adapter.parts {
-        let square: f32 = part.delta.parameters().iter().filter_map(|parameter| squares.get(parameter.name())).sum();
+        let square: f32 =
+            part.delta.parameters().iter().filter_map(|parameter| squares_by_name.get(parameter.name())).sum();
         norms.push(square.sqrt() / scale as f32);
     }
     Ok(norms)
@@ -102,7 +105,8 @@ impl StepDiagnostics {
     ) -> Result<Self> {
         let mut values = Vec::new();
         for Observation { node, tag, value } in record.values.unwrap_or_default() {
-            let figures = if tag.is_empty() {
+            let is_gate = tag.is_empty();
+            let figures = if is_gate {
                 to_host(&value.to_dtype(DType::F32)?.mean(0)?.flatten_all()?)?
             } else {
                 vec![root_mean_square(&value, compute)?]

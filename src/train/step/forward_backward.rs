@@ -110,6 +110,7 @@ impl Head<'_> {
         let mut feature_gradients = Vec::new();
         for chunk in self.model.chunks(self.targets.elem_count())? {
             cx.pause()?;
+            // The chunk becomes a leaf variable, so the head's backward pass ends there and leaves its gradient.
             let features = Var::from_tensor(&rows_in(&self.features, &chunk)?)?;
             let mut head_cx = cx.aside();
             let logits = self.model.logits(&features, &mut head_cx)?;
@@ -152,22 +153,26 @@ impl Head<'_> {
         cx: &mut Context,
         gradients: &mut Gradients,
     ) -> Result<Option<Tensor>> {
-        // This keeps the head's gradients as small as those of a mean, so that fp16 holds them.
+        // Each token's weight is applied in two parts: `1 / tokens` in the head, and the rest as that token's factor.
+        // The first keeps the head's gradients as small as those of a mean, so that fp16 holds them.
         let tokens = self.targets.elem_count() as f64;
         let mean_weight = options.loss_scale / tokens;
 
         // A trained head's own gradient cannot be scaled afterwards, so its first run gives only the losses.
         let first_weight = if options.is_head_trained { None } else { Some(mean_weight) };
         let mut losses = Vec::new();
-        let unscaled = self.run(first_weight, None, cx, gradients, &mut losses)?;
+        let d_features_of_mean = self.run(first_weight, None, cx, gradients, &mut losses)?;
 
         let weights = weigh(&to_host(&Tensor::cat(&losses, 0)?)?);
         let factors = weights.into_iter().map(|weight| (weight * tokens) as f32);
         let factors = Tensor::from_iter(factors, &cx.compute().device)?;
-        match unscaled {
-            Some(unscaled) => Ok(Some(scale_rows(&unscaled, &factors)?)),
-            None => self.run(Some(mean_weight), Some(&factors), cx, gradients, &mut Vec::new()),
+        if let Some(d_features) = d_features_of_mean {
+            return Ok(Some(scale_rows(&d_features, &factors)?));
         }
+
+        // The head is trained, so it runs a second time, now with the factors.
+        let mut unused_losses = Vec::new();
+        self.run(Some(mean_weight), Some(&factors), cx, gradients, &mut unused_losses)
     }
 }
 
@@ -202,6 +207,7 @@ pub fn forward_backward(
     if let Some(d_features) = d_features {
         cx.backward_from(features, d_features, gradients)?;
     }
+    // The time until the next pass belongs to no node.
     record.stopwatch.switch_to(None);
     Ok(())
 }

@@ -28,7 +28,7 @@ pub struct Optimizer {
 /// A parameter group: a contiguous range of the buffer that has one learning rate. There are two only with LoRA+.
 struct Group {
     start: usize,
-    values: usize,
+    length: usize,
     /// How many values at its start have weight decay.
     decayed: usize,
     /// What the schedule's learning rate is multiplied by for this group.
@@ -38,7 +38,7 @@ struct Group {
 impl Group {
     /// This group's part of a flat `[values]` tensor.
     fn part_of(&self, flat: &Tensor) -> Result<Tensor> {
-        Ok(flat.narrow(0, self.start, self.values)?)
+        Ok(flat.narrow(0, self.start, self.length)?)
     }
 }
 
@@ -54,21 +54,30 @@ fn decays(parameter: &Parameter) -> bool {
 }
 
 /// LoRA+'s `ratio`, if it applies to this parameter. As in PEFT, it does to B matrices and to vectors.
-fn rate_factor(parameter: &Parameter, ratio: Option<f64>) -> Option<f64> {
+fn lora_plus_factor(parameter: &Parameter, ratio: Option<f64>) -> Option<f64> {
     let learns_faster = parameter.name().contains("lora_B") || parameter.shape().len() == 1;
     if learns_faster { ratio } else { None }
+}
+
+/// The key by which parameters are sorted into the buffer. The first field counts most, and `false` comes first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct BufferOrder {
+    /// This makes each group one range of the buffer.
+    has_lora_plus_factor: bool,
+    /// This puts a group's decayed values first, so that the kernel needs only their number.
+    is_exempt_from_decay: bool,
 }
 
 /// The groups of parameters that are in buffer order.
 fn groups_of(parameters: &[Parameter], ratio: Option<f64>) -> Vec<Group> {
     let mut groups = Vec::new();
     let mut start = 0;
-    for members in parameters.chunk_by(|a, b| rate_factor(a, ratio) == rate_factor(b, ratio)) {
-        let values = members.iter().map(Parameter::count).sum();
+    for members in parameters.chunk_by(|a, b| lora_plus_factor(a, ratio) == lora_plus_factor(b, ratio)) {
+        let length = members.iter().map(Parameter::count).sum();
         let decayed = members.iter().filter(|parameter| decays(parameter)).map(Parameter::count).sum();
-        let rate_factor = rate_factor(&members[0], ratio).unwrap_or(1.0);
-        groups.push(Group { start, values, decayed, rate_factor });
-        start += values;
+        let rate_factor = lora_plus_factor(&members[0], ratio).unwrap_or(1.0);
+        groups.push(Group { start, length, decayed, rate_factor });
+        start += length;
     }
     groups
 }
@@ -84,7 +93,10 @@ impl Optimizer {
     /// Moves the parameters' values into one buffer. With LoRA+'s `ratio`, B matrices and vectors get that factor on
     /// their learning rate, as in PEFT.
     pub fn new(mut parameters: Vec<Parameter>, ratio: Option<f64>, compute: &Compute) -> Result<Self> {
-        parameters.sort_by_key(|parameter| (rate_factor(parameter, ratio).is_some(), !decays(parameter)));
+        parameters.sort_by_key(|parameter| BufferOrder {
+            has_lora_plus_factor: lora_plus_factor(parameter, ratio).is_some(),
+            is_exempt_from_decay: !decays(parameter),
+        });
         let groups = groups_of(&parameters, ratio);
 
         // The buffer is a variable, so that the tape wants gradients for its views.
@@ -105,6 +117,7 @@ impl Optimizer {
 
     /// Replaces the values and moments with stored ones, which must be on this optimiser's device.
     pub fn restore(&mut self, Moments { values, first, second }: Moments) -> Result<()> {
+        // The values are copied in place, because the parameters are views of this buffer.
         self.state.values.slice_set(&values, 0, 0)?;
         self.state.first = first;
         self.state.second = second;
@@ -132,8 +145,11 @@ impl Optimizer {
     /// that no row reached has zeros.
     pub fn flat_gradient(&self, gradients: &mut StepGradients) -> Result<Tensor> {
         for parameter in &self.parameters {
-            if let Some(variable) = parameter.variable_copy() {
-                gradients.sums.transfer(&variable, &parameter.operand()?)?;
+            // Plain candle code works on a copy of a parameter. The gradient of that copy is added to the gradient of
+            // the parameter's view, which is a part of `gradients.flat`.
+            if let Some(copy) = parameter.variable_copy() {
+                let view = parameter.operand()?;
+                gradients.sums.transfer(&copy, &view)?;
             }
         }
         Ok(gradients.flat.clone())
@@ -194,11 +210,11 @@ impl Optimizer {
     }
 }
 
-/// Flattens and concatenates the tensor that `values` gives for each parameter. A single tensor is not copied.
-pub fn flat(parameters: &[Parameter], mut values: impl FnMut(&Parameter) -> Result<Tensor>) -> Result<Tensor> {
+/// Flattens and concatenates the tensor that `tensor_of` gives for each parameter. A single tensor is not copied.
+pub fn flat(parameters: &[Parameter], mut tensor_of: impl FnMut(&Parameter) -> Result<Tensor>) -> Result<Tensor> {
     let mut parts = Vec::with_capacity(parameters.len());
     for parameter in parameters {
-        parts.push(values(parameter)?.flatten_all()?);
+        parts.push(tensor_of(parameter)?.flatten_all()?);
     }
     Ok(Tensor::cat(&parts, 0)?)
 }

@@ -51,7 +51,8 @@ impl Schedule {
     /// The rows of the step after `done` finished steps.
     pub fn rows_of_step(self, done: usize) -> StepRows {
         let done_in_epoch = done % self.steps_per_epoch;
-        let start = done_in_epoch / self.repeats * self.rows;
+        let row_groups_done = done_in_epoch / self.repeats;
+        let start = row_groups_done * self.rows;
         let end = self.sequences.min(start.saturating_add(self.rows));
         StepRows { epoch: done / self.steps_per_epoch, places: start..end }
     }

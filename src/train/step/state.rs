@@ -130,7 +130,8 @@ impl TrainState {
 
         let step = Step { plan: &self.plan, config, done: row.step, rows: &[], policy: self.runner() };
         let corpus = &self.plan.corpus;
-        // The validation rows of several sources are scored once, and their losses make up that of all.
+        // With several sources, each one's validation rows are a set that is scored below. The loss of the whole split
+        // follows from those, so its rows are not scored a second time.
         let is_sum_of_sources = config.objective == ObjectiveName::Sft && !corpus.source_sets.is_empty();
         if !is_sum_of_sources {
             self.objective.validate(&step, row, pause)?;

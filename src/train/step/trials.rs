@@ -35,7 +35,10 @@ impl TrainState {
 
         let data = &self.plan.corpus.train;
         let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
-        let mut gradients = self.trial_pass(&self.plan.experiment.train, &Batch::new(shortest, None), 1)?.gradients;
+        let batch = Batch::new(shortest, None);
+        let loss_divisor = 1;
+        let mut gradients = self.trial_pass(&self.plan.experiment.train, &batch, loss_divisor)?.gradients;
+        // This is called for its side effect: the gradients that came through plain candle code reach the parameters.
         self.optimizer.flat_gradient(&mut gradients)?;
 
         for parameter in &self.optimizer.parameters {
@@ -62,15 +65,16 @@ impl TrainState {
         Ok(all_finite(&Tensor::cat(&results, 0)?)?)
     }
 
-    /// Runs a batch forward and backward. The loss is divided by `tokens`.
-    fn trial_pass(&self, config: &TrainConfig, batch: &Batch, tokens: usize) -> Result<Trial> {
+    /// Runs a batch forward and backward. The sum of its tokens' losses is divided by `loss_divisor`.
+    fn trial_pass(&self, config: &TrainConfig, batch: &Batch, loss_divisor: usize) -> Result<Trial> {
         let mut gradients = self.optimizer.begin_step()?;
         let mut record = PassRecord::default();
 
         let setup = PassSetup { plan: &self.plan, adapter: &self.adapter, scales: &self.scales };
         let cx = setup.context(config, &Arc::new(Noise::new(Key::default())))?;
-        let weights = TokenWeights::MeanOf(tokens);
-        forward_backward(setup.options(1.0), batch, weights, cx, &mut gradients.sums, &mut record)?;
+        let weights = TokenWeights::MeanOf(loss_divisor);
+        let loss_scale = 1.0;
+        forward_backward(setup.options(loss_scale), batch, weights, cx, &mut gradients.sums, &mut record)?;
         Ok(Trial { gradients, record })
     }
 }

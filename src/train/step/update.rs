@@ -77,6 +77,7 @@ impl TrainState {
             return Ok(result);
         }
 
+        // The flag stays set if the update fails, so that those weights are never saved.
         self.is_half_updated = true;
         self.plan.model.count_weights_change();
         self.optimizer.update(&gradient, scale.recip(), grad_norm, result.learning_rate, config)?;

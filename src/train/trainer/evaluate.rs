@@ -54,8 +54,8 @@ impl GiveUp {
 impl Trainer {
     /// Whether there are rows to evaluate, and the current step has not been evaluated on them.
     pub(super) fn is_unevaluated(&self) -> bool {
-        self.train_state.plan.corpus.evaluated().next().is_some()
-            && self.position.evaluated_at != Some(self.position.step)
+        let has_rows_to_evaluate = self.train_state.plan.corpus.evaluated().next().is_some();
+        has_rows_to_evaluate && self.position.evaluated_at != Some(self.position.step)
     }
 
     /// Whether the evaluation of the current step has used up `early_stopping_patience`.
@@ -86,10 +86,11 @@ impl Trainer {
     /// Saves the current step, evaluates it, and adds the result to its checkpoint. An evaluation that a stop has
     /// interrupted is still due.
     fn save_and_evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<Completion> {
-        let is_scheduled =
+        let is_regular_save =
             self.is_multiple_of(self.experiment.train.save_steps) || self.position.step >= self.schedule().total;
-        let keep = if is_scheduled { Keep::ByLimit } else { Keep::UntilNext };
+        let keep = if is_regular_save { Keep::ByLimit } else { Keep::UntilNext };
         let Some(snapshot) = self.save(keep, supervisor)? else {
+            // The weights have diverged, so they are neither saved nor evaluated.
             self.position.evaluation_is_due = false;
             return Ok(Completion::Done);
         };
@@ -143,9 +144,9 @@ impl Trainer {
     fn update_best(&mut self, row: &MetricsRow) -> Verdict {
         let config = &self.experiment.train;
         let position = &mut self.position;
-        let is_complete = !position.evaluation_failed;
+        let has_succeeded = !position.evaluation_failed;
         if row.step == 0 {
-            position.baseline = is_complete.then(|| row.clone());
+            position.baseline = has_succeeded.then(|| row.clone());
             return Verdict::NotBest;
         }
 
@@ -154,7 +155,7 @@ impl Trainer {
         let gain = value.map(|value| gain_over(position.best.as_ref(), value, config));
         if gain.is_some_and(|gain| gain > config.early_stopping_threshold) {
             position.evaluations_without_gain = 0;
-        } else if is_complete && position.best.is_some() {
+        } else if has_succeeded && position.best.is_some() {
             position.evaluations_without_gain += 1;
         }
 
@@ -199,15 +200,15 @@ fn gain_over(best: Option<&Best>, value: f64, config: &TrainConfig) -> f64 {
     if config.maximises() { increase } else { -increase }
 }
 
-/// Marks a row as skipped if one of its figures is not finite, and removes that. The validation split's figures are
-/// removed together.
+/// Marks a row as skipped if any of its figures is not finite, and removes those figures. If one is of the validation
+/// split, all of that split's figures go.
 fn remove_non_finite_figures(row: &mut MetricsRow) {
     let Some((_, value)) = row.evaluation().find(|(_, value)| !value.is_finite()) else { return };
     row.skipped = Some(format!("the evaluation's loss is {value}"));
     row.set_losses.retain(|_, loss| loss.is_finite());
 
-    let of_validation = [row.eval_loss, row.eval_reward_margin, row.eval_reward];
-    if of_validation.iter().flatten().any(|value| !value.is_finite()) {
+    let validation_figures = [row.eval_loss, row.eval_reward_margin, row.eval_reward];
+    if validation_figures.iter().flatten().any(|value| !value.is_finite()) {
         *row = MetricsRow {
             step: row.step,
             skipped: row.skipped.take(),

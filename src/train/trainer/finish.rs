@@ -1,5 +1,7 @@
 //! The end of a run, however it came: the last checkpoint, the final status, and the advice that follows an error.
 
+use std::path::Path;
+
 use super::{
     DIVERGENCE_HINT, MAX_NON_FINITE_STEPS, Outcome, Supervisor, Trainer,
     evaluate::Verdict,
@@ -31,7 +33,8 @@ impl Trainer {
     /// Saves the steps that have been trained, whatever the loop's `outcome`, and records how the run has ended.
     pub(super) fn finish(mut self, outcome: Result<Outcome>, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
         if let Ok(compute) = self.train_state.plan.model.compute() {
-            // This fails too if the GPU has failed, and then the run's own error is the one to report.
+            // The memory that was kept between steps goes back to the system. That fails too if the GPU has failed, and
+            // then the run's own error is the one to report.
             let _ = compute.keep_memory(false);
         }
         // The streak is shortened so that a resumed run does not fail at its first step that is not finite.
@@ -43,6 +46,7 @@ impl Trainer {
         if let Err(error) = with_retries(|| self.journal.repair()) {
             self.warn(format!("{error}, so its last rows are missing"), supervisor);
         }
+        // After a success the other MPI ranks are told to end. After a failure they are aborted instead.
         if outcome.is_ok()
             && let Err(error) = dismiss()
         {
@@ -110,6 +114,7 @@ impl Trainer {
 
         self.submit(snapshot.clone(), Keep::ByLimit, supervisor);
         let mut saved = self.wait_until_saved(supervisor);
+        // If the folder is gone, the step is saved once more, in a new one.
         if self.folder().is_deleted() {
             self.move_to_new_folder(supervisor)?;
             self.submit(snapshot, Keep::ByLimit, supervisor);
@@ -126,6 +131,7 @@ impl Trainer {
         self.lock.mark_started();
         self.writer = CheckpointWriter::new(self.lock.folder.clone());
         self.journal.move_to(&self.lock.folder);
+        // The best checkpoint has been deleted with the old folder.
         self.position.best = None;
 
         // Some inputs may have existed only in the old folder. The adapter is worth saving without them.
@@ -166,8 +172,10 @@ impl Trainer {
     fn has_non_finite_last_figures(&self) -> bool {
         let position = &self.position;
         let is_evaluated = position.evaluated_at == Some(position.step) && !position.evaluation_failed;
+        // An evaluation that has not failed is marked as skipped only if one of its figures was not finite.
         let has_bad_evaluation = is_evaluated && position.evaluation.as_ref().is_none_or(|row| row.skipped.is_some());
-        has_bad_evaluation || !position.not_finite.is_empty()
+        let has_bad_step = !position.not_finite.is_empty();
+        has_bad_evaluation || has_bad_step
     }
 
     /// Evaluates a stopped run, unless the stop has interrupted an evaluation. The result is not part of the
@@ -177,7 +185,8 @@ impl Trainer {
             return Err(Error::failure(why).note(DIVERGENCE_HINT));
         }
         let step = self.position.step;
-        if step == 0 || !self.is_unevaluated() || self.position.evaluation_is_due {
+        let has_interrupted_evaluation = self.position.evaluation_is_due;
+        if step == 0 || !self.is_unevaluated() || has_interrupted_evaluation {
             return Ok(());
         }
 
@@ -195,6 +204,7 @@ impl Trainer {
             return Ok(());
         }
 
+        // The values are taken from `adapter/`, which has the best checkpoint, and that may not be the last.
         let modules = plan.model.read_modules(&self.folder().join(ADAPTER))?;
         plan.model.set_modules(modules.as_deref())?;
 
@@ -202,13 +212,14 @@ impl Trainer {
         let no_adapters = Scales::default();
         crate::export::write_model(&plan.model, &no_adapters, &plan.corpus.encoder, None, &staged.path(), &Silent)?;
         // Only the weights differ from what an earlier end of this run has written.
-        staged.merge(|path| path.ends_with("model.safetensors"))
+        let may_replace = |path: &Path| path.ends_with("model.safetensors");
+        staged.merge(may_replace)
     }
 
     /// Adds the command that resumes the run to an error, with settings that need less memory if that ran out.
     fn add_resume_hint(&self, error: Error) -> Error {
         let resume = format!("loradeck resume {}", shell_word(&display_path(self.folder())));
-        let next = match self.record.step {
+        let advice = match self.record.step {
             0 => format!("No step was saved. To start again: {resume}"),
             step => format!("The run is saved up to step {step}. To go on from there: {resume}"),
         };
@@ -216,9 +227,9 @@ impl Trainer {
         if error.kind() == ErrorKind::OutOfMemory
             && let Some(flags) = flags_for_less_memory(&self.experiment.train)
         {
-            return error.note(format_args!("{next} {flags}"));
+            return error.note(format_args!("{advice} {flags}"));
         }
-        error.note(next)
+        error.note(advice)
     }
 }
 

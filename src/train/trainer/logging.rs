@@ -10,8 +10,8 @@ impl Trainer {
         let Some(loss) = window.mean_loss() else { return };
         self.position.last_loss = Some(loss);
 
-        let mut figures = ObjectiveFigures::default();
-        figures.add(window.figure_sums, 1.0 / window.steps as f64);
+        let mut mean_figures = ObjectiveFigures::default();
+        mean_figures.add(window.figure_sums, 1.0 / window.steps as f64);
         let step = self.position.step;
         let row = MetricsRow {
             step,
@@ -20,7 +20,7 @@ impl Trainer {
             grad_norm: Some(window.grad_norm),
             learning_rate: Some(window.learning_rate),
             tokens: Some(window.tokens),
-            figures,
+            figures: mean_figures,
             ..MetricsRow::default()
         };
         self.write_row(row, supervisor);
@@ -32,6 +32,7 @@ impl Trainer {
         supervisor.on_event(TrainEvent::Row(row.into()));
     }
 
+    /// Writes what the journal holds. Of several failures in a row, only the first gives a warning.
     pub(super) fn flush_journal(&mut self, supervisor: &mut dyn Supervisor) {
         let flushed = self.journal.flush();
         if let Err(error) = &flushed

@@ -30,7 +30,8 @@ impl Trainer {
         let mut record = folder::new_record(&train_state.plan, &run.location(), rows);
         record.worker = Some(Worker::this(socket));
         folder::write_record(run, &record)?;
-        Self::open(lock, train_state, record, &[], reporter)
+        let no_overrides: &[Setting] = &[];
+        Self::open(lock, train_state, record, no_overrides, reporter)
     }
 
     /// Continues a run from its newest intact checkpoint. `plan` comes from `plan_to_resume`, with its weights
@@ -42,8 +43,8 @@ impl Trainer {
         socket: Option<&Path>,
         reporter: &dyn Reporter,
     ) -> Result<Self> {
-        let stored = Record::stored(&lock.folder)?;
-        ensure_same_weights(&stored, &plan)?;
+        let old_record = Record::stored(&lock.folder)?;
+        ensure_same_weights(&old_record, &plan)?;
         Staged::remove_leftovers(&lock.folder)?;
 
         let record = Record {
@@ -56,7 +57,7 @@ impl Trainer {
             worker: Some(Worker::this(socket)),
             weights_checksum: plan.model.weights_checksum(),
             rows: Some(with_retries(|| folder::write_rows(&plan, &lock.folder))?),
-            ..stored
+            ..old_record
         };
         Self::open(lock, TrainState::new(plan)?, record, overrides, reporter)
     }
@@ -72,24 +73,27 @@ impl Trainer {
         let run = &lock.folder.clone();
 
         // The overrides are fully checked before any of them is written.
-        let stored = runs::experiment(&run.location())?;
-        let wanted = stored.overridden(overrides.to_vec())?;
+        let stored_config = runs::experiment(&run.location())?;
+        let with_all_overrides = stored_config.overridden(overrides.to_vec())?;
         let RunProgress { position, journal: journal_position, applied_edits, .. } =
             checkpoint::restore(run, &mut train_state, &record, reporter)?;
-        ensure_end_is_ahead(&wanted, overrides, &train_state.plan, position.step)?;
+        ensure_end_is_ahead(&with_all_overrides, overrides, &train_state.plan, position.step)?;
 
         // An override of a live key becomes a live edit. Any other is stored in the run's config.
-        let (live, fixed): (Vec<_>, Vec<_>) =
+        let (live_overrides, fixed_overrides): (Vec<_>, Vec<_>) =
             overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);
-        let kept = stored.overridden(fixed)?;
-        if !changes(&stored, &kept).is_empty() {
-            kept.write(&run.join(runs::CONFIG))?;
+        let with_fixed_overrides = stored_config.overridden(fixed_overrides)?;
+        if !changes(&stored_config, &with_fixed_overrides).is_empty() {
+            with_fixed_overrides.write(&run.join(runs::CONFIG))?;
         }
+
         let mut journal = Journal::open(run, journal_position, &applied_edits, reporter)?;
-        journal.cancel_pending_edits(&live);
+        journal.cancel_pending_edits(&live_overrides);
+        let earlier_edits = journal.applied_edits().iter().flat_map(LiveEdit::settings);
+        let with_earlier_edits = with_fixed_overrides.overridden(earlier_edits)?;
 
         let mut trainer = Self {
-            experiment: kept.overridden(journal.applied_edits().iter().flat_map(LiveEdit::settings))?,
+            experiment: with_earlier_edits,
             writer: CheckpointWriter::new(run.clone()),
             saved_step: position.step,
             save_error: None,
@@ -101,7 +105,7 @@ impl Trainer {
             record,
             position,
         };
-        if let Some(edit) = trainer.live_edit_of(live)? {
+        if let Some(edit) = trainer.live_edit_of(live_overrides)? {
             trainer.journal.queue_edit(edit);
         }
         trainer.bring_folder_up_to_date(reporter)?;
@@ -113,7 +117,8 @@ impl Trainer {
         self.record = self.current_record();
         with_retries(|| self.journal.flush())?;
 
-        // The model card is recognised by the old record, so that is replaced last.
+        // run.json is written last. Publishing the adapter replaces its model card only if the user has not edited it,
+        // and a card that has no hash is checked for that against the run.json that is on disk.
         if let Err(error) = with_retries(|| self.catch_up_with_checkpoint(reporter)) {
             reporter.warn(&error.to_string());
         }
@@ -127,12 +132,12 @@ impl Trainer {
     fn catch_up_with_checkpoint(&self, reporter: &dyn Reporter) -> Result<()> {
         let run = self.folder();
         let best = self.position.best.as_ref();
-        let shown = best.map_or(self.position.step, |best| best.step);
-        if runs::checkpoint(run, shown).exists() {
-            match checkpoint::damage(run, shown) {
-                None => checkpoint::publish_adapter(run, shown, &self.record)?,
+        let published_step = best.map_or(self.position.step, |best| best.step);
+        if runs::checkpoint(run, published_step).exists() {
+            match checkpoint::damage(run, published_step) {
+                None => checkpoint::publish_adapter(run, published_step, &self.record)?,
                 Some(damage) => reporter.warn(&format!(
-                    "the best checkpoint, of step {shown}, is damaged ({damage}); adapter/ stays as it is"
+                    "the best checkpoint, of step {published_step}, is damaged ({damage}); adapter/ stays as it is"
                 )),
             }
         }
@@ -141,9 +146,9 @@ impl Trainer {
     }
 }
 
-/// Refuses `overrides` that would end a run before the `done` steps that it has trained. `wanted` has them applied.
-fn ensure_end_is_ahead(wanted: &Experiment, overrides: &[Setting], plan: &RunPlan, done: usize) -> Result<()> {
-    let total = Schedule::new(&wanted.train, plan.corpus.train.len()).total;
+/// Refuses `overrides` that would end a run before the `done` steps that it has trained. `config` has them applied.
+fn ensure_end_is_ahead(config: &Experiment, overrides: &[Setting], plan: &RunPlan, done: usize) -> Result<()> {
+    let total = Schedule::new(&config.train, plan.corpus.train.len()).total;
     let sets_length = overrides.iter().any(|setting| keys::setting_run_length().contains(&setting.key.as_str()));
     if sets_length && total < done {
         bail!("the run has done {done} steps, so it cannot end at {total}");

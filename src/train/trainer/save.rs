@@ -34,7 +34,7 @@ pub enum SnapshotResult {
 impl Trainer {
     /// Copies the current tensors, and checks that they and what they compute are finite.
     pub(super) fn take_snapshot(&mut self, supervisor: &mut dyn Supervisor) -> Result<SnapshotResult> {
-        // The copy before this one is freed first.
+        // The previous snapshot is written and freed first, so that two are not in memory at once.
         self.wait_for_writer(supervisor);
         if self.train_state.is_half_updated {
             return Err(Error::failure("the last optimiser step failed partway, so its weights cannot be saved"));
@@ -43,6 +43,7 @@ impl Trainer {
         let config = &self.experiment.train;
         // If the check itself fails, as when memory has run out, the weights are saved all the same.
         let gives_finite_results = self.train_state.gives_finite_results(config).unwrap_or(true);
+        // An `init_adapter` keeps the dropout that it came with, so there is none to record.
         let dropout = config.init_adapter.is_none().then_some(config.lora.dropout);
         let snapshot = Snapshot::take(&self.train_state, dropout)?;
 
@@ -139,6 +140,7 @@ impl Trainer {
         let mut deadline = Instant::now() + RETRY_TIMEOUT;
         loop {
             self.wait_for_writer(supervisor);
+            // The timeout does not begin to run until every checkpoint is on disk.
             if self.writer.has_unsaved_steps() {
                 deadline = Instant::now() + RETRY_TIMEOUT;
             }
@@ -146,6 +148,7 @@ impl Trainer {
                 break;
             }
 
+            // Viewers are still served meanwhile. A request to stop is ignored, since the run is ending already.
             supervisor.between_layers();
             std::thread::sleep(POLL_INTERVAL);
             self.poll_writer(supervisor);

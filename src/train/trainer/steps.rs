@@ -47,7 +47,7 @@ impl Trainer {
         Ok(())
     }
 
-    /// Whether the run has come to `stop_at` and would go on from there.
+    /// Whether the run has come to `stop_at` and would go on from there. An evaluation that is due is done first.
     fn has_reached(&self, stop_at: StopAt) -> bool {
         let total = self.schedule().total;
         let step = self.position.step;
@@ -57,6 +57,7 @@ impl Trainer {
 
     /// Trains one step, with its logging, evaluation and checkpoint. Returns an outcome when the run is over.
     fn step(&mut self, supervisor: &mut dyn Supervisor) -> Result<Option<Outcome>> {
+        // This is the evaluation before the first step, or one that was still due in the checkpoint of a resume.
         if self.evaluate_if_due(supervisor)? == Completion::Interrupted {
             return Ok(Some(Outcome::Stopped));
         }
@@ -163,8 +164,8 @@ impl Trainer {
     /// Logs a step that was not finite, and fails if that makes too many in a row.
     fn record_skipped_step(&mut self, result: &StepResult, supervisor: &mut dyn Supervisor) -> Result<()> {
         let data = &self.train_state.plan.corpus.train;
-        let lines = result.sequences.iter().map(|&index| data.line_of(index)).collect();
-        self.position.not_finite.push(lines);
+        let line_numbers = result.sequences.iter().map(|&index| data.line_of(index)).collect();
+        self.position.not_finite.push(line_numbers);
 
         let why = format!("the loss is {} and the gradient's norm {}", result.loss as f32, result.grad_norm as f32);
         let row = MetricsRow { step: self.position.step, skipped: Some(why), ..MetricsRow::default() };

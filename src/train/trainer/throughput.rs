@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+/// About how much of the recent past the averages cover.
+const WINDOW_SECONDS: f64 = 10.0;
+
 /// Exponential moving averages of a step's duration and token count.
 #[derive(Default)]
 pub struct Throughput {
@@ -26,8 +29,10 @@ impl Throughput {
             return;
         };
 
-        // A step counts by its share of the last ten seconds, so that short steps do not make the figures jump.
-        let weight = (step.seconds / 10.0).clamp(1.0 / self.steps as f64, 1.0);
+        // A step counts by its share of the window, so that short steps do not make the figures jump. While there have
+        // been few steps, it counts as much as in a plain mean.
+        let weight_in_plain_mean = 1.0 / self.steps as f64;
+        let weight = (step.seconds / WINDOW_SECONDS).clamp(weight_in_plain_mean, 1.0);
         mean.seconds += weight * (step.seconds - mean.seconds);
         mean.tokens += weight * (step.tokens - mean.tokens);
     }

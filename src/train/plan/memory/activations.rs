@@ -25,26 +25,25 @@ impl Workload<'_> {
         let backend = self.placement.backend;
         let checkpointing = self.config.gradient_checkpointing;
         let saved = self.model.graph().saved_activations_per_token(checkpointing, backend);
-        let layer_values = saved.largest_layer;
         let mut kept_values = saved.total;
         if !checkpointing {
             kept_values = kept_values.saturating_add(self.adapter_values_per_token());
         }
-        let kept = self.bytes_of_tokens(kept_values);
-        let layer = self.bytes_of_tokens(layer_values);
+        let kept_bytes = self.bytes_of_tokens(kept_values);
+        let layer_bytes = self.bytes_of_tokens(saved.largest_layer);
 
-        let mut backward = match backend {
+        let mut backward_bytes = match backend {
             // A backward pass allocates about as much as its forward pass saved.
-            BackendKind::Cpu => layer,
-            BackendKind::Composed => self.composed_backward_bytes(layer),
+            BackendKind::Cpu => layer_bytes,
+            BackendKind::Composed => self.composed_backward_bytes(layer_bytes),
             BackendKind::Fused => self.fused_backward_bytes(),
         };
         // With gradient checkpointing, a layer's backward pass first recomputes that layer's activations.
         if checkpointing {
-            backward = backward.saturating_add(layer);
+            backward_bytes = backward_bytes.saturating_add(layer_bytes);
         }
 
-        kept.saturating_add(self.head_bytes().max(backward))
+        kept_bytes.saturating_add(self.head_bytes().max(backward_bytes))
     }
 
     /// The bytes of one value in the precision of training.
@@ -95,27 +94,27 @@ impl Workload<'_> {
         if model.caps_logits() {
             bytes_for_a_logit += 2 * value_bytes;
         }
-        let logits = self.batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
+        let logit_count = self.batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
 
         // These are the hidden states of the trained tokens, and their gradient both in chunks and concatenated.
-        let hidden_states = self.bytes_of_tokens(3 * model.width());
-        hidden_states + logits * bytes_for_a_logit
+        let hidden_state_bytes = self.bytes_of_tokens(3 * model.width());
+        hidden_state_bytes + logit_count * bytes_for_a_logit
     }
 
-    /// The composed backend needs twice what a `layer` has saved, and attention's scores or a dequantised weight.
-    fn composed_backward_bytes(&self, layer: u64) -> u64 {
-        let mut heads_of_widest = 0;
+    /// The composed backend needs twice what a layer has saved, and attention's scores or a dequantised weight.
+    fn composed_backward_bytes(&self, layer_bytes: u64) -> u64 {
+        let mut most_heads = 0;
         for module in self.model.graph().modules() {
             if let Operation::Attention { heads, .. } = module.describe().operation {
-                heads_of_widest = heads_of_widest.max(heads.query);
+                most_heads = most_heads.max(heads.query);
             }
         }
-        let scores_for_a_query = self.batch.padded * heads_of_widest;
+        let scores_for_a_query = self.batch.padded * most_heads;
         let queries = queries_at_once(scores_for_a_query).min(self.batch.longest);
-        let scores = (scores_for_a_query * queries) as u64 * 2 * F32_BYTES;
+        let score_bytes = (scores_for_a_query * queries) as u64 * 2 * F32_BYTES;
 
-        let dequantized = self.largest_quantized_weight() * (F32_BYTES + self.value_bytes());
-        layer.saturating_mul(2).saturating_add(scores.max(dequantized))
+        let dequantized_bytes = self.largest_quantized_weight() * (F32_BYTES + self.value_bytes());
+        layer_bytes.saturating_mul(2).saturating_add(score_bytes.max(dequantized_bytes))
     }
 
     /// The fused backend needs the most that any one linear layer, layer of experts or scan does.
@@ -128,20 +127,20 @@ impl Workload<'_> {
             let Widths { input, output } = module.widths();
             widest = widest.max(input + output);
         }
-        let dequantized = self.largest_quantized_weight() * self.value_bytes();
-        let mut most = self.bytes_of_tokens(self.model.width() + widest).saturating_add(dequantized);
+        let dequantized_bytes = self.largest_quantized_weight() * self.value_bytes();
+        let mut most_bytes = self.bytes_of_tokens(self.model.width() + widest).saturating_add(dequantized_bytes);
 
         let visits = self.experts_per_token();
         for module in modules.experts() {
             let Widths { input, output } = module.widths();
-            most = most.max(self.bytes_of_tokens(visits * 2 * input.max(output)));
+            most_bytes = most_bytes.max(self.bytes_of_tokens(visits * 2 * input.max(output)));
         }
 
         if let Some(heads) = modules.scan_heads {
             let rows = self.batch.padded / self.batch.longest.max(1);
-            most = most.max(fused_scan_bytes(heads, self.placement.dtype, self.batch.tokens, rows));
+            most_bytes = most_bytes.max(fused_scan_bytes(heads, self.placement.dtype, self.batch.tokens, rows));
         }
-        most
+        most_bytes
     }
 
     /// The number of values in the largest quantised weight below the head, or 0 if the weights are not quantised.

@@ -9,6 +9,8 @@ use crate::{
 
 /// How many of the first epoch's batches are measured. The batch with the longest row is always measured too.
 const BATCHES_MEASURED: usize = 2000;
+/// No device holds a batch this large. Counting no further keeps the estimate's products from overflowing.
+const MAX_TOKENS: usize = 1 << 30;
 
 /// The sizes of a batch that decide its memory.
 #[derive(Clone, Copy, Default)]
@@ -30,7 +32,8 @@ impl BatchSize {
         }
 
         let data = &plan.corpus.train;
-        let order = plan.schedule().order(config, 0);
+        let first_epoch = 0;
+        let order = plan.schedule().order(config, first_epoch);
         let rows_in_a_batch = ranks::per_rank_batch_size(config.train_batch_size.get());
         let place_of_longest = (0..order.len()).max_by_key(|&place| data.sequence(order[place]).len()).unwrap_or(0);
         let batch_of_longest = place_of_longest / rows_in_a_batch;
@@ -55,7 +58,7 @@ impl BatchSize {
         let longest = config.max_seq_length;
         let sides = if config.objective.takes_pairs() { 2 } else { 1 };
         let rows = ranks::per_rank_batch_size(config.train_batch_size.get());
-        let tokens = longest.saturating_mul(sides).saturating_mul(rows).min(1 << 30);
+        let tokens = longest.saturating_mul(sides).saturating_mul(rows).min(MAX_TOKENS);
         Self { tokens, trained: tokens, padded: tokens, longest }
     }
 
@@ -78,13 +81,15 @@ impl BatchSize {
     /// A batch of the longest prompt, with every reply at its limit.
     fn largest_sampled(plan: &RunPlan, config: &TrainConfig) -> Self {
         let data = &plan.corpus.train;
+        // A prompt's length is the position of its row's first trained token.
         let prompt_lengths = (0..data.len()).filter_map(|index| data.sequence(index).trained().next());
         let prompt_length = prompt_lengths.max().unwrap_or(0);
         let reply_length = config.max_completion_length.get().min(plan.model.room_after(prompt_length));
 
         let replies = ranks::per_rank_batch_size(config.train_batch_size.get());
         let groups_in_a_step = config.rows_in_a_step() / config.num_generations;
-        // Replies that get no pass leave room for those of more groups.
+        // A batch has the prompt of each group that it takes replies from. One more is counted, because replies that
+        // get no pass leave room for those of another group.
         let prompts = (replies.div_ceil(config.num_generations) + 1).min(groups_in_a_step);
 
         let trained = replies * reply_length;

@@ -69,15 +69,15 @@ impl RunSize<'_> {
             Some(base) => Weights::footprint(base, placement.backend, placement.dtype, config.quantize),
             None => 0,
         };
-        let buffer = (trained_values(model, adapter) as u64).saturating_mul(F32_BYTES);
-        let trained = buffer.saturating_mul(self.buffer_count());
+        let buffer_bytes = (trained_values(model, adapter) as u64).saturating_mul(F32_BYTES);
+        let trained = buffer_bytes.saturating_mul(self.buffer_count());
         let activations = self.activation_bytes();
         let other =
             if self.is_on_cpu() { PROCESS_OVERHEAD + self.data_tokens as u64 * F32_BYTES } else { CUDA_OVERHEAD };
 
-        // The update runs after the activations are freed. The composed backend allocates a temporary for each of its
-        // terms.
-        let update = if placement.backend == BackendKind::Composed { buffer.saturating_mul(4) } else { 0 };
+        // The update runs after the activations are freed. The composed backend allocates a temporary buffer for each
+        // of the update's terms.
+        let update = if placement.backend == BackendKind::Composed { buffer_bytes.saturating_mul(4) } else { 0 };
         let transient = activations.max(update);
         let peak = weights.saturating_add(trained).saturating_add(transient).saturating_add(other);
 
@@ -96,7 +96,7 @@ impl RunSize<'_> {
         let config = self.work.config;
         // These are the values, the two moments and the gradient.
         let mut count = 4;
-        // On a CPU, a checkpoint's copy of the first three shares that memory while training goes on.
+        // A checkpoint copies the values and the moments to the host. On a CPU, that is the memory that training uses.
         if self.is_on_cpu() && self.saves_midway {
             count += 3;
         }

@@ -46,11 +46,12 @@ struct SmallerSettings {
 /// the same rows per step, then quantisation.
 fn smaller_settings(plan: &RunPlan, free: u64) -> Option<SmallerSettings> {
     let given = &plan.experiment.train;
-    let largest_size = given.train_batch_size.get().min(plan.corpus.train.len() * given.samples_of_a_row());
+    let largest_batch_size = given.train_batch_size.get().min(plan.corpus.train.len() * given.samples_of_a_row());
     let precisions = [Quantize::None, Quantize::Q8, Quantize::Q4];
 
+    // No precision above the configured one is tried.
     for quantize in precisions.into_iter().skip_while(|&quantize| quantize != given.quantize) {
-        for batch_size in (1..=largest_size).rev() {
+        for batch_size in (1..=largest_batch_size).rev() {
             let Some(config) = config_with(given, quantize, batch_size) else { continue };
             let peak = estimate_with(plan, &config).peak;
             if peak <= free {
