@@ -146,6 +146,7 @@ impl Error {
 
     /// Keeps at most `limit` of the errors that were found together. If any are dropped, `note` follows the last.
     pub(crate) fn truncated(mut self, limit: usize, note: impl fmt::Display) -> Self {
+        // This error is one of the `limit`.
         if self.0.others.len() < limit {
             return self;
         }

@@ -21,7 +21,8 @@ pub struct ProgressReport {
 impl ProgressReport {
     /// A report for work of which only the finished fraction, from 0 to 1, is known.
     pub fn share(what: String, share: f64) -> Self {
-        Self { what, done: (share * 1000.0) as u64, total: 1000, in_bytes: false }
+        const PARTS: u64 = 1000;
+        Self { what, done: (share * PARTS as f64) as u64, total: PARTS, in_bytes: false }
     }
 
     /// A report for work that has done `done` of its `total` items.
@@ -80,13 +81,13 @@ struct Message {
 
 /// Passes progress on, and keeps the messages for a caller that presents them itself, or later.
 pub struct Recorder<'a> {
-    shows_progress: &'a dyn Reporter,
+    progress_reporter: &'a dyn Reporter,
     messages: RefCell<Vec<Message>>,
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(shows_progress: &'a dyn Reporter) -> Self {
-        Self { shows_progress, messages: RefCell::default() }
+    pub fn new(progress_reporter: &'a dyn Reporter) -> Self {
+        Self { progress_reporter, messages: RefCell::default() }
     }
 
     /// The texts of the messages so far.
@@ -104,7 +105,7 @@ impl<'a> Recorder<'a> {
 
 impl Reporter for Recorder<'_> {
     fn progress(&self, report: ProgressReport) -> Result<()> {
-        self.shows_progress.progress(report)
+        self.progress_reporter.progress(report)
     }
 
     fn tell(&self, level: Level, text: &str) {

@@ -10,6 +10,14 @@ use std::{
     time::Duration,
 };
 
+/// Where a user's value is clipped.
+const MAX_VALUE_CHARS: usize = 100;
+const MAX_LISTED_ITEMS: usize = 12;
+/// A choice is suggested only if its [`similarity`] is above this.
+const MIN_SIMILARITY: f64 = 0.85;
+/// The least [`similarity`] of a choice and the name that another tool has for it.
+const SIMILARITY_OF_ALIAS: f64 = 0.9;
+
 /// Replaces terminal control codes with visible characters, and tabs with spaces. Line breaks stay.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if text.chars().all(|c| printable_char(c) == c) {
@@ -22,6 +30,7 @@ fn printable_char(c: char) -> char {
     match c {
         '\n' => c,
         '\t' => ' ',
+        // Unicode has a picture of each of these codes, from U+2400 on.
         '\0'..='\x1f' => char::from_u32(0x2400 + c as u32).unwrap_or('\u{fffd}'),
         // C1 controls, and the marks that reorder a line.
         '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => '\u{fffd}',
@@ -44,7 +53,7 @@ pub fn clip(text: &str, max_chars: usize) -> Cow<'_, str> {
 
 /// A user's value for a message: in backticks, on one line, and clipped to 100 characters.
 pub fn quote(text: &str) -> String {
-    format!("`{}`", one_line(&clip(text, 100)))
+    format!("`{}`", one_line(&clip(text, MAX_VALUE_CHARS)))
 }
 
 /// Joins the first twelve items with commas, and says how many more there are. No items give `none`.
@@ -52,8 +61,8 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut shown = Vec::new();
     let mut more = 0;
     for item in items {
-        if shown.len() < 12 {
-            shown.push(one_line(&clip(&item.to_string(), 100)));
+        if shown.len() < MAX_LISTED_ITEMS {
+            shown.push(one_line(&clip(&item.to_string(), MAX_VALUE_CHARS)));
         } else {
             more += 1;
         }
@@ -77,10 +86,10 @@ pub fn suggest<T: AsRef<str>>(wrong: &str, choices: impl IntoIterator<Item = T>)
 
 /// The choice that is most like `wrong`, if it is near enough to be what was meant. The first of equals wins.
 pub fn nearest<'a, T: AsRef<str>>(wrong: &str, choices: &'a [T]) -> Option<&'a str> {
-    let wrong = clip(wrong, 100).to_lowercase();
+    let wrong = clip(wrong, MAX_VALUE_CHARS).to_lowercase();
 
     let mut best = None;
-    let mut best_score = 0.85;
+    let mut best_score = MIN_SIMILARITY;
     for choice in choices {
         let choice = choice.as_ref();
         let score = similarity(&wrong, choice);
@@ -100,7 +109,7 @@ fn similarity(wrong: &str, choice: &str) -> f64 {
     let is_initials = initials.len() > 1 && wrong == initials && !choice.contains('.');
 
     let score = strsim::jaro_winkler(wrong, choice);
-    if has_word_in_front || is_initials { score.max(0.9) } else { score }
+    if has_word_in_front || is_initials { score.max(SIMILARITY_OF_ALIAS) } else { score }
 }
 
 /// Quotes text, if necessary, so that a POSIX shell reads it as one word.
@@ -146,7 +155,7 @@ pub fn plural(count: usize, noun: &str) -> String {
 /// A count in short form, such as `950` or `4.9M`.
 pub fn count(value: usize) -> String {
     for (unit, letter) in [(1e9, "B"), (1e6, "M"), (1e3, "k")] {
-        // What would be rounded to 1000.0 of one unit takes the next.
+        // 999.95 of the unit below would be rounded to 1000.0, so this unit begins there.
         let least = unit - unit / 2e4;
         if value as f64 >= least {
             return format!("{:.1}{letter}", value as f64 / unit);
@@ -158,6 +167,7 @@ pub fn count(value: usize) -> String {
 /// A size in decimal units, such as `540 MB` or `1.2 GB`.
 pub fn bytes(value: u64) -> String {
     let size = value as f64;
+    // 999.5 of a unit would be rounded to 1000, so the next unit begins there.
     if size >= 999.5e6 {
         format!("{:.1} GB", size / 1e9)
     } else if size >= 999.5e3 {

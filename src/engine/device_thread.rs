@@ -56,7 +56,8 @@ impl DeviceThread {
     pub fn use_config(&mut self, accepted: Accepted) {
         self.followed_version = None;
         accepted.publish(&self.shared);
-        self.shared.publish(Event::Ready { is_ready: accepted.setup.model.compute().is_ok() });
+        let are_weights_loaded = accepted.setup.model.compute().is_ok();
+        self.shared.publish(Event::Ready { is_ready: are_weights_loaded });
 
         if self.has_model_of(&accepted)
             && let Some(loaded) = &mut self.loaded
@@ -152,17 +153,19 @@ impl DeviceThread {
         tasks::cancel_if_asked(&mut self.jobs, &shared);
         self.cancel_unwanted_jobs(&state);
 
-        // Another mix could replace the weights of the new modules under the task. Its end brings us here again.
+        // Another mix could replace the weights of the new modules under the task. This is called again once it has
+        // ended.
         if self.jobs.is_running(Slot::Task) && self.has_new_modules() {
             return;
         }
 
-        // A mix that is refused has been taken back, which changes the inbox, so this will be called again.
+        // A mix that is refused is taken back if another may work. That changes the inbox, so this is called again.
         if self.apply_mix(&state).is_err() {
             return;
         }
         if self.needs_weights(&state) {
             self.load_weights_for_viewers();
+            // Loading the weights has dropped the adapters, which are now read onto the device.
             if self.apply_mix(&state).is_err() {
                 return;
             }
@@ -240,8 +243,10 @@ impl DeviceThread {
         let view = self.watched_view(state);
         let Self { shared, loaded, jobs, workspace, .. } = self;
         let Some(loaded) = loaded else {
+            // A task waits for a model only as long as one is on its way.
             let mut inbox = shared.inbox();
-            if inbox.accepted.is_none() && !inbox.awaits_planner() {
+            let is_model_coming = inbox.accepted.is_some() || inbox.awaits_planner();
+            if !is_model_coming {
                 inbox.task = None;
             }
             return;
@@ -282,10 +287,10 @@ fn follow_mixer(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &mut LoadedM
             preview::follow(jobs, workspace, loaded, state, &probe);
             curve::follow(jobs, loaded, state, &probe);
         }
-        no_probe => {
+        none_or_error => {
             jobs.cancel(Slot::Preview);
             jobs.cancel(Slot::Curve);
-            preview::show_none(workspace, state.state_hash(), loaded.probes().len(), no_probe.err());
+            preview::show_none(workspace, state.state_hash(), loaded.probes().len(), none_or_error.err());
         }
     }
 }

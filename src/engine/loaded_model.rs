@@ -91,12 +91,16 @@ impl LoadedModel {
         {
             shared.alert(&error);
             let fallback = self.mix_after_failure(mix, &error);
-            shared.edit_mixer_state(|state| state.mix = fallback);
+            // An edit makes the device thread apply the mix again, so falling back to the same one would never end.
+            if fallback != *mix {
+                shared.edit_mixer_state(|state| state.mix = fallback);
+            }
             return Err(error);
         }
 
         let registry = self.adapted.scales.registry();
-        if !self.published_registry.as_ref().is_some_and(|published| Arc::ptr_eq(published, registry)) {
+        let is_published = self.published_registry.as_ref().is_some_and(|published| Arc::ptr_eq(published, registry));
+        if !is_published {
             self.published_registry = Some(registry.clone());
             info!("the mix has the adapters {:?}", mix.adapters.keys());
             warn_of_repeated_adapters(mix, &reporter);
@@ -106,7 +110,8 @@ impl LoadedModel {
         Ok(())
     }
 
-    /// The last mix that has worked. If there is none, it is the wanted mix without the adapter at fault.
+    /// The last mix that has worked. If there is none, it is the wanted mix without the adapter at fault, or without
+    /// any adapter if the error blames none.
     fn mix_after_failure(&self, wanted: &Mix, error: &Error) -> Mix {
         let has_working_mix = self.adapted.has_its_adapters() && !self.adapted.mix.adapters.is_empty();
         if has_working_mix {
@@ -114,8 +119,9 @@ impl LoadedModel {
         }
 
         let mut mix = wanted.clone();
-        let blamed = error.key().and_then(|key| key.strip_prefix("adapters."));
-        if blamed.and_then(|name| mix.adapters.shift_remove(name)).is_none() {
+        let blamed_name = error.key().and_then(|key| key.strip_prefix("adapters."));
+        let removed = blamed_name.and_then(|name| mix.adapters.shift_remove(name));
+        if removed.is_none() {
             mix.adapters.clear();
         }
         mix
@@ -143,7 +149,8 @@ impl LoadedModel {
         let mut list = SetList::new(&experiment, tokenizer, &self.adapted.mix);
         sets.keep_only(&list);
 
-        if experiment.train == setup.experiment.train {
+        let has_format_of_config = experiment.train == setup.experiment.train;
+        if has_format_of_config {
             if let Some(plan) = &setup.plan {
                 sets.take_from(&plan.corpus, &list);
             }
@@ -153,7 +160,8 @@ impl LoadedModel {
         let mut rows = None;
         if setup.plan.is_some() {
             sets.remove_absent(&mut list, reporter);
-            rows = Some(sets.load(chosen_set(&list, None)?, &list, reporter)?.rows.data);
+            let first_set = chosen_set(&list, None)?;
+            rows = Some(sets.load(first_set, &list, reporter)?.rows.data);
         }
         let encoder = Arc::new(Encoder::new(tokenizer, &experiment.train, data::now())?);
         let probes = probes_of(&experiment, &encoder, rows.as_deref())?;

@@ -22,6 +22,9 @@ use crate::{
     train::RunPlan,
 };
 
+/// The planner is woken by any change of the inbox, so this only has to be long.
+const IDLE_WAIT: Duration = Duration::from_secs(3600);
+
 /// Plans each config that arrives in the inbox, and never returns. `last` is the one that is already in use, if any.
 pub fn run(shared: &Arc<SharedState>, mut last: Option<Accepted>) {
     loop {
@@ -73,7 +76,7 @@ fn next_config(shared: &SharedState) -> PendingConfig {
         }
 
         drop(inbox);
-        shared.wait(inbox_version, Duration::from_secs(3600));
+        shared.wait(inbox_version, IDLE_WAIT);
     }
 }
 
@@ -109,6 +112,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &Arc<SharedState>
     }
     publish_unless_running(Event::Model(ModelView::of(&setup.model, setup.placement.to_string()).into()), shared);
     setup.model.ensure_runs()?;
+    // Without a train file there is no run to plan.
     if experiment.file().is_none() {
         return Accepted::new(setup);
     }

@@ -30,7 +30,8 @@ impl SharedState {
         ViewerReporter { shared: self.clone(), event, last_report: Cell::new(None), is_unwanted: None }
     }
 
-    /// A reporter for reading a set's rows, which a run that is asked to stop does not wait for.
+    /// A reporter for reading a set's rows. It cancels the reading when the run is asked to stop, so that the stop need
+    /// not wait.
     pub fn reporter_for_sets(self: &Arc<Self>) -> ViewerReporter<'static> {
         let shared = self.clone();
         self.reporter(Event::Loading).cancelling_when(move || shared.inbox().stop)
@@ -48,7 +49,8 @@ impl<'a> ViewerReporter<'a> {
 impl Reporter for ViewerReporter<'_> {
     fn progress(&self, report: ProgressReport) -> Result<()> {
         let is_unwanted = self.is_unwanted.as_ref().is_some_and(|is_unwanted| is_unwanted());
-        if is_unwanted || self.shared.signal.load(SeqCst) != 0 {
+        let has_signal = self.shared.signal.load(SeqCst) != 0;
+        if is_unwanted || has_signal {
             return Err(Error::cancelled());
         }
 

@@ -71,7 +71,7 @@ pub struct Scheduler<S, W> {
     /// The seconds that training owes the shared jobs. It is negative if they have had more than their share.
     credit: f64,
     /// When [`Self::step`] last returned. The time since then was training's.
-    left_at: Instant,
+    returned_at: Instant,
     /// Since when the shared jobs have been waiting.
     shared_waiting_since: Instant,
     /// How long urgent steps have kept training waiting so far.
@@ -85,7 +85,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
             running: BTreeMap::new(),
             keys: BTreeMap::new(),
             credit: 0.0,
-            left_at: clock(),
+            returned_at: clock(),
             shared_waiting_since: clock(),
             urgent_time: Duration::ZERO,
             clock,
@@ -98,7 +98,8 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
 
         // A new job is neither ahead of the others nor behind them.
         let least_used = self.with_priority(Priority::Shared).map(|(_, entry)| entry.time_used).min();
-        if least_used.is_none() {
+        let has_shared_jobs = least_used.is_some();
+        if !has_shared_jobs {
             self.shared_waiting_since = (self.clock)();
         }
         self.running.insert(slot, Entry { job: Box::new(job), time_used: least_used.unwrap_or_default() });
@@ -130,7 +131,8 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         let start = (self.clock)();
         let has_shared_jobs = self.with_priority(Priority::Shared).next().is_some();
         if training == Training::Waiting && has_shared_jobs {
-            self.credit = MAX_CREDIT.min(self.credit + (start - self.left_at).as_secs_f64());
+            let seconds_of_training = (start - self.returned_at).as_secs_f64();
+            self.credit = MAX_CREDIT.min(self.credit + seconds_of_training);
         } else {
             self.credit = 0.0;
         }
@@ -139,7 +141,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         if let Some(slot) = due {
             self.step_job(slot, workspace, training, pause);
         }
-        self.left_at = (self.clock)();
+        self.returned_at = (self.clock)();
         due.is_some()
     }
 
@@ -187,6 +189,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
             Ok(JobStatus::Finished) => {
                 self.running.remove(&slot);
             }
+            // The job stays, and takes this step again.
             Err(error) if error.kind() == ErrorKind::Cancelled => {}
             Err(error) => {
                 entry.job.fail(workspace, error);

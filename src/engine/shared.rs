@@ -30,6 +30,8 @@ use crate::{
 };
 
 const MAX_NOTICES: usize = 50;
+/// The [`MixerState::author`] of a change that the worker has made.
+const WORKER_AS_AUTHOR: u64 = 0;
 
 /// Everything that passes between the server, planner and device threads.
 #[derive(Default)]
@@ -233,12 +235,12 @@ impl SharedState {
     pub fn edit_mixer_state(&self, edit: impl FnOnce(&mut MixerState)) {
         self.change(|inbox| {
             edit(&mut inbox.mixer_state);
-            self.publish_as_author(&mut inbox.mixer_state);
+            self.publish_as_worker(&mut inbox.mixer_state);
         });
     }
 
-    fn publish_as_author(&self, state: &mut MixerState) {
-        state.author = 0;
+    fn publish_as_worker(&self, state: &mut MixerState) {
+        state.author = WORKER_AS_AUTHOR;
         self.publish(Event::MixerState(state.clone().into()));
     }
 
@@ -251,7 +253,7 @@ impl SharedState {
                 return false;
             }
             inbox.mixer_state.mix = tuned.clone();
-            self.publish_as_author(&mut inbox.mixer_state);
+            self.publish_as_worker(&mut inbox.mixer_state);
             true
         })
     }
@@ -292,9 +294,11 @@ impl SharedState {
             }),
             Command::Configure { experiment, live, load } => self.change(|inbox| {
                 // The live edits of a config that the planner has not taken yet still apply.
-                let earlier = inbox.configure.take().map(|pending| pending.live).unwrap_or_default();
-                inbox.configure = Some(PendingConfig { experiment: *experiment, live: [earlier, live].concat(), load });
+                let earlier_edits = inbox.configure.take().map(|pending| pending.live).unwrap_or_default();
+                let live = [earlier_edits, live].concat();
+                inbox.configure = Some(PendingConfig { experiment: *experiment, live, load });
             }),
+            // An active run makes way for the new one.
             Command::Launch(launch) => self.change(|inbox| {
                 inbox.launch = Some(launch);
                 inbox.stop = inbox.running;
@@ -329,7 +333,8 @@ impl Inbox {
     /// Takes a viewer's mixer state. Changing the mix by hand cancels tuning, which would undo the change.
     fn take_mixer_state(&mut self, state: &MixerState) {
         // A viewer that only changes its view may send a mix that tuning has just left behind.
-        let has_changed_mix = state.mix != self.mixer_state.mix && state.focus == self.mixer_state.focus;
+        let is_same_view = state.focus == self.mixer_state.focus;
+        let has_changed_mix = is_same_view && state.mix != self.mixer_state.mix;
         if has_changed_mix && matches!(self.running_task, Some(Task::Tune { .. })) {
             self.task_is_cancelled = true;
         }

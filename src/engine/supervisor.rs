@@ -67,7 +67,9 @@ impl<'a> RunSupervisor<'a> {
 
     fn new(device: &'a mut DeviceThread, trainer: &Trainer, listener: Option<Sender<TrainEvent>>) -> Self {
         let adapter = trainer.adapter();
-        let mut view = RunView::new(trainer.folder().location(), Phase::Training, trainer.steps_done(), 0);
+        // The trainer reports the total with its config.
+        let total_steps = 0;
+        let mut view = RunView::new(trainer.folder().location(), Phase::Training, trainer.steps_done(), total_steps);
         view.data_hash = Some(trainer.data_hash().into());
         view.read_folder();
 
@@ -116,10 +118,11 @@ impl<'a> RunSupervisor<'a> {
         self.refresh_previews();
         if self.device.has_new_modules() {
             // Their weights are about to be replaced by a checkpoint's.
-            while self.device.jobs.is_running(Slot::Sample) && self.device.work(Training::Absent, &mut || false) {}
+            self.finish_sample();
         }
         self.device.set_live(None);
         self.view.read_folder();
+        // A run that has saved nothing has no adapter for the mix to read.
         if self.view.checkpoints.is_empty() {
             let path = self.path();
             self.shared.edit_mixer_state(|state| state.mix.adapters.retain(|_, entry| entry.path != path));
@@ -127,6 +130,16 @@ impl<'a> RunSupervisor<'a> {
 
         self.view.seconds_left = None;
         self.set_phase(Phase::Ended(status));
+    }
+
+    fn finish_sample(&mut self) {
+        let mut never_stopped = || false;
+        while self.device.jobs.is_running(Slot::Sample) {
+            let has_worked = self.device.work(Training::Absent, &mut never_stopped);
+            if !has_worked {
+                return;
+            }
+        }
     }
 
     /// Looks at the run's folder, unless that has just been done.
@@ -161,7 +174,7 @@ impl<'a> RunSupervisor<'a> {
                 }
             }
         });
-        self.set_phase(self.view.phase);
+        self.publish_view();
     }
 
     /// Takes what the inbox has for the run: a stop, a pause or its end, and newer probes.
@@ -195,6 +208,10 @@ impl<'a> RunSupervisor<'a> {
             debug!(step = self.view.step, "phase: {phase:?}");
         }
         self.view.phase = phase;
+        self.publish_view();
+    }
+
+    fn publish_view(&self) {
         self.shared.publish(Event::Run(self.view.clone().into()));
     }
 
@@ -226,6 +243,7 @@ fn add_run(mix: &mut Mix, path: &str) {
 }
 
 impl Supervisor for RunSupervisor<'_> {
+    /// Runs the jobs that are due, and waits while the run is paused. Returns whether the run is to stop.
     fn between_layers(&mut self) -> bool {
         loop {
             self.poll_folder();
@@ -241,7 +259,8 @@ impl Supervisor for RunSupervisor<'_> {
                 _ => Training::Waiting,
             };
             let mut is_stopped = || Instant::now() >= self.next_poll && folder::stop_is_requested(&self.folder);
-            if self.device.work(training, &mut is_stopped) {
+            let has_worked = self.device.work(training, &mut is_stopped);
+            if has_worked {
                 continue;
             }
 
@@ -253,14 +272,15 @@ impl Supervisor for RunSupervisor<'_> {
     }
 
     fn before_step(&mut self) -> StepRequest {
-        let refreshes = self.shared.has_viewers() && Instant::now() >= self.next_refresh;
-        if refreshes {
+        let is_refresh_due = self.shared.has_viewers() && Instant::now() >= self.next_refresh;
+        if is_refresh_due {
             self.refresh_previews();
         }
 
+        // The refresh's jobs are urgent, so they run in this call. The longer they take, the later the next refresh is.
         let urgent_time_before = self.device.jobs.urgent_time;
         let stop = self.between_layers();
-        if refreshes {
+        if is_refresh_due {
             let cost = self.device.jobs.urgent_time - urgent_time_before;
             self.next_refresh = Instant::now() + MIN_REFRESH_INTERVAL.max(cost.div_f64(MAX_REFRESH_SHARE));
         }
@@ -269,7 +289,7 @@ impl Supervisor for RunSupervisor<'_> {
             self.set_phase(Phase::Training);
         }
         let edits = std::mem::take(&mut self.shared.inbox().edits);
-        StepRequest { stop, edits, wants_diagnostics: refreshes }
+        StepRequest { stop, edits, wants_diagnostics: is_refresh_due }
     }
 
     fn on_event(&mut self, event: TrainEvent) {
@@ -310,6 +330,6 @@ impl Supervisor for RunSupervisor<'_> {
             TrainEvent::Warning(warning) => shared.publish_notice(Severity::Error, None, warning),
             TrainEvent::Evaluating | TrainEvent::Row(_) => {}
         }
-        self.set_phase(self.view.phase);
+        self.publish_view();
     }
 }

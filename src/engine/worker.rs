@@ -40,6 +40,11 @@ use crate::{
     },
 };
 
+/// How often a run that is still loading is checked for a stop request.
+const START_POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// An idle worker is woken by any change, so this only has to be long.
+const IDLE_WAIT: Duration = Duration::from_secs(3600);
+
 /// The worker of this process. The thread that calls its methods is the device thread.
 pub struct Worker {
     device: DeviceThread,
@@ -82,7 +87,7 @@ impl Worker {
 
         std::thread::spawn(move || {
             loop {
-                std::thread::sleep(Duration::from_millis(50));
+                std::thread::sleep(START_POLL_INTERVAL);
                 let inbox = shared.inbox();
                 let Some(lock) = &inbox.starting else { return };
                 if folder::stop_is_requested(&lock.folder) {
@@ -132,7 +137,11 @@ impl Worker {
         let handle = self.handle();
         let mut is_stopped = || handle.signal().is_some();
         while self.device.jobs.is_running(Slot::Sample) || self.device.jobs.is_running(Slot::Task) {
-            if is_stopped() || !self.device.work(Training::Absent, &mut is_stopped) {
+            if is_stopped() {
+                return;
+            }
+            let has_worked = self.device.work(Training::Absent, &mut is_stopped);
+            if !has_worked {
                 return;
             }
         }
@@ -167,8 +176,13 @@ impl Worker {
 
             if let Some(launch) = worker.take_config_and_launch() {
                 worker.launch(launch);
-            } else if !worker.device.work(Training::Absent, &mut || handle.signal().is_some()) {
-                shared.wait_for_device_work(inbox_version, Duration::from_secs(3600));
+                continue;
+            }
+
+            let mut is_stopped = || handle.signal().is_some();
+            let has_worked = worker.device.work(Training::Absent, &mut is_stopped);
+            if !has_worked {
+                shared.wait_for_device_work(inbox_version, IDLE_WAIT);
             }
         }
     }
@@ -199,7 +213,7 @@ impl Worker {
     /// run brings its own.
     fn launch(&mut self, launch: Launch) {
         let shared = self.device.shared.clone();
-        let of_viewers = self.device.accepted().cloned();
+        let config_of_viewers = self.device.accepted().cloned();
 
         match without_panic(|| self.start_run(launch)) {
             // A run's failure reaches the viewers in its `RunView`.
@@ -212,7 +226,7 @@ impl Worker {
 
         shared.change(|inbox| {
             if inbox.accepted.is_none() {
-                inbox.accepted = of_viewers;
+                inbox.accepted = config_of_viewers;
             }
         });
     }
@@ -220,17 +234,20 @@ impl Worker {
     /// Plans the run, loads its weights unless the current ones fit, and opens its folder.
     fn start_run(&mut self, launch: Launch) -> Result<Trainer> {
         let shared = self.device.shared.clone();
-        let claimed = OnceCell::<HeldFolder>::new();
-        let is_stopped = || shared.inbox().stop || claimed.get().is_some_and(|run| folder::stop_is_requested(run));
+        // The reporter is needed to claim the run's folder, and from then on it also looks there for a stop request.
+        let claimed_folder = OnceCell::<HeldFolder>::new();
+        let is_stopped =
+            || shared.inbox().stop || claimed_folder.get().is_some_and(|run| folder::stop_is_requested(run));
         let reporter = shared.reporter(Event::Loading).cancelling_when(is_stopped);
 
+        // A refusal names the command that starts the run all the same.
         let memory_check = match launch {
             Launch::New { ignore_memory: true, .. } => MemoryCheck::Ignore,
             Launch::New { .. } => MemoryCheck::Refuse("`:train anyway`"),
             Launch::Resume(_) => MemoryCheck::Refuse("`loradeck resume --ignore-memory`"),
         };
         let start = RunStart::claim(self.request_for(launch)?, &reporter)?;
-        claimed.get_or_init(|| start.lock.folder.clone());
+        claimed_folder.get_or_init(|| start.lock.folder.clone());
 
         let plan = start.plan(self.device.accepted().map(|accepted| &accepted.setup), memory_check)?;
         self.device.use_config(Accepted::new(Setup::of_plan(plan.clone()))?);

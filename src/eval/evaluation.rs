@@ -114,7 +114,9 @@ impl Evaluation {
     /// Goes on from the outcomes of an equal evaluation that was abandoned.
     pub fn resuming(mut self, outcomes: Vec<Outcome>) -> Self {
         if outcomes.len() == self.outcomes.len() {
-            self.scored = self.scored.max(outcomes.partition_point(|outcome| outcome.loss.is_some()));
+            // Losses are computed in order, so the outcomes that have one come first.
+            let with_loss = outcomes.partition_point(|outcome| outcome.loss.is_some());
+            self.scored = self.scored.max(with_loss);
             self.outcomes = outcomes;
         }
         self
@@ -156,7 +158,8 @@ impl Evaluation {
 
     /// Scores a batch, or generates a token of each pending reply. If `pause` cancels the step, it can be taken again.
     pub fn step(&mut self, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
-        if self.scored < self.sequences.len().min(self.requested + LOSSES_AHEAD) {
+        let losses_due = self.sequences.len().min(self.requested + LOSSES_AHEAD);
+        if self.scored < losses_due {
             return self.score_batch(pause);
         }
 
@@ -167,7 +170,8 @@ impl Evaluation {
         self.collect_replies()
     }
 
-    /// The places whose outcomes have changed since the last call, which another job's step of the decoder may have done.
+    /// The places whose outcomes have changed since the last call. Another job's step of the decoder may have ended a
+    /// reply.
     pub fn take_changes(&mut self) -> Result<Vec<usize>> {
         self.collect_replies()?;
         Ok(std::mem::take(&mut self.changed))
@@ -179,7 +183,9 @@ impl Evaluation {
         let outcomes = &mut self.outcomes[places.clone()];
         let data = &self.set.data;
 
-        if self.scope != Scope::Loss && data.rejected(0).is_some() {
+        // Either every sequence has a rejected side, or none has.
+        let has_pairs = data.rejected(0).is_some();
+        if has_pairs && self.scope != Scope::Loss {
             for (outcome, pair) in outcomes.iter_mut().zip(self.runner.pair_losses(data, sequences, pause)?) {
                 outcome.loss = Some(pair.chosen);
                 outcome.rejected_loss = Some(pair.rejected);

@@ -44,9 +44,12 @@ impl Examples {
             }
 
             let is_of_row = |sequence: usize| sequence < data.len() && data.row_of(sequence) == row;
+            // A row may have several sequences. The next one's index is the number of examples so far.
             while is_of_row(all.len()) {
                 let sequence = all.len();
-                let has_message = !is_of_row(sequence + 1) && !matches!(source.content, Content::Text(_));
+                // A row gives only the message before its last reply, and a plain text has none.
+                let is_last_of_row = !is_of_row(sequence + 1);
+                let has_message = is_last_of_row && !matches!(source.content, Content::Text(_));
                 all.push(Example {
                     input: if has_message { source.content.input().into() } else { end_of_prompt(set, sequence) },
                     reference: references.next().unwrap_or_default(),

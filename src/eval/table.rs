@@ -95,7 +95,8 @@ impl Table {
     /// The metrics on the first rows that are complete.
     pub fn summary(&mut self) -> Summary {
         let is_complete = |outcome: &Outcome| outcome.loss.is_some() && outcome.reply.is_some();
-        for index in self.tallies.judged.rows()..self.examples.all.len() {
+        let first_uncounted = self.tallies.judged.rows();
+        for index in first_uncounted..self.examples.all.len() {
             if !is_complete(&self.outcomes.judged[index]) || !is_complete(&self.outcomes.baseline[index]) {
                 break;
             }
@@ -133,7 +134,7 @@ impl Table {
             RowFilter::Worse => {
                 let has_become_wrong =
                     self.passes(RowFilter::Wrong, index) && self.is_right(Side::Baseline, index) == Some(true);
-                has_become_wrong || self.loss_change(index) > Some(0.0)
+                has_become_wrong || self.loss_change(index).is_some_and(|change| change > 0.0)
             }
         }
     }
@@ -151,7 +152,7 @@ impl Table {
         search.is_empty() || texts.into_iter().flatten().any(|text| text.to_lowercase().contains(search))
     }
 
-    /// The number by which a row is sorted, the highest first.
+    /// The number by which a row is sorted, the highest first. Rows without one come last, in the order of the file.
     fn sort_value(&self, order: Order, index: usize) -> f64 {
         let value = match order {
             Order::File => None,

@@ -194,7 +194,7 @@ impl AdaptedModel {
             return Ok(self.base_runner());
         }
         // New modules are a part of the model, which has only one set of values for them at a time.
-        if self.has_new_modules() && (self.live.is_some() || *mix != self.mix) {
+        if self.has_new_modules() && (self.is_in_training() || *mix != self.mix) {
             bail!("a model with new modules is evaluated only with the Mixer's mix, and not while it trains");
         }
 
@@ -217,8 +217,12 @@ impl AdaptedModel {
     /// Uses an adapter that is being trained in place of its run's files. `None` goes back to the files. This takes effect
     /// at the next [`Self::apply`].
     pub fn set_live(&mut self, live: Option<LiveAdapter>) {
-        for changed in self.live.iter().chain(&live) {
-            self.loaded.remove(&changed.path);
+        // Both paths now stand for another adapter than the one that was loaded for them.
+        if let Some(old) = &self.live {
+            self.loaded.remove(&old.path);
+        }
+        if let Some(new) = &live {
+            self.loaded.remove(&new.path);
         }
         self.live = live;
         self.modules = NewModuleWeights::Unknown;
@@ -261,8 +265,10 @@ impl AdaptedModel {
 
     /// A hash that changes whenever the weights of the adapter at this path do.
     pub fn adapter_version(&self, path: &str) -> Key {
-        let loaded = Key(self.loaded.get(path).map_or(u64::MAX, |loaded| loaded.serial));
-        if self.live_adapter_at(path).is_some() { loaded.with(self.model.weights_version()) } else { loaded }
+        const NOT_LOADED: u64 = u64::MAX;
+        let version = Key(self.loaded.get(path).map_or(NOT_LOADED, |loaded| loaded.serial));
+        let is_live = self.live_adapter_at(path).is_some();
+        if is_live { version.with(self.model.weights_version()) } else { version }
     }
 
     /// A hash of all that [`Self::runner_at`] computes with: the weights as they are now, and the scales of `mix`. What
@@ -284,7 +290,9 @@ impl AdaptedModel {
 
     /// Whether the mix decides the weights of a graph's new modules. During a run it does not.
     fn chooses_new_modules(&self) -> bool {
-        self.model.graph_source.is_some() && self.model.compute().is_ok() && self.live.is_none()
+        let has_graph_file = self.model.graph_source.is_some();
+        let are_weights_loaded = self.model.compute().is_ok();
+        has_graph_file && are_weights_loaded && !self.is_in_training()
     }
 
     /// Sets the weights of the graph's new modules. They are part of the base model, so only one adapter's can be used:
@@ -296,8 +304,14 @@ impl AdaptedModel {
 
         let mut candidates: Vec<_> = self.mix.adapters.iter().collect();
         candidates.retain(|(_, entry)| self.loaded[&entry.path].adapter.modules.is_some());
-        candidates.sort_by_key(|(_, entry)| (!self.mix.is_applied(entry), entry.scale == 0.0));
-        let chosen_path = candidates.first().map(|(_, entry)| &entry.path);
+        let has_several = candidates.len() > 1;
+
+        if candidates.iter().any(|(_, entry)| self.mix.is_applied(entry)) {
+            candidates.retain(|(_, entry)| self.mix.is_applied(entry));
+        }
+        let first_not_at_zero = candidates.iter().find(|(_, entry)| entry.scale != 0.0);
+        let chosen = first_not_at_zero.or(candidates.first()).copied();
+        let chosen_path = chosen.map(|(_, entry)| &entry.path);
 
         let wanted = match chosen_path {
             Some(path) => NewModuleWeights::FromAdapter(path.clone()),
@@ -306,12 +320,17 @@ impl AdaptedModel {
         if wanted == self.modules {
             return Ok(());
         }
-        self.modules = wanted;
 
-        if let [(name, _), _, ..] = candidates[..] {
+        if has_several && let Some((name, _)) = chosen {
             let name = quote(name);
             reporter.warn(&format!("several adapters have weights for the new modules, and those of {name} are used"));
         }
-        self.model.set_modules(chosen_path.and_then(|path| self.loaded[path].adapter.modules.as_deref()))
+
+        // A failure may leave only some of the weights set, and the next call must then set them all again.
+        self.modules = NewModuleWeights::Unknown;
+        let weights = chosen_path.and_then(|path| self.loaded[path].adapter.modules.as_deref());
+        self.model.set_modules(weights)?;
+        self.modules = wanted;
+        Ok(())
     }
 }

@@ -21,7 +21,8 @@ use crate::{
 pub fn read_adapter(model: &Model, path: &str, reporter: &dyn Reporter) -> Result<Adapter> {
     let place = adapter_path(path)?;
     let modules = model.read_modules(place.as_ref())?;
-    if modules.is_some() && !Path::new(&place).join(file::CONFIG).exists() {
+    let has_only_new_modules = modules.is_some() && !Path::new(&place).join(file::CONFIG).exists();
+    if has_only_new_modules {
         return Ok(Adapter { method: "new modules", modules, ..Adapter::default() });
     }
 
@@ -53,7 +54,7 @@ pub fn load_adapter(model: &Model, name: &str, path: &str, reporter: &dyn Report
     Ok(adapter)
 }
 
-/// A copy of an adapter that is being trained, with values of its own. It is made as a checkpoint is saved and read.
+/// A copy of an adapter that is being trained, with values of its own. It is saved to a temporary folder and read back.
 pub fn frozen_copy(model: &Model, adapter: &Adapter) -> Result<Adapter> {
     let Some(config) = &adapter.lora else {
         return Ok(adapter.clone());

@@ -38,33 +38,35 @@ pub fn forward(model: &Model, pool: &mut KvPool, rows: &[Continuation], pause: P
     let packing = Arc::new(Packing::continuing(&positions));
 
     let mut ids = Vec::new();
-    let mut wanted = Vec::new();
-    for (row, tokens) in rows.iter().zip(packing.rows()) {
+    let mut logit_positions = Vec::new();
+    for (row, in_packing) in rows.iter().zip(packing.rows()) {
         ids.extend(&row.ids[row.state.tokens()..row.end]);
-        wanted.extend((tokens.end - row.logits) as u32..tokens.end as u32);
+        logit_positions.extend((in_packing.end - row.logits) as u32..in_packing.end as u32);
     }
-    let indices = BatchIndices::upload(&packing, &ids, &wanted, &[], &compute.device)?;
+    let no_targets: &[u32] = &[];
+    let indices = BatchIndices::upload(&packing, &ids, &logit_positions, no_targets, &compute.device)?;
 
-    let states = rows.iter().map(|row| row.state.clone()).collect();
-    let cache = CachedPass::new(pool, states, &packing, compute)?;
-    let of_new_tokens = adapters_by_token(rows, |row| row.end - row.state.tokens(), compute)?;
+    let old_states = rows.iter().map(|row| row.state.clone()).collect();
+    let cache = CachedPass::new(pool, old_states, &packing, compute)?;
+    let adapters = adapters_by_token(rows, |row| row.end - row.state.tokens(), compute)?;
     // The context must not outlive the cache, so the callback is borrowed again for that long.
     let mut pause = || pause();
-    let mut cx = Context::new(compute, None).packed(packing).pausing(&mut pause).cached(cache).attaching(of_new_tokens);
+    let mut cx = Context::new(compute, None).packed(packing).pausing(&mut pause).cached(cache).attaching(adapters);
 
     let features = model.features(&indices.ids, &mut cx)?.detach();
     let states = cx.take_cache().map(|cache| cache.rows).unwrap_or_default();
-    if wanted.is_empty() {
+    if logit_positions.is_empty() {
         return Ok(PassOutput { states, logits: None });
     }
 
+    // The head runs only on the tokens whose logits are wanted, so the adapters are laid out again for those.
     let features = compute.backend.select_rows(&features, &indices.sources.rows)?;
     let mut cx = cx.attaching(adapters_by_token(rows, |row| row.logits, compute)?);
     let logits = model.logits(&features, &mut cx)?.detach();
     Ok(PassOutput { states, logits: Some(logits) })
 }
 
-/// The adapters for a matrix in which each row has `tokens_of` lines.
+/// The adapters for a batch that has `tokens_of(row)` tokens of each row, one row after another.
 fn adapters_by_token(
     rows: &[Continuation],
     tokens_of: fn(&Continuation) -> usize,

@@ -87,6 +87,7 @@ impl Probe {
     /// Runs the row's model along `reference`, which must not be empty. It is the probe's own reference, or the
     /// base model's reply if the probe has none.
     pub fn predict(&self, reference: &[u32], row: &mut SingleRow, pause: Pause) -> Result<Predictions> {
+        // The logits at a token predict the next, so the prompt's last token predicts the reference's first.
         let all_but_last = &reference[..reference.len().saturating_sub(1)];
         let ids = [&self.prompt, all_but_last].concat();
         let logits = row.logits(&ids, self.prompt.len() - 1, pause)?.to_dtype(DType::F32)?;
@@ -116,6 +117,7 @@ impl Probe {
         greedy.truncate(1 + common_length(&greedy, reference));
 
         let probabilities = reference_log_probs.into_iter().map(f32::exp).collect();
+        // Rounding can take the divergence a little below 0.
         Ok(Assessment { probabilities, loss, divergence: divergence.max(0.0), greedy })
     }
 }

@@ -69,6 +69,7 @@ pub fn template_file_of(source: &str) -> Result<Option<PathBuf>> {
 /// For an adapter on the hub, the error that says why it is not known whether it has a chat template.
 fn why_template_is_unknown(source: &str) -> Option<Error> {
     let repo = Repo::open(source).ok()?;
+    // The repo knows the reason only once it has looked for the file.
     repo.find(CHAT_TEMPLATE, &Silent).ok()?;
     repo.why_unknown(CHAT_TEMPLATE)
 }
@@ -131,7 +132,7 @@ fn template_text(choice: &TemplateChoice, tokenizer: &Tokenizer) -> Option<Strin
 /// If the rows' prompts are built by a `prompt_template`, a warning that a typed prompt is not. It has no columns to fill one.
 pub fn typed_prompt_warning(config: &TrainConfig) -> Option<String> {
     let sources = config.data_dir.iter().flat_map(|data_dir| data_dir.sources());
-    let mut columns = sources.filter_map(|source| source.columns).chain(config.columns.clone());
-    let template = columns.find_map(|columns| columns.prompt_template?.texts().last().cloned())?;
+    let mut column_settings = sources.filter_map(|source| source.columns).chain(config.columns.clone());
+    let template = column_settings.find_map(|columns| columns.prompt_template?.texts().last().cloned())?;
     Some(format!("training prompts had the form {template:?}, so type yours in that form too"))
 }

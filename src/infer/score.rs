@@ -15,6 +15,9 @@ use crate::{
     ops::Compute,
 };
 
+/// The temperature that leaves the logits as they are.
+const PLAIN_TEMPERATURE: f64 = 1.0;
+
 /// A model with its adapters at fixed scales, for forward passes without dropout or gradients.
 #[derive(Clone)]
 pub struct Runner {
@@ -56,31 +59,32 @@ impl LossSum {
 
 impl Runner {
     pub fn new(model: &Arc<Model>, scales: &Scales) -> Self {
-        Self { model: model.clone(), attached: scales.attached(0.0), compute: None }
+        let dropout = 0.0;
+        Self { model: model.clone(), attached: scales.attached(dropout), compute: None }
     }
 
     /// The loss of each trained token, in the order of the batch's targets. The logits are divided by `temperature`, and
     /// `pause` is called between layers.
     pub fn token_losses(&self, batch: &Batch, temperature: f64, pause: Pause) -> Result<Vec<f32>> {
-        let of_model = self.model.compute()?;
-        let compute = self.compute.as_ref().unwrap_or(of_model);
+        let model_compute = self.model.compute()?;
+        let compute = self.compute.as_ref().unwrap_or(model_compute);
         let mut cx =
             Context::new(compute, None).packed(batch.packing.clone()).attaching(self.attached.clone()).pausing(pause);
 
-        let indices = batch.upload(&of_model.device)?;
+        let indices = batch.upload(&model_compute.device)?;
         let features = self.model.features(&indices.ids, &mut cx)?.detach();
-        let of_trained_tokens = of_model.backend.select_rows(&features, &indices.sources.rows)?;
+        let trained_features = model_compute.backend.select_rows(&features, &indices.sources.rows)?;
 
         let mut token_losses = Vec::new();
         for chunk in self.model.chunks(batch.targets.len())? {
             cx.pause()?;
-            let mut logits = self.model.logits(&of_trained_tokens.narrow(0, chunk.start, chunk.len())?, &mut cx)?;
-            if temperature != 1.0 {
+            let mut logits = self.model.logits(&trained_features.narrow(0, chunk.start, chunk.len())?, &mut cx)?;
+            if temperature != PLAIN_TEMPERATURE {
                 logits = (logits / temperature)?;
             }
 
             let targets = indices.targets.narrow(0, chunk.start, chunk.len())?;
-            let (losses, _) = of_model.backend.cross_entropy(logits, &targets, None)?;
+            let (losses, _) = model_compute.backend.cross_entropy(logits, &targets, None)?;
             token_losses.push(losses);
         }
         Ok(Tensor::cat(&token_losses, 0)?.to_vec1()?)
@@ -89,7 +93,7 @@ impl Runner {
     /// The loss of each of the sequences at these indices in `data`, in one pass.
     pub fn sequence_losses(&self, data: &Dataset, sequences: &[usize], pause: Pause) -> Result<Vec<LossSum>> {
         let batch = Batch::new(sequences.iter().map(|&index| data.sequence(index)), self.model.rope_switch_length);
-        let token_losses = self.token_losses(&batch, 1.0, pause)?;
+        let token_losses = self.token_losses(&batch, PLAIN_TEMPERATURE, pause)?;
 
         let mut losses = vec![LossSum::default(); sequences.len()];
         for (loss, &sequence) in token_losses.into_iter().zip(&batch.target_sequences) {
@@ -107,8 +111,9 @@ impl Runner {
             sides.push(rejected);
         }
 
-        let batch = Batch::of_groups(&sides, &vec![2; pairs.len()], self.model.rope_switch_length);
-        let token_losses = self.token_losses(&batch, 1.0, pause)?;
+        let group_sizes = vec![2; pairs.len()];
+        let batch = Batch::of_groups(&sides, &group_sizes, self.model.rope_switch_length);
+        let token_losses = self.token_losses(&batch, PLAIN_TEMPERATURE, pause)?;
 
         let mut losses = Vec::new();
         for pair in batch.by_sequence(&token_losses).chunks_exact(2) {

@@ -69,13 +69,13 @@ impl SingleRow {
         let mut state = self.rewind_for(ids, from);
 
         // A later call will want to come back to `from`, and a recurrent model can only if it has kept that state.
-        let mut ends = vec![ids.len()];
+        let mut pass_ends = vec![ids.len()];
         if self.runner.model.is_recurrent && state.tokens() < from {
-            ends.insert(0, from);
+            pass_ends.insert(0, from);
         }
 
         let mut logits = None;
-        for end in ends {
+        for end in pass_ends {
             let row = Continuation { state: &state, ids, end, logits: end - from, attached: &self.runner.attached };
             let mut pass = forward(&self.runner.model, &mut self.pool, &[row], pause)?;
             state = pass.states.remove(0);
@@ -88,9 +88,9 @@ impl SingleRow {
     /// Goes back to the longest cached prefix of `ids[..from]`, and returns the state there.
     fn rewind_for(&mut self, ids: &[u32], from: usize) -> RowState {
         let has_same_rope = self.runner.model.has_same_rope(ids.len(), self.ids.len());
-        let known = if has_same_rope { common_length(&self.ids, &ids[..from]) } else { 0 };
-        let best = self.states.iter().max_by_key(|state| state.reusable(known));
-        let state = best.map(|state| state.beginning(known)).unwrap_or_default();
+        let shared_length = if has_same_rope { common_length(&self.ids, &ids[..from]) } else { 0 };
+        let best = self.states.iter().max_by_key(|state| state.reusable(shared_length));
+        let state = best.map(|state| state.beginning(shared_length)).unwrap_or_default();
 
         self.ids = ids.into();
         self.states = vec![state.clone()];
@@ -103,19 +103,22 @@ impl SingleRow {
             return Ok(());
         }
 
-        let mut room = reply.max_new_tokens - reply.ids.len() - 1;
+        // The pass gives one token beyond the draft.
+        let mut draft_room = reply.max_new_tokens - reply.ids.len() - 1;
         // A draft must not cross the length at which LongRoPE changes the frequencies for the whole row.
         if let Some(switch_length) = self.runner.model.rope_switch_length
             && switch_length >= reply.prompt.len()
         {
-            room = room.min(switch_length - reply.prompt.len());
+            draft_room = draft_room.min(switch_length - reply.prompt.len());
         }
-        reply.draft.truncate(room);
+        reply.draft.truncate(draft_room);
 
         let ids = [&reply.prompt[..], &reply.ids, &reply.draft].concat();
-        let logits = self.logits(&ids, reply.prompt.len() + reply.ids.len() - 1, pause)?;
+        let last_before_draft = reply.prompt.len() + reply.ids.len() - 1;
+        let logits = self.logits(&ids, last_before_draft, pause)?;
         let likeliest: Vec<u32> = logits.argmax(D::Minus1)?.to_vec1()?;
 
+        // The predictions hold up to the first that differs from the draft. Those after it follow a wrong token.
         let draft = std::mem::take(&mut reply.draft);
         for (index, token) in likeliest.into_iter().enumerate() {
             reply.ids.push(token);

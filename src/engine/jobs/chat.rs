@@ -36,11 +36,12 @@ struct ChatJob {
     request: Request,
     /// `None` until the decoder has had room for it.
     stream: Option<ReplyStream>,
+    /// It is held while the reply waits for room, so that jobs with many rows add no more.
     claim: Option<RoomClaim>,
 }
 
-/// Begins whichever replies to the conversation are missing, or are for another mix than the one whose hash is `mix`.
-pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, chat: &ChatRequest, mix: Key) {
+/// Begins whichever replies to the conversation are missing, or are for another mix than that of `mix_hash`.
+pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, chat: &ChatRequest, mix_hash: Key) {
     let replies = &mut workspace.chat;
     if replies.id != chat.id {
         stop(jobs);
@@ -48,10 +49,10 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
     }
 
     let encoder = &loaded.prompts.encoder;
-    let prompt = prompt(&chat.texts, encoder, &loaded.adapted.model);
+    let prompt = encode_conversation(&chat.texts, encoder, &loaded.adapted.model);
     let prompt_key = Key::default().named(&format!("{:?}", prompt.as_ref().ok()));
 
-    let mix_key = prompt_key.with(mix.0);
+    let mix_key = prompt_key.with(mix_hash.0);
     if !jobs.has(Slot::ChatWithMix, mix_key) {
         jobs.cancel(Slot::ChatWithMix);
         replies.mix = Reply::default();
@@ -81,12 +82,13 @@ pub fn stop(jobs: &mut Jobs) {
 }
 
 /// With no chat template, the conversation is one text that the model goes on with.
-fn prompt(texts: &[String], encoder: &Encoder, model: &Model) -> Result<Vec<u32>> {
+fn encode_conversation(texts: &[String], encoder: &Encoder, model: &Model) -> Result<Vec<u32>> {
     let limit = model.context().unwrap_or(MAX_PROMPT_TOKENS);
     let ids = if encoder.template_source().is_some() {
         let roles = ["user", "assistant"].into_iter().cycle();
         let messages = roles.zip(texts).map(|(role, text)| message(role, text)).collect();
-        encoder.conversation_prompt(messages, None, limit)?
+        let tools = None;
+        encoder.conversation_prompt(messages, tools, limit)?
     } else {
         encoder.text_prompt(&texts.concat(), limit)?
     };

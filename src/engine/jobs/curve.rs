@@ -66,8 +66,8 @@ struct CurveJob {
     probe_key: Key,
     state_hash: Key,
     points: Vec<CurvePoint>,
-    /// Whether the points that were known at its start have been shown, which is urgent.
-    has_begun: bool,
+    /// Whether it has shown the points that were known at its start. Only that first step is urgent.
+    has_shown_known: bool,
 }
 
 pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState, probe: &Probe) {
@@ -82,7 +82,7 @@ pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState, probe: 
         probe_key: probe_key(probe, &loaded.prompts.encoder),
         state_hash,
         points: curve_points(state, &loaded.adapted),
-        has_begun: false,
+        has_shown_known: false,
     };
     jobs.start(Slot::Curve, job);
 }
@@ -100,12 +100,12 @@ impl CurveJob {
 
 impl Job<Workspace> for CurveJob {
     fn priority(&self) -> Priority {
-        if self.has_begun { Priority::Idle } else { Priority::Urgent }
+        if self.has_shown_known { Priority::Idle } else { Priority::Urgent }
     }
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
-        if !self.has_begun {
-            self.has_begun = true;
+        if !self.has_shown_known {
+            self.has_shown_known = true;
             self.publish(workspace);
             return Ok(JobStatus::Unfinished);
         }
@@ -128,7 +128,7 @@ impl Job<Workspace> for CurveJob {
     }
 
     fn fail(&mut self, workspace: &mut Workspace, error: Error) {
-        // It is tried again at each key, so its failure must not open a dialog.
+        // It is tried again at each key press, so its failure must not open a dialog.
         workspace.shared.inform(format_args!("the loss along the slider cannot be computed: {}", error.headline()));
     }
 }

@@ -43,21 +43,22 @@ impl Job<Workspace> for DeltaNormsJob {
     /// Computes the first norm that is missing, or publishes them all if none is.
     fn step(&mut self, workspace: &mut Workspace, _: Pause) -> Result<JobStatus> {
         let memory = &mut workspace.delta_norms;
-        let mut all = Vec::new();
+        let mut complete = Vec::new();
         for (name, entry) in &self.adapted.mix.adapters {
             let Some(adapter) = self.adapted.adapter(name) else { continue };
             let version = self.adapted.adapter_version(&entry.path);
             let mut norms = memory.by_adapter.get(version).cloned().unwrap_or_default();
 
+            // The norms are computed in the order of the parts, so this is the first part without one.
             if let Some(part) = adapter.parts.get(norms.len()) {
                 norms.push(memory.relative_norm(part, &self.adapted)?);
                 memory.by_adapter.insert(version, norms);
                 return Ok(JobStatus::Unfinished);
             }
-            all.push((name.clone(), norms));
+            complete.push((name.clone(), norms));
         }
 
-        workspace.shared.publish(Event::DeltaNorms(all));
+        workspace.shared.publish(Event::DeltaNorms(complete));
         Ok(JobStatus::Finished)
     }
 
@@ -79,11 +80,11 @@ impl Memory {
             None => part.delta.squared_change(&part.module.weight, part.own_scale(), compute)?,
         };
 
-        let ratio = match squared_change {
+        let squared_ratio = match squared_change {
             Some(change) => change / self.base_square(&part.module, adapted)?,
-            None => ratio_by_merging(part, compute)?,
+            None => squared_ratio_by_merging(part, compute)?,
         };
-        let norm = ratio.sqrt();
+        let norm = squared_ratio.sqrt();
         Ok(if norm.is_finite() { norm } else { 0.0 })
     }
 
@@ -95,20 +96,20 @@ impl Memory {
         }
 
         let backend = &adapted.model.compute()?.backend;
-        let of_rows = backend.squared_row_norms(&module.weight.matrix()?)?;
-        let square = to_host(&backend.sum(&of_rows)?)?[0];
+        let row_squares = backend.squared_row_norms(&module.weight.matrix()?)?;
+        let square = to_host(&backend.sum(&row_squares)?)?[0];
         self.base_squares.insert(key, square);
         Ok(square)
     }
 }
 
 /// ‖ΔW‖²/‖W‖², or that of the bias, for the kinds of adapter that can give their change only as a whole tensor.
-fn ratio_by_merging(part: &Part, compute: &Compute) -> Result<f32> {
+fn squared_ratio_by_merging(part: &Part, compute: &Compute) -> Result<f32> {
     let bias = match &part.module.bias {
         Some(bias) => Some(bias.values()?.to_dtype(DType::F32)?),
         None => None,
     };
-    // A trained bias takes only its device from the weight.
+    // A change of the bias alone needs no values of the weight, so the bias stands in for it and no matrix is copied.
     let base = match &bias {
         Some(bias) if part.is_bias => bias.clone(),
         _ => part.module.weight.matrix()?.to_dtype(DType::F32)?,
@@ -168,7 +169,7 @@ mod tests {
 
             let parts = &adapted.adapter("a").unwrap().parts;
             for (part, norm) in parts.iter().zip(norms) {
-                let merged = ratio_by_merging(part, &Compute::cpu()).unwrap().sqrt();
+                let merged = squared_ratio_by_merging(part, &Compute::cpu()).unwrap().sqrt();
                 assert!((norm / merged - 1.0).abs() < 1e-4, "{adapter}: {norm} is not {merged}");
             }
         }

@@ -61,7 +61,8 @@ struct Speaker {
 struct PreviewJob {
     probe: Probe,
     encoder: Arc<Encoder>,
-    fresh_reply: GreedyReply,
+    /// A reply with no token yet, from which each speaker's begins.
+    empty_reply: GreedyReply,
     base: Speaker,
     mix: Speaker,
     is_scored: bool,
@@ -80,13 +81,15 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
     let is_base = adapted.runner().attached.is_empty();
     let mix_key = if is_base { base_key } else { adapted.version_at(&adapted.mix).with(probe_key.0) };
 
-    let key = mix_key.with(state.state_hash().0).with(loaded.probes().len() as u64);
-    if jobs.has(Slot::Preview, key) {
+    let job_key = mix_key.with(state.state_hash().0).with(loaded.probes().len() as u64);
+    if jobs.has(Slot::Preview, job_key) {
         return;
     }
 
     let memory = &mut workspace.previews;
-    if memory.shown_base != base_key && (memory.shown.input != probe.input || !adapted.has_new_modules()) {
+    // Training changes new modules, and with them the base model's key. The same probe's preview stays on screen then.
+    let outlasts_base = adapted.has_new_modules() && memory.shown.input == probe.input;
+    if memory.shown_base != base_key && !outlasts_base {
         memory.shown = Preview::default();
     }
     if memory.shown.state_hash != state.state_hash() {
@@ -101,14 +104,14 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
 
     let job = PreviewJob {
         probe: probe.clone(),
-        fresh_reply: begin_reply(&adapted.model, probe, &encoder),
+        empty_reply: begin_reply(&adapted.model, probe, &encoder),
         encoder,
         base: Speaker { key: base_key, row: SingleRow::new(adapted.base_runner()), reply: None },
         mix: Speaker { key: mix_key, row: SingleRow::new(adapted.runner()), reply: None },
         is_scored: false,
         streams_reply: memory.shown.mix.text.is_empty(),
     };
-    jobs.start_keyed(Slot::Preview, key, job);
+    jobs.start_keyed(Slot::Preview, job_key, job);
 }
 
 /// Tells the viewers that there is no preview, and why if that is an error.
@@ -122,8 +125,8 @@ pub fn show_none(workspace: &mut Workspace, state_hash: Key, probes: usize, erro
 }
 
 impl Speaker {
-    /// Generates a little more of its reply, unless the whole of it is known, and gives it as it is then.
-    fn reply(
+    /// Generates a little more of its reply, unless the whole of it is known, and returns the reply so far.
+    fn extend_reply(
         &mut self,
         begin: impl FnOnce() -> GreedyReply,
         memory: &mut Memory,
@@ -146,20 +149,24 @@ impl Speaker {
 
 impl PreviewJob {
     fn extend_base_reply(&mut self, memory: &mut Memory, pause: Pause) -> Result<()> {
-        memory.shown.base = self.base.reply(|| self.fresh_reply.clone(), memory, &self.encoder, pause)?;
+        memory.shown.base = self.base.extend_reply(|| self.empty_reply.clone(), memory, &self.encoder, pause)?;
         Ok(())
     }
 
     fn extend_mix_reply(&mut self, memory: &mut Memory, pause: Pause) -> Result<()> {
-        let draft = if self.mix.key == self.base.key { Vec::new() } else { memory.draft.clone() };
-        let reply = self.mix.reply(|| self.fresh_reply.clone().with_draft(&draft), memory, &self.encoder, pause)?;
+        // A mix that is the base model takes no draft, whose rounding could make the two replies differ.
+        let is_base = self.mix.key == self.base.key;
+        let draft = if is_base { Vec::new() } else { memory.draft.clone() };
+        let reply =
+            self.mix.extend_reply(|| self.empty_reply.clone().with_draft(&draft), memory, &self.encoder, pause)?;
         if self.streams_reply || reply.done {
             memory.shown.mix = reply;
         }
         Ok(())
     }
 
-    /// Runs the base model or the mix along the reference, whichever is missing first.
+    /// Does the first that is missing of three things: the base model's pass along the reference, the mix's, and
+    /// showing their scores.
     fn score(&mut self, reference: &[u32], memory: &mut Memory, pause: Pause) -> Result<()> {
         let Some(base) = memory.base_predictions.get(self.base.key) else {
             let predictions = self.probe.predict(reference, &mut self.base.row, pause)?;
@@ -188,8 +195,10 @@ impl PreviewJob {
         Ok(())
     }
 
-    /// Takes one step towards whatever is missing first.
+    /// Takes one step towards the first thing that is missing: a reference, the scores, the mix's reply, the base
+    /// model's.
     fn advance(&mut self, memory: &mut Memory, pause: Pause) -> Result<JobStatus> {
+        // A probe that has no reference takes the base model's reply as one.
         let Some(reference) = memory.reference(&self.probe, self.base.key).map(<[u32]>::to_vec) else {
             self.extend_base_reply(memory, pause)?;
             return Ok(JobStatus::Unfinished);

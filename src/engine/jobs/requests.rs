@@ -34,7 +34,9 @@ pub fn carry_out(command: ServerCommand, workspace: &mut Workspace) {
 
 fn start_server(options: &Options, workspace: &Workspace) -> Result<Server> {
     let shared = workspace.shared.clone();
-    Server::start(options.bind()?, None, move || shared.wake_device())
+    // The device thread offers it the models once their weights are loaded.
+    let catalog = None;
+    Server::start(options.bind()?, catalog, move || shared.wake_device())
 }
 
 /// Starts the job if a request has arrived. That interrupts nothing: it gets its turn after the step that is under way.

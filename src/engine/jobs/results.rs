@@ -48,7 +48,7 @@ pub struct Memory {
 
 struct ResultsJob {
     evaluations: Compared<Evaluation>,
-    published: Instant,
+    published_at: Instant,
 }
 
 /// Starts a new table if the comparison that is asked for has changed, or the rows or the adapters in it have.
@@ -58,7 +58,8 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel) 
     let comparison = shared.results().request.comparison.clone();
     let mixes = mixes_of(&comparison, &loaded.adapted.mix);
 
-    // The Mixer's mix decides which sets there are, and the model that is judged decides whose split is used.
+    // The Mixer's mix decides which sets there are. They are checked against the judged model's adapters, or against
+    // the baseline's if it has none.
     let mut list = SetList::new(&loaded.prompts.experiment, &loaded.adapted.model.tokenizer, &loaded.adapted.mix);
     list.mix = if mixes.judged.adapters.is_empty() { mixes.baseline.clone() } else { mixes.judged.clone() };
     workspace.sets.keep_only(&list);
@@ -66,8 +67,8 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel) 
 
     let set = chosen_set(&list, comparison.set.as_deref());
     let name = set.as_ref().map_or(comparison.set.clone().unwrap_or_default(), |set| set.name.clone());
-    let table = TableInputs { loaded, list: &list, mixes: &mixes, reporter: &reporter };
-    if let Err(error) = without_panic(|| table.show(set?, jobs, workspace)) {
+    let inputs = TableInputs { loaded, list: &list, mixes: &mixes, reporter: &reporter };
+    if let Err(error) = without_panic(|| inputs.show(set?, jobs, workspace)) {
         jobs.cancel(Slot::Results);
         put_table_aside(workspace);
         shared.results().heading = ResultsPage { failure: Some(error.to_string()), ..ResultsPage::default() };
@@ -81,10 +82,10 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel) 
     shared.publish_results();
 }
 
-fn mixes_of(comparison: &Comparison, of_mixer: &Mix) -> Compared<Mix> {
+fn mixes_of(comparison: &Comparison, mixer_mix: &Mix) -> Compared<Mix> {
     comparison.models.map(|model| match model {
         Scored::Base => Mix::default(),
-        Scored::Mix => of_mixer.clone(),
+        Scored::Mix => mixer_mix.clone(),
         Scored::Other(_, mix) => Mix::clone(mix),
     })
 }
@@ -136,60 +137,61 @@ struct TableInputs<'a> {
 impl TableInputs<'_> {
     /// Makes the table the one that is shown, and starts to compute what it lacks. If it is that already, nothing changes.
     fn show(&self, set: &NamedSet, jobs: &mut Jobs, workspace: &mut Workspace) -> Result<()> {
-        let rows = workspace.sets.load(set, self.list, self.reporter)?;
-        let keys = self.mixes.map(|mix| version_on_disk(mix, &self.loaded.adapted).with(rows.version.0));
-        let key = keys.judged.with(keys.baseline.0);
-        let choice = rows.version.with(hash_of_mix(&self.mixes.judged).0).with(hash_of_mix(&self.mixes.baseline).0);
+        let checked = workspace.sets.load(set, self.list, self.reporter)?;
+        let outcome_keys = self.mixes.map(|mix| version_on_disk(mix, &self.loaded.adapted).with(checked.version.0));
+        let job_key = outcome_keys.judged.with(outcome_keys.baseline.0);
+        // Unlike those keys, this stays the same when an adapter's files are written again.
+        let choice = checked.version.with(hash_of_mix(&self.mixes.judged).0).with(hash_of_mix(&self.mixes.baseline).0);
 
         // Starting again at each checkpoint of a run in training would never finish a large set.
         let is_under_way = jobs.is_running(Slot::Results) && workspace.results.shown_choice == choice;
-        if is_under_way || jobs.has(Slot::Results, key) {
+        if is_under_way || jobs.has(Slot::Results, job_key) {
             return Ok(());
         }
 
         jobs.cancel(Slot::Results);
         put_table_aside(workspace);
-        let examples = self.examples(&rows, workspace)?;
+        let examples = self.examples(&checked, workspace)?;
         let evaluations = Compared {
-            judged: self.evaluation(&self.mixes.judged, &rows, keys.judged, workspace)?,
-            baseline: self.evaluation(&self.mixes.baseline, &rows, keys.baseline, workspace)?,
+            judged: self.evaluation(&self.mixes.judged, &checked, outcome_keys.judged, workspace)?,
+            baseline: self.evaluation(&self.mixes.baseline, &checked, outcome_keys.baseline, workspace)?,
         };
 
         let mut table = Table::new(examples, evaluations.map(|evaluation| evaluation.outcomes().to_vec()));
         let caveats = Recorder::new(self.reporter);
-        rows.report_caveats(&self.mixes.judged, &caveats);
+        checked.report_caveats(&self.mixes.judged, &caveats);
         if self.loaded.adapted.has_new_modules() {
             caveats.note("both models have the mix's new modules; `loradeck eval --base` compares with untrained ones");
         }
 
         let mut results = workspace.shared.results();
-        let total = rows.rows.data.len();
+        let total = checked.rows.data.len();
         results.heading =
             ResultsPage { total, summary: table.summary(), warnings: caveats.texts(), ..ResultsPage::default() };
         results.table = Some(table);
-        workspace.results.shown_keys = Some(keys);
+        workspace.results.shown_keys = Some(outcome_keys);
         workspace.results.shown_choice = choice;
-        jobs.start_keyed(Slot::Results, key, ResultsJob { evaluations, published: Instant::now() });
+        jobs.start_keyed(Slot::Results, job_key, ResultsJob { evaluations, published_at: Instant::now() });
         Ok(())
     }
 
-    fn examples(&self, rows: &CheckedSet, workspace: &mut Workspace) -> Result<Arc<Examples>> {
-        let key = self.list.key_with_adapters(rows.version);
+    fn examples(&self, checked: &CheckedSet, workspace: &mut Workspace) -> Result<Arc<Examples>> {
+        let key = self.list.key_with_adapters(checked.version);
         if let Some(examples) = workspace.results.examples.get(key) {
             return Ok(examples.clone());
         }
 
-        let judge = workspace.sets.judge(&rows.rows, self.list, self.reporter);
-        let examples = Arc::new(Examples::read(&rows.rows, judge)?);
+        let judge = workspace.sets.judge(&checked.rows, self.list, self.reporter);
+        let examples = Arc::new(Examples::read(&checked.rows, judge)?);
         workspace.results.examples.insert(key, examples.clone());
         Ok(examples)
     }
 
-    fn evaluation(&self, mix: &Mix, rows: &CheckedSet, key: Key, workspace: &mut Workspace) -> Result<Evaluation> {
+    fn evaluation(&self, mix: &Mix, checked: &CheckedSet, key: Key, workspace: &mut Workspace) -> Result<Evaluation> {
         let runner = self.loaded.adapted.runner_from_files(mix, self.reporter)?;
         let batch_size = self.loaded.prompts.experiment.train.eval_batch_size.get();
         let known = workspace.results.outcomes.take(key).unwrap_or_default();
-        Ok(Evaluation::new(runner, &rows.rows, Scope::Everything, batch_size).resuming(known))
+        Ok(Evaluation::new(runner, &checked.rows, Scope::Everything, batch_size).resuming(known))
     }
 }
 
@@ -201,7 +203,7 @@ impl ResultsJob {
     }
 
     fn publish(&mut self, shared: &SharedState) {
-        self.published = Instant::now();
+        self.published_at = Instant::now();
         shared.results().update_summary();
         shared.publish_results();
     }
@@ -229,7 +231,7 @@ impl Job<Workspace> for ResultsJob {
             }
         }
 
-        if self.published.elapsed() >= PUBLISH_INTERVAL {
+        if self.published_at.elapsed() >= PUBLISH_INTERVAL {
             self.publish(&workspace.shared);
         }
         Ok(JobStatus::Unfinished)

@@ -30,7 +30,8 @@ pub type Losses = Cache<f64, 4096>;
 
 /// How many rows of each set the Mixer scores and tunes on.
 pub fn sample_rows(model: &Model) -> usize {
-    if model.compute().is_ok_and(|compute| !compute.device.is_cpu()) { 128 } else { 16 }
+    let is_on_gpu = model.compute().is_ok_and(|compute| !compute.device.is_cpu());
+    if is_on_gpu { 128 } else { 16 }
 }
 
 /// A set that the Mixer shows.
@@ -61,8 +62,8 @@ struct SetLossesJob {
     panel: Rc<Panel>,
     mixes: Vec<Mix>,
     scoring: Option<Scoring>,
-    /// Whether the losses that were known at its start have been shown, which is urgent.
-    has_begun: bool,
+    /// Whether the losses that were known at its start have been shown. Only that first step is urgent.
+    has_shown_known: bool,
 }
 
 pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState) {
@@ -74,14 +75,15 @@ pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState) {
         sets: OnceCell::new(),
     });
 
+    // Both jobs publish the whole panel, so only the second has to show what is known already.
     let along_slider = panel.points.iter().map(|point| point.mix.clone()).collect();
     jobs.start(
         Slot::SetCurves,
-        SetLossesJob { panel: panel.clone(), mixes: along_slider, scoring: None, has_begun: true },
+        SetLossesJob { panel: panel.clone(), mixes: along_slider, scoring: None, has_shown_known: true },
     );
 
     let mix_and_base = vec![state.mix.clone(), Mix::default()];
-    jobs.start(Slot::SetLosses, SetLossesJob { panel, mixes: mix_and_base, scoring: None, has_begun: false });
+    jobs.start(Slot::SetLosses, SetLossesJob { panel, mixes: mix_and_base, scoring: None, has_shown_known: false });
 }
 
 impl Panel {
@@ -112,20 +114,21 @@ impl Panel {
 
     fn view_of(&self, set: &MixerSet, losses: &Losses) -> SetLoss {
         let name = set.name.clone();
-        let rows = match &set.rows {
-            Ok(rows) => rows,
+        let checked = match &set.rows {
+            Ok(checked) => checked,
             Err(error) => return SetLoss { name, failure: Some(error.headline()), ..SetLoss::default() },
         };
 
-        let loss_at = |version: Key| losses.get(version.with(rows.version.0)).copied().filter(|loss| loss.is_finite());
+        let loss_at =
+            |version: Key| losses.get(version.with(checked.version.0)).copied().filter(|loss| loss.is_finite());
         let of_mix = loss_at(self.adapted.version_at(&self.state.mix));
         SetLoss {
             name,
-            rows: rows.rows.data.len().min(sample_rows(&self.adapted.model)),
+            rows: checked.rows.data.len().min(sample_rows(&self.adapted.model)),
             base: loss_at(self.adapted.version_at(&Mix::default())),
             mix: of_mix.map(|loss| MixLoss { mix_hash: self.state.mix_hash(), loss }),
             curve: known_curve(self.state.curve_hash().unwrap_or_default(), &self.points, loss_at),
-            is_trained_on: rows.is_trained_on(),
+            is_trained_on: checked.is_trained_on(),
             failure: None,
         }
     }
@@ -155,14 +158,14 @@ impl SetLossesJob {
 
 impl Job<Workspace> for SetLossesJob {
     fn priority(&self) -> Priority {
-        if self.has_begun { Priority::Idle } else { Priority::Urgent }
+        if self.has_shown_known { Priority::Idle } else { Priority::Urgent }
     }
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
         let panel = self.panel.clone();
         let sets = panel.sets.get_or_init(|| panel.read_sets(workspace));
-        if !self.has_begun {
-            self.has_begun = true;
+        if !self.has_shown_known {
+            self.has_shown_known = true;
             panel.publish(sets, workspace);
             return Ok(JobStatus::Unfinished);
         }

@@ -137,14 +137,15 @@ impl TuneTask {
         let limits = RowLimits { searched, held_out: 4 * searched };
 
         let reporter = workspace.shared.reporter(Event::Loading);
-        let of_loading = Recorder::new(&reporter);
-        let sets = load_tuning_sets(&list, &mut workspace.sets, limits, &of_loading)?;
+        let loading_messages = Recorder::new(&reporter);
+        let sets = load_tuning_sets(&list, &mut workspace.sets, limits, &loading_messages)?;
         if sets.is_empty() {
             bail!("tuning needs rows that were not trained on: press O to add a set");
         }
 
+        // The task keeps the messages for its summary, in a recorder that does not borrow this function's reporter.
         let warnings = Recorder::new(&Silent);
-        of_loading.replay(&warnings);
+        loading_messages.replay(&warnings);
         for rows in sets.iter().flat_map(TuningSet::checked_sets) {
             rows.report_caveats(&snapshot.mix, &warnings);
         }
@@ -165,11 +166,12 @@ impl TuneTask {
         reporter.progress(ProgressReport::open_ended(&self.describe_progress()))?;
         let result = self.tuning.step(pause)?;
 
-        // Which new modules are in use depends on the sliders, so with those they move only at the end.
-        let shows_progress = !snapshot.has_new_modules() && *self.tuning.best() != self.shown;
-        if shows_progress || result.is_some() {
+        // The sliders decide whose new modules are in use, so on a model that has any they move only at the end.
+        let shows_better_mix = !snapshot.has_new_modules() && *self.tuning.best() != self.shown;
+        if shows_better_mix || result.is_some() {
             self.shown = self.tuning.best().clone();
-            if !shared.move_sliders(&self.shown) {
+            let have_moved = shared.move_sliders(&self.shown);
+            if !have_moved {
                 shared.inform("tuning is cancelled, since the mix has changed");
                 return Ok(JobStatus::Finished);
             }

@@ -20,6 +20,9 @@ const START_ATTEMPTS: usize = 2000;
 const START_INTERVAL: Duration = Duration::from_millis(5);
 /// A worker that has lost a race for the socket ends at once, so this many tries are made even after it has ended.
 const ATTEMPTS_AFTER_RACE: usize = 100;
+/// How long a worker whose connection has ended is given to exit.
+const TIME_TO_EXIT: Duration = Duration::from_millis(100);
+const STDERR_LINES_SHOWN: usize = 6;
 
 /// What a connection reports to its viewer.
 pub enum Incoming {
@@ -47,6 +50,7 @@ pub struct Connection {
 /// The writing thread's ends of a connection's channels.
 struct Outbox {
     commands: Receiver<Command>,
+    /// Nothing is sent on it. Dropping it tells [`Connection::close`] that the writing has ended.
     _writing: Sender<()>,
 }
 
@@ -124,7 +128,7 @@ impl WorkerProcess {
 
     fn exit_status(&mut self) -> Option<ExitStatus> {
         let child = self.child.as_mut()?;
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(TIME_TO_EXIT);
         child.try_wait().ok()?
     }
 
@@ -146,7 +150,7 @@ impl WorkerProcess {
             "it ended".to_owned()
         };
 
-        for line in stderr.lines().take(6) {
+        for line in stderr.lines().take(STDERR_LINES_SHOWN) {
             reason += &format!("\n{line}");
         }
         reason
@@ -179,6 +183,7 @@ fn receive_events(stream: UnixStream, on_incoming: &dyn Fn(Incoming)) -> Result<
         return Err(Error::failure(format!("its worker is loradeck {version}, and this is {VERSION}")));
     }
 
+    // The worker's current state comes first, and ends with an empty line.
     // A line that does not parse holds a number that is not finite, which JSON cannot carry. A newer one will come.
     let mut current_state = Vec::new();
     for line in lines.by_ref().take_while(|line| !line.is_empty()) {

@@ -95,7 +95,8 @@ impl Server {
         for number in STOP_SIGNALS {
             runtime.spawn(stop_on_signal(catch(number)?, number, socket.clone(), shared.clone()));
         }
-        // A signal stays caught for the life of the process, so these two no longer end it.
+        // Neither a closed terminal nor a file that is too large may end the process. A signal stays caught even once
+        // its stream is dropped.
         let _ = catch(libc::SIGHUP)?;
         let _ = catch(libc::SIGXFSZ)?;
         drop(inside_runtime);
@@ -118,6 +119,7 @@ async fn stop_on_signal(mut arrivals: Signal, number: i32, socket: Socket, share
 
         shared.change(|inbox| {
             if is_second_interrupt || !inbox.running {
+                // This is the status that a shell gives a process which a signal has ended.
                 exit(&socket, inbox, 128 + number);
             }
             inbox.stop = true;
@@ -143,6 +145,7 @@ async fn accept_viewers(listener: UnixListener, socket: Socket, shared: Arc<Shar
                 shared.mark_changed();
                 tokio::spawn(serve_viewer(stream, shared.clone()));
             }
+            // Another user's connection is dropped. The wait keeps a lasting error from making the loop spin.
             _ => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }

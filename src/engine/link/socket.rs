@@ -28,6 +28,7 @@ impl Socket {
             Some(file) => file.into(),
             None => experiment.mix_file(),
         };
+        // The same file may be reached through links to its folder, and need not exist yet.
         if let Some(folder) = file.parent()
             && let Ok(real_folder) = folder.canonicalize()
         {
@@ -57,7 +58,8 @@ impl Socket {
         DirBuilder::new().mode(0o700).recursive(true).create(&folder).writing(&folder)?;
 
         let metadata = fs::symlink_metadata(&folder).writing(&folder)?;
-        let is_private = metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o077 == 0;
+        let rights_of_others = metadata.mode() & 0o077;
+        let is_private = metadata.is_dir() && metadata.uid() == user && rights_of_others == 0;
         if !is_private {
             let message = format!("{} must be a folder that only you can enter; remove it", folder.display());
             return Err(Error::failure(message));

@@ -85,9 +85,9 @@ impl MixerState {
     /// `None` if no valid slider is selected.
     pub fn curve_hash(&self) -> Option<Key> {
         let slider = self.slider.as_ref()?;
-        let mut others = self.clone();
-        // The fixed value is not 0, because the hash would then be the same whether or not the adapter is muted.
-        others.mix.set(slider, 1.0).ok()?;
-        Some(others.state_hash().named(&slider.to_string()))
+        let mut with_fixed_slider = self.clone();
+        // The slider is set to a fixed value. At 0, the hash would be the same whether or not the adapter is muted.
+        with_fixed_slider.mix.set(slider, 1.0).ok()?;
+        Some(with_fixed_slider.state_hash().named(&slider.to_string()))
     }
 }

@@ -45,12 +45,12 @@ pub struct Measured {
 impl Counts {
     /// The counts of no rows.
     pub fn new(task: &Task) -> Self {
-        let parts = match task {
+        let part_count = match task {
             Task::Text => 0,
             Task::Labels(labels) => labels.len(),
             Task::Json(fields) => fields.len(),
         };
-        Self { parts: vec![PartCounts::default(); parts], ..Self::default() }
+        Self { parts: vec![PartCounts::default(); part_count], ..Self::default() }
     }
 
     pub fn has_replies(&self) -> bool {
@@ -147,8 +147,8 @@ impl Counts {
             Task::Json(fields) => {
                 measures.push(Measured { measure: Measure::ValidJson, value: valid_share });
                 for (keys, part) in fields.iter().zip(&self.parts) {
-                    measures
-                        .push(Measured { measure: Measure::Field(keys.join(".")), value: part.right / part.wanted });
+                    let measure = Measure::Field(keys.join("."));
+                    measures.push(Measured { measure, value: part.right / part.wanted });
                 }
             }
         }
@@ -159,6 +159,7 @@ impl Counts {
         measures
     }
 
+    /// The mean over the labels that occur of F1 = 2 · right / (given + wanted).
     fn macro_f1(&self) -> f64 {
         let mut scores = Vec::new();
         for label in &self.parts {

@@ -42,11 +42,12 @@ struct Jackknife {
 
 impl Tally {
     pub fn new(task: &Task) -> Self {
-        let labels = match task {
+        let label_count = match task {
             Task::Labels(labels) => labels.len(),
             Task::Text | Task::Json(_) => 0,
         };
-        let confusion = vec![vec![0; labels + 1]; labels];
+        // The last column is for the replies that are no label.
+        let confusion = vec![vec![0; label_count + 1]; label_count];
         Self { task: task.clone(), rows: 0, groups: Vec::new(), confusion, other_replies: HashMap::new() }
     }
 
@@ -78,7 +79,8 @@ impl Tally {
                 let given = label_index(labels, reply);
                 counts.count_label(wanted, given);
 
-                self.confusion[wanted][given.unwrap_or(labels.len())] += 1;
+                let column_of_no_label = labels.len();
+                self.confusion[wanted][given.unwrap_or(column_of_no_label)] += 1;
                 if given.is_none() {
                     let shortened = clip(reply.trim(), 100);
                     *self.other_replies.entry(shortened.into()).or_default() += 1;
@@ -117,6 +119,7 @@ impl Tally {
         let mut without_group = Vec::with_capacity(self.groups.len());
         for group in &self.groups {
             let mut others = total.clone();
+            // A factor of -1 takes the group out again.
             others.add(group, -1.0);
             let measures = others.measures(&self.task, &total);
             without_group.push(measures.iter().map(|measured| measured.value).collect());
@@ -173,6 +176,7 @@ fn interval_margin(differences: &[f64]) -> Option<f64> {
 
 /// The 97.5% quantile of Student's t distribution, by its series in 1/`degrees` around the normal one.
 fn t_quantile(degrees: f64) -> f64 {
+    // Horner's rule, from the highest power down. The last coefficient is the normal quantile.
     let mut quantile = 0.0;
     for coefficient in [1.5895, 2.5558, 2.8225, 2.3723, 1.95996] {
         quantile = quantile / degrees + coefficient;

@@ -124,20 +124,21 @@ impl TextCounts {
     fn chrf(&self) -> f64 {
         let mut precision_sum = 0.0;
         let mut recall_sum = 0.0;
-        let mut lengths: usize = 0;
+        let mut length_count: usize = 0;
         for ngrams in &self.ngrams {
             if ngrams.in_replies > 0.0 && ngrams.in_references > 0.0 {
                 precision_sum += ngrams.in_both / ngrams.in_replies;
                 recall_sum += ngrams.in_both / ngrams.in_references;
-                lengths += 1;
+                length_count += 1;
             }
         }
 
-        let precision = precision_sum / lengths.max(1) as f64;
-        let recall = recall_sum / lengths.max(1) as f64;
+        let precision = precision_sum / length_count.max(1) as f64;
+        let recall = recall_sum / length_count.max(1) as f64;
         if precision + recall == 0.0 {
             return 0.0;
         }
-        100.0 * 5.0 * precision * recall / (4.0 * precision + recall)
+        let beta_squared = 4.0;
+        100.0 * (1.0 + beta_squared) * precision * recall / (beta_squared * precision + recall)
     }
 }

@@ -48,6 +48,7 @@ pub fn chrf(reply: &str, reference: &str) -> f64 {
 
 /// 0 at the `target` number of tokens, and 1 less for each `most` tokens away from it.
 pub fn length(tokens: usize, target: usize, most: usize) -> f64 {
+    // Negating would give -0.0 at the target.
     0.0 - tokens.abs_diff(target) as f64 / most as f64
 }
 

@@ -96,6 +96,7 @@ impl RewardCommand {
             return Err(Error::failure("its command is empty"));
         };
 
+        // As in a shell, a bare name is looked up in PATH.
         let path = if program.contains('/') { self.directory.join(program) } else { program.into() };
         let mut command = Command::new(path);
         command.args(arguments).current_dir(&self.directory).env("PYTHONUNBUFFERED", "1");
@@ -210,7 +211,7 @@ impl Process {
                 Ok(line) => return parse_answer(&line),
                 Err(RecvTimeoutError::Timeout) => pause()?,
                 Err(RecvTimeoutError::Disconnected) => {
-                    let how = match self.wait_briefly() {
+                    let how = match self.close_and_wait() {
                         Some(status) => format!("ended with {status}"),
                         None => "closed its stdout".into(),
                     };
@@ -225,7 +226,7 @@ impl Process {
     }
 
     /// Closes its stdin, and returns its exit status if it ends soon.
-    fn wait_briefly(&mut self) -> Option<ExitStatus> {
+    fn close_and_wait(&mut self) -> Option<ExitStatus> {
         let start = Instant::now();
         self.questions = None;
         while matches!(self.child.try_wait(), Ok(None)) && start.elapsed() < TIME_TO_END {
@@ -242,17 +243,17 @@ impl Process {
         }
 
         let start = length.saturating_sub(STDERR_BYTES_SHOWN);
-        let mut end = vec![0; (length - start) as usize];
-        if self.stderr.read_exact_at(&mut end, start).is_err() {
+        let mut tail = vec![0; (length - start) as usize];
+        if self.stderr.read_exact_at(&mut tail, start).is_err() {
             return error;
         }
-        error.note(format_args!("Its stderr ends with:\n{}", String::from_utf8_lossy(&end).trim_end()))
+        error.note(format_args!("Its stderr ends with:\n{}", String::from_utf8_lossy(&tail).trim_end()))
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if self.wait_briefly().is_none() {
+        if self.close_and_wait().is_none() {
             let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
             let _ = self.child.wait();
         }

@@ -116,7 +116,8 @@ impl CheckedSet {
             });
         }
 
-        if data.text_rows == data.stats.rows {
+        let is_all_plain_text = data.text_rows == data.stats.rows;
+        if is_all_plain_text {
             reporter.note(&format!(
                 "{} was read as plain text, with no references: the loss is on all of each text, and a reply is compared \
                  with its second half. `columns` names a prompt and a completion.",
@@ -140,7 +141,7 @@ fn cleaner_split(
         return None;
     }
 
-    let of_run = match role {
+    let run_rows = match role {
         SetRole::Split(Split::Train) | SetRole::Named | SetRole::Brought => return None,
         SetRole::Split(split) => runs::own_split(&run.folder, split, &rows.encoder, reporter)?.into(),
         SetRole::Source(index) => {
@@ -148,8 +149,8 @@ fn cleaner_split(
             source.load(&list.tokenizer, data::now(), reporter).ok()?.data
         }
     };
-    let is_cleaner = trained_share(&of_run) < trained_share(&rows.data);
-    is_cleaner.then_some(of_run)
+    let is_cleaner = trained_share(&run_rows) < trained_share(&rows.data);
+    is_cleaner.then_some(run_rows)
 }
 
 /// Whether a run took its rows from where the experiment takes them.
@@ -159,6 +160,7 @@ fn has_same_source(run: &Path, experiment: &Experiment) -> bool {
         return true;
     }
 
+    // Prepared rows have the same source if the run is of this very experiment.
     let is_prepared = experiment.data.seed_path.is_some();
     is_prepared && Record::stored(run).is_ok_and(|record| record.is_of(run, experiment.file()))
 }

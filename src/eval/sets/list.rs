@@ -135,6 +135,7 @@ impl SetList {
         }
 
         let path = absolute(given);
+        // The set joins no list, so any name is free.
         let name = EvalSet::name_for(&path, |_| false);
         if data_extension(&path).is_some() && !path.is_dir() {
             let source = Ok(SetSource::of_file(&name, &self.experiment, path));
@@ -164,10 +165,13 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
     for entry in mix.adapters.values() {
         let Some(run) = run_of(entry.path.as_ref()) else { continue };
         let Ok(record) = Record::stored(&run) else { continue };
-        if record.is_of(&run, experiment.file()) || known_train_files.contains(&record.experiment) {
+        let train_file = &record.experiment;
+        let is_of_this_experiment = record.is_of(&run, experiment.file());
+        if is_of_this_experiment || known_train_files.contains(train_file) {
             continue;
         }
-        if let Some(file) = &record.experiment
+        // A named set may be that experiment already, by its train file or by its folder.
+        if let Some(file) = train_file
             && named_paths.iter().any(|path| path == file || path == root_of(file))
         {
             continue;

@@ -73,7 +73,8 @@ impl SetLoader {
         self.checked.retain(|key, _| checked_keys.contains(key));
     }
 
-    fn read(
+    /// The set's rows, from the cache or else from its files. An error is cached too, unless the reading was cancelled.
+    fn read_or_recall(
         &mut self,
         source: &SetSource,
         version: Key,
@@ -106,7 +107,7 @@ impl SetLoader {
             return Ok(Some(checked.clone()));
         }
 
-        let Some(rows) = self.read(source, version, list, reporter)? else {
+        let Some(rows) = self.read_or_recall(source, version, list, reporter)? else {
             return Ok(None);
         };
         let checked = CheckedSet::new(rows, set.role, version, list, reporter);
@@ -125,6 +126,7 @@ impl SetLoader {
         for set in &list.sets {
             let exists = match set.role {
                 SetRole::Split(Split::Test) => data::has_test_split(&list.experiment),
+                // A set that cannot be read stays, so that its error is shown.
                 SetRole::Split(Split::Val) | SetRole::Source(_) => {
                     !matches!(self.load_if_present(set, list, reporter), Ok(None))
                 }
@@ -137,14 +139,15 @@ impl SetLoader {
         list.sets = present;
     }
 
-    /// The judge of the replies on a set. A small set may not have every label, or show that it has labels at all, so the
-    /// labels are those of the training rows where they fit.
+    /// The judge of the replies on a set. A small set may lack some labels, or not look like labels at all. So the
+    /// labels are those of the first adapter's run whose labels include every reference, or else the experiment's.
     pub fn judge(&self, rows: &LoadedSet, list: &SetList, reporter: &dyn Reporter) -> Judge {
         Judge::new(rows, |references| {
             for (_, entry) in list.mix.applied() {
                 let stats = run_of(entry.path.as_ref()).and_then(|run| runs::training_stats(&run));
                 let labels = stats.as_ref().map(reply_labels).unwrap_or_default();
-                if references.iter().all(|reference| labels.iter().any(|label| label.trim() == reference.trim())) {
+                let is_label = |reference: &str| labels.iter().any(|label| label.trim() == reference.trim());
+                if references.iter().all(|reference| is_label(reference)) {
                     return labels;
                 }
             }
@@ -164,5 +167,6 @@ impl SetLoader {
 
 /// The labels that a dataset's replies are, if they are labels.
 pub fn reply_labels(stats: &Stats) -> Vec<String> {
-    if stats.unread_label_column.is_some() { Vec::new() } else { stats.labels.keys().cloned().collect() }
+    let are_replies = stats.unread_label_column.is_none();
+    if are_replies { stats.labels.keys().cloned().collect() } else { Vec::new() }
 }

@@ -90,7 +90,7 @@ impl Tuning {
                 }
 
                 let mut mean = WeightedMean::default();
-                for (set, evaluation) in weighted_sets(&self.sets, mix).zip(evaluations.iter()) {
+                for (set, evaluation) in sets_with_weight(&self.sets, mix).zip(evaluations.iter()) {
                     mean.add(mix.weight(&set.name), evaluation.mean_loss());
                 }
                 self.losses.insert(mix.settings(), mean.value());
@@ -120,7 +120,8 @@ impl Tuning {
         };
 
         let runner = self.adapted.runner_at(mix)?;
-        let evaluations = weighted_sets(&self.sets, mix).map(|set| self.evaluation(&runner, &set.searched)).collect();
+        let evaluations =
+            sets_with_weight(&self.sets, mix).map(|set| self.evaluation(&runner, &set.searched)).collect();
         Ok(Stage::Trial { mix: mix.clone().into(), evaluations })
     }
 
@@ -134,7 +135,7 @@ impl Tuning {
     }
 }
 
-fn weighted_sets<'a>(sets: &'a [TuningSet], mix: &'a Mix) -> impl Iterator<Item = &'a TuningSet> {
+fn sets_with_weight<'a>(sets: &'a [TuningSet], mix: &'a Mix) -> impl Iterator<Item = &'a TuningSet> {
     sets.iter().filter(|set| mix.weight(&set.name) > 0.0)
 }
 

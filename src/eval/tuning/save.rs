@@ -23,18 +23,18 @@ pub fn save_unless_worse(
     let name = display_path(&file);
     let saved = experiment.saved_mix().ok().flatten();
 
-    let mut rivals = Vec::new();
+    let mut rival_losses = Vec::new();
     // A saved mix that can no longer be loaded is no better than any other.
     if let Some(saved) = &saved
         && let Ok(loss) = held_out_loss(saved, tuned, tuning, adapted, reporter)
     {
-        rivals.push(loss);
+        rival_losses.push(loss);
     }
-    rivals.push(tuned.before());
+    rival_losses.push(tuned.before());
 
     let loss = tuned.after();
-    if let Some(better) = rivals.into_iter().find(|&rival| rival < loss || loss.is_nan()) {
-        reporter.note(&format!("{name} is not written, since the result is worse: {loss:.4} against {better:.4}"));
+    if let Some(better_loss) = rival_losses.into_iter().find(|&rival| rival < loss || loss.is_nan()) {
+        reporter.note(&format!("{name} is not written, since the result is worse: {loss:.4} against {better_loss:.4}"));
         return Ok(false);
     }
 

@@ -27,6 +27,8 @@ const MAX_ROUNDS_PER_STEP_SIZE: usize = 12;
 const MIN_GAIN: f64 = 1e-4;
 /// About how many rounds a step size takes, for estimating the time left.
 const USUAL_ROUNDS: f64 = 1.5;
+/// With more knobs than this, they are not also turned in pairs.
+const MAX_KNOBS_FOR_DIAGONALS: usize = 3;
 
 /// The loss of each mix that has been tried, by its [`Mix::settings`].
 pub type KnownLosses = HashMap<Vec<String>, f64>;
@@ -127,6 +129,7 @@ fn layer_sliders(adapted: &AdaptedModel, name: &str) -> Vec<Selector> {
     for part in &adapter.parts {
         globs.insert(part.module.layer(), part.module.layer_glob().unwrap_or("*".into()));
     }
+    // The modules outside the layers have the glob `*`, which would match those in the layers too.
     if globs.len() > 1 {
         globs.remove(&None);
     }
@@ -158,7 +161,7 @@ fn directions(count: usize) -> Vec<Direction> {
     let mut directions: Vec<_> = (0..count).map(|up| Direction { up, down: None }).collect();
 
     // Two adapters that do the same job trade off along a diagonal.
-    if count <= 3 {
+    if count <= MAX_KNOBS_FOR_DIAGONALS {
         for down in 1..count {
             for up in 0..down {
                 directions.push(Direction { up, down: Some(down) });
@@ -168,7 +171,7 @@ fn directions(count: usize) -> Vec<Direction> {
     directions
 }
 
-/// About how many trials a pattern search takes at one step size.
+/// About how many trials a pattern search takes at one step size. A round tries each direction both ways.
 fn usual_trials(knobs: &[Knob]) -> f64 {
     USUAL_ROUNDS * 2.0 * directions(knobs.len()).len() as f64
 }
@@ -189,6 +192,7 @@ impl Walk<'_> {
     fn through(&mut self, search: &Search) -> Result<(), Stop> {
         let grid = grid(&search.adapters);
         self.begin_stage(grid.len() as f64);
+        // The first trial is the starting mix as it is.
         self.try_moves(&[])?;
         for moves in &grid {
             self.try_moves(moves)?;
@@ -220,7 +224,8 @@ impl Walk<'_> {
                 }
             }
 
-            if self.best_loss >= loss_before * (1.0 - MIN_GAIN) {
+            let has_gained_too_little = self.best_loss >= loss_before * (1.0 - MIN_GAIN);
+            if has_gained_too_little {
                 break;
             }
         }
@@ -228,6 +233,7 @@ impl Walk<'_> {
     }
 
     fn moves_along<'k>(&self, direction: &Direction, knobs: &'k [Knob], step: f64) -> Vec<Move<'k>> {
+        // All of a knob's sliders have the value of its first.
         let moved = |knob: &'k Knob, step: f64| Move { knob, value: self.best.value(&knob[0]) + step };
 
         let mut moves = vec![moved(&knobs[direction.up], step)];

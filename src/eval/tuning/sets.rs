@@ -25,8 +25,9 @@ pub struct SomeRows {
 }
 
 impl SomeRows {
-    fn spread_over(set: &LoadedSet, sequences: &[usize], limit: usize) -> Self {
-        let sequences = spread(sequences.len(), limit).into_iter().map(|index| sequences[index]).collect();
+    /// At most `limit` of the `candidates`, evenly spaced.
+    fn spread_over(set: &LoadedSet, candidates: &[usize], limit: usize) -> Self {
+        let sequences = spread(candidates.len(), limit).into_iter().map(|index| candidates[index]).collect();
         Self { set: set.clone(), sequences }
     }
 }
@@ -63,8 +64,10 @@ impl TuningSet {
             Some(test) => loader.load_if_present(&test, list, reporter)?,
             None => None,
         };
-        // A set with no validation split is its test split already.
-        test.take_if(|test| test.rows.data.path == whole.rows.data.path);
+        // A set with no validation split is its test split already, which then cannot also be the held-out rows.
+        if test.as_ref().is_some_and(|test| test.rows.data.path == whole.rows.data.path) {
+            test = None;
+        }
 
         let data = &whole.rows.data;
         let all: Vec<_> = (0..data.len()).collect();
@@ -75,8 +78,9 @@ impl TuningSet {
             searched = SomeRows::spread_over(&whole.rows, &all, limits.searched);
             held_out = SomeRows::spread_over(&test.rows, &of_test, limits.held_out);
         } else {
-            let held_out_row = if data.stats.rows < HELD_OUT_EVERY { 1 } else { HELD_OUT_EVERY - 1 };
-            let is_held_out = |sequence: &usize| data.row_of(*sequence) % HELD_OUT_EVERY == held_out_row;
+            // The last row of each group is held out. A set that does not fill one group gives its second row.
+            let place_in_group = if data.stats.rows < HELD_OUT_EVERY { 1 } else { HELD_OUT_EVERY - 1 };
+            let is_held_out = |sequence: &usize| data.row_of(*sequence) % HELD_OUT_EVERY == place_in_group;
             let (held, others): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held_out);
             searched = SomeRows::spread_over(&whole.rows, &others, limits.searched);
             held_out = SomeRows::spread_over(&whole.rows, &held, limits.held_out);

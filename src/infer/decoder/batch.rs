@@ -68,7 +68,7 @@ impl Decoder {
         for row in &self.rows {
             bytes = bytes.saturating_add(model.cache_bytes(row.limit));
         }
-        // The pool grows by half at a time, and the pass itself needs room too.
+        // The caches get a third of the spare memory: their pool grows by half at a time, and the pass needs room too.
         model.spare_memory().is_none_or(|spare| bytes <= spare / 3)
     }
 
@@ -104,7 +104,7 @@ impl Decoder {
         self.weights_version == model.weights_version()
     }
 
-    /// If the model's weights have changed, keeps any row from reusing a state that the old ones have given.
+    /// If the model's weights have changed, makes sure that no row reuses a state that the old weights have given.
     fn follow_weights(&mut self, model: &Model) {
         if self.has_current_weights(model) {
             return;
@@ -117,6 +117,7 @@ impl Decoder {
         }
     }
 
+    /// Adds a sequence to the prefix cache. If its kind is full, it replaces the one that was used least recently.
     fn keep(&mut self, sequence: Sequence) {
         if sequence.is_stale {
             return;
@@ -171,12 +172,13 @@ impl Decoder {
             let row = &self.rows[advance.row];
             let Sequence { ids, attached, state, .. } = &row.sequence;
 
-            let mut logits = 0;
+            // Only a row that is computed to its end gets a new token, from the logits of its last.
+            let mut logit_count = 0;
             if advance.end == ids.len() {
-                logits = 1;
+                logit_count = 1;
                 rules.push(row.rule());
             }
-            continuations.push(Continuation { state, ids, end: advance.end, logits, attached });
+            continuations.push(Continuation { state, ids, end: advance.end, logits: logit_count, attached });
         }
 
         let PassOutput { states, logits } = forward(model, &mut self.pool, &continuations, pause)?;

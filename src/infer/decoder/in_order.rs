@@ -76,9 +76,10 @@ pub fn generate_one(model: &Model, request: Request, reporter: &dyn Reporter) ->
     let mut decoder = Decoder::default();
     decoder.add(model, request);
 
+    let no_pause: Pause = &mut || Ok(());
     let mut tokens = 0;
     while !decoder.is_empty() {
-        for update in decoder.step(model, &mut || Ok(()))? {
+        for update in decoder.step(model, no_pause)? {
             tokens += 1;
             reporter.progress(ProgressReport::count("generating", tokens, max_new_tokens))?;
             if let Some(reply) = update.end {

@@ -20,13 +20,14 @@ pub struct Advance {
     pub is_branch: bool,
 }
 
-/// Plans a step with at most `budget` tokens of prompts, and the rows that need only their next token first. A kept
-/// sequence that is used moves to the end of `kept`.
+/// Plans a step that computes at most `budget` tokens of prompts. A kept sequence that is used moves to the end of
+/// `kept`.
 pub fn plan_step(model: &Model, rows: &mut [DecoderRow], kept: &mut [Sequence], mut budget: usize) -> Vec<Advance> {
     let mut plan: Vec<Advance> = Vec::new();
     for index in 0..rows.len() {
         let length = rows[index].sequence.ids.len();
-        if rows[index].sequence.state.tokens() + 1 == length {
+        let needs_only_next_token = rows[index].sequence.state.tokens() + 1 == length;
+        if needs_only_next_token {
             plan.push(Advance { row: index, end: length, is_branch: false });
             continue;
         }
@@ -41,13 +42,15 @@ pub fn plan_step(model: &Model, rows: &mut [DecoderRow], kept: &mut [Sequence], 
             continue;
         }
 
-        let branch = shared.iter().copied().filter(|&end| is_worth_sharing(done, end)).min();
-        let end = branch.unwrap_or(length).min(done + budget);
+        let first_branch = shared.iter().copied().filter(|&end| is_worth_sharing(done, end)).min();
+        let end = first_branch.unwrap_or(length).min(done + budget);
         budget -= end - done;
-        plan.push(Advance { row: index, end, is_branch: branch == Some(end) });
+        plan.push(Advance { row: index, end, is_branch: first_branch == Some(end) });
     }
 
-    plan.sort_by_key(|advance| advance.end > rows[advance.row].sequence.state.tokens() + 1);
+    // The pass is fastest if the rows with one new token come first. The sort is stable, and puts `false` first.
+    let has_several_new_tokens = |advance: &Advance| advance.end > rows[advance.row].sequence.state.tokens() + 1;
+    plan.sort_by_key(has_several_new_tokens);
     plan
 }
 
@@ -60,6 +63,7 @@ fn all_sequences<'a>(rows: &'a [DecoderRow], kept: &'a [Sequence]) -> impl Itera
 fn shared_lengths(model: &Model, rows: &[DecoderRow], kept: &[Sequence], index: usize) -> Vec<usize> {
     let sequence = &rows[index].sequence;
     let mut lengths: Vec<_> = all_sequences(rows, kept).map(|other| shared_length(model, sequence, other)).collect();
+    // The row cannot supply itself.
     lengths[index] = 0;
     lengths
 }
@@ -89,6 +93,7 @@ fn reuse_longest_prefix(rows: &mut [DecoderRow], kept: &mut [Sequence], index: u
 
     rows[index].sequence.state = source.state.beginning(shared[place]);
     if let Some(place_in_kept) = place.checked_sub(rows.len()) {
+        // The kept sequence moves to the end, as the one that was used last.
         kept[place_in_kept..].rotate_left(1);
     }
 }

@@ -40,17 +40,20 @@ impl ReplyText {
     /// Adds a token, and ends the text if it has come to one of the `stops`.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, stops: &[String], place: TokenPlace) -> TextState {
         self.window.push(token);
-        let known = tokenizer.decode(&self.window[..self.decoded]);
-        let all = tokenizer.decode(&self.window);
-        let awaits_more = place == TokenPlace::Within && all.ends_with(char::REPLACEMENT_CHARACTER);
-        if all == known || awaits_more {
+        let old_text = tokenizer.decode(&self.window[..self.decoded]);
+        let window_text = tokenizer.decode(&self.window);
+        let awaits_rest_of_character =
+            place == TokenPlace::Within && window_text.ends_with(char::REPLACEMENT_CHARACTER);
+        if window_text == old_text || awaits_rest_of_character {
             return TextState::Open;
         }
 
-        match all.strip_prefix(&known) {
+        match window_text.strip_prefix(&old_text) {
             Some(new) => self.text += new,
+            // The new tokens have changed the text of the old ones, so they are decoded alone.
             None => self.text += &tokenizer.decode(&self.window[self.decoded..]),
         }
+        // The tokens that have just been decoded stay, as the context of the next.
         self.window.drain(..self.decoded);
         self.decoded = self.window.len();
 
@@ -64,9 +67,9 @@ impl ReplyText {
     /// Takes the text that has not been streamed out, except for an end that may yet grow into one of the `stops`.
     pub fn take_certain(&mut self, stops: &[String]) -> String {
         let rest = &self.text[self.emitted..];
-        let certain = first_possible_stop(rest, stops).unwrap_or(rest.len());
-        self.emitted += certain;
-        rest[..certain].into()
+        let certain_bytes = first_possible_stop(rest, stops).unwrap_or(rest.len());
+        self.emitted += certain_bytes;
+        rest[..certain_bytes].into()
     }
 }
 
@@ -75,7 +78,7 @@ fn first_stop(text: &str, stops: &[String]) -> Option<usize> {
     stops.iter().filter(|stop| !stop.is_empty()).filter_map(|stop| text.find(stop)).min()
 }
 
-/// Where the longest end of `text` begins that is the beginning of one of the `stops`.
+/// The first place from which the rest of `text` could still grow into one of the `stops`.
 fn first_possible_stop(text: &str, stops: &[String]) -> Option<usize> {
     let mut starts = text.char_indices().map(|(at, _)| at);
     starts.find(|&at| stops.iter().any(|stop| stop.starts_with(&text[at..])))

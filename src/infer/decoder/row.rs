@@ -110,6 +110,7 @@ impl DecoderRow {
         self.sequence.ids.push(picked.token);
         let length = self.sequence.ids.len();
         if !model.has_same_rope(length - 1, length) {
+            // LongRoPE has other frequencies from this length on, so the whole row is computed again.
             self.sequence.state = RowState::default();
         }
 
@@ -130,6 +131,8 @@ impl DecoderRow {
     /// The last update of a row that ends with the tokens that it has.
     pub fn end(&mut self, finish: Finish) -> Update {
         let reply = Reply { ids: self.reply_ids().into(), text: self.text.text.clone(), finish };
-        Update { row: self.id, picked: None, text: self.text.take_certain(&[]), end: Some(Ok(reply)) }
+        // No stop text can follow now, so nothing is held back.
+        let rest_of_text = self.text.take_certain(&[]);
+        Update { row: self.id, picked: None, text: rest_of_text, end: Some(Ok(reply)) }
     }
 }

@@ -61,7 +61,8 @@ impl SharedDecoder {
     /// Begins a reply, unless it must wait for other rows to leave.
     pub fn try_add(&mut self, model: &Arc<Model>, request: &Request) -> Option<ReplyStream> {
         self.remove_abandoned_rows();
-        if !self.model.ptr_eq(&Arc::downgrade(model)) {
+        let is_other_model = !self.model.ptr_eq(&Arc::downgrade(model));
+        if is_other_model {
             if !self.decoder.is_empty() {
                 return None;
             }
