@@ -20,6 +20,9 @@ use crate::{
     text::display_path,
 };
 
+/// How much later than the manifest a file may be dated, and still count as written before it.
+const TIMESTAMP_SLACK: Duration = Duration::from_millis(20);
+
 /// The record, in an exported folder, of what it was made from and which files belong to it.
 #[derive(Serialize)]
 struct Manifest<'a> {
@@ -57,6 +60,7 @@ impl Contents {
         let name = relative(folder, path);
         match &self.sha256 {
             Some(hashes) if !path.is_dir() => hashes.contains_key(&name),
+            // A folder has no hash, and nor has any file in an old manifest. It must be in or under a listed name.
             _ => self.files.iter().any(|listed| name.starts_with(listed)),
         }
     }
@@ -71,10 +75,10 @@ impl Contents {
             return Ok(hashes.get(&relative(folder, path)) != Some(&hash));
         }
 
-        // The manifest was written last.
+        // Without hashes, only the dates can tell. The manifest was written last, so a newer file has been edited.
         let edited_at = modified(path)?;
         let exported_at = modified(&folder.join(EXPORT_MANIFEST))?;
-        Ok(edited_at > exported_at + Duration::from_millis(20))
+        Ok(edited_at > exported_at + TIMESTAMP_SLACK)
     }
 }
 
@@ -202,11 +206,12 @@ impl Destination {
     /// Moves a finished export here, unless something else has come here meanwhile.
     pub fn publish(&self, staged: Staged) -> Result<()> {
         if let Ok(old) = self.path.metadata() {
-            // Some file systems have no permissions to set.
+            // The export keeps the permissions of what it replaces, where the file system has any to set.
             let _ = std::fs::set_permissions(staged.path(), old.permissions());
         }
 
         if self.holds_earlier_export && is_taken(&self.path) {
+            // The old export is checked again once it has been moved aside, and is put back if it has changed.
             return staged.replace(|old| self.ensure_is_earlier_export(old));
         }
         // A folder can be renamed over an empty one, and over no other.

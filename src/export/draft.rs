@@ -30,6 +30,9 @@ use crate::{
 /// gets a warning if the user chose its dtype.
 const MIN_RETAINED: f64 = 0.95;
 
+/// The largest change of a logit that rounding to 16 bits commonly makes.
+const USUAL_LOGIT_DIFFERENCE: f32 = 1.0;
+
 /// What an export is made of, and where it is written until it has been verified.
 pub struct Draft {
     pub adapted: AdaptedModel,
@@ -127,7 +130,8 @@ impl Draft {
             bail!("a GGUF adapter cannot carry a tokenizer of its own: use `--format gguf`");
         }
         let dtype = self.dtype.unwrap_or(DType::F32);
-        let factors = lora::concatenated_factors(scales, &[], dtype)?;
+        let no_whole_modules = [];
+        let factors = lora::concatenated_factors(scales, &no_whole_modules, dtype)?;
         gguf::write_adapter(&self.path, &model.base_modules, &factors, dtype, encoder, &self.provenance)?;
 
         let reloaded = reload_adapter(&self.adapted, &self.path)?;
@@ -143,6 +147,7 @@ impl Draft {
         let model = &self.adapted.model;
         writer.write_other_files(model, encoder)?;
 
+        // A warning together with f32 means that 16 bits would lose the mix, so a server must not round it either.
         let needs_f32 = self.rounding_warning.is_some() && self.dtype == Some(DType::F32);
         let serve = commands::merged(model, &self.request.out, needs_f32);
         Ok(Written::new(reload_model(&self.path)?, serve))
@@ -201,7 +206,7 @@ impl Draft {
         let mut lines = Vec::new();
         if let Some(warning) = &self.rounding_warning {
             lines.push(warning.as_str());
-        } else if may_have_16_bits && max_logit_difference > 1.0 {
+        } else if may_have_16_bits && max_logit_difference > USUAL_LOGIT_DIFFERENCE {
             lines.push("Rounding to 16 bits has moved the logits more than is usual. `--dtype f32` keeps them.");
         }
         lines.extend(written.warnings.iter().map(String::as_str));

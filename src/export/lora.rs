@@ -59,6 +59,7 @@ impl<'a> ModuleFactors<'a> {
             all_b.push(&term.b);
         }
 
+        // Both are joined along the rank. A is joined within each expert, and then gets its two dimensions back.
         let a = Tensor::cat(&all_a, 1)?.flatten_to(1)?;
         let b = Tensor::cat(&all_b, 1)?;
         Ok(Self { module: terms[0].module, a, b })
@@ -119,10 +120,12 @@ pub fn concatenated_factors<'a>(
 
 /// Whether a part changes its module in a way that only the module's whole weight can hold.
 fn needs_whole_weight(part: &Part) -> bool {
-    if part.module.is_embedding || part.delta.replacement().is_some() {
+    let replaces_weight = part.delta.replacement().is_some();
+    if part.module.is_embedding || replaces_weight {
         return true;
     }
-    part.module.is_head && part.delta.factors().is_none() && !part.is_bias
+    let changes_head_weight = part.module.is_head && !part.is_bias;
+    changes_head_weight && part.delta.factors().is_none()
 }
 
 /// The modules that must be written whole, in the model's order.
@@ -174,7 +177,8 @@ pub fn write_peft(model: &Model, scales: &Scales, dtype: DType, folder: &Path) -
     tensors.extend(whole_tensors(model, scales, &whole, dtype)?);
 
     let plain = PeftConfig::plain(rank, &model.base_modules, &targets);
-    let mut config = plain.for_model(model.name(), model.revision(), None);
+    let dropout = None;
+    let mut config = plain.for_model(model.name(), model.revision(), dropout);
     for module in whole {
         config.modules_to_save.push(module.path.to_string());
     }

@@ -39,6 +39,7 @@ pub fn changed_module<'a>(model: &'a Model, scales: &Scales, name: &str) -> Opti
     let module = match model.base_modules.find(name) {
         Some(module) => module,
         None => {
+            // Most parameters are named after their module's path, with an ending such as `.weight`.
             let (path, _) = name.rsplit_once('.')?;
             model.base_modules.find(path)?
         }
@@ -92,7 +93,7 @@ pub fn merge(scales: &Scales, module: &BaseModule, wanted: &Parameter, weights: 
     };
 
     let wants_bias = bias.is_some() && wanted.identity() != module.weight.identity();
-    let mut sum = match &bias {
+    let mut merged = match &bias {
         Some(bias) if wants_bias => bias.clone(),
         _ => weight.clone(),
     };
@@ -100,8 +101,8 @@ pub fn merge(scales: &Scales, module: &BaseModule, wanted: &Parameter, weights: 
         let changes = delta.merged(&weight, bias.as_ref(), scale)?;
         let change = if wants_bias { changes.bias } else { changes.weight };
         if let Some(change) = change {
-            sum = (sum + change)?;
+            merged = (merged + change)?;
         }
     }
-    Ok(sum)
+    Ok(merged)
 }

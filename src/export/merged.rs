@@ -105,7 +105,8 @@ impl MergedModelWriter {
                     Some(whole) => whole,
                     None => piece.whole_parameter(scales, weights)?,
                 };
-                if piece.index + 1 < piece.count {
+                let has_more_pieces = piece.index + 1 < piece.count;
+                if has_more_pieces {
                     self.partly_written = Some(whole.clone());
                 }
                 piece.cut_from(whole)?
@@ -131,6 +132,7 @@ impl Piece {
 
     /// Its values in the order in which they are stored, given those of the `whole` parameter.
     fn cut_from(&self, whole: Tensor) -> Result<Tensor> {
+        // A transposed parameter is always stored as a single piece.
         if self.is_transposed {
             return Ok(whole.t()?);
         }
@@ -153,6 +155,7 @@ fn all_outputs(model: &Model, scales: &Scales, weights: Option<&Weights>) -> Res
         outputs.extend(outputs_of(model, scales, weights, &head.weight, &name)?);
     }
 
+    // transformers also needs the tensors that are not loaded here, such as those of a vision tower.
     if let Some(weights) = weights
         && model.is_standard()
     {
@@ -178,17 +181,19 @@ fn outputs_of(
     };
 
     let source = weights.source(parameter.name())?;
-    if !model.is_standard() || name != parameter.name() || source.is_resized {
+    let is_untied_head = name != parameter.name();
+    let keeps_stored_layout = model.is_standard() && !is_untied_head && !source.is_resized;
+    if !keeps_stored_layout {
         let dtype = weights.entry(&source.tensors[0])?.dtype;
         return Ok(vec![whole_output(parameter, name, module, dtype)]);
     }
 
     let mut outputs = Vec::new();
-    for (index, tensor) in source.tensors.iter().enumerate() {
-        let mut entry = weights.entry(tensor)?;
+    for (index, stored_name) in source.tensors.iter().enumerate() {
+        let mut entry = weights.entry(stored_name)?;
         // A checkpoint that was saved without its head lacks the `model.` prefix, which the export restores.
-        let lacks_prefix = name.ends_with(&format!(".{tensor}"));
-        entry.name = if lacks_prefix { name.into() } else { tensor.clone() };
+        let lacks_prefix = name.ends_with(&format!(".{stored_name}"));
+        entry.name = if lacks_prefix { name.into() } else { stored_name.clone() };
 
         let origin = match module {
             Some(module) => Origin::Computed(Piece {
@@ -198,7 +203,7 @@ fn outputs_of(
                 count: source.tensors.len(),
                 is_transposed: source.is_transposed,
             }),
-            None => Origin::Copied(tensor.clone()),
+            None => Origin::Copied(stored_name.clone()),
         };
         outputs.push(Output { entry, origin });
     }

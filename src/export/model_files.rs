@@ -36,8 +36,7 @@ pub fn write_config_files(
         if !model.tokenizer.is_changed() {
             copy_from_base(base, &SLOW_TOKENIZER_FILES, folder)?;
         }
-        let has_towers = base.layers.is_some_and(|layers| layers.contains("language_model"));
-        if has_towers {
+        if is_multimodal(base) {
             copy_from_base(base, &PROCESSOR_FILES, folder)?;
         }
     }
@@ -63,6 +62,11 @@ pub fn write_config_files(
     write_atomic(&folder.join("Modelfile"), modelfile::for_folder(encoder))
 }
 
+/// Whether a base has a vision or an audio tower. Only then are its layers under a module called `language_model`.
+fn is_multimodal(base: &Base) -> bool {
+    base.layers.is_some_and(|layer_prefix| layer_prefix.contains("language_model"))
+}
+
 /// Changes the object in a JSON file. A file that is missing counts as an empty object.
 fn edit_json(path: &Path, change: impl FnOnce(&mut Map<String, Value>)) -> Result<()> {
     let mut config = if path.exists() { read_json(path)? } else { Map::new() };
@@ -86,8 +90,10 @@ fn write_chat_template(model: &Model, encoder: &Encoder, folder: &Path) -> Resul
     let template_file = folder.join(CHAT_TEMPLATE);
     let tokenizer_config = folder.join("tokenizer_config.json");
 
-    if encoder.template_source() != model.tokenizer.template.as_deref() {
-        // The tokenizer may have neither.
+    // The folder has the base's templates so far, which were copied with its tokenizer.
+    let keeps_base_template = encoder.template_source() == model.tokenizer.template.as_deref();
+    if !keeps_base_template {
+        // The base may have neither the file nor the folder, so a failure is ignored.
         let _ = fs::remove_file(&template_file);
         let _ = fs::remove_dir_all(folder.join(EXTRA_TEMPLATES));
         edit_json(&tokenizer_config, |config| {
@@ -98,7 +104,9 @@ fn write_chat_template(model: &Model, encoder: &Encoder, folder: &Path) -> Resul
     let Some(template) = encoder.template_source() else {
         return Ok(());
     };
-    if encoder.own_template.is_some() || template_file.exists() {
+    // A base's template that is only in tokenizer_config.json is right as it is. One in a file must go there too.
+    let has_base_template_file = keeps_base_template && template_file.exists();
+    if encoder.own_template.is_some() || has_base_template_file {
         write_atomic(&template_file, template)?;
         edit_json(&tokenizer_config, |config| {
             config.insert("chat_template".into(), template.into());
@@ -119,7 +127,10 @@ fn write_graph_sources(model: &Model, folder: &Path) -> Result<()> {
         return Ok(());
     };
     base.write_graph_sources(&base_folder)?;
-    if base.stored_vocabulary.is_some() {
+
+    // The copy of config.json still has the number of tokens from before the vocabulary was resized.
+    let is_resized = base.stored_vocabulary.is_some();
+    if is_resized {
         edit_json(&base_folder.join("config.json"), |config| set_vocabulary(config, model.vocabulary()))?;
     }
     Ok(())

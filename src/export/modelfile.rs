@@ -32,6 +32,7 @@ struct SystemOpening {
 
 /// Renders turns with these roles, and returns the text before, between and after their contents.
 fn text_around(encoder: &Encoder, roles: &[&str]) -> Option<Vec<String>> {
+    // Each content is a marker that no template would write by itself.
     let contents: Vec<_> = (0..roles.len()).map(|index| format!("Zq9Turn{index}StandsHere")).collect();
     let messages = roles.iter().zip(&contents).map(|(role, content)| message(role, content)).collect();
     let text = encoder.conversation_text(messages, None).ok()?;
@@ -54,10 +55,12 @@ impl TurnFormat {
         let [opening, before_reply, after_reply, before_second_reply, after_second_reply, ending] = &pieces[..] else {
             return None;
         };
-        if before_second_reply != before_reply || after_second_reply != after_reply {
+        let replies_are_alike = before_second_reply == before_reply && after_second_reply == after_reply;
+        if !replies_are_alike {
             return None;
         }
-        if text_around(encoder, &["user"])? != [opening.as_str(), ending.as_str()] {
+        let around_single_turn = text_around(encoder, &["user"])?;
+        if around_single_turn != [opening.as_str(), ending.as_str()] {
             return None;
         }
 
@@ -130,11 +133,12 @@ impl SystemOpening {
 
 /// The action of a Go template that prints `text`.
 fn print_in_go(text: &str) -> String {
-    // JSON's escapes are Go's too. Without quotes of its own, the text cannot end the Modelfile's string.
+    // JSON's escapes are Go's too. Each quote is written as `\x22`, so that the text cannot end the Modelfile's string.
     let mut escaped = Vec::new();
     for piece in text.split('"') {
         let json = serde_json::json!(piece).to_string();
-        escaped.push(json[1..json.len() - 1].to_owned());
+        let without_quotes = &json[1..json.len() - 1];
+        escaped.push(without_quotes.to_owned());
     }
     format!("{{{{- \"{}\" }}}}", escaped.join(r"\x22"))
 }
@@ -178,21 +182,24 @@ impl Modelfile {
                 _ => gguf.with_extension(format!("Modelfile-{attempt}")),
             };
 
-            // Another export may take the name at any moment.
-            let written = if is_taken(&path) { Ok(()) } else { write_new(&path, &self.text) };
+            // Another export may take the name at any moment. So what is at the path afterwards decides, and a failure
+            // to write counts only if the name is still free.
+            let write_result = if is_taken(&path) { Ok(()) } else { write_new(&path, &self.text) };
             if self.is_at(&path) {
                 return Ok(path);
             }
             if !is_taken(&path) {
-                written?;
+                write_result?;
                 return Ok(path);
             }
             attempt += 1;
         }
     }
 
+    /// Whether the file at `path` has exactly this text.
     fn is_at(&self, path: &Path) -> bool {
-        path.is_file() && read_text(path, 1 << 24).is_ok_and(|text| text == self.text)
+        const MAX_BYTES: u64 = 1 << 24;
+        path.is_file() && read_text(path, MAX_BYTES).is_ok_and(|text| text == self.text)
     }
 }
 

@@ -10,6 +10,9 @@ use crate::{
     text::{display_path, figure, one_line},
 };
 
+/// The largest difference in a logit that an export in f32 should have.
+const F32_LOGIT_DIFFERENCE: f32 = 1e-2;
+
 /// The report of a finished export, which `--json` prints as it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Exported {
@@ -46,7 +49,7 @@ impl Exported {
             Some(Quant::Q4KM) => {
                 Some("Quantising to q4_k_m commonly gives a difference of up to 10; in f32 it should be below 0.01.")
             }
-            _ if self.warning.is_none() && self.max_logit_difference > 1e-2 => {
+            _ if self.warning.is_none() && self.max_logit_difference > F32_LOGIT_DIFFERENCE => {
                 Some("Rounding to 16 bits commonly gives a difference of up to 1; in f32 it should be below 0.01.")
             }
             _ => None,

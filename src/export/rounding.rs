@@ -37,6 +37,7 @@ impl RoundingMeasurement {
 
         let mut modules: Vec<_> =
             model.base_modules.all().filter(|module| is_changed(scales, module)).cloned().collect();
+        // The key is fixed, so every export of a mix measures the same sample.
         Key::default().draws().shuffle(&mut modules);
         modules.truncate(SAMPLED_MODULES);
         Ok(Self { weights, dtype, modules, measured: 0, projection: 0.0, squared_norm: 0.0 })
@@ -83,6 +84,7 @@ impl RoundingMeasurement {
     }
 }
 
+/// The rows of a weight that are measured. All but its last dimension count as rows.
 fn first_rows(weight: &Tensor) -> Result<Tensor> {
     let rows = weight.reshape(((), weight.dim(D::Minus1)?))?;
     let count = rows.dim(0)?.min(SAMPLED_ROWS);

@@ -91,6 +91,7 @@ impl Export {
         };
         if has_ended {
             self.stage = Stage::Ended;
+            // Dropping it removes whatever is still in the temporary place.
             self.staged = None;
         }
         outcome
@@ -162,6 +163,7 @@ impl Stage {
 
 /// Writes an adapter, which is small, or begins to write a model. Returns the stage that follows.
 fn begin_writing(draft: &Draft, encoder: &Encoder, reporter: &dyn Reporter) -> Result<Stage> {
+    // Only `Format::Gguf` has a `quant`, and it always has one.
     if let Some(quant) = draft.request.quant() {
         return Ok(Stage::WritingGguf { writer: draft.begin_gguf(encoder, quant, reporter)? });
     }

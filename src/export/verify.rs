@@ -23,7 +23,9 @@ const MAX_SAMPLE_TOKENS: usize = 24;
 /// Loads the merged model in the folder `exported`.
 pub fn reload_model(exported: &Path) -> Result<AdaptedModel> {
     let model = Model::named(&exported.to_string_lossy())?;
-    model.bind_on_demand(0, &Silent)?;
+    // The seed is only for new modules, and an exported model has none.
+    let seed = 0;
+    model.bind_on_demand(seed, &Silent)?;
     Ok(AdaptedModel::new(model))
 }
 
@@ -42,15 +44,16 @@ pub fn sample_logits(adapted: &AdaptedModel, encoder: &Encoder, pause: Pause) ->
     let encoded = encoder.encode(&Content::Text(SAMPLE_TEXT.into()))?;
     let ids: Vec<_> = encoded.sequences().flat_map(|sequence| sequence.ids()).take(MAX_SAMPLE_TOKENS).collect();
 
-    let logits = SingleRow::new(adapted.runner()).logits(&ids, 0, pause)?;
+    let first_position = 0;
+    let logits = SingleRow::new(adapted.runner()).logits(&ids, first_position, pause)?;
     Ok(logits.to_device(&Device::Cpu)?.to_dtype(DType::F32)?)
 }
 
 /// The largest absolute difference between the logits of `adapted` and those of its export, leaving out any new tokens
 /// that it has not trained. Fails if any difference is not finite.
 pub fn max_logit_difference(adapted: &AdaptedModel, mix_logits: &Tensor, export_logits: &Tensor) -> Result<f32> {
-    let trained = adapted.model.trained_vocabulary(Some(&adapted.runner().attached));
-    let vocabulary = trained.unwrap_or(adapted.model.vocabulary());
+    let trained_vocabulary = adapted.model.trained_vocabulary(Some(&adapted.runner().attached));
+    let vocabulary = trained_vocabulary.unwrap_or(adapted.model.vocabulary());
     let mix_logits = mix_logits.narrow(1, 0, vocabulary)?;
     let export_logits = export_logits.narrow(1, 0, vocabulary)?;
 

@@ -82,6 +82,7 @@ impl Base {
             _ => repo.get("config.json", reporter)?,
         };
 
+        // The real tokenizer needs the size of the vocabulary, which only the graph gives.
         let placeholder = Arc::new(Tokenizer::bytes()?);
         let mut base = Self::describe(name, &graph_source, placeholder, &repo, NO_EDIT)?;
         base.tokenizer = Arc::new(Tokenizer::open(&repo, base.vocabulary(), reporter)?);
@@ -97,7 +98,8 @@ impl Base {
         if !folder.is_absolute() || !config.exists() {
             return Ok(None);
         }
-        if [WHOLE, INDEX, "tokenizer.json"].iter().any(|file| folder.join(file).exists()) {
+        let has_weights_or_tokenizer = [WHOLE, INDEX, "tokenizer.json"].iter().any(|file| folder.join(file).exists());
+        if has_weights_or_tokenizer {
             return Ok(None);
         }
 
@@ -109,7 +111,8 @@ impl Base {
     /// The same model with new parameters, which have no values yet.
     pub(super) fn rebuilt(&self, head_tying: HeadTying) -> Result<Self> {
         self.edited(&|config| {
-            if self.stored_vocabulary.is_some() {
+            let is_resized = self.stored_vocabulary.is_some();
+            if is_resized {
                 family::set_vocabulary(config, self.vocabulary());
             }
             if head_tying == HeadTying::Untied {
@@ -128,6 +131,7 @@ impl Base {
         Ok(Self { stored_vocabulary: Some(self.vocabulary()), repo: self.repo, ..resized })
     }
 
+    /// The model as it is built anew from its config.json, after `edit` has changed that file's contents.
     fn edited(&self, edit: ConfigEdit) -> Result<Self> {
         Self::describe(&self.name, &self.graph_sources[0], self.tokenizer.clone(), &self.repo, edit)
     }
@@ -183,8 +187,10 @@ impl Base {
 
     fn from_graph_yaml(name: &str, path: &Path, tokenizer: Arc<Tokenizer>, files: &Repo) -> Result<Self> {
         let inner_sources = [path.with_file_name("base/graph.yaml"), path.with_file_name("base/config.json")];
+        // The model that the graph was built on only lends its modules, so it needs no name.
+        let inner_name = "";
         let inner = match inner_sources.iter().find(|source| source.exists()) {
-            Some(source) => Some(Self::describe("", source, tokenizer.clone(), files, NO_EDIT)?),
+            Some(source) => Some(Self::describe(inner_name, source, tokenizer.clone(), files, NO_EDIT)?),
             None => None,
         };
 

@@ -27,8 +27,8 @@ pub struct Pretrained<'a> {
 /// Builds the graph that `steps` describe. An error blames a config key that begins with `graph.`.
 pub fn build(steps: &[Step], base: Option<Pretrained>) -> Result<Graph> {
     let builder = GraphBuilder {
-        named: base.map(|base| base.graph.named_modules().into_iter().collect()),
-        layers: base.and_then(|base| base.layers),
+        base_modules: base.map(|base| base.graph.named_modules().into_iter().collect()),
+        layer_prefix: base.and_then(|base| base.layers),
     };
     builder.flow(steps, &Location::default()).build()
 }
@@ -36,8 +36,9 @@ pub fn build(steps: &[Step], base: Option<Pretrained>) -> Result<Graph> {
 /// Translates steps, and looks up the base model's modules for them.
 struct GraphBuilder {
     /// The base model's modules by path, if there is a base model.
-    named: Option<HashMap<String, Arc<dyn Module>>>,
-    layers: Option<&'static str>,
+    base_modules: Option<HashMap<String, Arc<dyn Module>>>,
+    /// The prefix of the paths of the base model's layers.
+    layer_prefix: Option<&'static str>,
 }
 
 /// Where a step or module is in graph.yaml.
@@ -47,6 +48,7 @@ struct Location {
     key: String,
     /// Its index in each enclosing list, from which a module without a name gets its path.
     indices: String,
+    /// The number of lists of steps that enclose it.
     depth: usize,
 }
 
@@ -75,12 +77,15 @@ impl Location {
 impl GraphBuilder {
     fn flow(&self, steps: &[Step], location: &Location) -> FlowBuilder {
         let mut flow = FlowBuilder::new();
+        // A nested list is a unit that gradient checkpointing recomputes.
         if location.depth > 0 {
             flow = flow.layer();
         }
 
         let mut module_steps = 0;
         for (index, step) in steps.iter().enumerate() {
+            // The key counts every step. The indices count only those that hold modules, so that a new label or tag
+            // renames nothing.
             let step_location = Location {
                 key: location.item(index).key,
                 indices: location.item(module_steps).indices,
@@ -88,7 +93,6 @@ impl GraphBuilder {
             };
             flow = self.step(flow.at_key(step_location.key()), step, &step_location);
 
-            // Only the steps that hold modules are numbered, so that a new label or tag renames nothing.
             if holds_modules(step) {
                 module_steps += 1;
             }
@@ -249,18 +253,21 @@ impl GraphBuilder {
 
     /// The base model's module at `path`.
     fn pretrained(&self, path: &str) -> Result<Arc<dyn Module>> {
-        let Some(named) = &self.named else { bail!("a part of the base model needs `base_model` in train.yaml") };
-        if let Some(module) = named.get(path) {
+        let Some(base_modules) = &self.base_modules else {
+            bail!("a part of the base model needs `base_model` in train.yaml")
+        };
+        if let Some(module) = base_modules.get(path) {
             return Ok(module.clone());
         }
 
-        let mut paths: Vec<_> = named.keys().collect();
+        let mut paths: Vec<_> = base_modules.keys().collect();
+        // The shortest come first, since those are the outermost modules.
         paths.sort_by_key(|path| (path.len(), *path));
         Err(input_error!("the base model has no module {}", quote(path)).with_candidates(path, paths))
     }
 
     fn layer(&self, index: usize) -> Result<Arc<dyn Module>> {
-        let prefix = self.layers.unwrap_or("layers");
+        let prefix = self.layer_prefix.unwrap_or("layers");
         self.pretrained(&format!("{prefix}.{index}"))
     }
 
@@ -270,9 +277,10 @@ impl GraphBuilder {
             bail!("`from` is {from} and `to` is {to}, but `from` must not be above `to`");
         }
 
-        let count = (0..).take_while(|&index| self.layer(index).is_ok()).count();
-        if count > 0 && to >= count {
-            bail!("there is no layer {to}: the base model's are 0 to {}", count - 1);
+        let layer_count = (0..).take_while(|&index| self.layer(index).is_ok()).count();
+        // With no layers at all, the lookup below gives the better error.
+        if layer_count > 0 && to >= layer_count {
+            bail!("there is no layer {to}: the base model's are 0 to {}", layer_count - 1);
         }
         (from..=to).map(|index| self.layer(index)).collect()
     }
@@ -307,6 +315,7 @@ fn activation_named(name: &str) -> Result<Activation> {
     Ok(activation)
 }
 
+/// A dimension of a module, which must not be too large.
 fn size(size: &NonZeroUsize) -> Result<usize> {
     super::family::size("a width", Some(size.get()))
 }

@@ -24,6 +24,12 @@ use crate::{
     report::{Reporter, Silent},
 };
 
+/// The seed for a model that has no new modules to initialise.
+const UNUSED_SEED: u64 = 0;
+
+/// The logits of this many tokens may always be held at once, however large the vocabulary is.
+const MIN_ROWS_OF_LOGITS: usize = 64;
+
 /// A language model: its graph and its tokenizer.
 pub struct Model {
     pub(super) graph: Graph,
@@ -84,7 +90,7 @@ impl Model {
     /// Loads a hub model, or a folder, onto a device in f32.
     pub fn load(name: &str, device: &Device) -> Result<Self> {
         let model = Self::named(&Repo::resolve(".".as_ref(), name))?;
-        model.bind(&Compute::new(device, DType::F32), Quantize::None, 0, &Silent)?;
+        model.bind(&Compute::new(device, DType::F32), Quantize::None, UNUSED_SEED, &Silent)?;
         Ok(model)
     }
 
@@ -119,6 +125,7 @@ impl Model {
 
         let graph = from_yaml::build(steps, base.as_deref().map(Base::pretrained))?;
         let graph_source = experiment.graph_text().map(Into::into);
+        // The only thing that the config can get wrong from here on is the head, which is the last step.
         let last_step = steps.len().saturating_sub(1);
         Self::of(graph, base, graph_source).map_err(|error| error.at_key(format_args!("graph.{last_step}")))
     }
@@ -134,6 +141,7 @@ impl Model {
 
         let mut base_modules = BaseModules::of(&graph, head.linear.path());
         if let Some(base) = &base {
+            // With a graph.yaml, it is no longer the base's architecture.
             base_modules.gguf = if graph_source.is_none() { base.gguf } else { None };
             base_modules.new_tokens = base.new_tokens.clone();
             base_modules.fan_in_fan_out = base.layout.fan_in_fan_out;
@@ -202,8 +210,8 @@ impl Model {
         let total = placement.total_memory()?;
         let Some(base) = &self.base else { return Some(total) };
 
-        let weights = Weights::footprint(base, placement.backend, placement.dtype, quantize);
-        Some(total.saturating_sub(weights))
+        let weight_bytes = Weights::footprint(base, placement.backend, placement.dtype, quantize);
+        Some(total.saturating_sub(weight_bytes))
     }
 
     /// The device and backend that already hold this model, or else its base.
@@ -232,7 +240,7 @@ impl Model {
         bind_to_reader(&base, read);
 
         let model = Self::of(base.graph.clone(), Some(Arc::new(base)), None)?;
-        model.bind(&Compute::cpu(), Quantize::None, 0, &Silent)?;
+        model.bind(&Compute::cpu(), Quantize::None, UNUSED_SEED, &Silent)?;
         Ok(model)
     }
 
@@ -282,12 +290,13 @@ impl Model {
 
     /// How many tokens can be generated after a prompt of this length before the context is full. A model without
     /// learned positions can go past its context, and is allowed to if the prompt already has.
-    pub(crate) fn room_after(&self, prompt: usize) -> usize {
+    pub(crate) fn room_after(&self, prompt_length: usize) -> usize {
         let Some(context) = self.context() else { return usize::MAX };
-        if self.positions.is_none() && prompt > context {
+        if self.positions.is_none() && prompt_length > context {
             return usize::MAX;
         }
-        (context + 1).saturating_sub(prompt)
+        // The last token that is generated is never fed back, so it needs no position.
+        (context + 1).saturating_sub(prompt_length)
     }
 
     /// The most tokens in a row that the model was made for, if that is known.
@@ -302,12 +311,12 @@ impl Model {
 
     /// About how many bytes a cache takes for a row of this length.
     pub(crate) fn cache_bytes(&self, tokens: usize) -> u64 {
-        let value_bytes = self.compute().map_or(4, |compute| compute.dtype.size_in_bytes());
+        let value_bytes = self.compute().map_or(size_of::<f32>(), |compute| compute.dtype.size_in_bytes());
         let token_bytes = (self.cached_per_token * value_bytes) as u64;
         let keys_and_values = (tokens as u64).saturating_mul(token_bytes);
 
         let state_bytes = match self.base_modules.scan_heads {
-            Some(heads) => 4 * heads.value * heads.key_size * heads.value_size,
+            Some(heads) => size_of::<f32>() * heads.value * heads.key_size * heads.value_size,
             None => 0,
         };
         let states = (state_bytes * self.recurrent_layers) as u64;
@@ -346,14 +355,14 @@ impl Model {
 
     /// The most tokens whose logits are held in memory at once.
     pub(crate) fn rows_of_logits(&self, backend: BackendKind) -> usize {
-        (backend.logits_at_once() / self.vocabulary()).max(64)
+        (backend.logits_at_once() / self.vocabulary()).max(MIN_ROWS_OF_LOGITS)
     }
 
     /// Splits `0..tokens` into near-equal ranges, each small enough for its logits to be held at once.
     pub(crate) fn chunks(&self, tokens: usize) -> Result<impl Iterator<Item = std::ops::Range<usize>>> {
-        let most = self.rows_of_logits(self.compute()?.kind);
-        let count = tokens.div_ceil(most).max(1);
-        let size = tokens.div_ceil(count).max(1);
+        let max_size = self.rows_of_logits(self.compute()?.kind);
+        let chunk_count = tokens.div_ceil(max_size).max(1);
+        let size = tokens.div_ceil(chunk_count).max(1);
         Ok((0..tokens).step_by(size).map(move |start| start..tokens.min(start + size)))
     }
 

@@ -36,7 +36,9 @@ impl Model {
         }
 
         let parameters = self.new_parameters();
-        if file.names().len() != parameters.len() || !parameters.iter().all(|parameter| holds(&file, parameter)) {
+        let has_same_count = file.names().len() == parameters.len();
+        let matches_graph = has_same_count && parameters.iter().all(|parameter| has_tensor_for(&file, parameter));
+        if !matches_graph {
             bail!(
                 "{} does not match the names or sizes of graph.yaml's new modules: use the graph.yaml in its run's config/",
                 display_path(&path)
@@ -53,9 +55,9 @@ impl Model {
         let Some(values) = values else { return self.draw_modules(bound.seed) };
 
         self.count_weights_change();
-        for (parameter, values) in self.new_parameters().iter().zip(values) {
-            let values = values.to_dtype(DType::F32)?.to_device(&bound.compute.device)?;
-            parameter.set(&values)?;
+        for (parameter, stored) in self.new_parameters().iter().zip(values) {
+            let on_device = stored.to_dtype(DType::F32)?.to_device(&bound.compute.device)?;
+            parameter.set(&on_device)?;
         }
         Ok(())
     }
@@ -74,6 +76,6 @@ impl Model {
 }
 
 /// Whether a file has a tensor with a parameter's name and shape.
-fn holds(file: &TensorFile, parameter: &Parameter) -> bool {
+fn has_tensor_for(file: &TensorFile, parameter: &Parameter) -> bool {
     file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape())
 }

@@ -29,17 +29,19 @@ impl Model {
         let head: &dyn Module = &*self.head.linear;
         let first = first_to_run(modules).unwrap_or(head);
 
-        let tokens = self.tokenizer.size;
-        let ids = as_embedding(first).map_or(0, |embedding| embedding.weight().shape()[0]);
-        if ids < tokens {
-            let error = input_error!("a language model's first step is an embedding of the tokenizer's {tokens} ids");
+        let tokenizer_size = self.tokenizer.size;
+        let embedding_rows = as_embedding(first).map_or(0, |embedding| embedding.weight().shape()[0]);
+        if embedding_rows < tokenizer_size {
+            let error =
+                input_error!("a language model's first step is an embedding of the tokenizer's {tokenizer_size} ids");
             return Err(self.graph.blame(first, error));
         }
 
-        let logits = self.vocabulary();
-        if !(tokens..=ids).contains(&logits) {
+        let logit_count = self.vocabulary();
+        if !(tokenizer_size..=embedding_rows).contains(&logit_count) {
             let error = input_error!(
-                "the last step gives {logits} logits; the tokenizer has {tokens} ids, and the embedding {ids}"
+                "the last step gives {logit_count} logits; the tokenizer has {tokenizer_size} ids, \
+                 and the embedding {embedding_rows}"
             );
             return Err(self.graph.blame(head, error));
         }
@@ -47,15 +49,15 @@ impl Model {
     }
 
     fn ensure_unique_names(&self, modules: &[Arc<dyn Module>]) -> Result<()> {
-        let mut seen = HashSet::new();
-        let mut names = HashSet::new();
+        let mut seen_parameters = HashSet::new();
+        let mut seen_names = HashSet::new();
         for module in modules {
             for parameter in module.parameters() {
                 // Modules may share one parameter, as a tied head does.
-                if !seen.insert(parameter.identity()) {
+                if !seen_parameters.insert(parameter.identity()) {
                     continue;
                 }
-                if !names.insert(parameter.name().to_owned()) {
+                if !seen_names.insert(parameter.name().to_owned()) {
                     let name = quote(parameter.name());
                     let error = input_error!("two modules have the parameter {name}: give each a name of its own");
                     return Err(self.graph.blame(module.as_ref(), error));

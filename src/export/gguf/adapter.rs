@@ -59,14 +59,14 @@ pub fn write_adapter(
         metadata.set("tokenizer.chat_template", template);
     }
 
-    let dtype = match dtype {
+    let stored_dtype = match dtype {
         DType::F16 => GgmlDType::F16,
         DType::BF16 => GgmlDType::BF16,
         _ => GgmlDType::F32,
     };
     let mut stored = Vec::new();
     for factors in all_factors {
-        stored.extend(stored_factors(factors, base_modules, dtype)?);
+        stored.extend(stored_factors(factors, base_modules, stored_dtype)?);
     }
 
     let entries: Vec<_> = stored.iter().map(|factor| &factor.entry).collect();
@@ -94,6 +94,7 @@ fn stored_factors(factors: &ModuleFactors, base_modules: &BaseModules, dtype: Gg
 
     let mut stored = Vec::new();
     for tensor in tensors {
+        // A has the weight's columns, and B its rows.
         let FactorNames { a_name, b_name } = tensor.factor_names();
         stored.push(StoredFactor::select(a_name, a, &tensor.columns, 1, dtype)?);
         stored.push(StoredFactor::select(b_name, b, &tensor.rows, 0, dtype)?);

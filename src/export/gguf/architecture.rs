@@ -44,6 +44,7 @@ impl Architecture {
     /// Whether it adds the bias that has this name in the file.
     pub fn takes_bias(&self, tensor: &str) -> bool {
         if self.is_granite() {
+            // Of a Mamba2 layer's linear layers and convolution, only the convolution has a bias there.
             return !tensor.contains(".ssm_") || tensor.contains(".ssm_conv1d");
         }
         self.is(&["llama", "mistral3", "qwen2", "gpt2", "gpt-oss"])

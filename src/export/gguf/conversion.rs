@@ -122,9 +122,11 @@ impl Conversion {
     /// Writes its tensors, given the parameter's values.
     pub fn write(&self, values: &Tensor, writer: &mut Writer) -> Result<()> {
         let values = values.reshape(&self.view.shape())?;
+        // A few chunks for each thread keep all of them busy, without the whole converted tensor being in memory.
+        let chunks_at_once = 4 * rayon::current_num_threads();
         for part in &self.parts {
             let dtype = part.entry.dtype;
-            for group in self.chunks_of(part).chunks(4 * rayon::current_num_threads()) {
+            for group in self.chunks_of(part).chunks(chunks_at_once) {
                 let converted: Result<Vec<_>> =
                     group.par_iter().map(|chunk| self.convert(&values, chunk, dtype)).collect();
                 for bytes in converted? {
@@ -162,20 +164,20 @@ impl Conversion {
         let column_places = inverse(&self.columns);
         let dtype = self.dtype_when_read();
 
-        // Each expert gets the rows of one tensor after those of another.
+        // Each expert is filled with its rows in the file's order, tensor after tensor. They are put right at the end.
         let whole = Tensor::zeros(&self.view.shape(), dtype, &Device::Cpu)?;
         for expert in 0..experts {
-            let mut filled = 0;
+            let mut filled_rows = 0;
             for Part { entry, rows } in &self.parts {
                 for start in (0..rows.len()).step_by(rows_in_a_chunk) {
-                    let count = rows_in_a_chunk.min(rows.len() - start);
+                    let row_count = rows_in_a_chunk.min(rows.len() - start);
                     let first_row = expert * rows.len() + start;
-                    let stored = reader.read(&entry.name, first_row * columns, count * columns)?;
+                    let stored = reader.read(&entry.name, first_row * columns, row_count * columns)?;
 
-                    let restored = self.change.undo(&stored)?.reshape((count, columns))?;
+                    let restored = self.change.undo(&stored)?.reshape((row_count, columns))?;
                     let chunk = select(&restored, &column_places, 1)?.to_dtype(dtype)?;
-                    whole.get(expert)?.slice_set(&chunk, 0, filled)?;
-                    filled += count;
+                    whole.get(expert)?.slice_set(&chunk, 0, filled_rows)?;
+                    filled_rows += row_count;
                 }
             }
         }

@@ -219,6 +219,7 @@ impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).reading(path)?;
         let mut content = Content::read(&mut BufReader::new(file))?;
+        // Only the tensors are read, and the metadata holds the whole vocabulary.
         content.metadata.clear();
         Ok(Self { path: path.into(), content })
     }

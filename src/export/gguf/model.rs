@@ -29,6 +29,9 @@ use crate::{
     text::quote,
 };
 
+/// The version of the quantised blocks' layout, as llama.cpp numbers it.
+const QUANTIZATION_VERSION: usize = 2;
+
 /// What a GGUF file of a model will hold.
 pub struct Plan {
     base: Arc<Base>,
@@ -63,7 +66,7 @@ impl Plan {
         metadata.set("general.name", file_name(base.name.as_ref()).as_str());
         metadata.set(EXPORT_MARKER_KEY, EXPORT_MARKER);
         metadata.set("general.file_type", quantization::file_type(quant));
-        metadata.set("general.quantization_version", 2usize);
+        metadata.set("general.quantization_version", QUANTIZATION_VERSION);
         metadata.set(PROVENANCE, serde_json::json!(provenance).to_string().as_str());
         let adds_bos = tokenizer::describe(encoder, &architecture, &mut metadata, &mut differences)?.adds_bos;
 

@@ -82,7 +82,7 @@ fn cuts_by_tokenizer(tokenizer: &Tokenizer) -> Result<Option<Vec<usize>>> {
     }
 
     let mut cuts = vec![0];
-    for (_, (_, end), _) in pieces {
+    for (_text, (_start, end), _tokens) in pieces {
         cuts.push(end);
     }
     Ok(Some(cuts))
@@ -93,7 +93,7 @@ pub fn name_of(tokenizer: &Tokenizer, ignores_merges: bool) -> Result<&'static s
     if let Some(cuts) = cuts_by_tokenizer(tokenizer)? {
         for KnownSplit { name, patterns } in known_splits() {
             if cuts_by_patterns(&patterns)? == cuts {
-                // Llama 3's differs only in `ignore_merges`.
+                // Llama 3's tokenizer splits as `dbrx` does, and differs from it only in `ignore_merges`.
                 return Ok(if name == "dbrx" && ignores_merges { "llama-bpe" } else { name });
             }
         }

@@ -32,7 +32,11 @@ pub enum Sensitivity {
 
 /// More bits go to the first and the last eighth of the layers, and to every third layer between.
 fn gets_more_bits(layer: usize, layers: usize) -> bool {
-    layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
+    let middle = layers / 8..7 * layers / 8;
+    if !middle.contains(&layer) {
+        return true;
+    }
+    (layer - middle.start) % 3 == 2
 }
 
 /// The type for a matrix whose rows have `width` elements. If those are not whole blocks, it is a finer type that fits.

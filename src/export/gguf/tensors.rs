@@ -100,6 +100,7 @@ impl<'a> ParameterName<'a> {
         if let Some(path) = name.strip_suffix(".bias") {
             return Self::new(path, Role::Bias);
         }
+        // The experts' bias is named like their weight, with `_bias` added.
         if name.contains(".experts.")
             && let Some(path) = name.strip_suffix("_bias")
         {
@@ -118,6 +119,7 @@ impl<'a> ParameterName<'a> {
 
     /// The name of its tensor, given what llama.cpp calls it.
     fn in_file(&self, stem: &str) -> String {
+        // Some stems are already llama.cpp's whole name, and take no suffix.
         let suffix = match stem {
             "ssm_a" | "ssm_d" | "ssm_dt.bias" | "ffn_gate_inp.scale" | "ffn_down_exps.scale" => "",
             _ => self.role.suffix(),
@@ -178,9 +180,10 @@ impl Planner<'_> {
             _ => self.of_other(source, parameter.shape(), &parsed),
         };
 
-        let is_read = |part: &Part| parsed.role == Role::Weight || self.architecture.takes_bias(&part.entry.name);
+        // llama.cpp uses every weight that it has a name for, but only some biases.
+        let is_used = |part: &Part| parsed.role == Role::Weight || self.architecture.takes_bias(&part.entry.name);
         if let Some(conversion) = conversion
-            && conversion.parts.iter().all(is_read)
+            && conversion.parts.iter().all(is_used)
         {
             return Ok(conversion);
         }
@@ -193,6 +196,7 @@ impl Planner<'_> {
             Some(_) => self.experts_tensors(module)?,
             None => tensors_of(module, &self.model.base_modules),
         };
+        // All of a module's tensors have the same columns.
         let first = tensors.first()?;
         let columns = match role {
             Role::Weight => first.columns.clone(),
@@ -217,10 +221,10 @@ impl Planner<'_> {
             shape.push(input);
         }
 
-        // Rounding a router would send tokens to other experts.
-        let is_exact = role == Role::Bias || module.is_router || output == 1;
+        // Rounding a router would send tokens to other experts. A bias or a single row is too small to be worth it.
+        let stays_f32 = role == Role::Bias || module.is_router || output == 1;
         let dtype =
-            if is_exact { GgmlDType::F32 } else { matrix_type(self.quant, self.sensitivity(module, &tensor), input) };
+            if stays_f32 { GgmlDType::F32 } else { matrix_type(self.quant, self.sensitivity(module, &tensor), input) };
 
         let name = format!("{}{}", tensor.stem, role.suffix());
         Part { entry: TensorEntry { name, shape, dtype }, rows: tensor.rows }
@@ -249,11 +253,12 @@ impl Planner<'_> {
             return Some(vec![experts_tensor(layer, "gate_up", rows, input)]);
         }
 
-        let (gate, up) = match self.architecture.name {
+        // gpt-oss alternates the rows of gate and up. In the other families, gate's are the first half.
+        let (gate_rows, up_rows) = match self.architecture.name {
             "gpt-oss" => rows.iter().partition(|&&row| row % 2 == 0),
             _ => rows.iter().partition(|&&row| (row as usize) < output / 2),
         };
-        Some(vec![experts_tensor(layer, "gate", gate, input), experts_tensor(layer, "up", up, input)])
+        Some(vec![experts_tensor(layer, "gate", gate_rows, input), experts_tensor(layer, "up", up_rows, input)])
     }
 
     /// An embedding, a norm, or one of the small parameters of a recurrent layer.
@@ -279,6 +284,7 @@ impl Planner<'_> {
         Some(stem)
     }
 
+    /// The shape that llama.cpp expects of the parameter with this `short` name. It has at most two dimensions.
     fn stored_shape(&self, short: &str, shape: &[usize]) -> Vec<usize> {
         let rows = shape[0];
         if short == "mamba.A_log" || short == "mamba.D" {
@@ -314,15 +320,20 @@ impl Planner<'_> {
 
         match short {
             "linear_attn.conv1d" => {
-                let queries_and_keys = 2 * heads.key * heads.key_size;
-                value_head_order(&mut rows[queries_and_keys..], heads, heads.value_size);
+                // The rows of the queries and the keys come first, and keep their order.
+                let first_value_row = 2 * heads.key * heads.key_size;
+                value_head_order(&mut rows[first_value_row..], heads, heads.value_size);
             }
-            "linear_attn.A_log" | "linear_attn.dt_bias" => value_head_order(&mut rows, heads, 1),
+            "linear_attn.A_log" | "linear_attn.dt_bias" => {
+                let rows_per_head = 1;
+                value_head_order(&mut rows, heads, rows_per_head);
+            }
             _ => {}
         }
         rows
     }
 
+    /// What is done to the values of the tensor that llama.cpp calls `stem`.
     fn change(&self, stem: &str) -> Change {
         if stem == "ssm_a" {
             return Change::NegatedExp;

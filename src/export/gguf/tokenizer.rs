@@ -73,7 +73,8 @@ pub fn describe(
     if writer.bpe.byte_fallback {
         writer.set_space_prefix()?;
     }
-    if writer.bpe.byte_fallback && architecture.name != "gemma4" {
+    let is_sentencepiece = writer.bpe.byte_fallback && architecture.name != "gemma4";
+    if is_sentencepiece {
         writer.set_scores(&tokens);
     } else {
         writer.set_merges()?;
@@ -94,13 +95,15 @@ impl KeyWriter<'_> {
 
     /// The token of this `id`. `added` is its entry among the tokenizer's added tokens.
     fn token(&self, id: u32, added: Option<&AddedToken>) -> Token {
+        // A row gets a placeholder if it has no token, or if its token's text encodes to another id.
         let text = match self.tokenizer.id_to_token(id) {
             Some(text) if self.tokenizer.token_to_id(&text) == Some(id) => text,
             _ => return Token { text: format!("[PAD{id}]"), kind: TokenType::Unused },
         };
 
         if self.bpe.byte_fallback {
-            if text.len() == 6 && text.starts_with("<0x") && text.ends_with('>') {
+            let is_byte = text.len() == "<0xFF>".len() && text.starts_with("<0x") && text.ends_with('>');
+            if is_byte {
                 return Token { text, kind: TokenType::Byte };
             }
             if self.bpe.unk_token.as_ref() == Some(&text) {
@@ -114,7 +117,7 @@ impl KeyWriter<'_> {
         if added.special {
             return Token { text, kind: TokenType::Control };
         }
-        // llama.cpp looks for these in the text as it is given.
+        // llama.cpp looks for an added token in the raw text, in which a space has not yet become `▁`.
         let text = if self.bpe.byte_fallback { text.replace('▁', " ") } else { text };
         Token { text, kind: TokenType::UserDefined }
     }
@@ -175,8 +178,8 @@ impl KeyWriter<'_> {
 
     /// Describes it by its list of merges.
     fn set_merges(&mut self) -> Result<()> {
-        let merges: Vec<_> = self.bpe.merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
-        let merges: Vec<_> = merges.iter().map(String::as_str).collect();
+        let joined_pairs: Vec<_> = self.bpe.merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
+        let merges: Vec<_> = joined_pairs.iter().map(String::as_str).collect();
         self.metadata.set("tokenizer.ggml.merges", merges);
 
         if self.bpe.byte_fallback {
@@ -205,7 +208,8 @@ impl KeyWriter<'_> {
     fn choose_bos(&mut self) -> Result<Bos> {
         let added_first = self.added_first_token()?;
         let id = added_first.or(self.special_id("bos_token"));
-        let prompt = self.encoder.prompt_within("a", usize::MAX)?.unwrap_or_default();
+        let no_limit = usize::MAX;
+        let prompt = self.encoder.prompt_within("a", no_limit)?.unwrap_or_default();
         let begins_prompts = id.is_some() && prompt.first() == id.as_ref();
 
         // llama.cpp adds one for Gemma 4's tokenizer, whatever it is told.
@@ -214,7 +218,8 @@ impl KeyWriter<'_> {
             let difference = "llama.cpp puts a BOS token before each prompt, and this model's prompts have none.";
             self.differences.push(difference.into());
         }
-        Ok(Bos { id, adds_bos: is_forced || (added_first.is_some() && begins_prompts) })
+        let is_wanted = added_first.is_some() && begins_prompts;
+        Ok(Bos { id, adds_bos: is_forced || is_wanted })
     }
 
     fn is_in_vocabulary(&self, id: u32) -> bool {

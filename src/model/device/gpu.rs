@@ -62,7 +62,9 @@ impl Memory {
     fn from_nvml(device: &Device, card: &Card) -> Option<Self> {
         let memory = device.memory_info().ok()?;
         // For a MIG instance, NVML may give the figures of the whole card.
-        if memory.total.abs_diff(card.total_bytes) >= card.total_bytes / 5 {
+        let tolerance = card.total_bytes / 5;
+        let disagrees_with_cuda = memory.total.abs_diff(card.total_bytes) >= tolerance;
+        if disagrees_with_cuda {
             return None;
         }
         Some(Self { free: memory.free, total: memory.total })
@@ -90,10 +92,12 @@ pub fn driver() -> Option<String> {
 pub fn unused_card() -> Option<String> {
     let list = std::env::var(VISIBLE).unwrap_or_else(|_| "0".into());
     let first = list.split(',').next()?.trim();
-    if first.is_empty() || first.starts_with('-') {
+    let hides_all = first.is_empty() || first.starts_with('-');
+    if hides_all {
         return None;
     }
 
+    // For a card that is named by its UUID, the first one stands in.
     let index = first.parse().unwrap_or(0);
     let device = NVML.as_ref()?.device_by_index(index).ok()?;
     device.name().ok()

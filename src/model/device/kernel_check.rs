@@ -35,23 +35,24 @@ pub enum Cached {
 
 /// The fused backend for an open card, with the composed form in place of each kernel that has not passed.
 pub fn checked_compute(device: &Device, card: &Card, dtype: DType, cached: Cached) -> Result<Compute> {
-    let file = recompiled_kernels(dtype);
-    let kernels = match FusedKernels::load(device, dtype, file.as_deref()).map_err(Error::from) {
+    let kernel_file = recompiled_kernels(dtype);
+    let kernels = match FusedKernels::load(device, dtype, kernel_file.as_deref()).map_err(Error::from) {
         Ok(kernels) => kernels,
         Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
-        Err(error) => return Ok(without_fused_kernels(device, dtype, file.as_deref(), &error)),
+        Err(error) => return Ok(without_fused_kernels(device, dtype, kernel_file.as_deref(), &error)),
     };
 
-    let cache = cache_file(card, dtype, file)?;
+    let cache = cache_file(card, dtype, kernel_file)?;
     let stored: Vec<KernelCheck> = read_json(&cache).unwrap_or_default();
     let mut checks = stored.clone();
     checks.retain(|check| still_holds(&check.verdict, cached));
 
-    let crashed = check_remaining(&kernels, &mut checks, &cache)?;
-    let saved = if checks == stored { Ok(()) } else { save_checks(&cache, &checks) };
-    let Some(kernel) = crashed else { return Ok(kernels.into_compute(checks)) };
+    let crashed_kernel = check_remaining(&kernels, &mut checks, &cache)?;
+    // A failure to save matters only after a crash, which the next start would then repeat.
+    let save_result = if checks == stored { Ok(()) } else { save_checks(&cache, &checks) };
+    let Some(kernel) = crashed_kernel else { return Ok(kernels.into_compute(checks)) };
 
-    let remedy = if saved.is_ok() {
+    let remedy = if save_result.is_ok() {
         "Start loradeck again: it will use that kernel's composed form from now on."
     } else {
         "Start loradeck again with LORADECK_KERNELS=portable, which uses no fused kernel."

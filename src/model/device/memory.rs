@@ -8,6 +8,7 @@ use crate::ops::cuda;
 impl Placement {
     /// The current state of the chosen GPU, or `None` on the CPU.
     pub fn gpu(&self) -> Option<Gpu> {
+        // On the CPU, CUDA is not even asked.
         self.ordinal?;
         let card = self.card().ok()?;
         Some(Gpu::of(&card))
@@ -17,6 +18,7 @@ impl Placement {
     pub fn free_memory(&self) -> Option<u64> {
         if let Some(ordinal) = self.ordinal {
             let free = self.gpu()?.free;
+            // The card counts as used what this process has freed, but the driver keeps that for it.
             let kept = cuda::kept_memory(ordinal).unwrap_or(0);
             return Some(free + kept);
         }

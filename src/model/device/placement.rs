@@ -25,7 +25,8 @@ use crate::{
 /// `force-bf16`, see [`forces_bf16_products`].
 const KERNELS_VARIABLE: &str = "LORADECK_KERNELS";
 
-/// The composed forms are candle's kernels, which are PTX. The driver keeps what it makes of them.
+/// Says why the first start is slow. The composed forms are candle's kernels, which come as PTX, so the driver compiles
+/// them once and caches the result.
 const FIRST_USE: &str = "the kernels are checked at the first use of this GPU; DoRA, DPO, GRPO and `doctor` also wait \
                          once for its driver to compile some more";
 
@@ -104,6 +105,7 @@ impl Gpus {
         {
             return Some(gpus[rank % gpus.len()].ordinal);
         }
+        // Of equal ones, `max_by_key` takes the last, so the list is reversed.
         gpus.iter().rev().max_by_key(|gpu| gpu.free).map(|gpu| gpu.ordinal)
     }
 
@@ -128,6 +130,7 @@ impl Gpus {
             Self::Visible(gpus) => gpus,
         };
 
+        // If no GPU is visible, the error comes later, when the device is opened.
         let Some(ordinal) = named else { return Ok(self.preferred().unwrap_or(0)) };
         if !gpus.is_empty() && ordinal >= gpus.len() {
             bail!("there is no cuda:{ordinal}: the visible GPUs are 0 to {}", gpus.len() - 1);

@@ -168,11 +168,13 @@ fn rename_aliases(given: &mut Map<String, Value>) {
 /// The keys of the JSON text `defaults`, overridden by `given`.
 fn with_defaults(given: Map<String, Value>, defaults: &str) -> Result<Value> {
     let mut all: Map<_, _> = serde_json::from_str(defaults).map_err(Error::failure)?;
+    // `rope_parameters` takes precedence over `rope_scaling`, so a default one would hide the config's own scaling.
     if given.get("rope_scaling").is_some_and(|scaling| !scaling.is_null()) {
         all.remove("rope_parameters");
     }
 
     for (key, value) in given {
+        // For any other key, null turns the default off.
         let keeps_default = value.is_null() && (key == "rope_parameters" || key == "rope_theta");
         if !keeps_default {
             all.insert(key, value);

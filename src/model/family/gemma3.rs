@@ -37,12 +37,12 @@ fn build(config: &Config) -> Result<Graph> {
 
 fn build_layer(layer: &Layer) -> Result<Graph> {
     let config = layer.config;
-    let default = match config.sliding_window_pattern {
+    let default_type = match config.sliding_window_pattern {
         Some(period) => LayerType::Sliding.with_full_every(period, layer.index),
         None => LayerType::Full,
     };
 
-    let mut attention = layer.attention(config.window(layer.index, default), Biases::AsConfigured)?;
+    let mut attention = layer.attention(config.window(layer.index, default_type), Biases::AsConfigured)?;
     attention.norms = layer.head_norms().into_iter().map(Norm::plus_one).collect();
     if let Some(scalar) = config.query_pre_attn_scalar {
         attention.heads.scale = scalar.sqrt().recip();

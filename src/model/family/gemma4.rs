@@ -50,6 +50,10 @@ pub const UNIFIED: Family = Family {
 const EXPERTS: ExpertsForm =
     ExpertsForm { name: "experts", router: "router.proj", experts: "experts", has_biases: false };
 
+// What transformers assumes if the config does not say.
+const DEFAULT_GLOBAL_HEAD_SIZE: Size = Size(512);
+const DEFAULT_GLOBAL_LAYER_PERIOD: usize = 6;
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Keys {
@@ -89,7 +93,7 @@ impl Keys {
         }
 
         LayerKeys {
-            head_dim: Some(self.global_head_dim.unwrap_or(Size(512))),
+            head_dim: Some(self.global_head_dim.unwrap_or(DEFAULT_GLOBAL_HEAD_SIZE)),
             num_key_value_heads: if self.attention_k_eq_v { self.num_global_key_value_heads } else { None },
         }
     }
@@ -140,17 +144,19 @@ fn build_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
     flow.through(Scale::stored(layer.path("layer_scalar"))).build()
 }
 
-/// The last layer is always global.
+/// Whether a layer has a sliding window. The last one never has, whatever the config says.
 fn is_sliding(config: &Config, index: usize) -> bool {
-    let default = LayerType::Sliding.with_full_every(6, index);
-    index + 1 < config.num_hidden_layers && config.layer_type(index, default) == LayerType::Sliding
+    let is_last = index + 1 >= config.num_hidden_layers;
+    let default_type = LayerType::Sliding.with_full_every(DEFAULT_GLOBAL_LAYER_PERIOD, index);
+    !is_last && config.layer_type(index, default_type) == LayerType::Sliding
 }
 
 /// Each of the last `num_kv_shared_layers` layers uses the keys and values of the last unshared layer of its own type.
 fn sharing(layer: &Layer, keys: &Keys) -> Result<KvSharing> {
     let Layer { config, index, .. } = *layer;
     let first_sharing = config.num_hidden_layers.saturating_sub(keys.num_kv_shared_layers);
-    let Some(source) = (0..first_sharing).rfind(|&other| is_sliding(config, other) == is_sliding(config, index)) else {
+    let has_same_type = |other: usize| is_sliding(config, other) == is_sliding(config, index);
+    let Some(source) = (0..first_sharing).rfind(|&other| has_same_type(other)) else {
         bail!("`num_kv_shared_layers` leaves layer {index} no keys and values to use");
     };
 
@@ -164,6 +170,7 @@ fn sharing(layer: &Layer, keys: &Keys) -> Result<KvSharing> {
 }
 
 fn attention(layer: &Layer, keys: &Keys) -> Result<Attention> {
+    // The shared builders read the heads from the config, so this layer gets a copy with its own.
     let overrides = keys.of_layer(layer.config, layer.index);
     let mut config = layer.config.clone();
     config.head_dim = overrides.head_dim.map(Size::get).or(config.head_dim);
@@ -178,7 +185,8 @@ fn attention(layer: &Layer, keys: &Keys) -> Result<Attention> {
     spec.options.value_norm = Some(config.rms_norm_eps);
     spec.options.sharing = sharing(&layer, keys)?;
 
-    // The projections are those of q, k and v, and the norms those of q and k.
+    // The projections are those of q, k and v, and the norms those of q and k. A layer that takes another's keys and
+    // values keeps only q's. One whose keys are also its values has no projection for v.
     if matches!(spec.options.sharing, KvSharing::Takes(_)) {
         spec.projections.truncate(1);
         spec.norms.truncate(1);

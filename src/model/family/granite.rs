@@ -141,10 +141,10 @@ fn hybrid_attention(layer: &Layer, keys: &Keys) -> Result<Attention> {
 
 fn mamba(layer: &Layer, keys: &Keys) -> Result<Mamba2> {
     let width = layer.config.hidden_size;
-    let heads = keys.mamba_n_heads.get();
+    let head_count = keys.mamba_n_heads.get();
     let inner = size("`mamba_expand` times `hidden_size`", Some(keys.mamba_expand.get() * width))?;
-    if !inner.is_multiple_of(heads) {
-        bail!("`mamba_n_heads` is {heads}, which does not divide the layer's {inner} values");
+    if !inner.is_multiple_of(head_count) {
+        bail!("`mamba_n_heads` is {head_count}, which does not divide the layer's {inner} values");
     }
 
     let spec = RecurrentSpec {
@@ -152,9 +152,9 @@ fn mamba(layer: &Layer, keys: &Keys) -> Result<Mamba2> {
         width,
         heads: ScanHeads {
             key: keys.mamba_n_groups.get(),
-            value: heads,
+            value: head_count,
             key_size: keys.mamba_d_state.get(),
-            value_size: inner / heads,
+            value_size: inner / head_count,
             is_delta_rule: false,
         },
         conv_size: keys.mamba_d_conv.get(),

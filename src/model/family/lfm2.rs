@@ -68,11 +68,11 @@ fn mlp_width(config: &Config, keys: &Keys) -> Result<usize> {
 }
 
 fn build_layer(layer: &Layer, keys: &Keys, inner: usize) -> Result<Graph> {
-    let default = match &keys.full_attn_idxs {
+    let default_type = match &keys.full_attn_idxs {
         Some(attending) if !attending.contains(&layer.index) => LayerType::Recurrent,
         _ => LayerType::Full,
     };
-    let mixer = match layer.config.layer_type(layer.index, default) {
+    let mixer = match layer.config.layer_type(layer.index, default_type) {
         LayerType::Recurrent => short_conv(layer, keys).into_module(),
         LayerType::Full | LayerType::Sliding => attention(layer).into_module(),
     };

@@ -149,14 +149,14 @@ pub fn set_vocabulary(config: &mut Map<String, Value>, rows: usize) {
 pub fn build(whole: Map<String, Value>, has_own_head: impl FnOnce() -> Option<bool>) -> Result<BuiltModel> {
     let whole_dtype = stored_dtype(&whole);
     let TextTower { family, layers, keys } = TextTower::of(whole, has_own_head)?;
-    let stored = whole_dtype.or(stored_dtype(&keys));
+    let dtype = whole_dtype.or(stored_dtype(&keys));
     let caveats = caveats(&keys);
 
     let mut config = Config::parse(family.defaults, family.options, keys)?;
     config.layers = layers;
     let graph = (family.build)(&config)?;
 
-    Ok(BuiltModel { family, graph, layers, context: config.max_position_embeddings, stored, caveats, config })
+    Ok(BuiltModel { family, graph, layers, context: config.max_position_embeddings, stored: dtype, caveats, config })
 }
 
 /// The part of a config.json that describes the language model. Without other towers, that is all of it.
@@ -169,13 +169,13 @@ struct TextTower {
 
 impl TextTower {
     fn of(mut whole: Map<String, Value>, has_own_head: impl FnOnce() -> Option<bool>) -> Result<Self> {
-        let text = whole.remove("text_config");
+        let text_config = whole.remove("text_config");
         let model_type = whole.get("model_type").and_then(Value::as_str);
-        let Some((_, default)) = WITH_TOWERS.into_iter().find(|(name, _)| model_type == Some(*name)) else {
+        let Some((_, default_family)) = WITH_TOWERS.into_iter().find(|(name, _)| model_type == Some(*name)) else {
             let family = family_of(&whole, None)?;
             return Ok(Self { family, layers: family.layers, keys: whole });
         };
-        let Some(Value::Object(mut keys)) = text else { bail!("it has no `text_config`") };
+        let Some(Value::Object(mut keys)) = text_config else { bail!("it has no `text_config`") };
 
         if let Some(is_tied) = is_head_tied(&whole, &keys, has_own_head) {
             keys.insert(TIE.into(), is_tied.into());
@@ -185,7 +185,7 @@ impl TextTower {
             keys.remove(config::SOFT_CAP);
         }
 
-        let family = family_of(&keys, Some(default))?;
+        let family = family_of(&keys, Some(default_family))?;
         Ok(Self { family, layers: TEXT_TOWER_LAYERS, keys })
     }
 }

@@ -138,17 +138,22 @@ impl Layer<'_> {
 
     /// Routed experts whose weights sum to 1.
     pub fn experts(&self, form: &ExpertsForm, inner: usize) -> Result<Experts> {
-        let count = size("`num_experts`", self.config.num_experts)?;
+        let expert_count = size("`num_experts`", self.config.num_experts)?;
         let per_token = size("`num_experts_per_tok`", self.config.num_experts_per_tok)?;
-        if per_token > count {
-            bail!("`num_experts_per_tok` is {per_token}, and there are {count} experts");
+        if per_token > expert_count {
+            bail!("`num_experts_per_tok` is {per_token}, and there are {expert_count} experts");
         }
 
         let width = self.config.hidden_size;
-        let experts = self.path(form.experts);
-        let router = self.linear(form.router, width, count).bias(form.has_biases).routing();
-        let gate_up = ExpertLinear::new(format!("{experts}.gate_up_proj"), [count, 2 * inner, width], form.has_biases);
-        let down = ExpertLinear::new(format!("{experts}.down_proj"), [count, width, inner], form.has_biases);
+        let experts_path = self.path(form.experts);
+        let router = self.linear(form.router, width, expert_count).bias(form.has_biases).routing();
+        let gate_up = ExpertLinear::new(
+            format!("{experts_path}.gate_up_proj"),
+            [expert_count, 2 * inner, width],
+            form.has_biases,
+        );
+        let down =
+            ExpertLinear::new(format!("{experts_path}.down_proj"), [expert_count, width, inner], form.has_biases);
 
         Ok(Experts {
             path: self.path(form.name),

@@ -36,6 +36,6 @@ pub fn window(layer: &Layer) -> Option<usize> {
     }
 
     let first_sliding = config.max_window_layers.unwrap_or(0);
-    let default = if layer.index >= first_sliding { LayerType::Sliding } else { LayerType::Full };
-    config.window(layer.index, default)
+    let default_type = if layer.index >= first_sliding { LayerType::Sliding } else { LayerType::Full };
+    config.window(layer.index, default_type)
 }

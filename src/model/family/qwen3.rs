@@ -77,7 +77,8 @@ fn build_sparse_layer(layer: &Layer, keys: &SparseKeys) -> Result<Graph> {
 
     let is_mlp_only = keys.mlp_only_layers.as_ref().is_some_and(|layers| layers.contains(&layer.index));
     let is_on_step = (layer.index + 1).is_multiple_of(keys.decoder_sparse_step.get());
-    if is_mlp_only || !is_on_step || config.num_experts == Some(0) {
+    let has_experts = is_on_step && !is_mlp_only && config.num_experts != Some(0);
+    if !has_experts {
         return layer.pre_norm(attention, layer.gated_mlp()?);
     }
 

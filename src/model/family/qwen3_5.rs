@@ -58,16 +58,16 @@ struct Keys {
 
 type BuildMlp = fn(&Layer, &Keys) -> Result<Arc<dyn Module>>;
 
-fn build(config: &Config, mlp: BuildMlp) -> Result<Graph> {
+fn build(config: &Config, build_mlp: BuildMlp) -> Result<Graph> {
     let keys = config.keys::<Keys>()?;
     let mut outer = OuterModules::llama(config);
     outer.norm = outer.norm.plus_one();
-    outer.build_model("Qwen3.5", config, |layer| build_layer(layer, &keys, mlp))
+    outer.build_model("Qwen3.5", config, |layer| build_layer(layer, &keys, build_mlp))
 }
 
-fn build_layer(layer: &Layer, keys: &Keys, mlp: BuildMlp) -> Result<Graph> {
-    let default = LayerType::Recurrent.with_full_every(keys.full_attention_interval.get(), layer.index);
-    let mixer = match layer.config.layer_type(layer.index, default) {
+fn build_layer(layer: &Layer, keys: &Keys, build_mlp: BuildMlp) -> Result<Graph> {
+    let default_type = LayerType::Recurrent.with_full_every(keys.full_attention_interval.get(), layer.index);
+    let mixer = match layer.config.layer_type(layer.index, default_type) {
         LayerType::Recurrent => delta_net(layer, keys).into_module(),
         LayerType::Full | LayerType::Sliding => attention(layer).into_module(),
     };
@@ -75,7 +75,7 @@ fn build_layer(layer: &Layer, keys: &Keys, mlp: BuildMlp) -> Result<Graph> {
     layer
         .flow()
         .also(sequence![layer.norm("input_layernorm").plus_one(), mixer])
-        .also(sequence![layer.norm("post_attention_layernorm").plus_one(), mlp(layer, keys)])
+        .also(sequence![layer.norm("post_attention_layernorm").plus_one(), build_mlp(layer, keys)])
         .build()
 }
 

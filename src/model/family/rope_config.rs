@@ -45,7 +45,7 @@ struct RopeConfig {
     sliding_attention: Option<Box<Self>>,
 }
 
-fn need(name: &str, value: Option<f32>) -> Result<f32> {
+fn need_positive(name: &str, value: Option<f32>) -> Result<f32> {
     value.filter(|&value| value > 0.0).ok_or_else(|| input_error!("RoPE needs a `{name}` above 0"))
 }
 
@@ -68,28 +68,29 @@ impl RopeKeys {
         Ok(())
     }
 
+    /// The outer settings, under either of their keys.
     fn given(&self) -> RopeConfig {
         self.rope_parameters.as_ref().or(self.rope_scaling.as_ref()).cloned().unwrap_or_default()
     }
 
     /// The context length from before the scaling.
-    fn original(&self, rope: &RopeConfig) -> Result<f32> {
-        let given = self.original_max_position_embeddings.or(rope.original_max_position_embeddings);
-        need("original_max_position_embeddings", given.or(self.max_position_embeddings))
+    fn original(&self, settings: &RopeConfig) -> Result<f32> {
+        let given = self.original_max_position_embeddings.or(settings.original_max_position_embeddings);
+        need_positive("original_max_position_embeddings", given.or(self.max_position_embeddings))
     }
 
     /// By how much the context is stretched.
-    fn factor(&self, rope: &RopeConfig) -> Result<f32> {
-        let original = self.original(rope)?;
-        need("factor", rope.factor.or(self.max_position_embeddings.map(|length| length / original)))
+    fn factor(&self, settings: &RopeConfig) -> Result<f32> {
+        let original = self.original(settings)?;
+        need_positive("factor", settings.factor.or(self.max_position_embeddings.map(|length| length / original)))
     }
 
     /// Ministral 3's β and period for scaling its queries.
     pub fn query_growth(&self) -> Result<Option<QueryGrowth>> {
-        let rope = self.given();
-        let Some(beta) = rope.llama_4_scaling_beta else { return Ok(None) };
+        let settings = self.given();
+        let Some(beta) = settings.llama_4_scaling_beta else { return Ok(None) };
 
-        let period = self.original(&rope)?.ceil() as usize;
+        let period = self.original(&settings)?.ceil() as usize;
         Ok(Some(QueryGrowth { beta, period }))
     }
 
@@ -100,25 +101,27 @@ impl RopeKeys {
         let local_theta = if is_sliding { self.rope_local_base_freq } else { None };
         let separate = if is_sliding { &given.sliding_attention } else { &given.full_attention };
 
-        let mut rope = match separate.as_deref() {
+        let mut settings = match separate.as_deref() {
             Some(separate) => separate.clone(),
+            // Sliding layers that have a base frequency of their own are left out of the scaling.
             None if local_theta.is_some() => RopeConfig::default(),
             None => given.clone(),
         };
-        rope.rope_theta = rope.rope_theta.or(local_theta).or(self.rope_theta);
-        rope.partial_rotary_factor = rope.partial_rotary_factor.or(self.partial_rotary_factor);
+        settings.rope_theta = settings.rope_theta.or(local_theta).or(self.rope_theta);
+        settings.partial_rotary_factor = settings.partial_rotary_factor.or(self.partial_rotary_factor);
         // Only the outer settings say whether YaRN truncates.
-        rope.truncate = given.truncate;
-        rope
+        settings.truncate = given.truncate;
+        settings
     }
 
     /// The rotary embedding of a layer. A `partial_rotary_factor` is refused unless `takes_partial` is set.
     pub fn rope(&self, head_size: usize, layer_type: LayerType, takes_partial: bool) -> Result<Rope> {
-        let rope = self.settings_of(layer_type);
+        let settings = self.settings_of(layer_type);
 
-        let share = rope.partial_rotary_factor.unwrap_or(1.0);
+        let share = settings.partial_rotary_factor.unwrap_or(1.0);
         let rotary_dim = (head_size as f64 * share) as usize;
-        if share != 1.0 && rope.kind() != Some("proportional") {
+        // In the proportional kind, the share says how many pairs of a whole head turn, and any family can do that.
+        if share != 1.0 && settings.kind() != Some("proportional") {
             if !takes_partial {
                 bail!("`partial_rotary_factor` is {share}, which is not implemented for this family");
             }
@@ -129,19 +132,19 @@ impl RopeKeys {
             }
         }
 
-        let theta = need("rope_theta", rope.rope_theta)?;
+        let theta = need_positive("rope_theta", settings.rope_theta)?;
         let plain = || Rope::new(theta, rotary_dim);
-        match rope.kind() {
+        match settings.kind() {
             None | Some("default") => Ok(plain()),
-            Some("linear") => Ok(plain().linear(need("factor", rope.factor)?)),
+            Some("linear") => Ok(plain().linear(need_positive("factor", settings.factor)?)),
             Some("proportional") => {
-                let factor = need("factor", rope.factor.or(Some(1.0)))?;
+                let factor = need_positive("factor", settings.factor.or(Some(1.0)))?;
                 Ok(Rope::new(theta, head_size).proportional(rotary_dim / 2).linear(factor))
             }
-            Some("llama3") => llama3(plain(), &rope),
-            // Early Phi-3 models have other names for LongRoPE.
-            Some("yarn") if rope.short_factor.is_none() => self.yarn(plain(), &rope),
-            Some("longrope" | "su" | "yarn") => self.longrope(plain(), &rope, rotary_dim / 2),
+            Some("llama3") => llama3(plain(), &settings),
+            // Early Phi-3 models call LongRoPE `su` or `yarn`. Only its `short_factor` tells it from the real YaRN.
+            Some("yarn") if settings.short_factor.is_none() => self.yarn(plain(), &settings),
+            Some("longrope" | "su" | "yarn") => self.longrope(plain(), &settings, rotary_dim / 2),
             Some(other) => bail!(
                 "the RoPE scaling {} is not implemented; the choices are default, linear, llama3, yarn, longrope, proportional",
                 quote(other)
@@ -149,45 +152,46 @@ impl RopeKeys {
         }
     }
 
-    fn yarn(&self, plain: Rope, rope: &RopeConfig) -> Result<Rope> {
-        let factor = self.factor(rope)?;
-        let slow = need("beta_slow", non_zero(rope.beta_slow).or(Some(1.0)))?;
-        let fast = need("beta_fast", non_zero(rope.beta_fast).or(Some(32.0)))?;
-        let original = self.original(rope)?;
-        let truncates = rope.truncate.unwrap_or(true);
+    fn yarn(&self, plain: Rope, settings: &RopeConfig) -> Result<Rope> {
+        let factor = self.factor(settings)?;
+        let slow = need_positive("beta_slow", non_zero(settings.beta_slow).or(Some(1.0)))?;
+        let fast = need_positive("beta_fast", non_zero(settings.beta_fast).or(Some(32.0)))?;
+        let original = self.original(settings)?;
+        let truncates = settings.truncate.unwrap_or(true);
 
         let yarn = Yarn { factor, cycles: Cycles { slow, fast }, original, truncates };
-        Ok(plain.yarn(yarn).with_amplitude(yarn_amplitude(rope, factor)))
+        Ok(plain.yarn(yarn).with_amplitude(yarn_amplitude(settings, factor)))
     }
 
-    fn longrope(&self, plain: Rope, rope: &RopeConfig, pairs: usize) -> Result<Rope> {
-        let factor = self.factor(rope)?;
-        let original = self.original(rope)?;
-        let short = need_factors("short_factor", rope.short_factor.as_deref(), pairs)?;
-        let long = need_factors("long_factor", rope.long_factor.as_deref(), pairs)?;
+    fn longrope(&self, plain: Rope, settings: &RopeConfig, pairs: usize) -> Result<Rope> {
+        let factor = self.factor(settings)?;
+        let original = self.original(settings)?;
+        let short = need_factors("short_factor", settings.short_factor.as_deref(), pairs)?;
+        let long = need_factors("long_factor", settings.long_factor.as_deref(), pairs)?;
 
-        let amplitude = rope.attention_factor.unwrap_or((1.0 + factor.max(1.0).ln() / original.ln()).sqrt());
+        let default_amplitude = (1.0 + factor.max(1.0).ln() / original.ln()).sqrt();
+        let amplitude = settings.attention_factor.unwrap_or(default_amplitude);
         Ok(plain.longrope(short, long, original as usize).with_amplitude(amplitude))
     }
 }
 
-fn llama3(plain: Rope, rope: &RopeConfig) -> Result<Rope> {
-    let low = need("low_freq_factor", rope.low_freq_factor)?;
-    let high = need("high_freq_factor", rope.high_freq_factor)?;
-    let original = need("original_max_position_embeddings", rope.original_max_position_embeddings)?;
-    let factor = need("factor", rope.factor)?;
+fn llama3(plain: Rope, settings: &RopeConfig) -> Result<Rope> {
+    let low = need_positive("low_freq_factor", settings.low_freq_factor)?;
+    let high = need_positive("high_freq_factor", settings.high_freq_factor)?;
+    let original = need_positive("original_max_position_embeddings", settings.original_max_position_embeddings)?;
+    let factor = need_positive("factor", settings.factor)?;
     Ok(plain.llama3(factor, Cycles { slow: low, fast: high }, original))
 }
 
 /// YaRN's factor on the sines and cosines, for a context that is stretched by `factor`.
-fn yarn_amplitude(rope: &RopeConfig, factor: f32) -> f32 {
-    if let Some(given) = rope.attention_factor {
+fn yarn_amplitude(settings: &RopeConfig, factor: f32) -> f32 {
+    if let Some(given) = settings.attention_factor {
         return given;
     }
 
     let amplitude = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-    if let Some(mscale) = non_zero(rope.mscale)
-        && let Some(mscale_all_dim) = non_zero(rope.mscale_all_dim)
+    if let Some(mscale) = non_zero(settings.mscale)
+        && let Some(mscale_all_dim) = non_zero(settings.mscale_all_dim)
     {
         return amplitude(mscale) / amplitude(mscale_all_dim);
     }

@@ -40,9 +40,9 @@ fn build(config: &Config) -> Result<Graph> {
 fn build_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
     let config = layer.config;
     let has_rope = has_rope(layer.index, keys)?;
-    let default = if config.use_sliding_window && !has_rope { LayerType::Sliding } else { LayerType::Full };
+    let default_type = if config.use_sliding_window && !has_rope { LayerType::Sliding } else { LayerType::Full };
 
-    let mut attention = layer.attention(config.window(layer.index, default), Biases::AsConfigured)?;
+    let mut attention = layer.attention(config.window(layer.index, default_type), Biases::AsConfigured)?;
     if !has_rope {
         attention.rope = None;
     }

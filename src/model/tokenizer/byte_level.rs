@@ -14,15 +14,18 @@ const EOS_ID: u32 = 256;
 impl Tokenizer {
     /// The tokenizer for a model trained from scratch: each byte's id is its value, and id 256 ends a text.
     pub fn bytes() -> Result<Self> {
-        let level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-        let end = json!({
+        let byte_level =
+            json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+        let eos_token = json!({
             "id": EOS_ID, "content": EOS, "special": true,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
         });
         let model = json!({"type": "BPE", "vocab": byte_vocabulary(), "merges": []});
-        let whole =
-            json!({"version": "1.0", "added_tokens": [end], "pre_tokenizer": level, "decoder": level, "model": model});
-        let inner = whole.to_string().parse().map_err(Error::failure)?;
+        let tokenizer_json = json!({
+            "version": "1.0", "added_tokens": [eos_token],
+            "pre_tokenizer": byte_level, "decoder": byte_level, "model": model,
+        });
+        let inner = tokenizer_json.to_string().parse().map_err(Error::failure)?;
 
         let mut specials = Map::new();
         specials.insert("eos_token".into(), EOS.into());

@@ -25,6 +25,8 @@ struct Named {
     template: String,
 }
 
+const MAX_TEMPLATE_BYTES: u64 = 1 << 20;
+
 /// The folder of a model's further templates, each in a file that is named for its purpose.
 pub const EXTRA_TEMPLATES: &str = "additional_chat_templates";
 
@@ -40,7 +42,7 @@ pub fn named_templates(value: Option<Value>) -> HashMap<String, String> {
 /// Reads a chat template from a Jinja file, or from a tokenizer_config.json.
 pub fn read_template(file: &Path) -> Result<String> {
     if !file.ends_with("tokenizer_config.json") {
-        return read_text(file, 1 << 20);
+        return read_text(file, MAX_TEMPLATE_BYTES);
     }
 
     let mut config: Map<String, Value> = read_json(file)?;

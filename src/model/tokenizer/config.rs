@@ -17,7 +17,8 @@ const TYPES_READ_AS_STORED: [&str; 7] =
 const QWEN2_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-fn parse<T: serde::de::DeserializeOwned>(description: Value) -> Result<Option<T>> {
+/// A stage of the pipeline from its JSON, which is null for none.
+fn parse_stage<T: serde::de::DeserializeOwned>(description: Value) -> Result<Option<T>> {
     serde_json::from_str(&description.to_string()).map_err(Error::failure)
 }
 
@@ -32,6 +33,7 @@ pub fn rebuild_pipeline(
     }
 
     let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+    // A stage may be nested in a sequence of them, so their JSON is searched.
     let stages = json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]);
     let is_byte_level = stages.to_string().contains("ByteLevel");
     let pipeline = match class.trim_end_matches("Fast") {
@@ -42,10 +44,10 @@ pub fn rebuild_pipeline(
     };
 
     if let Some(decoder) = pipeline.decoder {
-        tokenizer.with_decoder(parse::<DecoderWrapper>(decoder)?);
+        tokenizer.with_decoder(parse_stage::<DecoderWrapper>(decoder)?);
     }
-    tokenizer.with_normalizer(parse::<NormalizerWrapper>(pipeline.normalizer)?).map_err(Error::failure)?;
-    tokenizer.with_pre_tokenizer(parse::<PreTokenizerWrapper>(pipeline.pre_tokenizer)?);
+    tokenizer.with_normalizer(parse_stage::<NormalizerWrapper>(pipeline.normalizer)?).map_err(Error::failure)?;
+    tokenizer.with_pre_tokenizer(parse_stage::<PreTokenizerWrapper>(pipeline.pre_tokenizer)?);
     Ok(())
 }
 
@@ -158,22 +160,24 @@ pub fn add_tokens(
         Some(by_id) => tokens_by_id(by_id),
         None => missing_tokens_by_text(tokenizer, by_text, &specials),
     };
+    // The tokenizer gives each new token the next free id, so they must be added in the order of their ids.
     numbered.sort_by_key(|numbered| numbered.id);
 
-    let known = tokenizer.get_added_tokens_decoder();
-    let mut new = Vec::new();
+    let existing = tokenizer.get_added_tokens_decoder();
+    let mut to_add = Vec::new();
     for NumberedToken { id, token } in numbered {
-        let is_known = u32::try_from(id).is_ok_and(|id| known.get(&id) == Some(&token));
+        let is_known = u32::try_from(id).is_ok_and(|id| existing.get(&id) == Some(&token));
         if !is_known {
-            new.push(token);
+            to_add.push(token);
         }
     }
 
-    let mut new_specials = specials;
-    new_specials.retain(|special| !known.values().chain(&new).any(|token| token.content == special.content));
-    new.extend(new_specials);
+    let is_listed =
+        |special: &AddedToken| existing.values().chain(&to_add).any(|token| token.content == special.content);
+    let unlisted_specials: Vec<_> = specials.into_iter().filter(|special| !is_listed(special)).collect();
+    to_add.extend(unlisted_specials);
 
-    tokenizer.add_tokens(new).map_err(Error::failure)?;
+    tokenizer.add_tokens(to_add).map_err(Error::failure)?;
     Ok(())
 }
 

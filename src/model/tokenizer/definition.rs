@@ -80,6 +80,7 @@ impl Tokenizer {
 
     /// One token's text as it reads within a text, with any space that begins it.
     pub fn token_text(&self, id: u32) -> String {
+        // A decoder may strip the space that begins a text, so the token is read where it follows itself.
         let once = self.decode_with_special_tokens(&[id]);
         let twice = self.decode_with_special_tokens(&[id, id]);
         match twice.strip_prefix(&once) {
@@ -90,18 +91,21 @@ impl Tokenizer {
 
     /// Writes its files into a model folder.
     pub fn write(&self, folder: &Path) -> Result<()> {
+        // The built-in tokenizer has no files to copy.
         if self.files.is_empty() {
             self.write_with_settings(folder, &self.specials)?;
         }
 
         for (name, file) in &self.files {
+            // These two would override the tokens of a changed tokenizer with the old ones.
             let lists_tokens = name == "special_tokens_map.json" || name == "added_tokens.json";
             if lists_tokens && self.is_changed() {
                 continue;
             }
 
             let copy = folder.join(name);
-            std::fs::create_dir_all(copy.with_file_name("")).writing(&copy)?;
+            let parent_folder = copy.with_file_name("");
+            std::fs::create_dir_all(parent_folder).writing(&copy)?;
             files::copy(file, &copy)?;
         }
 

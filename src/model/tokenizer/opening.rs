@@ -31,16 +31,17 @@ impl Tokenizer {
         let mut finder = FileFinder { repo, reporter, found: vec![(TOKENIZER_JSON.to_owned(), path)] };
         let token_map = finder.read_json("special_tokens_map.json")?;
         let config = finder.read_json(TOKENIZER_CONFIG)?;
-        let added = if has_token_list(&config) { Map::new() } else { finder.read_json("added_tokens.json")? };
+        let added_tokens = if has_token_list(&config) { Map::new() } else { finder.read_json("added_tokens.json")? };
         let template_file = finder.find(CHAT_TEMPLATE)?;
         let tool_template_file = finder.find(&format!("{EXTRA_TEMPLATES}/tool_use.jinja"))?;
         let generation = finder.read_json("generation_config.json")?;
+        // config.json is not one of the tokenizer's files, so the finder must not list it.
         let model = read_json_if_found(repo.find("config.json", reporter)?)?;
         let configs = ModelConfigs { model, generation };
 
         let mut settings = merged_settings(config, token_map);
         rebuild_pipeline(&mut inner, &settings, configs.model_type())?;
-        add_tokens(&mut inner, &settings, &added)?;
+        add_tokens(&mut inner, &settings, &added_tokens)?;
         inner.set_encode_special_tokens(settings.get("split_special_tokens") == Some(&Value::Bool(true)));
 
         let templates = Templates::read(settings.remove("chat_template"), template_file, tool_template_file)?;
@@ -50,9 +51,11 @@ impl Tokenizer {
         }
 
         let mut specials = special_tokens(&settings);
-        // GPT-2 names its tokens only by id. A chat model that names no BOS has none.
-        let named_by_id: &[&str] = if templates.chat.is_none() { &["bos_token", "eos_token"] } else { &["eos_token"] };
-        for &name in named_by_id {
+        // Where the settings lack a token, as GPT-2's do, the model's configs may give its id. That is not tried for
+        // the BOS of a chat model, which has none unless it names one.
+        let may_come_from_id: &[&str] =
+            if templates.chat.is_none() { &["bos_token", "eos_token"] } else { &["eos_token"] };
+        for &name in may_come_from_id {
             if !settings.contains_key(name)
                 && let Some(&id) = configs.ids(&format!("{name}_id")).first()
                 && let Some(token) = inner.id_to_token(id)
@@ -171,7 +174,7 @@ impl Templates {
     /// Reads each template from its file, or else from the `chat_template` of tokenizer_config.json.
     fn read(in_config: Option<Value>, chat_file: Option<PathBuf>, tools_file: Option<PathBuf>) -> Result<Self> {
         let mut named = named_templates(in_config);
-        // Files of templates replace all those in the config.
+        // If there is any file of a template, only the config's default one is still used.
         if chat_file.is_some() || tools_file.is_some() {
             named.retain(|name, _| name == "default");
         }

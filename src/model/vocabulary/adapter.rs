@@ -33,8 +33,8 @@ pub(super) struct AdapterVocabulary {
 }
 
 impl AdapterVocabulary {
-    /// Reads the vocabulary of `source`, and compares its tokenizer with the model's, which is `known`.
-    pub fn read(source: &str, known: &Tokenizer, reporter: &dyn Reporter) -> Result<Self> {
+    /// Reads the vocabulary of `source`, and compares its tokenizer with the model's.
+    pub fn read(source: &str, model_tokenizer: &Tokenizer, reporter: &dyn Reporter) -> Result<Self> {
         let Some(FilesBeside { place, repo }) = files_beside(source) else { return Ok(Self::default()) };
         let rows = AdapterFiles::find(&place, reporter).ok().and_then(|files| files.vocabulary());
         let Some(tokenizer_file) = repo.find(TOKENIZER_JSON, reporter)? else { return Ok(Self::compatible(rows)) };
@@ -44,22 +44,24 @@ impl AdapterVocabulary {
         if let Some(file) = config_file {
             digests.push(digest([file])?);
         }
-        if let Some(recorded_rows) = known.compatible_tokenizers().get(&digests).copied() {
+        // The files need no parsing if they have been compared before, or if they are the model's own.
+        if let Some(recorded_rows) = model_tokenizer.compatible_tokenizers().get(&digests).copied() {
             return Ok(Self::compatible(rows.or(recorded_rows)));
         }
-        if !known.is_changed() && known.has_files_with(&digests) {
+        if !model_tokenizer.is_changed() && model_tokenizer.has_files_with(&digests) {
             return Ok(Self::compatible(rows));
         }
 
-        let tokenizer = Tokenizer::open(&repo, usize::MAX, reporter)?;
+        let no_size_limit = usize::MAX;
+        let tokenizer = Tokenizer::open(&repo, no_size_limit, reporter)?;
         let recorded_rows = tokenizer.recorded_rows()?;
         let rows = rows.or(recorded_rows);
-        let has_other_eos = tokenizer.eos().is_some_and(|eos| Some(eos) != known.eos());
-        if has_other_eos || tokenizer.token_missing_from(known).is_some() {
+        let has_other_eos = tokenizer.eos().is_some_and(|eos| Some(eos) != model_tokenizer.eos());
+        if has_other_eos || tokenizer.token_missing_from(model_tokenizer).is_some() {
             return Ok(Self { tokenizer: Some(tokenizer), digests, rows });
         }
 
-        known.mark_compatible(digests, recorded_rows);
+        model_tokenizer.mark_compatible(digests, recorded_rows);
         Ok(Self::compatible(rows))
     }
 

@@ -24,29 +24,31 @@ use crate::{
 impl Base {
     /// The model with the vocabulary that a config asks for.
     pub(in crate::model) fn with_vocabulary(self, config: &TrainConfig, reporter: &dyn Reporter) -> Result<Self> {
-        let adopted = if let Some(source) = &config.tokenizer {
+        let vocabulary = if let Some(source) = &config.tokenizer {
             read_named_tokenizer(source, &self.tokenizer, reporter).map_err(|error| error.at_key("tokenizer"))?
         } else if let Some(source) = &config.init_adapter {
             AdapterVocabulary::read(source, &self.tokenizer, reporter).map_err(|error| error.at_key("init_adapter"))?
         } else {
             AdapterVocabulary::default()
         };
-        self.adopting(adopted, config)
+        self.adopting(vocabulary, config)
     }
 
     /// The model with a vocabulary that has been read, and then with the tokens that the config adds.
-    pub(super) fn adopting(self, adopted: AdapterVocabulary, config: &TrainConfig) -> Result<Self> {
+    pub(super) fn adopting(self, vocabulary: AdapterVocabulary, config: &TrainConfig) -> Result<Self> {
         let original = self.tokenizer.clone();
         let stored_rows = self.vocabulary();
-        if !adopted.differs(stored_rows) && original.has_tokens_of(config) {
+        if !vocabulary.differs(stored_rows) && original.has_tokens_of(config) {
             return Ok(self);
         }
 
+        // What was compatible with the original may not be with the changed copy, so that starts with none.
         let mut tokenizer = Tokenizer { compatible: Arc::default(), ..Tokenizer::clone(&original) };
         let mut settings = original.settings()?;
-        if let Some(other) = adopted.tokenizer {
+        if let Some(other) = vocabulary.tokenizer {
+            // The result has all of that tokenizer's tokens. It has its EOS too, unless the config names another.
             if config.eos_token.is_none() {
-                tokenizer.mark_compatible(adopted.digests, other.recorded_rows()?);
+                tokenizer.mark_compatible(vocabulary.digests, other.recorded_rows()?);
             }
             settings = with_template_of(other.settings()?, settings);
             tokenizer.specials.extend(other.specials);
@@ -56,12 +58,14 @@ impl Base {
         tokenizer.put_eos_first_in_stops();
 
         let new_tokens = tokenizer.ids_new_to(&original);
-        let mut rows = match adopted.rows {
-            Some(rows) if rows >= original.size => rows,
+
+        // The embedding and the head take the adapter's size, unless that would drop some of the base's tokens.
+        let mut rows = match vocabulary.rows {
+            Some(adapter_rows) if adapter_rows >= original.size => adapter_rows,
             _ => stored_rows.max(original.size),
         };
-        if let Some(&highest) = new_tokens.last() {
-            rows = rows.max(highest as usize + 1);
+        if let Some(&highest_new_id) = new_tokens.last() {
+            rows = rows.max(highest_new_id as usize + 1);
         }
 
         tokenizer.size = rows.min(id_count(&tokenizer.inner));
@@ -91,18 +95,18 @@ impl Tokenizer {
             specials.push(eos);
         }
 
-        let mut new = Vec::new();
+        let mut missing = Vec::new();
         for text in specials {
             if !self.has_special(text) {
-                new.push(AddedToken::from(text, true).normalized(false));
+                missing.push(AddedToken::from(text, true).normalized(false));
             }
         }
         for text in &config.added_tokens {
             if self.inner.token_to_id(text).is_none() {
-                new.push(AddedToken::from(text, false).normalized(false));
+                missing.push(AddedToken::from(text, false).normalized(false));
             }
         }
-        self.inner.add_tokens(new).map_err(Error::failure)?;
+        self.inner.add_tokens(missing).map_err(Error::failure)?;
 
         if let Some(eos) = &config.eos_token {
             self.specials.insert("eos_token".into(), eos.clone().into());
@@ -118,9 +122,13 @@ impl Tokenizer {
     }
 }
 
-/// Reads the vocabulary that a config's `tokenizer` names, and compares it with the model's, which is `known`.
-fn read_named_tokenizer(source: &str, known: &Tokenizer, reporter: &dyn Reporter) -> Result<AdapterVocabulary> {
-    let vocabulary = AdapterVocabulary::read(source, known, reporter)?;
+/// Reads the vocabulary that a config's `tokenizer` names, and compares it with the model's.
+fn read_named_tokenizer(
+    source: &str,
+    model_tokenizer: &Tokenizer,
+    reporter: &dyn Reporter,
+) -> Result<AdapterVocabulary> {
+    let vocabulary = AdapterVocabulary::read(source, model_tokenizer, reporter)?;
 
     // A `tokenizer` that changes nothing may be a mistyped path, so its file must at least exist.
     if vocabulary.tokenizer.is_none() && vocabulary.rows.is_none() {

@@ -56,8 +56,8 @@ impl Candidate<'_> {
         Ok(())
     }
 
-    /// The experiment with this adapter's vocabulary in place of its own.
-    fn adopted_by(&self, experiment: &Experiment) -> Result<Experiment> {
+    /// A copy of `experiment` that has this adapter's vocabulary in place of its own.
+    fn applied_to(&self, experiment: &Experiment) -> Result<Experiment> {
         experiment.overridden([
             Setting::new("tokenizer", json!(self.path)),
             Setting::new("added_tokens", json!([])),
@@ -101,7 +101,7 @@ impl Model {
         reporter: &dyn Reporter,
     ) -> Result<Option<Experiment>> {
         let Some(chosen) = self.choose_vocabulary(mix, reporter)? else { return Ok(None) };
-        Ok(Some(chosen.adopted_by(experiment)?))
+        Ok(Some(chosen.applied_to(experiment)?))
     }
 
     /// The model to run a mix on, which is this one unless the adapters need another vocabulary. No weights may have been
@@ -110,7 +110,7 @@ impl Model {
         let Some(chosen) = self.choose_vocabulary(mix, reporter)? else {
             return Ok(ModelForMix { model: self, adopted: None });
         };
-        let experiment = chosen.adopted_by(experiment)?;
+        let experiment = chosen.applied_to(experiment)?;
 
         let model =
             self.replanned(&experiment, chosen.vocabulary, reporter).map_err(|error| experiment.locate(error))?;
@@ -124,7 +124,8 @@ impl Model {
         vocabulary: AdapterVocabulary,
         reporter: &dyn Reporter,
     ) -> Result<Self> {
-        // A base that still has its own vocabulary takes the adapter's as it has been read, with nothing parsed again.
+        // If the base still has its own vocabulary and nothing else holds it, it takes the adapter's directly.
+        // Otherwise it is opened anew, which parses the tokenizers again.
         if let Some(shared) = self.base
             && !shared.tokenizer.is_changed()
             && let Some(base) = Arc::into_inner(shared)
@@ -143,7 +144,7 @@ impl Model {
         }
 
         let mut candidates = Vec::new();
-        let mut needs_current = None;
+        let mut tied_to_model_vocabulary = None;
         for (name, entry) in &mix.adapters {
             let vocabulary = AdapterVocabulary::read(&entry.path, &self.tokenizer, reporter)
                 .map_err(|error| error.within(quote(name)))?;
@@ -151,16 +152,18 @@ impl Model {
             if candidate.vocabulary.differs(self.vocabulary()) {
                 candidates.push(candidate);
             } else if candidate.vocabulary.rows.is_some() {
-                needs_current = Some(candidate);
+                // It needs the model's present size. All such adapters need the same, so one stands for them.
+                tied_to_model_vocabulary = Some(candidate);
             }
         }
         if candidates.is_empty() {
             return Ok(None);
         }
-        if let Some(candidate) = needs_current {
+        if let Some(candidate) = tied_to_model_vocabulary {
             candidates.push(candidate);
         }
 
+        // The largest tokenizer comes first, and an adapter that has none comes last.
         candidates.sort_by_key(|candidate| Reverse(candidate.tokenizer(self).map(|tokenizer| tokenizer.size)));
         let chosen = candidates.remove(0);
         for other in &candidates {

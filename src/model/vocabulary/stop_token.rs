@@ -54,7 +54,8 @@ impl Reporter for Impatient {
     fn tell(&self, _: Level, _: &str) {}
 }
 
-fn looks_untrained(base: &Base, head: &str, vocabulary: usize, stop: usize) -> Result<bool> {
+/// Whether the head's row for `stop` is nearly zero, the mean row, or the row of a token that is likely unused.
+fn looks_untrained(base: &Base, head_name: &str, vocabulary: usize, stop: usize) -> Result<bool> {
     if stop >= vocabulary {
         return Ok(false);
     }
@@ -63,17 +64,18 @@ fn looks_untrained(base: &Base, head: &str, vocabulary: usize, stop: usize) -> R
     }
 
     let weights = Weights::open(base, &Impatient)?;
-    let stop_row = weights.read_row(head, stop)?;
+    let stop_row = weights.read_row(head_name, stop)?;
     let is_other = |id: &usize| *id != stop && *id < vocabulary;
-    let ordinary = read_rows(&weights, head, ordinary_ids(&base.tokenizer).filter(is_other))?;
-    let unused = read_rows(&weights, head, likely_unused_ids(&base.tokenizer, vocabulary, stop).filter(is_other))?;
+    let ordinary_rows = read_rows(&weights, head_name, ordinary_ids(&base.tokenizer).filter(is_other))?;
+    let unused_rows =
+        read_rows(&weights, head_name, likely_unused_ids(&base.tokenizer, vocabulary, stop).filter(is_other))?;
 
-    let mean = mean_row(&ordinary, stop_row.len());
-    let spread = ordinary.iter().map(|row| distance(row, &mean)).sum::<f32>() / ordinary.len() as f32;
+    let mean = mean_row(&ordinary_rows, stop_row.len());
+    let spread = ordinary_rows.iter().map(|row| distance(row, &mean)).sum::<f32>() / ordinary_rows.len() as f32;
     let zero = vec![0.0; stop_row.len()];
 
-    let is_same = |row: &[f32]| distance(&stop_row, row) < SAME_ROW * spread;
-    Ok(unused.iter().any(|row| is_same(row)) || is_same(&zero) || is_same(&mean))
+    let is_like_stop = |row: &[f32]| distance(&stop_row, row) < SAME_ROW * spread;
+    Ok(unused_rows.iter().any(|row| is_like_stop(row)) || is_like_stop(&zero) || is_like_stop(&mean))
 }
 
 /// Ids that are spread evenly over the tokenizer's.
@@ -92,8 +94,8 @@ fn likely_unused_ids(tokenizer: &Tokenizer, vocabulary: usize, stop: usize) -> i
     added.into_iter().chain(last)
 }
 
-fn read_rows(weights: &Weights, head: &str, ids: impl Iterator<Item = usize>) -> Result<Vec<Vec<f32>>> {
-    ids.map(|id| weights.read_row(head, id)).collect()
+fn read_rows(weights: &Weights, head_name: &str, ids: impl Iterator<Item = usize>) -> Result<Vec<Vec<f32>>> {
+    ids.map(|id| weights.read_row(head_name, id)).collect()
 }
 
 fn mean_row(rows: &[Vec<f32>], width: usize) -> Vec<f32> {

@@ -76,6 +76,7 @@ fn fetch_files(repo: &Repo, name: &str, reporter: &dyn Reporter) -> Result<Vec<P
     }
 
     let Some(index) = repo.find(INDEX, reporter)? else {
+        // Asking for the missing file gives the repository's own account of why it is not there.
         let missing = match repo.get(WHOLE, reporter) {
             Err(error) => error,
             Ok(_) => input_error!("{} has no weights", display_path(name.as_ref())),
@@ -153,12 +154,12 @@ impl Checkpoint {
             bail!("{} is stored as F8_E4M3, and has no scales", quote(name));
         };
 
-        // The scales of activations are not needed, since those are not quantised here.
-        let module = match name.strip_suffix("weight") {
-            Some(module) => module.to_owned(),
+        // Activations are not quantised here. Their scales are listed only so that they do not count as weights.
+        let prefix = match name.strip_suffix("weight") {
+            Some(prefix) => prefix.to_owned(),
             None => format!("{name}_"),
         };
-        let parts = vec![scales.clone(), format!("{module}activation_scale"), format!("{module}input_scale")];
+        let parts = vec![scales.clone(), format!("{prefix}activation_scale"), format!("{prefix}input_scale")];
         Ok(QuantizedWeight { name, encoding: Encoding::Fp8(scales), parts })
     }
 
@@ -200,6 +201,7 @@ impl Checkpoint {
             Encoding::Fp8(_) => self.stored_shape(name)?.to_vec(),
             Encoding::Nf4(state) => state.shape.clone(),
             Encoding::Mxfp4 => match *self.stored_shape(&format!("{name}_blocks"))? {
+                // A block is 16 bytes, which hold 32 codes.
                 [experts, rows, blocks, 16] => vec![experts, 32 * blocks, rows],
                 ref shape => bail!("the blocks of {} have the shape {shape:?}, which is not MXFP4's", quote(name)),
             },
@@ -244,7 +246,7 @@ impl Checkpoint {
 
     /// Reads a quantised weight's scales or table.
     fn read_floats(&self, name: &str) -> Result<Vec<f32>> {
-        // A scale of one byte is an exponent.
+        // A scale of one byte, e, stands for 2^(e − 127).
         if matches!(self.stored_dtype(name)?, Dtype::U8 | Dtype::F8_E8M0) {
             let exponents = self.read_bytes(name)?;
             return Ok(exponents.into_iter().map(|exponent| (f32::from(exponent) - 127.0).exp2()).collect());

@@ -38,7 +38,7 @@ impl Weights {
             let stored = self.read_stored(parameter, role)?;
             checksums.insert(parameter.name(), checksum(&stored)?);
 
-            // An earlier attempt that was cancelled has loaded some.
+            // An earlier attempt that was cancelled may have loaded it. It was read all the same, for the checksum.
             if parameter.is_bound() {
                 continue;
             }
@@ -62,6 +62,7 @@ impl Weights {
     pub fn footprint(base: &Base, backend: BackendKind, dtype: DType, quantize: Quantize) -> u64 {
         let modules = modules_of(base);
         let inner = InnerModules::among(&modules);
+        // The CPU backend keeps a matrix in its stored dtype, and the others cast it.
         let matrix_dtype = if backend == BackendKind::Cpu { base.stored } else { dtype };
 
         let mut total: u64 = 0;
@@ -78,7 +79,7 @@ impl Weights {
     }
 }
 
-/// How much a parameter counts towards the progress of loading.
+/// How much a parameter counts towards the progress of loading, which is its bytes in a 16-bit file.
 fn progress_size(parameter: &Parameter) -> u64 {
     2 * parameter.count() as u64
 }
@@ -100,9 +101,10 @@ fn on_device(stored: Matrix, format: Option<Quantization>, role: Role, compute: 
     let device = &compute.device;
 
     if let Matrix::Packed { weight, transposed } = &stored {
-        // Only FP8 is larger than q4.
-        let stays_packed = format != Some(Quantization::Q4) || weight.codes_in_a_byte() > 1;
-        if stays_packed {
+        // A stored form is quantised again only if that makes it smaller, which is when q4 is asked of FP8.
+        let is_fp8 = weight.codes_in_a_byte() == 1;
+        let would_shrink = is_fp8 && format == Some(Quantization::Q4);
+        if !would_shrink {
             return Ok(Matrix::Packed { weight: Arc::new(weight.to_device(device)?), transposed: *transposed });
         }
     }
@@ -162,7 +164,7 @@ fn bind_each_on_demand(base: &Base, read: impl Fn(&Parameter, Role) -> Result<Ma
     for parameter in base.graph.parameters() {
         let role = inner.role(&parameter);
         let read = read.clone();
-        // A parameter that held itself would never be freed.
+        // The closure gets a stand-in, since a parameter that held itself would never be freed.
         let stand_in = Parameter::new(parameter.name(), parameter.shape(), Init::Constant(0.0));
         parameter.bind_on_demand(move || read(&stand_in, role));
     }
@@ -181,7 +183,7 @@ fn checksum(stored: &Matrix) -> Result<u32> {
         Matrix::Blocks { .. } => Vec::new(),
     };
 
-    let mut sum = 0;
+    let mut crc = 0;
     for tensor in tensors {
         let (storage, _) = tensor.storage_and_layout();
         let bytes = match &*storage {
@@ -191,16 +193,16 @@ fn checksum(stored: &Matrix) -> Result<u32> {
             Storage::Cpu(CpuStorage::U8(values)) => &values[..],
             _ => bail!("a weight has a type that cannot be read"),
         };
-        sum = crc32c::crc32c_append(sum, bytes);
+        crc = crc32c::crc32c_append(crc, bytes);
     }
-    Ok(sum)
+    Ok(crc)
 }
 
 /// The CRC-32C of the parameters' checksums, in the order of their names.
 fn combined_checksum(checksums: &BTreeMap<&str, u32>) -> u32 {
-    let mut sum = 0;
+    let mut crc = 0;
     for checksum in checksums.values() {
-        sum = crc32c::crc32c_append(sum, &checksum.to_le_bytes());
+        crc = crc32c::crc32c_append(crc, &checksum.to_le_bytes());
     }
-    sum
+    crc
 }

@@ -83,6 +83,7 @@ impl Scheme {
             return None;
         }
 
+        // Each is the bytes of a code, plus those of a scale divided among the values that share it.
         Some(match self.method {
             Method::Fp8 => 1.0 + self.block.map_or(0.0, |block| 4.0 / block.columns as f64),
             Method::Mxfp4 => 0.5 + 1.0 / 32.0,
@@ -91,6 +92,7 @@ impl Scheme {
     }
 
     fn quantizes(&self, module: &BaseModule) -> bool {
+        // The patterns have a dot after a module's name, so that `layers.1` does not match `layers.10`.
         let name = format!("{}.", module.path);
         if self.skipped.iter().any(|pattern| pattern.matches(&name)) {
             return false;
@@ -124,12 +126,13 @@ fn flat<T: candle_core::WithDType>(values: Vec<T>) -> Result<Tensor> {
 
 /// A shape as rows and columns, where the rows are all but its last dimension.
 fn as_matrix(shape: &[usize]) -> Result<(usize, usize)> {
-    let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
-    if let Some(count) = count
-        && count > 0
-        && let [.., _, columns] = *shape
+    let elements = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size));
+    if let Some(elements) = elements
+        && elements > 0
+        && shape.len() >= 2
     {
-        return Ok((count / columns, columns));
+        let columns = shape[shape.len() - 1];
+        return Ok((elements / columns, columns));
     }
     bail!("it is quantised, and has the shape {shape:?}")
 }
@@ -138,23 +141,23 @@ fn as_matrix(shape: &[usize]) -> Result<(usize, usize)> {
 /// that weights of any height can be stacked.
 pub fn fp8(shape: &[usize], codes: Vec<u8>, scales: &[f32], scheme: Option<&Scheme>) -> Result<PackedWeight> {
     let (rows, columns) = as_matrix(shape)?;
-    let height = shape[shape.len() - 2];
-    let matrices = rows / height;
+    let matrix_rows = shape[shape.len() - 2];
+    let matrices = rows / matrix_rows;
 
     let configured = scheme.and_then(|scheme| scheme.block);
-    let Some(block) = fitting_block(configured, [matrices, height, columns], scales.len()) else {
+    let Some(block) = fitting_block(configured, [matrices, matrix_rows, columns], scales.len()) else {
         bail!("its {} scales do not fit its shape {shape:?} and `weight_block_size`", scales.len());
     };
 
-    // The stored scales are `[matrices, down, across]`.
-    let down = height.div_ceil(block.rows);
-    let across = columns.div_ceil(block.columns);
-    let mut row_scales = Vec::with_capacity(rows * across);
+    // The stored scales are `[matrices, blocks_down, blocks_across]`.
+    let blocks_down = matrix_rows.div_ceil(block.rows);
+    let blocks_across = columns.div_ceil(block.columns);
+    let mut row_scales = Vec::with_capacity(rows * blocks_across);
     for row in 0..rows {
-        let matrix = row / height;
-        let block_row = row % height / block.rows;
-        let start = (matrix * down + block_row) * across;
-        row_scales.extend_from_slice(&scales[start..start + across]);
+        let matrix = row / matrix_rows;
+        let block_row = row % matrix_rows / block.rows;
+        let start = (matrix * blocks_down + block_row) * blocks_across;
+        row_scales.extend_from_slice(&scales[start..start + blocks_across]);
     }
 
     Ok(PackedWeight {
@@ -167,10 +170,10 @@ pub fn fp8(shape: &[usize], codes: Vec<u8>, scales: &[f32], scheme: Option<&Sche
     })
 }
 
-/// The block that gives a weight of this `shape` this many `scales`: the configured one, a whole matrix, or a row.
-fn fitting_block(configured: Option<Block>, shape: [usize; 3], scales: usize) -> Option<Block> {
+/// The block with which a weight of this `shape` has so many scales: the configured one, a whole matrix, or a row.
+fn fitting_block(configured: Option<Block>, shape: [usize; 3], scale_count: usize) -> Option<Block> {
     let [matrices, rows, columns] = shape;
-    let fits = |block: &Block| matrices * rows.div_ceil(block.rows) * columns.div_ceil(block.columns) == scales;
+    let fits = |block: &Block| matrices * rows.div_ceil(block.rows) * columns.div_ceil(block.columns) == scale_count;
 
     if configured.as_ref().is_some_and(fits) {
         return configured;
@@ -225,6 +228,7 @@ impl Nf4State {
 
 /// The 4 bits of bitsandbytes, whose blocks run through the whole weight, and whose bytes have the first code in the high nibble.
 pub fn nf4(state: &Nf4State, mut codes: Vec<u8>, table: Vec<f32>, scales: Vec<f32>) -> Result<PackedWeight> {
+    // A `PackedWeight` has the first code in the low nibble, so the two are swapped.
     for byte in &mut codes {
         *byte = byte.rotate_left(4);
     }

@@ -113,6 +113,8 @@ impl Weights {
     pub fn read(&self, parameter: &Parameter) -> Result<Tensor> {
         let source = self.source(parameter.name())?;
         let stored = source.tensors.iter().map(|tensor| self.checkpoint.read(tensor)).collect::<Result<Vec<_>>>()?;
+
+        // The tensors of separate experts may differ in dtype, and can be joined only in one.
         let dtype = stored[0].dtype();
         let parts = stored.iter().map(|part| part.to_dtype(dtype)).collect::<Result<Vec<_>, _>>()?;
 
@@ -144,7 +146,9 @@ impl Weights {
     /// A parameter in its quantised form, if it has one that the kernels can use as it is.
     fn read_packed(&self, parameter: &Parameter) -> Result<Option<PackedWeight>> {
         let source = self.source(parameter.name())?;
-        if self.checkpoint.is_packed_transposed(&source.tensors[0]) != source.is_transposed {
+        // Codes cannot be transposed. They are in the parameter's order only if both transpositions happen, or neither.
+        let is_in_parameter_order = self.checkpoint.is_packed_transposed(&source.tensors[0]) == source.is_transposed;
+        if !is_in_parameter_order {
             return Ok(None);
         }
 
@@ -190,21 +194,22 @@ pub(super) fn dense(values: &Tensor, role: Role) -> Result<Matrix> {
 /// Resizes an embedding, a head or a head's bias to this many `rows`. New rows are the mean of the stored ones.
 fn resize_rows(stored: &Tensor, rows: usize) -> Result<Tensor> {
     const ROWS_PER_CHUNK: usize = 4096;
-    let count = stored.dim(0)?;
-    if rows <= count {
+    let stored_rows = stored.dim(0)?;
+    if rows <= stored_rows {
         return Ok(stored.narrow(0, 0, rows)?.force_contiguous()?);
     }
 
+    // The sum is made in chunks, so that the whole matrix is never held in f32.
     let mut sums = Vec::new();
-    for start in (0..count).step_by(ROWS_PER_CHUNK) {
-        let chunk = stored.narrow(0, start, ROWS_PER_CHUNK.min(count - start))?;
+    for start in (0..stored_rows).step_by(ROWS_PER_CHUNK) {
+        let chunk = stored.narrow(0, start, ROWS_PER_CHUNK.min(stored_rows - start))?;
         sums.push(chunk.to_dtype(DType::F32)?.sum_keepdim(0)?);
     }
     let total = Tensor::cat(&sums, 0)?.sum_keepdim(0)?;
-    let mean = (total / count as f64)?.to_dtype(stored.dtype())?;
+    let mean = (total / stored_rows as f64)?.to_dtype(stored.dtype())?;
 
-    let mut new_shape = stored.dims().to_vec();
-    new_shape[0] = rows - count;
-    let new_rows = mean.broadcast_as(new_shape)?.contiguous()?;
+    let mut new_rows_shape = stored.dims().to_vec();
+    new_rows_shape[0] = rows - stored_rows;
+    let new_rows = mean.broadcast_as(new_rows_shape)?.contiguous()?;
     Ok(Tensor::cat(&[stored, &new_rows], 0)?)
 }

@@ -27,8 +27,8 @@ impl Role {
 
 /// The modules that can take adapters.
 pub fn modules_of(base: &Base) -> BaseModules {
-    let head = base.graph.last().and_then(|(_, head)| head.describe().path);
-    BaseModules::of(&base.graph, &head.unwrap_or_default())
+    let head_path = base.graph.last().and_then(|(_, head)| head.describe().path);
+    BaseModules::of(&base.graph, &head_path.unwrap_or_default())
 }
 
 /// The *inner* modules: the linear layers and experts, except the head and the routers. Only these are quantised or stored
@@ -59,6 +59,7 @@ impl<'a> InnerModules<'a> {
     }
 
     pub fn role(&self, parameter: &Parameter) -> Role {
+        // The experts' biases have two dimensions too, and are no matrices.
         if self.owner(parameter).is_some() {
             Role::Inner
         } else if parameter.shape().len() == 2 && !parameter.name().ends_with("bias") {

@@ -31,12 +31,13 @@ pub fn take_source(
     module: Option<&BaseModule>,
     unused: &mut BTreeSet<String>,
 ) -> Result<Source> {
-    let model = display_path(base.name.as_ref());
+    let model_name = display_path(base.name.as_ref());
     let Some(tensors) = candidates(base, parameter).into_iter().find(|names| unused.contains(&names[0])) else {
-        bail!("the weights of {model} lack {}, which its config calls for", quote(parameter.name()));
+        bail!("the weights of {model_name} lack {}, which its config calls for", quote(parameter.name()));
     };
 
     let has_experts = module.is_some_and(|module| module.experts().is_some());
+    // If there is only one expert, its own tensor is recognised by lacking the dimension of the experts.
     let is_per_expert = tensors.len() > 1 || (has_experts && checkpoint.entry(&tensors[0])?.shape.len() == 2);
     let is_transposed = if has_experts {
         base.layout.transposes_experts && !is_per_expert
@@ -44,28 +45,34 @@ pub fn take_source(
         base.layout.fan_in_fan_out && module.is_some()
     };
 
-    let mut wanted = parameter.shape().to_vec();
+    let mut expected_shape = parameter.shape().to_vec();
     if is_per_expert {
-        let experts = wanted.remove(0);
-        wanted[0] = experts * wanted[0] / tensors.len();
-    } else if is_transposed && let [.., rows, columns] = &mut wanted[..] {
+        // `[experts, rows, ..]` is dealt out evenly, and an expert may have several of the tensors.
+        let experts = expected_shape.remove(0);
+        expected_shape[0] = experts * expected_shape[0] / tensors.len();
+    } else if is_transposed && let [.., rows, columns] = &mut expected_shape[..] {
         std::mem::swap(rows, columns);
     }
 
     let mut is_resized = false;
     for tensor in &tensors {
-        let shape = checkpoint.entry(tensor).map_err(|error| error.within(&model))?.shape;
+        let shape = checkpoint.entry(tensor).map_err(|error| error.within(&model_name))?.shape;
+
+        // After a resize, the files still have the old number of rows in an embedding or a head.
         if let Some(stored_rows) = base.stored_vocabulary
             && module.is_none()
-            && wanted[0] == base.vocabulary()
+            && expected_shape[0] == base.vocabulary()
             && shape.first() == Some(&stored_rows)
         {
-            wanted[0] = stored_rows;
+            expected_shape[0] = stored_rows;
             is_resized = true;
         }
 
-        if shape != wanted {
-            bail!("in the weights of {model}, {} is {shape:?}, and its config says {wanted:?}", quote(tensor));
+        if shape != expected_shape {
+            bail!(
+                "in the weights of {model_name}, {} is {shape:?}, and its config says {expected_shape:?}",
+                quote(tensor)
+            );
         }
         unused.remove(tensor);
     }
@@ -78,6 +85,7 @@ fn candidates(base: &Base, parameter: &Parameter) -> Vec<Vec<String>> {
     let name = parameter.name();
     let mut all: Vec<_> = single_names(base, name).into_iter().map(|name| vec![name]).collect();
 
+    // A parameter of experts may also be stored expert by expert. For any other, the first spelling ends the loop.
     for spelling in spellings(name) {
         let Some((module, leaf)) = spelling.rsplit_once('.') else { break };
         if !module.ends_with(".experts") {

@@ -20,22 +20,23 @@ impl KeyWriter<'_> {
         let modules = &self.model.base_modules;
         let dense_widths: Vec<_> =
             modules.linears().filter(|module| is_down_projection(module)).map(inner_width).collect();
-        let routed: Vec<_> = modules.experts().filter(|module| is_down_projection(module)).collect();
-        let Some(experts) = routed.first() else {
+        let expert_layers: Vec<_> = modules.experts().filter(|module| is_down_projection(module)).collect();
+        let Some(first_layer) = expert_layers.first() else {
             self.require(!self.is(&["qwen3moe"]), "no experts")?;
             self.set_by_layer("feed_forward_length", &dense_widths);
             return Ok(());
         };
 
-        self.require(routed.len() == self.architecture.layers, "some layers that have no experts")?;
+        self.require(expert_layers.len() == self.architecture.layers, "some layers that have no experts")?;
         if self.is(&["qwen3moe"]) {
             self.require(self.keys.norm_topk_prob, "`norm_topk_prob: false`")?;
         }
 
-        let expert_width = inner_width(experts);
-        self.set("expert_count", experts.experts().unwrap_or(0));
+        let expert_width = inner_width(first_layer);
+        self.set("expert_count", first_layer.experts().unwrap_or(0));
         self.set("expert_used_count", experts_per_token.unwrap_or(1));
         self.set("expert_feed_forward_length", expert_width);
+        // Gemma 4 has an ordinary MLP beside its experts. In the other families, such an MLP is the shared expert.
         if self.is(&["gemma4"]) {
             self.set_by_layer("feed_forward_length", &dense_widths);
             return Ok(());

@@ -10,6 +10,7 @@ mod rope;
 
 use serde::Deserialize;
 
+use self::rope::SectionKeys;
 use super::{
     architecture::Architecture,
     file::{Field, Metadata},
@@ -20,6 +21,9 @@ use crate::{
     model::{Base, Model},
     nn::{Activation, Attention},
 };
+
+/// The context length that the file gives for a model whose config names none.
+const DEFAULT_CONTEXT: usize = 4096;
 
 /// The keys of config.json whose values cannot be read from the graph.
 #[derive(Default, Deserialize)]
@@ -67,26 +71,28 @@ pub fn describe(
     let vocabulary = config.vocab_size;
     let width = config.hidden_size;
 
-    let modules: Vec<_> = model.graph().modules_of::<Attention>().collect();
+    let attention_modules: Vec<_> = model.graph().modules_of::<Attention>().collect();
     let mut attention = Vec::new();
     for layer in 0..layers {
-        let module = modules.iter().find(|module| layer_of(module.path()) == Some(layer));
+        let module = attention_modules.iter().find(|module| layer_of(module.path()) == Some(layer));
         attention.push(module.map(AsRef::as_ref));
     }
 
     metadata.set("general.architecture", name);
     let architecture = Architecture { name, layers, vocabulary, query_factor: 1.0, constants: Vec::new() };
-    let mut writer = KeyWriter { model, architecture, keys: config.keys()?, attention, width, metadata, differences };
+    let keys = config.keys::<Keys>()?;
+    let mut writer = KeyWriter { model, architecture, keys, attention, width, metadata, differences };
 
-    let activation = if writer.is(&["gemma3", "gemma4", "gpt2"]) { Activation::GeluTanh } else { Activation::Silu };
-    writer.require(config.activation()? == activation, "another activation")?;
+    let fixed_activation =
+        if writer.is(&["gemma3", "gemma4", "gpt2"]) { Activation::GeluTanh } else { Activation::Silu };
+    writer.require(config.activation()? == fixed_activation, "another activation")?;
 
     writer.set("block_count", layers);
     writer.set("vocab_size", vocabulary);
     writer.set("embedding_length", width);
-    writer.set("context_length", model.context().unwrap_or(4096));
-    let epsilon = if name == "gpt2" { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" };
-    writer.set(epsilon, config.rms_norm_eps);
+    writer.set("context_length", model.context().unwrap_or(DEFAULT_CONTEXT));
+    let epsilon_key = if name == "gpt2" { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" };
+    writer.set(epsilon_key, config.rms_norm_eps);
     if writer.is(&["gemma3", "gemma4"]) {
         // 0 means no cap. Without the key, Gemma 4 would get one of 30.
         writer.set("final_logit_softcapping", config.final_logit_softcapping.unwrap_or(0.0));
@@ -94,13 +100,14 @@ pub fn describe(
 
     writer.set_heads()?;
     writer.set_windows()?;
-    writer.set_ropes(config.keys()?)?;
+    writer.set_ropes(config.keys::<SectionKeys>()?)?;
     writer.set_feed_forward(config.num_experts_per_tok)?;
     writer.set_recurrent_layers()?;
     writer.set_family_keys()?;
     Ok(writer.architecture)
 }
 
+/// The index of a module's layer, which is the first number in its path.
 fn layer_of(path: &str) -> Option<usize> {
     path.split('.').find_map(|part| part.parse().ok())
 }
@@ -108,7 +115,11 @@ fn layer_of(path: &str) -> Option<usize> {
 /// The n for which every n-th layer is the exception, if the layers follow that pattern.
 fn period(exceptions: &[bool]) -> Option<usize> {
     let first_exception = exceptions.iter().position(|&is_exception| is_exception);
-    let period = first_exception.unwrap_or(exceptions.len()) + 1;
+    let period = match first_exception {
+        Some(index) => index + 1,
+        // A period that is longer than the model makes no layer an exception.
+        None => exceptions.len() + 1,
+    };
 
     for (index, &is_exception) in exceptions.iter().enumerate() {
         let ends_a_period = (index + 1).is_multiple_of(period);
@@ -128,10 +139,12 @@ impl KeyWriter<'_> {
         self.metadata.set(&format!("{}.{key}", self.architecture.name), value);
     }
 
-    /// Sets a key to one number if all layers agree, and otherwise to a list.
+    /// Sets a key to one number if all layers agree, and otherwise to a list. The two hybrids of attention and
+    /// recurrent layers always get a list.
     fn set_by_layer(&mut self, key: &str, values: &[usize]) {
         let all_agree = values.iter().all(|value| *value == values[0]);
-        if all_agree && !self.is(&["lfm2", "granitehybrid"]) {
+        let is_hybrid = self.is(&["lfm2", "granitehybrid"]);
+        if all_agree && !is_hybrid {
             self.set(key, values[0]);
         } else {
             let list: Vec<_> = values.iter().map(|&value| value as i32).collect();

@@ -38,6 +38,7 @@ impl KeyWriter<'_> {
 
     fn set_mamba(&mut self, inner_size: usize) -> Result<()> {
         if let Some((least, most)) = &self.keys.time_step_limit {
+            // An infinite limit is written as an object, so any number is a finite one.
             let is_limited = *least > 0.0 || most.is_number();
             self.require(!is_limited, "a `time_step_limit`")?;
         }

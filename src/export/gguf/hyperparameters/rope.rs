@@ -26,7 +26,18 @@ struct Sections {
 /// in turn, and does not rotate one whose section is already full.
 fn rotates_every_pair(sections: [i32; 3], pairs: i32) -> bool {
     let total: i32 = sections.iter().sum();
-    total == pairs && (0..pairs).all(|pair| pair / 3 < sections[pair as usize % 3])
+    if total != pairs {
+        return false;
+    }
+
+    for pair in 0..pairs {
+        let section_size = sections[pair as usize % 3];
+        let place_in_section = pair / 3;
+        if place_in_section >= section_size {
+            return false;
+        }
+    }
+    true
 }
 
 impl KeyWriter<'_> {
@@ -39,7 +50,8 @@ impl KeyWriter<'_> {
 
         self.set("rope.freq_base", rope.theta);
         self.set("rope.dimension_count", rope.rotary_dim());
-        if !self.is(&["phi3", "qwen35", "qwen35moe"]) {
+        let supports_partial_rotary = self.is(&["phi3", "qwen35", "qwen35moe"]);
+        if !supports_partial_rotary {
             self.require(rope.rotary_dim() == main.heads().size, "partial rotary positions")?;
         }
         if self.is(&["qwen3vl", "qwen35", "qwen35moe"]) {
@@ -75,9 +87,11 @@ impl KeyWriter<'_> {
         let given = keys.rope_parameters.or(keys.rope_scaling).and_then(|sections| sections.mrope_section);
         let [time, height, width] = match given {
             Some(sections) if rotates_every_pair(sections, pairs) => sections,
+            // For text all three axes have the same position, so an even split, which rotates every pair, will do.
             _ => [(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3],
         };
-        self.set("rope.dimension_sections", vec![time, height, width, 0]);
+        let unused_fourth_section = 0;
+        self.set("rope.dimension_sections", vec![time, height, width, unused_fourth_section]);
     }
 
     /// Describes the RoPE of the sliding layers, given that of the `global` ones.
@@ -94,6 +108,7 @@ impl KeyWriter<'_> {
     }
 
     fn set_scaling(&mut self, rope: &Rope) -> Result<()> {
+        // Gemma 4 takes its scaling as a tensor with a divisor for each frequency.
         if self.is(&["gemma4"]) {
             self.require(rope.amplitude() == 1.0, "this RoPE scaling")?;
             self.add_constant("rope_freqs", rope.divisors());
@@ -172,8 +187,9 @@ impl KeyWriter<'_> {
         let Some(QueryGrowth { beta, period }) = self.main_attention()?.options().query_growth else {
             return Ok(());
         };
-        let is_original = matches!(&rope.scaling, RopeScaling::Yarn(yarn) if yarn.original as usize == period);
-        self.require(is_original, "`llama_4_scaling_beta` and no YaRN")?;
+        let period_is_original_length =
+            matches!(&rope.scaling, RopeScaling::Yarn(yarn) if yarn.original as usize == period);
+        self.require(period_is_original_length, "`llama_4_scaling_beta` and no YaRN")?;
         self.set("attention.temperature_scale", beta);
         Ok(())
     }
