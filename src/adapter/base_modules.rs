@@ -68,7 +68,7 @@ pub struct BaseModule {
 
 impl BaseModule {
     /// Describes one of a graph's named modules, if it is frozen and of a type that adapters can change.
-    fn of(id: usize, path: &str, module: &dyn Module, head: &str) -> Option<Self> {
+    fn of(id: usize, path: &str, module: &dyn Module, head_path: &str) -> Option<Self> {
         let any = module as &dyn Any;
         let is_embedding = any.is::<Embedding>();
         let is_experts = any.is::<ExpertLinear>();
@@ -82,10 +82,11 @@ impl BaseModule {
         if weight.is_trained() {
             return None;
         }
+        // No adapter changes the experts' biases.
         let bias = if is_experts { None } else { parameters.next() };
 
         let is_router = any.downcast_ref().is_some_and(Linear::is_router);
-        Some(Self { id, path: path.into(), weight, bias, is_head: path == head, is_router, is_embedding })
+        Some(Self { id, path: path.into(), weight, bias, is_head: path == head_path, is_router, is_embedding })
     }
 
     pub(super) fn is_linear(&self) -> bool {
@@ -107,6 +108,7 @@ impl BaseModule {
 
     /// Whether it is an output head that shares its weight with the embedding.
     pub fn is_tied_head(&self) -> bool {
+        // A shared weight is named after the embedding.
         self.is_head && self.weight.name() != format!("{}.weight", self.path)
     }
 
@@ -115,6 +117,7 @@ impl BaseModule {
         match *self.weight.shape() {
             [ids, width] if self.is_embedding => Widths { input: ids, output: width },
             [.., output, input] => Widths { input, output },
+            // A norm keeps its width.
             _ => Widths { input: self.weight.count(), output: self.weight.count() },
         }
     }
@@ -133,7 +136,8 @@ impl BaseModule {
     pub fn layer_glob(&self) -> Option<String> {
         let parts: Vec<_> = self.path.split('.').collect();
         let number_at = parts.iter().position(|part| part.parse::<usize>().is_ok())?;
-        if number_at + 1 == parts.len() {
+        let ends_in_number = number_at + 1 == parts.len();
+        if ends_in_number {
             return None;
         }
 
@@ -146,6 +150,7 @@ impl BaseModule {
         if ends_in_name(&self.path, name) {
             return true;
         }
+        // The spellings differ only in a prefix that ends in `model.`, so only such a name needs them.
         name.contains("model.") && spellings(&self.path).iter().any(|path| ends_in_name(path, name))
     }
 }
@@ -156,13 +161,13 @@ fn ends_in_name(path: &str, name: &str) -> bool {
 }
 
 impl BaseModules {
-    /// Collects the adaptable modules of a graph. `head` is the path of its output head.
-    pub fn of(graph: &Graph, head: &str) -> Self {
+    /// Collects the adaptable modules of a graph. `head_path` is the path of its output head.
+    pub fn of(graph: &Graph, head_path: &str) -> Self {
         let mut modules = Vec::new();
         let mut by_path = HashMap::new();
         let mut others = Vec::new();
         for (id, (path, module)) in graph.named_modules().into_iter().enumerate() {
-            let Some(module) = BaseModule::of(id, &path, &*module, head) else { continue };
+            let Some(module) = BaseModule::of(id, &path, &*module, head_path) else { continue };
             let is_norm_without_bias = module.weight.shape().len() == 1 && module.bias.is_none();
             if module.is_embedding || is_norm_without_bias {
                 others.push(module);

@@ -52,6 +52,7 @@ impl PeftConfig {
         let scale = (alpha / divisor) as f32;
 
         let Widths { input, output } = module.widths();
+        // A layer of experts has every expert's factors in one A and one B.
         let total_rank = rank.saturating_mul(module.experts().unwrap_or(1));
         let FactorNames { a_name, b_name } = Self::factor_tensors(module, all_targets.iter().copied());
         let a = get_parameter(&a_name, &[total_rank, input])?;

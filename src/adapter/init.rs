@@ -41,6 +41,7 @@ impl Adapter {
     /// Gives a planned adapter initial values with which it does not change the model's output. Biases, whole weights and
     /// tokens' rows start as the base's, and DoRA's magnitude as the row norms of the base's weight.
     pub fn initialize(&self, seed: u64, base_modules: &BaseModules, compute: &Compute) -> Result<()> {
+        // Only a part's last parameter may start from the base. One that two parts share is bound by the first.
         for part in &self.parts {
             let parameters = part.delta.parameters();
             let Some(last) = parameters.last() else { continue };
@@ -52,6 +53,7 @@ impl Adapter {
             }
         }
 
+        // This leaves alone those that have values by now.
         for parameter in self.parameters() {
             parameter.draw(Key(seed), &compute.device)?;
         }
@@ -72,6 +74,7 @@ impl Adapter {
         if part.delta.replacement().is_some() {
             return Ok(Some(weight.matrix()?.to_dtype(DType::F32)?));
         }
+        // Trained tokens have one parameter, their rows, which tells them from a LoRA on the same module.
         if parameter_count == 1
             && let Some(ids) = trained_tokens
         {
@@ -139,13 +142,14 @@ fn select_targets<'a>(base_modules: &'a BaseModules, lora: &Lora) -> Result<Vec<
     };
 
     let layers = lora.layers_to_transform.as_deref().unwrap_or_default();
-    let last = base_modules.modules.iter().filter_map(BaseModule::layer).max().unwrap_or(0);
-    if let Some(layer) = layers.iter().find(|&&layer| layer > last) {
-        let error = input_error!("there is no layer {layer}: the model's are 0 to {last}");
+    let last_layer = base_modules.modules.iter().filter_map(BaseModule::layer).max().unwrap_or(0);
+    if let Some(layer) = layers.iter().find(|&&layer| layer > last_layer) {
+        let error = input_error!("there is no layer {layer}: the model's are 0 to {last_layer}");
         return Err(error.at_key("lora.layers_to_transform"));
     }
 
-    restrict(&mut targets, &excluded, layers, |module| module.layer().is_none());
+    let is_in_no_layer = |module: &BaseModule| module.layer().is_none();
+    restrict(&mut targets, &excluded, layers, is_in_no_layer);
     targets.sort_by_key(|module| module.id);
     targets.dedup_by_key(|module| module.id);
     Ok(targets)
@@ -172,12 +176,14 @@ fn token_indices(
         return Ok(None);
     }
 
-    if adapts_embedding || (adapts_head && head.is_tied_head()) {
+    let adapts_embedding_weight = adapts_embedding || (adapts_head && head.is_tied_head());
+    if adapts_embedding_weight {
         let error =
             input_error!("single tokens cannot be trained in an embedding that has a LoRA or is in `modules_to_save`");
         return Err(error.at_key("lora.trainable_token_indices"));
     }
-    if new_tokens.is_empty() || head.is_tied_head() {
+    let head_needs_rows = !new_tokens.is_empty() && !head.is_tied_head();
+    if !head_needs_rows {
         return Ok(Some(TokenIndices::OfEmbedding(ids)));
     }
 

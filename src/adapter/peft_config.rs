@@ -261,6 +261,7 @@ impl PeftConfig {
             let error = input_error!("experts take only a plain LoRA, as in PEFT, and not DoRA");
             return Err(error.at_key("lora.use_dora"));
         }
+        // A module that both keys pick is a target only once.
         modules.retain(|module| !module.is_among(&by_parameter));
         modules.extend(by_parameter);
 
@@ -305,7 +306,8 @@ impl<T: Copy> ValueByPath<T> {
         let mut patterns = Vec::new();
         if let Some(values) = values {
             for (pattern, &value) in values {
-                let regex = full_match_regex(pattern, r"(?:.*\.)?")?;
+                let any_parent_modules = r"(?:.*\.)?";
+                let regex = full_match_regex(pattern, any_parent_modules)?;
                 patterns.push((regex, value));
             }
         }
@@ -325,6 +327,8 @@ impl<T: Copy> ValueByPath<T> {
 
 /// Deserializes an adapter's config file. An error names the field at fault.
 pub fn deserialize_config<T: serde::de::DeserializeOwned>(settings: Value) -> Result<T> {
+    const MAX_MESSAGE_LENGTH: usize = 300;
+
     serde_path_to_error::deserialize(settings)
-        .map_err(|error| input_error!("{}", clip(&error.to_string(), 300)).within(CONFIG))
+        .map_err(|error| input_error!("{}", clip(&error.to_string(), MAX_MESSAGE_LENGTH)).within(CONFIG))
 }

@@ -50,6 +50,7 @@ impl PeftConfig {
         let mut parts = Vec::new();
         for module in base_modules.all() {
             let is_shared_head = shared_head.is_some_and(|head| head.id == module.id);
+            // A head that shares the embedding's weight gets its part along with the embedding, below.
             if !self.saves(module) || is_shared_head {
                 continue;
             }
@@ -98,6 +99,7 @@ impl PeftConfig {
     pub(super) fn token_parts(&self, base_modules: &BaseModules, get_parameter: ParameterSource) -> Result<Vec<Part>> {
         let mut parts = Vec::new();
         let mut embedding_rows = None;
+        // The embedding comes first, since a tied head takes its rows.
         for module in [base_modules.embedding(), base_modules.head()] {
             let Some(module) = module else { continue };
             let &[vocabulary, width] = module.weight.shape() else { continue };

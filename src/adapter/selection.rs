@@ -55,9 +55,12 @@ impl BaseModules {
 
     /// The error for a name in `target_parameters` that matches nothing.
     fn unmatched_parameter(&self, name: &str) -> Error {
-        let known = short_expert_names(self.experts());
-        let advice =
-            if known.is_empty() { "this model has no experts".into() } else { format!("there are {}", list(known)) };
+        let choices = short_expert_names(self.experts());
+        let advice = if choices.is_empty() {
+            "this model has no experts".into()
+        } else {
+            format!("there are {}", list(choices))
+        };
         input_error!("no parameter matches {}; {advice}", quote(name))
     }
 
@@ -132,7 +135,8 @@ impl BaseModules {
         }
 
         let mut names = short_expert_names(experts.iter().copied());
-        if self.matching_parameters(&names).len() != experts.len() {
+        let picks_others_too = self.matching_parameters(&names).len() != experts.len();
+        if picks_others_too {
             names = whole_paths(&experts);
         }
         names.extend(routers.iter().map(|module| format!("{}.weight", module.path)));
@@ -143,6 +147,7 @@ impl BaseModules {
     /// those pick no others, or else their whole paths.
     pub(super) fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
         let mut chosen = chosen.to_vec();
+        // A weight of two dimensions is that of a linear layer or of an embedding.
         chosen.retain(|module| module.weight.shape().len() == 2 && !module.is_parameter_in_peft());
 
         // PEFT would match a list of names in the other towers too, and reads some as names of experts. A pattern is exact.

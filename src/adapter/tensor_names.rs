@@ -8,6 +8,7 @@ pub(super) const TOKEN_ROWS: &str = "token_adapter.trainable_tokens_delta";
 impl BaseModule {
     /// The name of the adapter's own copy of its weight.
     pub fn saved_weight_name(&self) -> String {
+        // A tied head's weight is named after the embedding, so a head goes by its path.
         if self.is_head {
             PeftConfig::tensor(self, "weight")
         } else {
@@ -47,6 +48,7 @@ impl PeftConfig {
 
         let mut path = module.path.to_string();
         if let Some(holder) = module.experts_holder() {
+            // A later target in the same module adds an outer wrapper, whose `base_layer` is then this one.
             let is_wrapped_again = targets.any(|other| other.id > module.id && other.experts_holder() == Some(holder));
             path = if is_wrapped_again { format!("{holder}.base_layer") } else { holder.to_owned() };
         }

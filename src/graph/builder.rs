@@ -125,6 +125,7 @@ impl FlowBuilder {
             let name = builder.reserve_name(name.into())?;
 
             match builder.flow.steps.last_mut() {
+                // The first tag after a fork names its side output, and any further one names the stream.
                 Some(step) if step.op == StepOp::Fork && step.inner_tag.is_none() => step.inner_tag = Some(name),
                 Some(step) => step.tags.push(name),
                 None => builder.flow.input_tags.push(name),
@@ -185,6 +186,7 @@ impl FlowBuilder {
     /// ```
     pub fn using(self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.call("using", |builder| {
+            // After a `merge`, the branches are closed and take nothing more.
             let step = match builder.flow.steps.last_mut() {
                 Some(step) if !matches!(step.op, StepOp::Split(Some(_))) => step,
                 _ => bail!("there is no module just before it to hand the values to"),
@@ -257,23 +259,23 @@ impl FlowBuilder {
         Ok(Graph::new(flow))
     }
 
-    /// Counts one call of the builder and applies its `change`, unless an earlier call has failed.
-    fn call(mut self, call: &'static str, change: impl FnOnce(&mut Self) -> Result<()>) -> Self {
+    /// Counts one call of the builder's `method` and applies its `change`, unless an earlier call has failed.
+    fn call(mut self, method: &'static str, change: impl FnOnce(&mut Self) -> Result<()>) -> Self {
         if self.first_error.is_some() {
             return self;
         }
 
         self.origin.number += 1;
-        self.origin.call = call;
+        self.origin.call = method;
         if let Err(error) = change(&mut self) {
             self.first_error = Some(self.origin.blame(error));
         }
         self
     }
 
-    /// Appends a step, for the builder's method named `call`.
-    fn add_step(self, call: &'static str, op: StepOp, modules: impl IntoIterator<Item = impl IntoModule>) -> Self {
-        self.call(call, |builder| {
+    /// Appends a step, for the builder's `method` of this name.
+    fn add_step(self, method: &'static str, op: StepOp, modules: impl IntoIterator<Item = impl IntoModule>) -> Self {
+        self.call(method, |builder| {
             builder.ensure_merged()?;
             let modules = modules.into_iter().map(IntoModule::into_module).collect::<Result<Vec<_>>>()?;
             check_counts(op, modules.len())?;
@@ -331,11 +333,11 @@ impl IntoModule for FlowBuilder {
     }
 }
 
-/// Fails if a step has too few branches, passes or slices. `modules` counts a router too.
-fn check_counts(op: StepOp, modules: usize) -> Result<()> {
+/// Fails if a step has too few branches, passes or slices. `module_count` includes a router.
+fn check_counts(op: StepOp, module_count: usize) -> Result<()> {
     match op {
-        StepOp::Split(_) if modules < 2 => bail!("it needs two or more branches"),
-        StepOp::Switch | StepOp::Gate if modules < 3 => bail!("it needs two or more branches"),
+        StepOp::Split(_) if module_count < 2 => bail!("it needs two or more branches"),
+        StepOp::Switch | StepOp::Gate if module_count < 3 => bail!("it needs two or more branches"),
         StepOp::Loop(_, 0) => bail!("a loop needs at least one pass"),
         StepOp::Map { source: MapSource::Slices(0), .. } => bail!("a map needs at least one slice"),
         _ => Ok(()),
@@ -409,7 +411,7 @@ impl MapBuilder {
         self.finish("slices", MapSource::Slices(count))
     }
 
-    fn finish(self, call: &'static str, source: MapSource) -> FlowBuilder {
-        self.builder.add_step(call, StepOp::Map { source, batched: self.batched }, [self.body])
+    fn finish(self, method: &'static str, source: MapSource) -> FlowBuilder {
+        self.builder.add_step(method, StepOp::Map { source, batched: self.batched }, [self.body])
     }
 }

@@ -68,7 +68,7 @@ pub struct RowState {
     slots: Vec<Arc<Slot>>,
     /// For each call of a recurrent module, a convolution's last inputs or a scan's state. The keys tell apart nodes
     /// and loop passes.
-    layers: HashMap<Key, Tensor>,
+    recurrent: HashMap<Key, Tensor>,
 }
 
 impl RowState {
@@ -80,7 +80,7 @@ impl RowState {
     /// How many of its first `wanted` tokens a new row can take over. A recurrent state cannot go back, so it gives all
     /// that it has seen or nothing.
     pub fn reusable(&self, wanted: usize) -> usize {
-        let has_recurrent_state = !self.layers.is_empty();
+        let has_recurrent_state = !self.recurrent.is_empty();
         if has_recurrent_state && self.tokens() > wanted {
             return 0;
         }
@@ -93,7 +93,7 @@ impl RowState {
         if count == 0 {
             return Self::default();
         }
-        Self { slots: self.slots[..count].into(), layers: self.layers.clone() }
+        Self { slots: self.slots[..count].into(), recurrent: self.recurrent.clone() }
     }
 
     /// Where in the pool each of its tokens is.
@@ -134,7 +134,7 @@ impl<'a> CachedPass<'a> {
     pub(super) fn write(&mut self, place: Key, new: KeysAndValues, compute: &Compute) -> Result<KeysAndValues> {
         let old = self.pool.layers.get(&place);
         let keys = with_room(old.map(|old| &old.keys), self.pool.size, &new.keys)?;
-        let values = with_room(old.map(|old| &old.values), self.pool.size, &new.keys)?;
+        let values = with_room(old.map(|old| &old.values), self.pool.size, &new.values)?;
 
         compute.backend.write_cache([&keys, &values], [&new.keys.detach(), &new.values.detach()], &self.slots)?;
 
@@ -151,30 +151,31 @@ impl<'a> CachedPass<'a> {
     ) -> Result<Tensor> {
         let mut states = Vec::with_capacity(self.rows.len());
         for row in &mut self.rows {
-            states.push(row.layers.remove(&place));
+            states.push(row.recurrent.remove(&place));
         }
 
         let y = step(&self.slots, &mut states)?;
 
         for (row, state) in self.rows.iter_mut().zip(states) {
             if let Some(state) = state {
-                row.layers.insert(place, state);
+                row.recurrent.insert(place, state);
             }
         }
         Ok(y)
     }
 }
 
-/// A matrix of at least `slots` rows that begins with those of `old`. It is `old` itself if that is large enough, and
-/// otherwise has the width, type and device of `like`.
-fn with_room(old: Option<&Tensor>, slots: usize, like: &Tensor) -> Result<Tensor> {
+/// A matrix of at least `slot_count` rows that begins with those of `old`. It is `old` itself if that is large
+/// enough, and otherwise has the width, type and device of `like`.
+fn with_room(old: Option<&Tensor>, slot_count: usize, like: &Tensor) -> Result<Tensor> {
     if let Some(old) = old
-        && old.dims()[0] >= slots
+        && old.dims()[0] >= slot_count
     {
         return Ok(old.clone());
     }
 
-    let capacity = slots + slots / 2 + 64;
+    // The spare rows let many more tokens be generated before the next copy.
+    let capacity = slot_count + slot_count / 2 + 64;
     let grown = Tensor::zeros((capacity, like.dim(1)?), like.dtype(), like.device())?;
     if let Some(old) = old {
         grown.slice_set(old, 0, 0)?;

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use super::{
     Description, Graph, Module, Reach,
     flow::Flow,
-    step::{MapSource, Step, StepOp},
+    step::{BODY, HaltCheck, MapSource, ROUTER, Step, StepOp},
 };
 use crate::{
     error::{Result, input_error},
@@ -52,16 +52,16 @@ fn causality_violation(step: &Step, tagged: &HashSet<String>) -> Option<String> 
     }
 
     match step.op {
-        StepOp::Switch if step.modules[0].describe().reach > Reach::Nothing => {
+        StepOp::Switch if step.modules[ROUTER].describe().reach > Reach::Nothing => {
             Some("a switch's router would choose for the whole batch from its data".into())
         }
-        StepOp::Loop(..) if step.modules.len() > 1 => {
+        StepOp::Loop(HaltCheck::Before | HaltCheck::After, _) => {
             Some("a loop's halt condition would decide for the whole batch from its data".into())
         }
         // In these maps, the rows that the body is given are not the batch's tokens in their order.
         StepOp::Map { source: MapSource::Slices(_), batched: true }
         | StepOp::Map { source: MapSource::Rows | MapSource::Tag, batched: false } => {
-            let description = first_position_dependent(&*step.modules[0])?;
+            let description = first_position_dependent(&*step.modules[BODY])?;
             Some(format!("this map hides the batch's rows and positions from {}", description.name()))
         }
         _ => None,

@@ -28,7 +28,9 @@ impl Context<'_> {
         let shared_before = self.shared.clone();
         let (x, to_x) = self.tape.input(x);
 
-        let outer_tape = std::mem::replace(&mut self.tape, Tape::new(&state.compute, false));
+        let non_recording_tape = Tape::new(&state.compute, false);
+        // The layer's error, if any, is returned only after the outer tape is back in place.
+        let outer_tape = std::mem::replace(&mut self.tape, non_recording_tape);
         let y = layer.forward(&x, self);
         self.tape = outer_tape;
 
@@ -47,7 +49,9 @@ impl Context<'_> {
 
         // A copy, because a layer may give back its input or a value that it also tagged.
         let y = y?.detach().force_contiguous()?;
-        self.tape.output(y, true, move |dy, gradients| {
+        // The layer may have trained parameters, even where its input needs no gradient.
+        let wants_dy = true;
+        self.tape.output(y, wants_dy, move |dy, gradients| {
             if let Some(dx) = recomputation.backward(dy, gradients)? {
                 gradients.add(to_x, || Ok(dx))?;
             }
@@ -92,12 +96,13 @@ impl Recomputation {
     /// Runs the layer on a tape of its own, and backpropagates `dy`, the gradient of its output, through that.
     /// Returns the gradient of its input, if it has one.
     fn backward(self, dy: Tensor, gradients: &mut Gradients) -> Result<Option<Tensor>> {
-        let tape = Tape::new(&self.state.compute, true);
-        let mut cx = Context::from_parts(self.state, self.position, tape);
+        let recording_tape = Tape::new(&self.state.compute, true);
+        let mut cx = Context::from_parts(self.state, self.position, recording_tape);
         cx.angles = self.angles;
         cx.shared = self.shared_before;
 
         let input = if self.wants_dx { Var::from_tensor(&self.x)?.into_inner() } else { self.x.clone() };
+        // A variable is a copy, so the original can be freed before the layer runs.
         drop(self.x);
         let y = self.layer.forward(&input, &mut cx)?;
 

@@ -65,7 +65,7 @@ pub(super) struct Position {
     /// Identifies this run of the node: it also covers the pass of every loop around it.
     visit: Key,
     /// How many keys `next_site_key` has given out in this visit.
-    sites: u64,
+    site_count: u64,
     /// The named inputs from `using`.
     inputs: Vec<(String, Tensor)>,
     /// The norm that will take this node's result.
@@ -212,7 +212,9 @@ impl<'a> Context<'a> {
 
     /// Backpropagates `dy`, the gradient of `y`, into `gradients`, and leaves the tape empty.
     pub(crate) fn backward_from(&mut self, y: Tensor, dy: Tensor, gradients: &mut Gradients) -> Result<()> {
-        let mut tape = std::mem::replace(&mut self.tape, Tape::new(&self.state.compute, true));
+        // The tape is taken out of the context, so that the callback below can borrow that.
+        let new_recording_tape = Tape::new(&self.state.compute, true);
+        let mut tape = std::mem::replace(&mut self.tape, new_recording_tape);
         let previous_node = self.position.node;
 
         let result = tape.backward(y, dy, gradients, &mut |owner| {
@@ -249,8 +251,8 @@ impl<'a> Context<'a> {
 
     /// A new key for each call within this visit to the node. It identifies one dropout mask or one KV cache buffer.
     pub(super) fn next_site_key(&mut self) -> Key {
-        self.position.sites += 1;
-        self.position.visit.named("site").with(self.position.sites)
+        self.position.site_count += 1;
+        self.position.visit.named("site").with(self.position.site_count)
     }
 
     /// A dropout mask for `x: [tokens, width]`, or `None` if nothing is to be dropped.
@@ -309,12 +311,13 @@ impl<'a> Context<'a> {
         let node = previous_node.with(index as u64);
         let visit = self.position.visit.with(index as u64).with(pass as u64);
         self.move_to(node);
-        let inner = Position { node, visit, sites: 0, inputs, next_norm: None };
+        let inner = Position { node, visit, site_count: 0, inputs, next_norm: None };
         let outer = std::mem::replace(&mut self.position, inner);
 
         let result = work(self);
 
         self.move_to(previous_node);
+        // `outer` was taken after the move to the child, so its own `node` is the child.
         self.position = Position { node: previous_node, ..outer };
         result
     }
@@ -337,10 +340,10 @@ impl<'a> Context<'a> {
 
     /// Calls the between-layers callback, if there is one. Its time is not counted for any node.
     pub(crate) fn pause(&mut self) -> Result<()> {
-        let Some(pause) = &mut self.pause else { return Ok(()) };
+        let Some(callback) = &mut self.pause else { return Ok(()) };
 
         self.state.count_time_for(None);
-        let result = pause();
+        let result = callback();
         self.state.count_time_for(Some(self.position.node));
         result
     }

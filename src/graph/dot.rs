@@ -28,7 +28,8 @@ struct Dot {
     text: String,
     /// Edges are written last, since an edge inside a cluster would pull both its ends into that cluster.
     edges: String,
-    vertices: usize,
+    /// Ids count from 1, so this is also the id of the latest vertex.
+    vertex_count: usize,
 }
 
 /// One graph's tags, and the vertices that use them. Their edges are drawn at the graph's end, since a tag may come
@@ -53,8 +54,8 @@ impl Dot {
 
     /// Adds a vertex and returns its id.
     fn add_vertex(&mut self, label: &str, shape: &str) -> usize {
-        self.vertices += 1;
-        let id = self.vertices;
+        self.vertex_count += 1;
+        let id = self.vertex_count;
         self.write_line(format_args!("n{id} [label={}, shape={shape}];", quoted(label)));
         id
     }
@@ -65,7 +66,7 @@ impl Dot {
 
     /// Draws a node that is fed from the vertex `from`, and returns the vertex of its output.
     fn draw_node<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
-        let next_vertex = self.vertices + 1;
+        let next_vertex = self.vertex_count + 1;
         let end = match node.known_kind() {
             Some(NodeKind::Flow) => self.draw_flow(node, from),
             Some(
@@ -81,7 +82,7 @@ impl Dot {
         };
 
         // An empty graph adds no vertex.
-        let first_vertex = next_vertex.min(self.vertices);
+        let first_vertex = next_vertex.min(self.vertex_count);
         for tag in &node.using {
             scope.uses.push(TagUse { tag, vertex: first_vertex });
         }
@@ -105,6 +106,7 @@ impl Dot {
     fn draw_flow(&mut self, node: &Node, from: usize) -> usize {
         let cluster_name = node.label.as_ref().or(node.path.as_ref());
         if let Some(name) = cluster_name {
+            // The text only grows, so its length is an id that no other cluster has.
             let id = self.text.len();
             self.write_line(format_args!("subgraph cluster_{id} {{ label={};", quoted(name)));
         }
@@ -134,12 +136,13 @@ impl Dot {
     /// Draws a step's children and the vertex that joins them, and returns the vertex of its output.
     fn draw_step<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
         let kind = node.known_kind();
-        let first_vertex = self.vertices + 1;
+        let first_vertex = self.vertex_count + 1;
 
         let mut ends = Vec::new();
         for child in &node.children {
             ends.push(self.draw_node(child, from, scope));
         }
+        // A fork leaves the stream as it is, so there is nothing to join.
         if kind == Some(NodeKind::Fork) {
             return from;
         }

@@ -126,6 +126,7 @@ fn step_hash(step: &Step, stream: Key, tags: &mut Tags) -> Key {
     match step.op {
         StepOp::Through => results[0],
         StepOp::Fork => x,
+        // This is the hash that a `StateAdd` of the same two values has.
         StepOp::Also => apply(named("sum"), &[x, results[0]]),
         StepOp::Loop(..) => apply(operation.with(x.0), &results),
         StepOp::Split(_) | StepOp::Switch | StepOp::Gate | StepOp::Map { .. } => apply(operation, &results),

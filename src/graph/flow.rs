@@ -136,6 +136,7 @@ impl Graph {
     pub(crate) fn modules(&self) -> Vec<Arc<dyn Module>> {
         let mut found = Vec::new();
         let mut seen = HashSet::new();
+        // Children go onto the stack in reverse, so that they come off it in order.
         let mut stack = self.children();
         stack.reverse();
 
@@ -234,6 +235,7 @@ fn contains(outer: &dyn Module, inner: &dyn Module) -> bool {
 impl Module for Graph {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let flow = &self.flow;
+        // A checkpoint passes a gradient back only to the main input, so it cannot serve a layer that has more.
         if flow.is_layer && flow.inputs.is_empty() && cx.wants_checkpoint() {
             return cx.checkpoint(self, x);
         }

@@ -200,6 +200,12 @@ impl Description {
 impl Context<'_> {
     /// Runs the `index`-th child of the running node.
     pub(crate) fn run(&mut self, index: usize, module: &dyn Module, x: &Tensor) -> Result<Tensor> {
-        self.enter(index, 0, Vec::new(), |cx| module.forward(x, cx))
+        self.enter_child(index, |cx| module.forward(x, cx))
+    }
+
+    /// Does `work` as the `index`-th child of the running node, which runs once and has no named inputs.
+    pub(crate) fn enter_child<T>(&mut self, index: usize, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let pass = 0;
+        self.enter(index, pass, Vec::new(), work)
     }
 }

@@ -110,7 +110,7 @@ impl Parameter {
 
     /// Its values: a candle variable if it is trained.
     pub fn tensor(&self) -> Result<Tensor> {
-        if let Some(Value::View { view, variable }) = &mut *self.value() {
+        if let Some(Value::View { view, variable }) = &mut *self.lock_value() {
             if let Some(copy) = variable {
                 return Ok(copy.clone());
             }
@@ -134,7 +134,7 @@ impl Parameter {
         Ok(self.operand()?.detach())
     }
 
-    fn value(&self) -> MutexGuard<'_, Option<Value>> {
+    fn lock_value(&self) -> MutexGuard<'_, Option<Value>> {
         self.0.value.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -145,7 +145,8 @@ impl Parameter {
 
     /// Its values as they are stored, as the weight of one of the tape's operations.
     pub(crate) fn matrix(&self) -> Result<Matrix> {
-        let value = self.value().clone();
+        // A clone, so that the lock is not held while a file is read.
+        let value = self.lock_value().clone();
         match value {
             Some(Value::Owned(matrix)) => Ok(matrix),
             Some(Value::View { view, .. }) => Ok(Matrix::Dense(view)),
@@ -156,7 +157,7 @@ impl Parameter {
 
     /// Makes every use call `read` for the values, unless it has values already.
     pub(crate) fn bind_on_demand(&self, read: impl Fn() -> Result<Matrix> + Send + Sync + 'static) {
-        let mut value = self.value();
+        let mut value = self.lock_value();
         if value.is_none() {
             *value = Some(Value::OnDemand(Arc::new(read)));
         }
@@ -164,7 +165,7 @@ impl Parameter {
 
     /// Whether it has values.
     pub(crate) fn is_bound(&self) -> bool {
-        self.value().is_some()
+        self.lock_value().is_some()
     }
 
     /// An id that clones share and no other living parameter has, by which tied weights are recognised.
@@ -184,10 +185,10 @@ impl Parameter {
                 let variable = Var::from_tensor(&tensor.to_dtype(DType::F32)?)?;
                 Matrix::Dense(variable.into_inner())
             }
-            frozen => frozen,
+            unchanged => unchanged,
         };
 
-        let mut value = self.value();
+        let mut value = self.lock_value();
         if value.is_none() {
             *value = Some(Value::Owned(matrix));
         }
@@ -227,12 +228,12 @@ impl Parameter {
 
     /// Gives up its own storage for a `view` of the optimiser's buffer, which holds the same values.
     pub(crate) fn become_view(&self, view: Tensor) {
-        *self.value() = Some(Value::View { view, variable: None });
+        *self.lock_value() = Some(Value::View { view, variable: None });
     }
 
     /// The variable that [`Self::tensor`] has made of a view, if it has made one since the last change.
     pub(crate) fn variable_copy(&self) -> Option<Tensor> {
-        match &*self.value() {
+        match &*self.lock_value() {
             Some(Value::View { variable, .. }) => variable.clone(),
             _ => None,
         }
@@ -241,7 +242,7 @@ impl Parameter {
     /// Notes that its values have been changed in place.
     pub(crate) fn mark_changed(&self) {
         self.0.version.fetch_add(1, Ordering::Relaxed);
-        if let Some(Value::View { variable, .. }) = &mut *self.value() {
+        if let Some(Value::View { variable, .. }) = &mut *self.lock_value() {
             *variable = None;
         }
     }

@@ -22,23 +22,24 @@ pub struct TreeLine<'a> {
     /// Its index among its parent's children.
     index: u64,
     /// The path of the nearest named node around it.
-    parent: &'a str,
+    parent_path: &'a str,
 }
 
 impl<'a> TreeLine<'a> {
     pub fn root(node: &'a Node) -> Self {
-        Self { node, keys: vec![Key::default()], last: node, role: None, index: 0, parent: "" }
+        Self { node, keys: vec![Key::default()], last: node, role: None, index: 0, parent_path: "" }
     }
 
     /// How many identical neighbours the row stands for.
     pub fn repeats(&self, parent: &TreeLine) -> usize {
+        // It has a key for each of its neighbours in each of the nodes that its parent stands for.
         self.keys.len() / parent.keys.len()
     }
 
     /// The rows one level below this one.
     pub fn children(&self) -> Vec<TreeLine<'a>> {
         let node = self.node;
-        let parent = node.path.as_deref().unwrap_or(self.parent);
+        let parent_path = node.path.as_deref().unwrap_or(self.parent_path);
 
         let mut rows: Vec<TreeLine> = Vec::new();
         let mut previous_structure = None;
@@ -55,11 +56,12 @@ impl<'a> TreeLine<'a> {
                 row.last = child;
             } else {
                 let role = role(node, index);
-                rows.push(TreeLine { node: child, keys, last: child, role, index: index as u64, parent });
+                rows.push(TreeLine { node: child, keys, last: child, role, index: index as u64, parent_path });
             }
             previous_structure = structure;
         }
 
+        // An unnamed graph that is a step's whole body gives way to its own steps.
         match rows.as_slice() {
             [only] if !node.is_flow() && only.node.is_nameless_flow() => only.children(),
             _ => rows,
@@ -72,6 +74,7 @@ impl<'a> TreeLine<'a> {
             return text::one_line(&self.node.kind);
         };
 
+        // A folded row is named by its range, as in `layers.0–29`.
         if self.node.path != self.last.path
             && let Some(last) = self.relative_path(self.last)
         {
@@ -84,7 +87,7 @@ impl<'a> TreeLine<'a> {
     /// The path of `node`, without that of the named node around this row if it begins with it.
     fn relative_path(&self, node: &'a Node) -> Option<&'a str> {
         let path = node.path.as_deref()?;
-        let relative = path.strip_prefix(self.parent).and_then(|rest| rest.strip_prefix('.'));
+        let relative = path.strip_prefix(self.parent_path).and_then(|rest| rest.strip_prefix('.'));
         Some(relative.unwrap_or(path))
     }
 

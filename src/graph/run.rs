@@ -10,7 +10,7 @@ use candle_core::{D, DType, Tensor};
 use super::{
     Context, Merge,
     flow::Flow,
-    step::{HaltCheck, MapSource, Step, StepOp},
+    step::{BODY, FIRST_BRANCH, HALT, HaltCheck, MapSource, ROUTER, Step, StepOp},
 };
 use crate::error::{Result, bail};
 
@@ -25,6 +25,7 @@ impl Flow {
             call.tag(name, None, x, cx);
         }
 
+        // Each step is told which norm takes its result, so that a residual add can compute that too.
         let norm_after_graph = cx.take_next_norm();
         let mut stream = x.clone();
         for (index, step) in steps.iter().enumerate() {
@@ -37,7 +38,8 @@ impl Flow {
             // A plain step and its module are one node. Any other step hands the named inputs to its children.
             let named_inputs = if step.op == StepOp::Through { call.named_inputs(step, &stream)? } else { Vec::new() };
 
-            stream = cx.enter(index, 0, named_inputs, |cx| {
+            let pass = 0;
+            stream = cx.enter(index, pass, named_inputs, |cx| {
                 cx.expect_norm(next_norm.as_ref());
                 let y = call.run_step(step, &stream, cx)?;
                 for name in &step.tags {
@@ -100,15 +102,21 @@ impl Call<'_> {
         Ok(x.zeros_like()?)
     }
 
-    /// Runs the step's `index`-th module.
-    fn run_module(&self, step: &Step, index: usize, pass: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+    /// Runs the step's `index`-th module, in a step that runs it only once.
+    fn run_module(&self, step: &Step, index: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let pass = 0;
+        self.run_pass(step, index, pass, x, cx)
+    }
+
+    /// Runs the step's `index`-th module for one pass of a loop, or for one part of a map.
+    fn run_pass(&self, step: &Step, index: usize, pass: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let named_inputs = if step.is_consumer(index) { self.named_inputs(step, x)? } else { Vec::new() };
         cx.enter(index, pass, named_inputs, |cx| step.modules[index].forward(x, cx))
     }
 
     fn run_step(&mut self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         match step.op {
-            StepOp::Through => step.modules[0].forward(x, cx),
+            StepOp::Through => step.modules[BODY].forward(x, cx),
             StepOp::Also => self.run_also(step, x, cx),
             StepOp::Fork => self.run_fork(step, x, cx),
             StepOp::Split(merge) => self.run_split(step, merge, x, cx),
@@ -124,7 +132,7 @@ impl Call<'_> {
     }
 
     fn run_also(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let y = self.run_module(step, 0, 0, x, cx)?;
+        let y = self.run_module(step, BODY, x, cx)?;
         match cx.take_next_norm() {
             Some(norm) => cx.tape.add_before_norm(x, &y, &norm.weights()?),
             None => cx.tape.add(x, &y),
@@ -132,7 +140,7 @@ impl Call<'_> {
     }
 
     fn run_fork(&mut self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let side = self.run_module(step, 0, 0, x, cx)?;
+        let side = self.run_module(step, BODY, x, cx)?;
         if let Some(name) = &step.inner_tag {
             self.tag(name, None, &side, cx);
         }
@@ -142,7 +150,7 @@ impl Call<'_> {
     fn run_split(&mut self, step: &Step, merge: Option<Merge>, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let mut branches = Vec::with_capacity(step.modules.len());
         for index in 0..step.modules.len() {
-            branches.push(self.run_module(step, index, 0, x, cx)?);
+            branches.push(self.run_module(step, index, x, cx)?);
         }
         for (name, value) in step.inner_tags().iter().zip(&branches) {
             self.tag(name, step.inner_tag.as_deref(), value, cx);
@@ -172,20 +180,20 @@ impl Call<'_> {
                 HaltCheck::After => pass > 0,
             };
             if checks_halt {
-                let condition = self.run_module(step, 1, pass, &stream, cx)?;
+                let condition = self.run_pass(step, HALT, pass, &stream, cx)?;
                 if read_scalar(&condition, "a loop's condition")? > 0.0 {
                     break;
                 }
             }
 
             cx.pause()?;
-            stream = self.run_module(step, 0, pass, &stream, cx)?;
+            stream = self.run_pass(step, BODY, pass, &stream, cx)?;
         }
         Ok(stream)
     }
 
     fn run_switch(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let routed = self.run_module(step, 0, 0, x, cx)?;
+        let routed = self.run_module(step, ROUTER, x, cx)?;
         let choice = read_scalar(&routed, "a switch's router")?;
 
         let count = step.routed_branches();
@@ -194,20 +202,21 @@ impl Call<'_> {
             bail!("a switch's router chose branch {choice}, and the branches are 0 to {}", count - 1);
         }
 
-        self.run_module(step, 1 + choice as usize, 0, x, cx)
+        self.run_module(step, FIRST_BRANCH + choice as usize, x, cx)
     }
 
     fn run_gate(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let weights = self.run_module(step, 0, 0, x, cx)?;
+        let weights = self.run_module(step, ROUTER, x, cx)?;
         let count = step.routed_branches();
         if weights.dims().last() != Some(&count) {
             bail!("a gate has {count} branches, and its router gave weights of shape {:?}", weights.dims());
         }
+        // A gate's weights are recorded under the empty tag.
         cx.observe("", None, &weights);
 
         let mut terms = Vec::with_capacity(count);
         for branch in 0..count {
-            let y = self.run_module(step, 1 + branch, 0, x, cx)?;
+            let y = self.run_module(step, FIRST_BRANCH + branch, x, cx)?;
             let weight = weights.narrow(D::Minus1, branch, 1)?.to_dtype(y.dtype())?;
             terms.push(y.broadcast_mul(&weight)?);
         }
@@ -218,13 +227,13 @@ impl Call<'_> {
     fn run_map(&self, step: &Step, source: MapSource, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let parts = match source {
             MapSource::Slices(count) => Parts::of_last_dimension(x, count)?,
-            MapSource::Rows | MapSource::Tag => Parts::along(x, 0, x.dim(0)?)?,
+            MapSource::Rows | MapSource::Tag => Parts::of_rows(x)?,
         };
 
         let mut results = Vec::with_capacity(parts.count);
         for index in 0..parts.count {
             let part = x.narrow(parts.axis, index * parts.size, parts.size)?.contiguous()?;
-            results.push(self.run_module(step, 0, index, &part, cx)?);
+            results.push(self.run_pass(step, BODY, index, &part, cx)?);
         }
         Ok(Tensor::cat(&results, parts.axis)?.contiguous()?)
     }
@@ -232,12 +241,12 @@ impl Call<'_> {
     /// Runs the body once, on all the parts of `x` as rows.
     fn run_batched_map(&self, step: &Step, source: MapSource, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let MapSource::Slices(count) = source else {
-            return self.run_module(step, 0, 0, x, cx);
+            return self.run_module(step, BODY, x, cx);
         };
 
         let parts = Parts::of_last_dimension(x, count)?;
         let rows = x.reshape(((), parts.size))?;
-        let y = self.run_module(step, 0, 0, &rows, cx)?;
+        let y = self.run_module(step, BODY, &rows, cx)?;
 
         let mut shape = x.dims().to_vec();
         shape[parts.axis] = y.dim(D::Minus1)? * count;
@@ -260,6 +269,10 @@ impl Parts {
             bail!("a map cannot cut a dimension of {length} into {count} equal parts");
         }
         Ok(Self { axis, count, size: length / count })
+    }
+
+    fn of_rows(x: &Tensor) -> Result<Self> {
+        Self::along(x, 0, x.dim(0)?)
     }
 
     fn of_last_dimension(x: &Tensor, count: usize) -> Result<Self> {

@@ -7,6 +7,15 @@ use super::{Module, NormParameters};
 
 pub(super) type SharedModule = Arc<dyn Module>;
 
+/// The index in [`Step::modules`] of a step's only module, or of a loop's body.
+pub(super) const BODY: usize = 0;
+/// The index of a loop's halt condition.
+pub(super) const HALT: usize = 1;
+/// The index of the router of a switch or gate.
+pub(super) const ROUTER: usize = 0;
+/// The index of the first of the branches that follow a router.
+pub(super) const FIRST_BRANCH: usize = 1;
+
 /// How open branches become one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -93,7 +102,7 @@ impl BuilderCall {
 }
 
 impl Step {
-    /// The modules that `using` hands values to.
+    /// The modules that `using` hands values to: every branch of a split, and otherwise only the body or the router.
     pub fn consumers(&self) -> &[SharedModule] {
         if matches!(self.op, StepOp::Split(_)) { &self.modules } else { &self.modules[..1] }
     }
@@ -105,7 +114,7 @@ impl Step {
 
     /// How many branches follow the router of a switch or gate.
     pub fn routed_branches(&self) -> usize {
-        self.modules.len() - 1
+        self.modules.len() - FIRST_BRANCH
     }
 
     /// The tags set inside the step: a fork's side output, or one for each branch.

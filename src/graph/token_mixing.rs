@@ -57,7 +57,9 @@ impl Context<'_> {
     /// The recurrence of the gated delta net or Mamba2 over each row.
     pub(crate) fn scan(&mut self, scan: Scan) -> Result<Tensor> {
         let site = self.next_site_key();
-        let packing = self.packing(scan.inputs[0].dim(0)?);
+        let [queries, ..] = &scan.inputs;
+        let tokens = queries.dim(0)?;
+        let packing = self.packing(tokens);
         let backend = self.compute().backend.clone();
 
         let Some(cache) = &mut self.cache else {

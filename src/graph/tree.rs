@@ -63,7 +63,8 @@ impl Node {
         }
 
         let self_times = cx.times().ok()?;
-        Some(node.total(key, &self_times, &mut Times::new()))
+        let mut unused_totals = Times::new();
+        Some(node.total(key, &self_times, &mut unused_totals))
     }
 
     /// Records in `totals` the time of this node and of each node below it, children included, and returns this node's.
@@ -164,6 +165,7 @@ impl TreeBuilder {
             child.tags.push(tag);
         }
 
+        // A plain step and its module are one node.
         if step.op == StepOp::Through {
             let module_node = children.remove(0);
             return Node { tags: step.tags.clone(), ..module_node };

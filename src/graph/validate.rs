@@ -9,7 +9,7 @@ use super::{
     Graph, Module, Operation,
     flow::{Flow, GraphSize},
     module::{Role, Width},
-    step::{HaltCheck, MapSource, SharedModule, Step, StepOp},
+    step::{BODY, FIRST_BRANCH, HALT, HaltCheck, MapSource, ROUTER, SharedModule, Step, StepOp},
 };
 use crate::{
     error::{Error, Result, bail, input_error},
@@ -66,7 +66,8 @@ pub(super) fn validate(mut flow: Flow) -> Result<Flow> {
     for step in &mut flow.steps {
         step.using = expand_groups(&step.using, &groups);
         for name in &step.using {
-            if !validator.tags.contains_key(name) {
+            let is_set_earlier = validator.tags.contains_key(name);
+            if !is_set_earlier {
                 flow.forward_referenced.insert(name.clone());
             }
         }
@@ -155,6 +156,7 @@ impl Validator {
     /// Fails if the graph's size is over a limit.
     fn check_limits(&self) -> Result<()> {
         let GraphSize { nesting, nodes, passes } = self.size;
+        // `nesting` does not count this graph yet, which adds one level.
         if nesting >= MAX_NESTING {
             bail!("graphs nest more than {MAX_NESTING} deep");
         }
@@ -170,6 +172,7 @@ impl Validator {
     /// Checks that the tags in the step's `using` exist, and that those to be added to the stream have its width.
     fn check_using(&mut self, step: &Step) -> Result<()> {
         let adds_inputs = step.consumers().iter().any(|module| module.describe().role == Role::AddsInputs);
+        // A map's body gets only a part of the stream, or of a tag, so the stream's width says nothing there.
         let adds_to_stream = adds_inputs && !matches!(step.op, StepOp::Map { .. });
 
         for name in &step.using {
@@ -235,7 +238,7 @@ impl Validator {
             StepOp::Loop(halt_check, passes) => self.infer_loop(step, halt_check, passes),
             StepOp::Switch | StepOp::Gate => {
                 self.check_router(step)?;
-                self.infer_branches(&step.modules[1..], x)
+                self.infer_branches(&step.modules[FIRST_BRANCH..], x)
             }
             StepOp::Map { source: MapSource::Slices(count), .. } => self.infer_slices(first_module, count),
             StepOp::Map { .. } => {
@@ -251,6 +254,7 @@ impl Validator {
     /// Checks that `module` takes the width `x`, and returns the width of its output.
     fn infer_module(&mut self, module: &dyn Module, x: Width) -> Result<Width> {
         let description = module.describe();
+        // If this is `Same`, the module gets the graph's own input, so what it needs is what the graph needs.
         let given = self.resolve(x);
 
         if description.role == Role::TakesIds {
@@ -279,13 +283,13 @@ impl Validator {
 
     /// The output width of a loop over the stream.
     fn infer_loop(&mut self, step: &Step, halt_check: HaltCheck, passes: usize) -> Result<Width> {
-        let mut y = self.infer_module(&*step.modules[0], self.stream)?;
+        let mut y = self.infer_module(&*step.modules[BODY], self.stream)?;
 
         // A body that may run twice, or not at all, must keep the width.
         if passes > 1 || halt_check == HaltCheck::Before {
             y = self.unify(self.stream, y, "the input and the output of a loop's body")?;
         }
-        if let Some(halt) = step.modules.get(1) {
+        if let Some(halt) = step.modules.get(HALT) {
             self.infer_module(&**halt, y)?;
         }
         Ok(y)
@@ -293,7 +297,7 @@ impl Validator {
 
     /// Checks that the router of a switch or gate takes the stream, and that its output suits the branches.
     fn check_router(&mut self, step: &Step) -> Result<()> {
-        let router = &*step.modules[0];
+        let router = &*step.modules[ROUTER];
         let routes = self.infer_module(router, self.stream)?;
         let count = step.routed_branches();
 
@@ -309,6 +313,7 @@ impl Validator {
             {
                 bail!("the gate has {count} branches, but its router gives {}", plural(weights, "weight"));
             }
+            // If the router keeps its input's width, this settles the width of the graph's input.
             self.unify(Width::Known(count), routes, "the branches and the router's weights")?;
         }
         Ok(())
@@ -360,6 +365,7 @@ impl Validator {
     fn unify(&mut self, a: Width, b: Width, what: &str) -> Result<Width> {
         match (self.resolve(a), self.resolve(b)) {
             (Width::Known(a), Width::Known(b)) if a != b => bail!("{what} differ in width: {a} and {b}"),
+            // One side is as wide as the graph's input, whose width is thereby known.
             (Width::Known(width), Width::Same) | (Width::Same, Width::Known(width)) => {
                 self.input = Some(width);
                 Ok(Width::Known(width))

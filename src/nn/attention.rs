@@ -179,7 +179,9 @@ impl Attention {
 
         let queries = outputs.remove(0);
         let keys_and_values = match outputs.as_slice() {
+            // The layer uses another's keys and values.
             [] => None,
+            // The output of k's projection is also v.
             [keys] => Some(KeysAndValues { keys: keys.clone(), values: keys.clone() }),
             [keys, .., values] => Some(KeysAndValues { keys: keys.clone(), values: values.clone() }),
         };
@@ -187,20 +189,21 @@ impl Attention {
             return Ok(Projected { queries, keys_and_values, gate: None });
         }
 
+        // This cuts each head in two: its query, and then its gate.
         let [queries, gate] = split(&queries, [size, size], cx)?;
         Ok(Projected { queries, keys_and_values, gate: Some(gate) })
     }
 
     /// Applies the norms of the queries and of the keys, as far as it has them.
     fn normalise(&self, projected: &mut Projected, cx: &mut Context) -> Result<()> {
-        let first_child = self.projections.len();
+        let first_norm_child = self.projections.len();
         if let Some(norm) = self.norms.first() {
-            projected.queries = cx.run(first_child, &**norm, &projected.queries)?;
+            projected.queries = cx.run(first_norm_child, &**norm, &projected.queries)?;
         }
         if let Some(norm) = self.norms.get(1)
             && let Some(new) = &mut projected.keys_and_values
         {
-            new.keys = cx.run(first_child + 1, &**norm, &new.keys)?;
+            new.keys = cx.run(first_norm_child + 1, &**norm, &new.keys)?;
         }
         Ok(())
     }
@@ -271,7 +274,8 @@ impl Attention {
         let numbers = [f32::from(options.has_output_gate), options.value_norm.unwrap_or(0.0), beta, period as f32];
         let source = self.source_path().unwrap_or_default();
 
-        if numbers == [0.0; 4] && source.is_empty() {
+        let has_no_options = numbers == [0.0; 4] && source.is_empty();
+        if has_no_options {
             return None;
         }
         Some(hash_of(numbers).named(source))
@@ -280,6 +284,7 @@ impl Attention {
     /// How many values it and its children save for the backward pass, per token.
     fn saved_activations(&self) -> usize {
         let Heads { query, key_value, size, .. } = self.heads;
+        // q and the result are as wide as the query heads, and k and v as the key heads. Norms save q and k once more.
         let copies = if self.norms.is_empty() { 2 } else { 3 };
         let for_gate = if self.options.has_output_gate { 3 * query * size } else { 0 };
         self.width + copies * (query + key_value) * size + for_gate

@@ -82,6 +82,7 @@ impl Module for ShortConv {
     }
 
     fn describe(&self) -> Description {
+        // It saves six widths: its input, B, C, u, the convolution's result and the output layer's input.
         let width = self.input.input_width();
         Description::new("ShortConv")
             .path(&self.path)

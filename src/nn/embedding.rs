@@ -55,6 +55,7 @@ impl Module for Embedding {
     fn forward(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let flat_ids = ids.flatten_all()?;
         let mut deltas = Attached::from_context(cx, &self.path);
+        // A delta that stands in for the whole weight is taken out of `deltas`.
         let replacement = take_replacement(&mut deltas);
         let table = replacement.as_ref().unwrap_or(&self.weight);
 
@@ -68,7 +69,9 @@ impl Module for Embedding {
 
         if let Some(side) = &self.side {
             let named_inputs = vec![("ids".into(), flat_ids)];
-            cx.enter(0, 0, named_inputs, |cx| side.forward(&rows, cx))?;
+            let child = 0;
+            let pass = 0;
+            cx.enter(child, pass, named_inputs, |cx| side.forward(&rows, cx))?;
         }
 
         let shape = [ids.dims(), &[self.width()]].concat();
@@ -104,9 +107,11 @@ impl Module for Positions {
         let Self(table) = self;
         let packing = cx.packing(x.dim(0)?);
 
-        let known = table.count();
-        if packing.positions().any(|position| position >= known) {
-            bail!("a row is longer than the {known} tokens that this model has position embeddings for: shorten it");
+        let max_tokens = table.count();
+        if packing.positions().any(|position| position >= max_tokens) {
+            bail!(
+                "a row is longer than the {max_tokens} tokens that this model has position embeddings for: shorten it"
+            );
         }
 
         table.forward(packing.positions_on(x.device())?, cx)

@@ -109,6 +109,12 @@ pub struct Experts {
 }
 
 impl Experts {
+    // The indices of its children.
+    const ROUTER: usize = 0;
+    const GATE_UP: usize = 1;
+    const DOWN: usize = 2;
+    const NORM: usize = 3;
+
     /// Whether the routing weights multiply the down projection's input, and not its output.
     ///
     /// Whatever they multiply is saved for their gradient, and that input is usually the narrower. With a bias, they
@@ -129,25 +135,26 @@ impl Experts {
 
 impl Module for Experts {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let logits = cx.run(0, &*self.router, x)?;
+        let logits = cx.run(Self::ROUTER, &*self.router, x)?;
         let scales = self.scales.as_ref().map(Parameter::operand).transpose()?;
         let top_k = TopK { count: self.per_token, is_normalized: self.is_normalized, scales };
         let (routing, weights) = cx.tape.route(&logits, top_k)?;
         cx.expert_offsets.push(routing.offsets.clone());
 
         let input = match &self.norm {
-            Some(norm) => cx.run(3, &**norm, x)?,
+            Some(norm) => cx.run(Self::NORM, &**norm, x)?,
             None => x.clone(),
         };
+        // A slot is one token at one of its experts, so each token has `per_token` rows here.
         let slots = cx.tape.gather(&input, &routing.tokens)?;
-        let gate_and_up = cx.enter(1, 0, Vec::new(), |cx| self.gate_up.project(&slots, &routing, cx))?;
+        let gate_and_up = cx.enter_child(Self::GATE_UP, |cx| self.gate_up.project(&slots, &routing, cx))?;
         drop(slots);
 
         let mut hidden = cx.tape.glu(self.glu, &gate_and_up)?;
         if self.is_weighted_early() {
             hidden = cx.tape.multiply(&hidden, &weights)?;
         }
-        let mut y = cx.enter(2, 0, Vec::new(), |cx| self.down.project(&hidden, &routing, cx))?;
+        let mut y = cx.enter_child(Self::DOWN, |cx| self.down.project(&hidden, &routing, cx))?;
         if !self.is_weighted_early() {
             y = cx.tape.multiply(&y, &weights)?;
         }
@@ -156,16 +163,18 @@ impl Module for Experts {
     }
 
     fn describe(&self) -> Description {
-        let count = self.down.experts();
+        let expert_count = self.down.experts();
         let width = self.down.output_width();
         let inner = self.down.input_width();
-        let weighted = if self.is_weighted_early() { inner } else { width };
+        let weighted_width = if self.is_weighted_early() { inner } else { width };
+        // It saves its input and the logits, and for each slot the gate, the up and what the routing weight multiplies.
+        let saved_activations = width + expert_count + self.per_token * (2 * inner + weighted_width);
 
         Description::new("Experts")
             .path(&self.path)
-            .detail(format!("each token uses {} of {count}", self.per_token))
+            .detail(format!("each token uses {} of {expert_count}", self.per_token))
             .widths(width, width)
-            .with_saved_activations(width + count + self.per_token * (2 * inner + weighted))
+            .with_saved_activations(saved_activations)
             .with_operation(Operation::Named("Experts", self.settings_hash()))
     }
 

@@ -124,7 +124,7 @@ impl Linear {
         for (index, layer) in layers.iter().enumerate() {
             let deltas = Attached::from_context(cx, &layer.path);
             // Each layer is still entered as its own node, since its dropout masks depend on that.
-            let projection = cx.enter(index, 0, Vec::new(), |cx| layer.projection(x, &layer.weight, &deltas, cx))?;
+            let projection = cx.enter_child(index, |cx| layer.projection(x, &layer.weight, &deltas, cx))?;
             projections.push(projection);
         }
         cx.tape.linears(x, projections)
@@ -164,12 +164,14 @@ impl Linear {
     /// The forward pass for `x: [tokens, input]`, adapters included.
     fn forward_rows(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let mut deltas = Attached::from_context(cx, &self.path);
+        // A delta that stands in for the whole weight is taken out of `deltas`.
         let replacement = take_replacement(&mut deltas);
         let weight = replacement.as_ref().unwrap_or(&self.weight);
         if are_low_rank(&deltas) {
             return self.project(x, weight, &deltas, cx);
         }
 
+        // Some delta needs the layer's own output, so that is computed without any of them.
         let base = self.project(x, weight, &[], cx)?;
         let target =
             TargetModule { kind: TargetKind::Linear, x, base: &base, weight: &self.weight, bias: self.bias.as_ref() };

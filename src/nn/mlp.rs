@@ -74,6 +74,7 @@ impl Module for Mlp {
         let hidden = if self.is_fused() {
             as_rows(&projected[0], |gate_and_up| cx.tape.glu(Glu::Halves(self.activation), gate_and_up))?
         } else {
+            // With two projections, the first is the gate, and the second multiplies its activation.
             let multiplier = projected.get(1);
             cx.tape.activate(self.activation, &projected[0], multiplier)?
         };
@@ -86,6 +87,7 @@ impl Module for Mlp {
         let is_gated = self.linears.len() == 3 || self.is_fused();
         let activation = self.activation.name();
         let detail = if is_gated { format!("gated {activation}") } else { activation.into() };
+        // It saves what each projection gives, and the down projection's input.
         let saved_inner_copies = if is_gated { 3 } else { 2 };
 
         Description::new("Mlp")

@@ -52,6 +52,7 @@ impl Module for Norm {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let NormParameters { weight, bias, spec } = &self.parameters;
         let mut deltas = Attached::from_context(cx, &self.path);
+        // A delta that stands in for the whole weight is taken out of `deltas`.
         let replacement = take_replacement(&mut deltas);
         let weights = NormWeights {
             weight: replacement.as_ref().unwrap_or(weight).operand()?,
@@ -62,6 +63,7 @@ impl Module for Norm {
             return cx.tape.norm(x, &weights);
         }
 
+        // Deltas take their input as `[tokens, width]`.
         as_rows(x, |x| {
             let base = cx.tape.norm(x, &weights)?;
             let target = TargetModule { kind: TargetKind::Norm(*spec), x, base: &base, weight, bias: bias.as_ref() };
@@ -104,6 +106,7 @@ impl FixedNorm {
 
     /// L2 normalisation to a given length: y = length · x / √(Σx² + ε).
     pub fn to_length(width: usize, epsilon: f32, length: f32) -> Self {
+        // An RMSNorm takes the mean of the squares and not their sum, which the gain and ε make up for.
         let gain = length / (width as f32).sqrt();
         Self { gain, ..Self::rms(width, epsilon / width as f32) }
     }
@@ -122,6 +125,7 @@ impl FixedNorm {
     /// Normalises as [`Self::apply`] does, with an f32 `gain` in place of the constant. The gain is as wide as one run,
     /// or as all of them.
     pub fn apply_with_gain(&self, x: &Tensor, gain: Tensor, cx: &mut Context) -> Result<Tensor> {
+        // The tape's norm takes runs as long as its weight, so a wider gain is applied afterwards.
         if gain.elem_count() > self.width {
             let unit = self.apply(x, cx)?;
             return cx.tape.scale_columns(&unit, &gain);

@@ -116,12 +116,13 @@ impl Recurrence {
             limits: (self.step_limits.least, self.step_limits.greatest),
         };
 
-        let [g, beta] = cx.tape.scan_steps(&a, b.as_ref(), weights)?;
-        cx.scan(Scan { heads: self.heads, inputs: [queries, keys, values, g, beta], skip })
+        let [log_decay, beta] = cx.tape.scan_steps(&a, b.as_ref(), weights)?;
+        cx.scan(Scan { heads: self.heads, inputs: [queries, keys, values, log_decay, beta], skip })
     }
 
-    /// `name` is its kind in the stored hashes. It saves `normed_keys` widths of the keys besides the usual activations.
-    fn describe(&self, name: &'static str, normed_keys: usize, epsilon: f32) -> Description {
+    /// `name` is its kind in the stored hashes. `key_norms` is how many norms it applies to queries and keys, each of
+    /// which saves one more `key_width` for the backward pass.
+    fn describe(&self, name: &'static str, key_norms: usize, epsilon: f32) -> Description {
         let ScanHeads { key, value, key_size, value_size, .. } = self.heads;
         let StepLimits { least: least_step, greatest: greatest_step } = self.step_limits;
         let settings = hash_of([key as f32, key_size as f32, least_step, greatest_step, epsilon]);
@@ -130,7 +131,7 @@ impl Recurrence {
             .path(&self.path)
             .detail(format!("{value} heads, state {key_size} × {value_size}"))
             .widths(self.width, self.width)
-            .with_saved_activations(self.width + (4 + normed_keys) * self.key_width + 6 * self.value_width)
+            .with_saved_activations(self.width + (4 + key_norms) * self.key_width + 6 * self.value_width)
             .with_reach(Reach::Earlier)
             .with_operation(Operation::Named(name, settings.named(self.activation.name())))
     }
@@ -138,7 +139,7 @@ impl Recurrence {
 
 /// Qwen3.5's linear attention: output(norm(scan(q, k, v)) ⊙ silu(z)), under the delta rule and with L2-normalised q and k.
 pub struct GatedDeltaNet {
-    shared: Recurrence,
+    recurrence: Recurrence,
     /// Those of q, k and v together, of z, of b and of a.
     projections: [Arc<Linear>; 4],
     query_norm: FixedNorm,
@@ -148,27 +149,32 @@ pub struct GatedDeltaNet {
 }
 
 impl GatedDeltaNet {
+    // The indices of the children that follow the four projections.
+    const CONV: usize = 4;
+    const NORM: usize = 5;
+    const OUTPUT: usize = 6;
+
     pub fn heads(&self) -> ScanHeads {
-        self.shared.heads
+        self.recurrence.heads
     }
 
     pub fn new(spec: RecurrentSpec) -> Result<Self> {
         const L2_EPSILON: f32 = 1e-6;
 
-        let shared = Recurrence::new(&spec, RecurrentBiases { conv: false, linear: false }, StepLimits::NONE)?;
+        let recurrence = Recurrence::new(&spec, RecurrentBiases { conv: false, linear: false }, StepLimits::NONE)?;
         let RecurrentSpec { path, width, heads, epsilon, .. } = spec;
 
         let projection = |name, output| Linear::new(format!("{path}.in_proj_{name}"), width, output).bias(false);
         let projections = [
-            Arc::new(projection("qkv", 2 * shared.key_width + shared.value_width)),
-            Arc::new(projection("z", shared.value_width)),
+            Arc::new(projection("qkv", 2 * recurrence.key_width + recurrence.value_width)),
+            Arc::new(projection("z", recurrence.value_width)),
             Arc::new(projection("b", heads.value)),
             Arc::new(projection("a", heads.value)),
         ];
         let query_length = (heads.key_size as f32).sqrt().recip();
 
         Ok(Self {
-            shared,
+            recurrence,
             projections,
             query_norm: FixedNorm::to_length(heads.key_size, L2_EPSILON, query_length),
             key_norm: FixedNorm::to_length(heads.key_size, L2_EPSILON, 1.0),
@@ -179,7 +185,7 @@ impl GatedDeltaNet {
 
 impl Module for GatedDeltaNet {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let Recurrence { key_width, value_width, .. } = self.shared;
+        let Recurrence { key_width, value_width, .. } = self.recurrence;
 
         let projected = Linear::forward_all(&self.projections, x, cx)?;
         let qkv = &projected[0];
@@ -187,7 +193,8 @@ impl Module for GatedDeltaNet {
         let b = &projected[2];
         let a = &projected[3];
 
-        let [queries, keys, values] = self.shared.convolve(4, qkv, [key_width, key_width, value_width], cx)?;
+        let [queries, keys, values] =
+            self.recurrence.convolve(Self::CONV, qkv, [key_width, key_width, value_width], cx)?;
         let inputs = ScanInputs {
             queries: self.query_norm.apply(&queries, cx)?,
             keys: self.key_norm.apply(&keys, cx)?,
@@ -195,15 +202,18 @@ impl Module for GatedDeltaNet {
             a: a.clone(),
             b: Some(b.clone()),
         };
-        let y = self.shared.scan(inputs, None, cx)?;
+        let y = self.recurrence.scan(inputs, None, cx)?;
 
-        let normed = cx.run(5, &*self.norm, &y)?;
+        let normed = cx.run(Self::NORM, &*self.norm, &y)?;
         let gated = cx.tape.activate(Activation::Silu, z, Some(&normed))?;
-        cx.run(6, &*self.shared.output, &gated)
+        cx.run(Self::OUTPUT, &*self.recurrence.output, &gated)
     }
 
     fn describe(&self) -> Description {
-        self.shared.describe("GatedDeltaNet", 2, 0.0).with_recomputable(self.shared.value_width)
+        let key_norms = 2;
+        // Its output norm is a child, whose own hash has the ε.
+        let epsilon = 0.0;
+        self.recurrence.describe("GatedDeltaNet", key_norms, epsilon).with_recomputable(self.recurrence.value_width)
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {
@@ -211,21 +221,21 @@ impl Module for GatedDeltaNet {
         for projection in &self.projections {
             children.push(projection.clone());
         }
-        children.push(self.shared.conv.clone());
+        children.push(self.recurrence.conv.clone());
         children.push(self.norm.clone());
-        children.push(self.shared.output.clone());
+        children.push(self.recurrence.output.clone());
         children
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        vec![self.shared.log_rate.clone(), self.shared.step_bias.clone()]
+        vec![self.recurrence.log_rate.clone(), self.recurrence.step_bias.clone()]
     }
 }
 
 /// output(norm(scan(C, B, x) ⊙ silu(z))), where the input layer gives z, x, B, C and the steps side by side. A group of B
 /// and C is a key head, and the norm is over each group.
 pub struct Mamba2 {
-    shared: Recurrence,
+    recurrence: Recurrence,
     input: Arc<Linear>,
     /// `D` in checkpoints.
     skip: Parameter,
@@ -234,53 +244,61 @@ pub struct Mamba2 {
 }
 
 impl Mamba2 {
+    // The indices of its children.
+    const INPUT: usize = 0;
+    const CONV: usize = 1;
+    const OUTPUT: usize = 2;
+
     pub fn heads(&self) -> ScanHeads {
-        self.shared.heads
+        self.recurrence.heads
     }
 
     pub fn new(spec: RecurrentSpec, biases: RecurrentBiases, step_limits: StepLimits) -> Result<Self> {
-        let shared = Recurrence::new(&spec, biases, step_limits)?;
+        let recurrence = Recurrence::new(&spec, biases, step_limits)?;
         let RecurrentSpec { path, width, heads, epsilon, .. } = spec;
 
-        let projected_width = 2 * (shared.key_width + shared.value_width) + heads.value;
+        // z and x are as wide as the values, B and C as the keys, and each value head has a step.
+        let projected_width = 2 * (recurrence.key_width + recurrence.value_width) + heads.value;
         let input = Linear::new(format!("{path}.in_proj"), width, projected_width).bias(biases.linear);
 
         Ok(Self {
             input: Arc::new(input),
             skip: Parameter::new(format!("{path}.D"), &[heads.value], Init::Constant(1.0)),
-            group_norm: FixedNorm::rms(shared.value_width / heads.key, epsilon),
-            gain: Parameter::new(format!("{path}.norm.weight"), &[shared.value_width], Init::Constant(1.0)),
-            shared,
+            group_norm: FixedNorm::rms(recurrence.value_width / heads.key, epsilon),
+            gain: Parameter::new(format!("{path}.norm.weight"), &[recurrence.value_width], Init::Constant(1.0)),
+            recurrence,
         })
     }
 }
 
 impl Module for Mamba2 {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let Recurrence { key_width, value_width, heads, .. } = self.shared;
+        let Recurrence { key_width, value_width, heads, .. } = self.recurrence;
 
-        let projected = cx.run(0, &*self.input, x)?;
+        let projected = cx.run(Self::INPUT, &*self.input, x)?;
         let [z, xbc, steps] = split(&projected, [value_width, value_width + 2 * key_width, heads.value], cx)?;
 
         // Mamba's x, B and C are the scan's values, keys and queries.
-        let [values, keys, queries] = self.shared.convolve(1, &xbc, [value_width, key_width, key_width], cx)?;
+        let [values, keys, queries] =
+            self.recurrence.convolve(Self::CONV, &xbc, [value_width, key_width, key_width], cx)?;
         let inputs = ScanInputs { queries, keys, values, a: steps, b: None };
-        let y = self.shared.scan(inputs, Some(self.skip.operand()?), cx)?;
+        let y = self.recurrence.scan(inputs, Some(self.skip.operand()?), cx)?;
 
         let gated = cx.tape.activate(Activation::Silu, &z, Some(&y))?;
         let normed = self.group_norm.apply_with_gain(&gated, self.gain.operand()?, cx)?;
-        cx.run(2, &*self.shared.output, &normed)
+        cx.run(Self::OUTPUT, &*self.recurrence.output, &normed)
     }
 
     fn describe(&self) -> Description {
-        self.shared.describe("Mamba2", 0, self.group_norm.epsilon)
+        let key_norms = 0;
+        self.recurrence.describe("Mamba2", key_norms, self.group_norm.epsilon)
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {
-        vec![self.input.clone(), self.shared.conv.clone(), self.shared.output.clone()]
+        vec![self.input.clone(), self.recurrence.conv.clone(), self.recurrence.output.clone()]
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        vec![self.shared.log_rate.clone(), self.shared.step_bias.clone(), self.skip.clone(), self.gain.clone()]
+        vec![self.recurrence.log_rate.clone(), self.recurrence.step_bias.clone(), self.skip.clone(), self.gain.clone()]
     }
 }

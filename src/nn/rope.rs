@@ -151,6 +151,7 @@ impl Rope {
         }
         ramp_start = ramp_start.max(0.0);
         ramp_end = ramp_end.min(size - 1.0);
+        // An empty ramp would divide by zero, and transformers widens it by this much.
         let span = if ramp_end == ramp_start { 0.001 } else { (ramp_end - ramp_start) as f32 };
 
         for (index, frequency) in self.frequencies.iter_mut().enumerate() {
@@ -234,7 +235,7 @@ impl Rope {
         for &length in lengths {
             by_row.push(cx.angles(self.rotary(length, head_size), packing)?);
         }
-        let parts: Vec<_> = by_row.iter().zip(packing.rows().iter().cloned()).collect();
-        Ok(Angles::join(&parts)?)
+        let angles_and_tokens: Vec<_> = by_row.iter().zip(packing.rows().iter().cloned()).collect();
+        Ok(Angles::join(&angles_and_tokens)?)
     }
 }

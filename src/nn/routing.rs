@@ -196,6 +196,7 @@ impl ThresholdHalt {
 
 impl Module for ThresholdHalt {
     fn forward(&self, x: &Tensor, _: &mut Context) -> Result<Tensor> {
+        // A loop halts on a result above 0.
         Ok((x.max_all()? - self.threshold)?)
     }
 

@@ -66,15 +66,15 @@ impl Attached {
 
     /// The deltas for a pass over these rows, each given by its own deltas and its number of tokens.
     pub fn for_rows(rows: &[(&Arc<Self>, usize)], compute: &Compute) -> Result<Arc<Self>> {
-        if let [(first, _), rest @ ..] = rows
-            && rest.iter().all(|(other, _)| Arc::ptr_eq(first, other))
+        if let Some(&(first, _)) = rows.first()
+            && rows.iter().all(|&(other, _)| Arc::ptr_eq(first, other))
         {
             return Ok(Arc::clone(first));
         }
 
         let mut joined = Self::default();
         // Most deltas of an adapter have the same scales, which are uploaded once.
-        let mut columns = HashMap::new();
+        let mut columns_by_bits = HashMap::new();
         for RowScales { path, delta, scales } in scales_by_delta(rows) {
             let rows_agree = scales.iter().all(|&scale| scale == scales[0]);
             if rows_agree {
@@ -83,7 +83,7 @@ impl Attached {
             }
 
             let bits: Vec<u32> = scales.iter().map(|scale| scale.to_bits()).collect();
-            let column = match columns.entry(bits) {
+            let column = match columns_by_bits.entry(bits) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => new.insert(upload_column(&scales, rows, compute)?),
             };

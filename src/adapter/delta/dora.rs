@@ -47,6 +47,7 @@ impl Dora {
     /// They come from ‖Wᵢ + s·Bᵢ·A‖² = ‖Wᵢ‖² + Bᵢ·(2s·A·Wᵢᵀ + s²·A·Aᵀ·Bᵢᵀ), which needs no temporary as large as W.
     fn norms(&self, weight: &Parameter, compute: &Compute) -> Result<Tensor> {
         let mut cache = self.cached_norms.lock().unwrap_or_else(PoisonError::into_inner);
+        // An update changes A and B together, so B's version stands for both.
         let version = self.factors.b.version();
         if let Some(cached) = cache.as_ref()
             && cached.version == version
@@ -60,9 +61,10 @@ impl Dora {
         let b = self.factors.b.values()?;
         let cross_term = backend.matmul(&a.to_dtype(compute.dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
         let gram = backend.matmul(&a, &(&a.t()?).into(), s * s, None)?;
-        let terms = backend.matmul(&gram, &(&b.t()?).into(), 1.0, Some(cross_term.to_dtype(DType::F32)?))?;
+        // `[rank, out]`: its column i is the bracket in the formula.
+        let brackets = backend.matmul(&gram, &(&b.t()?).into(), 1.0, Some(cross_term.to_dtype(DType::F32)?))?;
 
-        let added_squares = (terms.t()? * b)?.sum(1)?;
+        let added_squares = (brackets.t()? * b)?.sum(1)?;
         let squared_norms = (added_squares + self.base_squared_norms(weight, compute)?)?;
         let norms = squared_norms.sqrt()?;
         *cache = Some(CachedNorms { version, norms: norms.clone() });
@@ -72,15 +74,15 @@ impl Dora {
 
 impl Delta for Dora {
     /// With g = m / norm and x̃ the dropped input: (g − 1) ⊙ x̃·Wᵀ + g ⊙ s·x̃·Aᵀ·Bᵀ.
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let slider = f64::from(setting.scale / self.initial_scale);
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let slider = f64::from(scaling.scale / self.initial_scale);
         let gain = (self.magnitude.tensor()? / self.norms(target.weight, cx.compute())?)?;
 
         // Without dropout, x̃·Wᵀ is the base's output less its bias, and needs no second product.
-        let mut x = target.x.clone();
-        let unbiased = if let Some(mask) = cx.mask(target.x, setting.dropout)? {
-            x = cx.tape.dropout(target.x, mask)?;
-            cx.tape.linear(&x, Some(&target.weight.matrix()?), None, Vec::new())?
+        let mut dropped = target.x.clone();
+        let unbiased = if let Some(mask) = cx.mask(target.x, scaling.dropout)? {
+            dropped = cx.tape.dropout(target.x, mask)?;
+            cx.tape.linear(&dropped, Some(&target.weight.matrix()?), None, Vec::new())?
         } else if let Some(bias) = target.bias {
             target.base.broadcast_sub(&bias.tensor()?.to_dtype(target.x.dtype())?)?
         } else {
@@ -89,9 +91,10 @@ impl Delta for Dora {
 
         // The gain goes into B, which is far smaller than the output.
         let b = self.factors.b.tensor()?.broadcast_mul(&gain.unsqueeze(1)?)?;
-        let term = LowRank { a: self.factors.a.operand()?, b, scale: setting.scale, mask: None };
-        let low_rank = cx.tape.linear(&x, None, None, vec![term])?;
+        let term = LowRank { a: self.factors.a.operand()?, b, scale: scaling.scale, mask: None };
+        let low_rank = cx.tape.linear(&dropped, None, None, vec![term])?;
 
+        // slider · (g − 1)
         let column_scales = gain.affine(slider, -slider)?;
         let rescaled = cx.tape.scale_columns(&unbiased, &column_scales)?;
         cx.tape.add(&rescaled, &low_rank)
@@ -105,18 +108,19 @@ impl Delta for Dora {
         let gram = a.matmul(&a.t()?)?;
         let low_rank_squares = to_host(&(b.matmul(&gram)? * &b)?.sum(1)?)?;
         let norms = to_host(&self.norms(weight, compute)?)?;
-        // In training they are a view of the optimiser's buffer, all of which candle would transfer.
+        // In training the magnitudes are a view of the optimiser's buffer, all of which candle would transfer.
         let magnitudes = to_host(&self.magnitude.values()?.force_contiguous()?)?;
         let base_squares = to_host(self.base_squared_norms(weight, compute)?)?;
 
         let mut sum = 0.0;
         for (row, q) in low_rank_squares.into_iter().enumerate() {
-            let squared = norms[row].powi(2);
-            let gain = magnitudes[row] / norms[row] - 1.0;
-            sum += gain.powi(2) * squared + gain * (squared - base_squares[row] + q) + q;
+            let squared_norm = norms[row].powi(2);
+            let gain_less_one = magnitudes[row] / norms[row] - 1.0;
+            sum += gain_less_one.powi(2) * squared_norm + gain_less_one * (squared_norm - base_squares[row] + q) + q;
         }
 
         let slider = scale / self.initial_scale;
+        // Rounding may leave the sum just below 0.
         Ok(Some(sum.max(0.0) * slider.powi(2)))
     }
 

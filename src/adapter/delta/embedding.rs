@@ -16,16 +16,17 @@ use crate::{
 pub struct EmbeddingLora(pub Factors);
 
 impl Delta for EmbeddingLora {
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, _: &mut Context) -> Result<Tensor> {
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, _: &mut Context) -> Result<Tensor> {
         let Self(factors) = self;
         let columns = factors.a.tensor()?.index_select(target.x, 1)?;
-        let scaled_columns = (columns * f64::from(setting.scale))?;
+        let scaled_columns = (columns * f64::from(scaling.scale))?;
         let change = factors.b.tensor()?.matmul(&scaled_columns)?;
         Ok(change.t()?.contiguous()?.to_dtype(target.base.dtype())?)
     }
 
     fn squared_change(&self, _: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
-        Ok(Some(squared_product(&self.0, 1, compute)? * scale.powi(2)))
+        let experts = 1;
+        Ok(Some(squared_product(&self.0, experts, compute)? * scale.powi(2)))
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
@@ -61,13 +62,14 @@ impl Delta for TokenRows {
         Some("tokens")
     }
 
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let ids = Tensor::new(self.ids.as_slice(), target.x.device())?;
         let dtype = target.base.dtype();
         let change = (self.rows.tensor()? - Self::of_base(&target.weight.values()?, &self.ids)?)?;
-        let change = (change * f64::from(setting.scale))?;
+        let change = (change * f64::from(scaling.scale))?;
 
         if let TargetKind::Embedding = target.kind {
+            // `[tokens, ids]`, with at most one 1 in a row, so the product picks each token's change or gives zeros.
             let is_token = target.x.to_dtype(DType::U32)?.unsqueeze(1)?.broadcast_eq(&ids.unsqueeze(0)?)?;
             return Ok(is_token.to_dtype(DType::F32)?.matmul(&change)?.to_dtype(dtype)?);
         }

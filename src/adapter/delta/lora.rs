@@ -11,8 +11,8 @@ use crate::{
 };
 
 impl Delta for Factors {
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let term = self.term(target.x, setting, cx)?;
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let term = self.term(target.x, scaling, cx)?;
         cx.tape.linear(target.x, None, None, vec![term])
     }
 
@@ -61,6 +61,7 @@ impl ByExpert {
 /// ‖B·A‖² = Σ (BᵀB ⊙ A·Aᵀ), summed over the experts. That needs only `[rank, rank]` matrices.
 pub fn squared_product(factors: &Factors, experts: usize, compute: &Compute) -> Result<f32> {
     let ByExpert { a, b } = ByExpert::new(&factors.a.values()?, &factors.b.values()?, experts)?;
+    // Flattened to a row and a column, the two have that sum as their product.
     let gram_a = a.matmul(&a.t()?)?.reshape((1, ()))?;
     let gram_b = b.t()?.matmul(&b)?.reshape(((), 1))?;
 

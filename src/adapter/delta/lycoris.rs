@@ -38,6 +38,7 @@ impl LoHa {
             return Ok(Self::Dense(frozen(&change)?));
         }
 
+        // Each row of one A times each row of the other, `[r², in]`, and likewise the Bs' columns, `[out, r²]`.
         let a = first.a.unsqueeze(1)?.broadcast_mul(&second.a.unsqueeze(0)?)?.flatten_to(1)?;
         let b = first.b.unsqueeze(2)?.broadcast_mul(&second.b.unsqueeze(1)?)?.flatten_from(1)?;
         Ok(Self::Factored(Factors { a: frozen(&a)?, b: frozen(&b)? }))
@@ -49,12 +50,12 @@ fn frozen(values: &Tensor) -> Result<Parameter> {
 }
 
 impl Delta for LoHa {
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         match self {
-            Self::Factored(factors) => factors.difference(target, setting, cx),
+            Self::Factored(factors) => factors.difference(target, scaling, cx),
             Self::Dense(change) => {
                 let output = cx.tape.linear(target.x, Some(&change.matrix()?), None, Vec::new())?;
-                Ok((output * f64::from(setting.scale))?)
+                Ok((output * f64::from(scaling.scale))?)
             }
         }
     }
@@ -82,7 +83,7 @@ pub struct LoKr {
 
 impl Delta for LoKr {
     /// With a row of x as the matrix X: `[b, d]`, the output is outer·X·innerᵀ: `[a, c]`.
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let tokens = target.x.dim(0)?;
         let outer = self.outer.tensor()?;
         let inner = self.inner.tensor()?;
@@ -93,7 +94,7 @@ impl Delta for LoKr {
         let after_inner = cx.tape.linear(&rows, Some(&Matrix::Dense(inner)), None, Vec::new())?;
 
         let transposed = after_inner.reshape((tokens, b, c))?.t()?.reshape((tokens * c, b))?;
-        let scaled_outer = Matrix::Dense((outer * f64::from(setting.scale))?);
+        let scaled_outer = Matrix::Dense((outer * f64::from(scaling.scale))?);
         let after_outer = cx.tape.linear(&transposed, Some(&scaled_outer), None, Vec::new())?;
 
         Ok(after_outer.reshape((tokens, c, a))?.t()?.reshape((tokens, a * c))?)

@@ -27,8 +27,8 @@ impl Ia3 {
 }
 
 impl Delta for Ia3 {
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let scaled_offset = self.scaled_offset(target.x, setting.scale)?;
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let scaled_offset = self.scaled_offset(target.x, scaling.scale)?;
         if !self.on_input {
             return cx.tape.scale_columns(target.base, &scaled_offset);
         }
@@ -38,6 +38,7 @@ impl Delta for Ia3 {
     }
 
     fn squared_change(&self, weight: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
+        // The vector scales the columns of the weight if it is on the input, and otherwise the rows.
         let scaled_lines = if self.on_input { weight.matrix()?.t()? } else { weight.matrix()? };
         let squares = compute.backend.squared_row_norms(&scaled_lines)?;
         let changes = (self.scaled_offset(&squares, scale)?.sqr()? * squares)?;
@@ -71,13 +72,14 @@ impl Delta for Bias {
         Some("bias")
     }
 
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let mut change = self.0.tensor()?;
         if let Some(base_bias) = target.bias {
             change = (change - base_bias.tensor()?.to_dtype(DType::F32)?)?;
         }
 
-        let change = (change * f64::from(setting.scale))?;
+        let change = (change * f64::from(scaling.scale))?;
+        // With no weight, this repeats the change for every token.
         cx.tape.linear(target.x, None, Some(&change), Vec::new())
     }
 

@@ -17,11 +17,11 @@ impl Delta for WholeWeight {
         Some("in full")
     }
 
-    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let output = target.output_with(&self.0, cx)?;
         let negated_base = cx.tape.scale(target.base, -1.0)?;
         let difference = cx.tape.add(&output, &negated_base)?;
-        cx.tape.scale(&difference, setting.scale)
+        cx.tape.scale(&difference, scaling.scale)
     }
 
     fn replacement(&self) -> Option<&Parameter> {

@@ -25,8 +25,10 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
     let mut parts = Vec::new();
     let mut embedding_copy: Option<Parameter> = None;
 
+    // The embedding comes before the head, which takes the embedding's copy if it is tied and has none.
     for module in base_modules.tables() {
         remove_wrapper_repeats(module, file);
+        // The file repeats the saved embedding for a head that shares it.
         if shared_head.is_some_and(|head| head.id == module.id) {
             file.tensors.swap_remove(&PeftConfig::tensor(module, "weight"));
             continue;
@@ -111,13 +113,18 @@ fn take_if_different(
 /// Whether two matrices of the same shape are equal except for rounding to 16 bits.
 fn equal_within_rounding(a: &Tensor, b: &Tensor) -> Result<bool> {
     const ROWS_PER_CHUNK: usize = 1024;
+    /// A bf16 has 7 bits of fraction, so its neighbours are at most one part in this many away.
+    const BF16_STEPS: f32 = 128.0;
+    /// Near zero, an f16's neighbours are within this distance.
+    const LEAST_TOLERANCE: f32 = 1e-7;
 
     let rows = a.dim(0)?;
     for start in (0..rows).step_by(ROWS_PER_CHUNK) {
         let count = ROWS_PER_CHUNK.min(rows - start);
         let a_values = rows_on_host(a, start, count)?;
         let b_values = rows_on_host(b, start, count)?;
-        let differs = a_values.iter().zip(b_values).any(|(a, b)| (a - b).abs() > b.abs() / 128.0 + 1e-7);
+        let differs =
+            a_values.iter().zip(b_values).any(|(a, b)| (a - b).abs() > b.abs() / BF16_STEPS + LEAST_TOLERANCE);
         if differs {
             return Ok(false);
         }

@@ -22,6 +22,7 @@ pub struct FilesBeside {
 pub fn files_beside(source: &str) -> Option<FilesBeside> {
     let place = adapter_path(source).ok()?;
     let path = Path::new(&place);
+    // A place that is not an absolute path is a hub id.
     let is_one_file = path.is_absolute() && path.is_file();
     if is_one_file && path.extension().is_some_and(|extension| extension == "gguf") {
         return None;

@@ -23,7 +23,7 @@ struct Joined<'a> {
     /// `[out, projections · rank · experts]`.
     b: Tensor,
     /// How many projections it was joined from.
-    projections: usize,
+    projection_count: usize,
     /// The rank of each of those.
     rank: usize,
 }
@@ -65,7 +65,7 @@ pub fn standardize(settings: &mut Value, base_modules: &BaseModules, file: &mut 
     }
 
     let Some(settings) = settings.as_object_mut() else { return Ok(()) };
-    describe_layers(settings, &layers)?;
+    add_to_config(settings, &layers)?;
 
     for layer in &layers {
         let FactorNames { a_name, b_name } =
@@ -81,7 +81,7 @@ fn is_grouped_by_expert(settings: &Value) -> bool {
 }
 
 /// Makes the joined layers targets in the config, each with its joined rank and an alpha that keeps its scale.
-fn describe_layers(settings: &mut Map<String, Value>, layers: &[Joined]) -> Result<()> {
+fn add_to_config(settings: &mut Map<String, Value>, layers: &[Joined]) -> Result<()> {
     for key in ["rank_pattern", "alpha_pattern"] {
         if let Some(Value::Object(patterns)) = settings.get(key)
             && !patterns.is_empty()
@@ -92,8 +92,10 @@ fn describe_layers(settings: &mut Map<String, Value>, layers: &[Joined]) -> Resu
         }
     }
 
-    let alpha = settings.get("lora_alpha").and_then(Value::as_f64).unwrap_or(8.0);
+    const PEFT_DEFAULT_ALPHA: f64 = 8.0;
+    let alpha = settings.get("lora_alpha").and_then(Value::as_f64).unwrap_or(PEFT_DEFAULT_ALPHA);
     let is_rslora = settings.get("use_rslora") == Some(&Value::Bool(true));
+    // The scale is α/r, or α/√r for rsLoRA, so α must grow as that divisor does.
     let exponent = if is_rslora { 0.5 } else { 1.0 };
 
     let mut ranks = Map::new();
@@ -101,14 +103,15 @@ fn describe_layers(settings: &mut Map<String, Value>, layers: &[Joined]) -> Resu
     let mut paths = Vec::new();
     for layer in layers {
         let path = layer.module.path.to_string();
-        ranks.insert(path.clone(), json!(layer.projections * layer.rank));
-        alphas.insert(path.clone(), json!(alpha * (layer.projections as f64).powf(exponent)));
+        ranks.insert(path.clone(), json!(layer.projection_count * layer.rank));
+        alphas.insert(path.clone(), json!(alpha * (layer.projection_count as f64).powf(exponent)));
         paths.push(path);
     }
 
     settings.insert("rank_pattern".into(), ranks.into());
     settings.insert("alpha_pattern".into(), alphas.into());
     settings.insert("target_parameters".into(), paths.into());
+    // PEFT refuses dropout beside `target_parameters`.
     settings.insert("lora_dropout".into(), 0.into());
     Ok(())
 }
@@ -146,12 +149,14 @@ fn join<'a>(module: &'a BaseModule, file: &mut PendingTensors) -> Result<Option<
             let a = file.take(&projection.tensor_name(expert, "A"), &[rank, input])?;
             let b = file.take(&projection.tensor_name(expert, "B"), &[rows.len(), rank])?;
             all_a.push(a);
+            // B is zero outside this projection's own rows.
             columns.push(b.pad_with_zeros(0, rows.start, output - rows.end)?);
         }
         all_b.push(Tensor::cat(&columns, 1)?);
     }
 
     let a = Tensor::cat(&all_a, 0)?;
+    // In B, the expert is the index that changes fastest along a row.
     let b = Tensor::stack(&all_b, 2)?.contiguous()?.reshape((output, ()))?;
-    Ok(Some(Joined { module, a, b, projections: projections.len(), rank }))
+    Ok(Some(Joined { module, a, b, projection_count: projections.len(), rank }))
 }

@@ -69,6 +69,7 @@ impl GgufFile {
         let content = content.map_err(unreadable)?;
 
         let file_bytes = reader.get_ref().metadata().reading(path)?.len();
+        // No format stores a value in less than one bit.
         let file_bits = file_bytes.saturating_mul(8);
         for (name, info) in &content.tensor_infos {
             let shape = info.shape.dims();
@@ -172,6 +173,7 @@ fn take_factors(
     let stored_b = pending.take(&b_name, &[tensor.rows.len(), rank])?;
     let stored_a = pending.take(&a_name, &[rank, input])?;
 
+    // These put llama.cpp's columns and rows back in the module's order.
     let a = scatter_rows(&stored_a.t()?, &tensor.columns, input)?.t()?;
     let b = scatter_rows(&stored_b, &tensor.rows, output)?;
     Ok(Some(TensorFactors { rank, a, b }))
@@ -186,6 +188,7 @@ fn part_of(module: &BaseModule, tensors: &[TensorFactors], alpha: f32) -> Result
     let mut all_a = Vec::new();
     let mut all_b = Vec::new();
     for TensorFactors { rank, a, b } in tensors {
+        // The part has the first tensor's scale, so each B takes the ratio of its own scale to that.
         let relative_scale = if alpha == 0.0 { 1.0 } else { first_rank as f64 / *rank as f64 };
         all_a.push(a);
         all_b.push((b * relative_scale)?);
@@ -208,6 +211,7 @@ fn part_of(module: &BaseModule, tensors: &[TensorFactors], alpha: f32) -> Result
 
 /// A matrix of `count` rows, in which row `places[i]` is row i of `values`, and all others are zero.
 fn scatter_rows(values: &Tensor, places: &[u32], count: usize) -> Result<Tensor> {
+    // One row of zeros is appended, and is selected for every row that `places` does not have.
     let padded = values.pad_with_zeros(0, 0, 1)?.contiguous()?;
     let zero_row = places.len() as u32;
 

@@ -107,7 +107,8 @@ pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTe
     let permutes_heads = base_modules.gguf.is_some_and(|gguf| gguf.permutes_heads);
     if permutes_heads && ["q_proj", "k_proj"].contains(&module.leaf()) {
         let half_head = (base_modules.head_size / 2).max(1);
-        swap_axes(&mut rows, 2, half_head, 1);
+        let halves = 2;
+        swap_axes(&mut rows, halves, half_head, 1);
     }
 
     if let Some(heads) = base_modules.scan_heads
@@ -115,6 +116,7 @@ pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTe
     {
         match module.leaf() {
             "in_proj_qkv" => {
+                // The rows of q and of k come first.
                 let first_value_row = 2 * heads.key * heads.key_size;
                 value_head_order(&mut rows[first_value_row..], heads, heads.value_size);
             }
@@ -133,8 +135,8 @@ pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTe
     let rows_per_tensor = output / names.len().max(1);
 
     let mut tensors = Vec::new();
-    for (name, rows) in names.iter().zip(rows.chunks(rows_per_tensor)) {
-        tensors.push(GgufTensor { stem: format!("{block}{name}"), rows: rows.into(), columns: columns.clone() });
+    for (name, tensor_rows) in names.iter().zip(rows.chunks(rows_per_tensor)) {
+        tensors.push(GgufTensor { stem: format!("{block}{name}"), rows: tensor_rows.into(), columns: columns.clone() });
     }
     tensors
 }
@@ -145,11 +147,12 @@ fn names_in_block(module: &BaseModule, base_modules: &BaseModules) -> Vec<String
         return vec!["output".into()];
     }
 
-    let shared = if base_modules.has_experts() { "_shexp" } else { "" };
+    // Beside experts, llama.cpp calls these layers the shared expert.
+    let suffix = if base_modules.has_experts() { "_shexp" } else { "" };
     match module.leaf() {
         "per_layer_model_projection" => vec!["per_layer_model_proj".into()],
-        "input_linear" => vec![format!("ffn_gate{shared}"), format!("ffn_up{shared}")],
-        "output_linear" => vec![format!("ffn_down{shared}")],
+        "input_linear" => vec![format!("ffn_gate{suffix}"), format!("ffn_up{suffix}")],
+        "output_linear" => vec![format!("ffn_down{suffix}")],
         _ => match PROJECTION_NAMES.iter().find(|(end, _)| module.matches_name(end)) {
             Some((_, name)) => vec![name.to_string()],
             None => Vec::new(),

@@ -78,6 +78,7 @@ impl AdapterFiles {
     /// The model that the adapter says it was made for.
     pub fn base_model(&self) -> Option<String> {
         let settings = self.settings()?;
+        // The first key is PEFT's, and the second is mlx-lm's.
         let name = settings.get("base_model_name_or_path").or(settings.get("model"))?;
         non_empty_text(name)
     }
@@ -126,14 +127,16 @@ impl AdapterFiles {
         }
 
         let pending = PendingTensors { tensors, device, trainable: purpose == Purpose::Training };
-        let unimplemented = unimplemented_option(&settings);
+        // Some options matter only if loading fails, and are then the likely cause.
+        let likely_cause = unimplemented_option(&settings);
         let adapter = match read_adapter(settings, base_modules, pending) {
             Ok(adapter) => adapter,
             Err(mut error) => {
-                if let Some(cause) = unimplemented {
+                if let Some(cause) = likely_cause {
                     error = cause.note(format_args!("Loading it without that option failed: {error}."));
                 }
-                return Err(error.within(display_path(&weights.with_file_name(""))));
+                let folder = weights.with_file_name("");
+                return Err(error.within(display_path(&folder)));
             }
         };
         Ok(Adapter { base_model: self.base_model(), base_revision: self.base_revision(), ignored_tensors, ..adapter })

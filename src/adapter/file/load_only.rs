@@ -49,7 +49,7 @@ impl LoadOnlyType {
         feedforward: Option<&[&BaseModule]>,
         file: &mut PendingTensors,
     ) -> Result<Adapter> {
-        let saved = config.saved_parts(base_modules, &mut |name, shape| file.parameter(name, shape))?;
+        let saved_parts = config.saved_parts(base_modules, &mut |name, shape| file.parameter(name, shape))?;
 
         let mut parts = Vec::new();
         for target in config.targets(base_modules)? {
@@ -60,7 +60,7 @@ impl LoadOnlyType {
             };
             parts.push(part);
         }
-        parts.extend(saved);
+        parts.extend(saved_parts);
         Ok(Adapter { parts, method: self.method(), ..Adapter::default() })
     }
 }
@@ -124,21 +124,21 @@ fn read_lokr(module: &BaseModule, rank: usize, file: &mut PendingTensors) -> Res
 
 /// Takes one factor of a LoKr, which is stored whole, or as a low-rank pair.
 fn read_lokr_factor(module: &BaseModule, name: &str, rank: usize, file: &mut PendingTensors) -> Result<Parameter> {
-    let whole = PeftConfig::tensor(module, name);
-    let tall = format!("{whole}_a");
-    let wide = format!("{whole}_b");
+    let whole_name = PeftConfig::tensor(module, name);
+    let left_name = format!("{whole_name}_a");
+    let right_name = format!("{whole_name}_b");
 
-    let values = if let Some(&[rows, columns]) = file.shape(&whole) {
-        file.take(&whole, &[rows, columns])?
-    } else if !file.has(&whole)
-        && let Some(&[rows, _]) = file.shape(&tall)
-        && let Some(&[_, columns]) = file.shape(&wide)
+    let values = if let Some(&[rows, columns]) = file.shape(&whole_name) {
+        file.take(&whole_name, &[rows, columns])?
+    } else if !file.has(&whole_name)
+        && let Some(&[rows, _]) = file.shape(&left_name)
+        && let Some(&[_, columns]) = file.shape(&right_name)
     {
-        let left = file.take(&tall, &[rows, rank])?;
-        let right = file.take(&wide, &[rank, columns])?;
+        let left = file.take(&left_name, &[rows, rank])?;
+        let right = file.take(&right_name, &[rank, columns])?;
         left.matmul(&right)?
     } else {
-        bail!("it has no matrix {}: it is incomplete, or was made for another model", quote(&whole));
+        bail!("it has no matrix {}: it is incomplete, or was made for another model", quote(&whole_name));
     };
-    Parameter::frozen_holding(whole, &values)
+    Parameter::frozen_holding(whole_name, &values)
 }

@@ -34,6 +34,7 @@ pub(super) fn read(
     base_modules: &BaseModules,
     file: &mut PendingTensors,
 ) -> Result<Adapter> {
+    // The later steps look tensors up by their standard names, and the targets are read from the joined experts.
     standardize_names(base_modules, file)?;
     expert_layouts::standardize(&mut settings, base_modules, file)?;
 
@@ -131,8 +132,8 @@ fn standard_name(name: &str, base_modules: &BaseModules) -> String {
 
     // A module's path may itself begin with `model`, so each length of the prefix is tried.
     let longest_prefix = parts.iter().take_while(|part| PREFIX_PARTS.contains(part)).count();
-    for prefix in 0..=longest_prefix {
-        if let Some(standard) = name_by_module(&parts[prefix..], base_modules) {
+    for prefix_length in 0..=longest_prefix {
+        if let Some(standard) = name_by_module(&parts[prefix_length..], base_modules) {
             return standard;
         }
     }
@@ -160,7 +161,8 @@ fn name_by_module(parts: &[&str], base_modules: &BaseModules) -> Option<String> 
     for end in (1..parts.len()).rev() {
         for path in spellings(&parts[..end].join(".")) {
             // The tensors of experts are named after the module that holds their weights.
-            if base_modules.find(&path).is_some() || base_modules.get(&format!("{path}.down_proj")).is_some() {
+            let holds_experts = || base_modules.get(&format!("{path}.down_proj")).is_some();
+            if base_modules.find(&path).is_some() || holds_experts() {
                 let rest = parts[end..].join(".");
                 return Some(format!("base_model.model.{path}.{rest}"));
             }

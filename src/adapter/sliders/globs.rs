@@ -65,7 +65,8 @@ impl<'a> Glob<'a> {
         if !path.starts_with(self.prefix) || !path.ends_with(self.suffix) {
             return false;
         }
-        if self.is_single_star && path.len() >= self.prefix.len() + self.suffix.len() {
+        let ends_overlap = path.len() < self.prefix.len() + self.suffix.len();
+        if self.is_single_star && !ends_overlap {
             return true;
         }
         self.pattern.matches(path)

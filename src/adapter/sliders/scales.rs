@@ -87,15 +87,15 @@ impl Scales {
             );
         }
 
-        let products: Vec<f64> = paths.map(|path| slider * globs.factor(path)).collect();
-        for &value in products.iter().chain([&slider]) {
+        let target_sliders: Vec<f64> = paths.map(|path| slider * globs.factor(path)).collect();
+        for &value in target_sliders.iter().chain([&slider]) {
             if !(value as f32).is_finite() {
                 bail!("the scale of {} must be a finite number, not {value:e}", quote(adapter));
             }
         }
 
         for (index, setting) in self.settings[range].iter_mut().enumerate() {
-            setting.slider = products[index] as f32;
+            setting.slider = target_sliders[index] as f32;
             if let Some(anchor) = targets[index].anchor {
                 setting.control.set(anchor, setting.slider);
             }
@@ -139,8 +139,8 @@ impl Scales {
     pub fn attached(&self, dropout: f32) -> Arc<Attached> {
         let mut attached = Attached::default();
         for (index, target) in self.registry.targets().iter().enumerate() {
-            let scale = AdapterScale { scale: self.scale(index), dropout };
-            attached.add(&target.part.module.path, &target.part.delta, scale);
+            let scaling = AdapterScale { scale: self.scale(index), dropout };
+            attached.add(&target.part.module.path, &target.part.delta, scaling);
         }
         Arc::new(attached)
     }

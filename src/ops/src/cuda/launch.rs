@@ -45,7 +45,7 @@ impl<'a> Span<'a> {
         if !tensor.is_contiguous() {
             bail!("a kernel needs a contiguous tensor, and got the strides {:?}", tensor.stride());
         }
-        Self::dense(tensor, dtype, size)
+        Self::checked(tensor, dtype, size)
     }
 
     /// As [`Self::new`] for a tensor that is there, and otherwise an absent argument.
@@ -61,14 +61,14 @@ impl<'a> Span<'a> {
         if !is_dense(tensor) {
             bail!("a kernel needs a matrix without gaps, and got the strides {:?}", tensor.stride());
         }
-        Self::dense(tensor, dtype, tensor.elem_count())
+        Self::checked(tensor, dtype, tensor.elem_count())
     }
 
     /// The elements from a matrix's first to its last, which may have gaps between its rows or its columns.
     pub fn with_gaps(matrix: &'a Tensor, dtype: DType) -> Result<Self> {
-        let steps = matrix.dims().iter().zip(matrix.stride());
-        let last: usize = steps.map(|(size, stride)| size.saturating_sub(1) * stride).sum();
-        Ok(Self { size: last as u64 + 1, ..Self::dense(matrix, dtype, matrix.elem_count())? })
+        let sizes_and_strides = matrix.dims().iter().zip(matrix.stride());
+        let last_offset: usize = sizes_and_strides.map(|(size, stride)| size.saturating_sub(1) * stride).sum();
+        Ok(Self { size: last_offset as u64 + 1, ..Self::checked(matrix, dtype, matrix.elem_count())? })
     }
 
     /// All of a contiguous tensor of `dtype`.
@@ -91,7 +91,8 @@ impl<'a> Span<'a> {
         Ok(Self { address: weight.device_ptr()? as u64, size: size as u64, tensor: PhantomData })
     }
 
-    fn dense(tensor: &'a Tensor, dtype: DType, size: usize) -> Result<Self> {
+    /// Refuses a tensor of another type or number of elements. The caller answers for its layout.
+    fn checked(tensor: &'a Tensor, dtype: DType, size: usize) -> Result<Self> {
         if tensor.dtype() != dtype || tensor.elem_count() != size {
             bail!("a kernel needs {size} elements of {dtype:?}, and got {:?} of {:?}", tensor.shape(), tensor.dtype());
         }
@@ -149,6 +150,7 @@ impl<'a> Operand<'a> {
         let (rows, columns) = matrix.dims2()?;
         let strides = matrix.stride();
         let is_by_columns = columns > 1 && strides[1] != 1;
+        // The stride of a single row or column may be anything, and cuBLAS wants at least its length.
         let stride = if is_by_columns { strides[1].max(rows) } else { strides[0].max(columns) };
         Ok(Self { values: Span::with_gaps(matrix, dtype)?, is_by_columns, stride: int(stride)? })
     }

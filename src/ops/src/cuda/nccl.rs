@@ -64,7 +64,7 @@ impl Nccl {
 
     /// Joins a group of `count` processes with an open card. It returns once all of them have called it.
     pub fn join(self, id: UniqueId, rank: usize, count: usize, device: &Device) -> Result<Communicator> {
-        // NCCL takes the card that is current.
+        // NCCL takes the card that is current, and asking for a card's stream makes it so.
         driver::raw_stream(device)?;
         let mut handle = std::ptr::null_mut();
         // SAFETY: it writes one handle.

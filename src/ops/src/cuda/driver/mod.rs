@@ -138,11 +138,11 @@ fn ensure_card_is_new_enough(card: &Card) -> Result<()> {
     let (major, minor) = card.capability;
     let capability = 10 * major + minor;
     // A target with a letter, such as 90a, is for that capability alone.
-    let runs = match target.parse::<u32>() {
+    let can_run = match target.parse::<u32>() {
         Ok(least) => capability >= least,
         Err(_) => target.trim_end_matches(char::is_alphabetic) == capability.to_string(),
     };
-    if runs {
+    if can_run {
         return Ok(());
     }
     Err(Error::msg(format!(
@@ -227,7 +227,8 @@ impl Event {
     }
 }
 
-fn operation(matrix: &Operand) -> cublasOperation_t {
+/// cuBLAS stores by columns, so a matrix of ours that lies by rows already looks transposed, as [`gemm`] wants it.
+fn transposition(matrix: &Operand) -> cublasOperation_t {
     if matrix.is_by_columns { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N }
 }
 
@@ -253,8 +254,8 @@ pub unsafe fn gemm(device: &Device, gemm: &Gemm) -> Result<()> {
     unsafe {
         cublas::result::gemm_ex(
             *device.cublas_handle().handle(),
-            operation(&gemm.b),
-            operation(&gemm.a),
+            transposition(&gemm.b),
+            transposition(&gemm.a),
             gemm.n,
             gemm.m,
             gemm.k,

@@ -31,7 +31,7 @@ impl Variant {
             }),*]};
         }
         let all = variants!(Attention64 64, Attention96 96, Attention128 128, Attention256 256, Attention512 512);
-        // The kernels find a row's largest product before they scale it.
+        // The kernels find a row's largest product before they scale it, so the scale must be positive.
         all.into_iter().find(|variant| heads.size <= variant.size && heads.scale > 0.0)
     }
 }
@@ -108,6 +108,7 @@ impl KeyParts {
         const MAX_PARTS: usize = 64;
         let tokens = packing.tokens();
         let blocks = heads.key_value * tokens.div_ceil(tile_rows);
+        // Outside the prefix, a tile gets as many blocks as fill the card, and at most one for two of its query heads.
         let own_parts = (ENOUGH_BLOCKS / blocks).clamp(1, heads.group().div_ceil(2));
         // A block for the prefix then has no more queries than the one for the start of the longest row.
         let shared_parts = own_parts * tokens.div_ceil(packing.longest_row().max(1)).min(MAX_PARTS);
@@ -248,10 +249,10 @@ impl Fused {
         let tokens = packing.tokens();
         let width = heads.key_value * heads.size;
         let [_, tile_rows, _] = self.module.tile(variant.key_gradient)?;
-        let split = KeyParts::new(tile_rows, *heads, packing)?;
-        let split_keys = split.split_keys(tokens);
+        let key_parts = KeyParts::new(tile_rows, *heads, packing)?;
+        let split_keys = key_parts.split_keys(tokens);
 
-        let partial_size = split.block_rows(split_keys) * width;
+        let partial_size = key_parts.block_rows(split_keys) * width;
         let mut partial_dk = None;
         let mut partial_dv = None;
         if split_keys > 0 {
@@ -265,21 +266,21 @@ impl Fused {
             partial_dk: Span::optional(partial_dk.as_ref(), DType::F32, partial_size)?,
             partial_dv: Span::optional(partial_dv.as_ref(), DType::F32, partial_size)?,
         };
-        let work = [heads.key_value, split.block_rows(tokens), 1];
+        let work = [heads.key_value, key_parts.block_rows(tokens), 1];
         // SAFETY: these are the parameters in attention_backward.cuh, the tensors have the problem's sizes, and the
         // partial sums have a row for each row of each block that writes them.
-        unsafe { self.module.launch(variant.key_gradient, work, &[problem, inputs, deltas, &split, &out]) }?;
+        unsafe { self.module.launch(variant.key_gradient, work, &[problem, inputs, deltas, &key_parts, &out]) }?;
 
         let first_dk = dk.narrow(0, 0, split_keys)?;
         let first_dv = dv.narrow(0, 0, split_keys)?;
         let to_k = Span::new(&first_dk, self.dtype, split_keys * width)?;
         let to_v = Span::new(&first_dv, self.dtype, split_keys * width)?;
-        // SAFETY: as above, and the work is the keys that have partial sums.
+        // SAFETY: as above, and the work is the keys that have partial sums, once for dk and once for dv.
         unsafe {
             self.module.launch(
                 "attention_dkv_sum",
                 [split_keys, width, 2],
-                &[&split, &out.partial_dk, &out.partial_dv, &to_k, &to_v, &int(width)?],
+                &[&key_parts, &out.partial_dk, &out.partial_dv, &to_k, &to_v, &int(width)?],
             )
         }
     }

@@ -51,16 +51,17 @@ impl Fused {
         let x = x.contiguous()?;
         let tokens = packing.tokens();
         let channels = taps.dim(1)?;
-        let earlier = x.dim(0)?.saturating_sub(tokens);
+        // In generation, `x` begins with the inputs of a few tokens from before the packing's.
+        let earlier_tokens = x.dim(0)?.saturating_sub(tokens);
         let y = self.output((tokens, channels), self.dtype)?;
 
-        let from = Span::new(&x, self.dtype, (earlier + tokens) * channels)?;
+        let from = Span::new(&x, self.dtype, (earlier_tokens + tokens) * channels)?;
         let bias = Span::optional(bias, DType::F32, channels)?;
         let to = Span::new(&y, self.dtype, tokens * channels)?;
         let problem = self.convolution(taps, packing)?;
         // SAFETY: these are the parameters in convolution.cuh, and the tensors have the problem's sizes.
         unsafe {
-            self.module.launch("convolve", [tokens, channels, 1], &[&problem, &from, &bias, &to, &int(earlier)?])
+            self.module.launch("convolve", [tokens, channels, 1], &[&problem, &from, &bias, &to, &int(earlier_tokens)?])
         }?;
         Ok(y)
     }

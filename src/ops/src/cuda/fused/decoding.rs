@@ -127,11 +127,13 @@ impl Fused {
     ) -> Result<Tensor> {
         let q = q.contiguous()?;
         let y = self.output(q.shape(), self.dtype)?;
+        // It takes the first rows of the batch, each of which has one new token.
         let rows = slots.decoding;
         let longest = slots.ranges[..rows].iter().map(|row| row.len()).max().unwrap_or(0);
         let window = heads.window.unwrap_or(longest).min(longest);
-        let [heads_in_block, _, span] = self.module.tile("decoding_attention")?;
-        let spans = window.div_ceil(span);
+        // The keys that a row sees are cut into spans, each of which a block takes.
+        let [heads_in_block, _, keys_in_span] = self.module.tile("decoding_attention")?;
+        let spans = window.div_ceil(keys_in_span);
 
         let problem = Decoding::new(heads, sinks, slots, window, spans)?;
         let q_size = rows * heads.query * heads.size;
@@ -172,10 +174,11 @@ impl Fused {
         let rows = rules.len();
         let width = logits.dim(1)?;
         let most_alternatives = rules.iter().filter_map(|rule| rule.alternatives).max().unwrap_or(0);
-        let count = most_alternatives.min(width);
+        let alternatives = most_alternatives.min(width);
         let scores = self.output((rows, width), DType::F32)?;
         let candidates = self.output((rows, width), DType::U32)?;
-        let pairs = self.output((rows, 2 + 2 * count), DType::F32)?;
+        // A token and its log-probability, for the pick and then for each alternative.
+        let pairs = self.output((rows, 2 + 2 * alternatives), DType::F32)?;
         let words = Tensor::new(rule_table(rules, width), &self.device)?;
 
         let from = Span::new(&logits, self.dtype, rows * width)?;
@@ -188,7 +191,7 @@ impl Fused {
             self.module.launch(
                 "pick",
                 [rows, 1, 1],
-                &[&from, &table, &scratch, &lists, &to, &int(width)?, &int(count)?],
+                &[&from, &table, &scratch, &lists, &to, &int(width)?, &int(alternatives)?],
             )
         }?;
 

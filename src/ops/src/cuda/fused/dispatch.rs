@@ -41,7 +41,7 @@ impl Fused {
 
 impl Backend for Fused {
     fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
-        let b = if self.runs(Kernel::Dequantize, a) {
+        let dense_b = if self.runs(Kernel::Dequantize, a) {
             if quantized::is_for_few_tokens(a, b)
                 && let Some(weight) = Quantized::of(b)?
             {
@@ -54,9 +54,9 @@ impl Backend for Fused {
         };
 
         if self.runs(Kernel::Matmul, a) {
-            self.launch_gemm(a, &b, scale, accumulator)
+            self.launch_gemm(a, &dense_b, scale, accumulator)
         } else {
-            Composed.matmul(a, &Matrix::Dense(b), scale, accumulator)
+            Composed.matmul(a, &Matrix::Dense(dense_b), scale, accumulator)
         }
     }
 
@@ -70,6 +70,7 @@ impl Backend for Fused {
 
     fn repeat(&self, row: &Tensor, count: usize) -> Result<Tensor> {
         if self.runs(Kernel::Rows, row) {
+            // The broadcast is only a view, and the copy writes its rows out.
             self.launch_contiguous(&row.contiguous()?.broadcast_left(count)?)
         } else {
             Composed.repeat(row, count)

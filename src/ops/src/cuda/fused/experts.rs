@@ -137,7 +137,7 @@ impl Fused {
             terms.push(self.project_term(&x, term, job.direction, routing)?);
         }
         let mut y = accumulator;
-        let mut rest = &terms[..];
+        let mut remaining_terms = &terms[..];
 
         if let Some(weights) = job.weights {
             let (_, width) = job.base(weights).sizes(routing.experts())?;
@@ -148,13 +148,14 @@ impl Fused {
                 bias: job.bias,
                 ..Parts::default()
             };
-            if let Some(first) = rest.split_off_first() {
+            if let Some(first) = remaining_terms.split_off_first() {
                 parts.term = self.factors(&first.u, Some(&first.second), width, routing)?;
             }
             let kernel = kernel_for(&parts, routing, job.direction);
             y = Some(self.launch_grouped(kernel, parts, routing, width, 1.0, y)?);
         }
-        for term in rest {
+        for term in remaining_terms {
+            // With neither weights nor an accumulator there is no result, and only each `u` is returned.
             let Some(sum) = y else { break };
             let width = sum.dim(1)?;
             let parts = Parts { term: self.factors(&term.u, Some(&term.second), width, routing)?, ..Parts::default() };
@@ -185,6 +186,7 @@ impl Fused {
             self.module.launch("copy_expert_factors", layout.work(), &[&layout, &from_a, &from_b, &to_a, &to_b])
         }?;
 
+        // The forward pass multiplies by A and then B, and the backward pass by B and then A.
         let mut first = a;
         let mut second = b;
         if direction == Direction::Backward {
@@ -235,6 +237,7 @@ impl Fused {
         };
 
         let [_, slots_in_block, _] = self.module.tile(kernel)?;
+        // Each expert's slots may end in a tile that is only partly full, so there is one more tile for each.
         let work = [width, routing.slots() + routing.experts() * slots_in_block, 1];
         // SAFETY: these are the parameters in experts.cuh, and the tensors have the routing's slots and experts.
         unsafe {
@@ -264,6 +267,7 @@ impl Fused {
             bail!("the gradient of {:?} does not fit a factor of {:?}", dy.shape(), sum.shape());
         }
         let contiguous = self.output(sum.shape(), self.dtype)?;
+        // For B, `x` is the thin operand and `dy` the wide one, so each expert's gradient comes out transposed.
         self.launch_grouped_gradient(Destination::WrittenTo(&contiguous), x, dy, routing)?;
 
         let from = Span::whole(&contiguous, self.dtype)?;

@@ -29,7 +29,8 @@ impl Fused {
         let size = a.elem_count();
         let width = a.dim(D::Minus1)?;
         let rows = size / width;
-        let b_size = if b.as_ref().is_some_and(|b| b.shape() == a.shape()) { size } else { rows };
+        let is_elementwise = b.as_ref().is_some_and(|b| b.shape() == a.shape());
+        let b_size = if is_elementwise { size } else { rows };
 
         let from = Span::new(&a, self.dtype, size)?;
         let to = Span::new(&y, self.dtype, size)?;

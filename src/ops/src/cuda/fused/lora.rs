@@ -162,7 +162,7 @@ impl Fused {
             bail!("a dropout mask of width {} does not fit a width of {width}", table.width);
         }
 
-        // The kernels read two words at a time.
+        // A word holds 32 bits of the table. The kernels read two words at a time, so one more follows the last.
         let words = table.len().div_ceil(32) + 1;
         let bits = get_or_try_init(&table.bits, || self.launch_dropout_table(table, words))?;
         let token_keys = Span::new(&packing.indices(&self.device)?.keys, DType::U32, 2 * tokens)?;
@@ -212,10 +212,10 @@ impl Fused {
             });
         }
 
-        for jobs in described.chunks(MOST_JOBS) {
-            let work = [largest(jobs.iter().map(|job| job.factor.rank)), jobs.len(), tokens];
+        for chunk in described.chunks(MOST_JOBS) {
+            let work = [largest(chunk.iter().map(|job| job.factor.rank)), chunk.len(), tokens];
             // SAFETY: these are the parameters in lora.cuh, and each job's tensors have its factor's sizes.
-            unsafe { self.module.launch("lora_project", work, &[&Jobs::of(jobs), &int(tokens)?]) }?;
+            unsafe { self.module.launch("lora_project", work, &[&Jobs::of(chunk), &int(tokens)?]) }?;
         }
         Ok(results)
     }
@@ -235,6 +235,7 @@ impl Fused {
 
     /// The sum of each job's bias and terms. Each job must fit one launch. They share one if they fit it together.
     fn launch_lora_expand(&self, tokens: usize, jobs: &[&LoraExpansion]) -> Result<Vec<Tensor>> {
+        // A launch has `MOST_JOBS` places for jobs and as many for terms, so a job without terms still takes one.
         let places: usize = jobs.iter().map(|job| job.terms.len().max(1)).sum();
         if jobs.len() > 1 && places > MOST_JOBS {
             let (first, second) = jobs.split_at(jobs.len() / 2);
@@ -287,8 +288,8 @@ impl Fused {
     }
 
     pub(super) fn launch_lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
-        for jobs in jobs.chunks(MOST_JOBS) {
-            self.launch_some_lora_gradients(jobs)?;
+        for chunk in jobs.chunks(MOST_JOBS) {
+            self.launch_some_lora_gradients(chunk)?;
         }
         Ok(())
     }
@@ -310,6 +311,7 @@ impl Fused {
             blocks += width.div_ceil(columns_in_block) * rank.div_ceil(ranks_in_block);
         }
 
+        // With several parts, each writes a partial sum of its own, and a second launch adds those up.
         let parts = token_parts(tokens, blocks);
         let mut partials = Vec::new();
         if parts > 1 {
@@ -318,8 +320,8 @@ impl Fused {
             }
         }
         let mut sums = Vec::new();
-        for (job, partials) in described.iter_mut().zip(&partials) {
-            job.partials = Span::whole(partials, DType::F32)?;
+        for (job, job_partials) in described.iter_mut().zip(&partials) {
+            job.partials = Span::whole(job_partials, DType::F32)?;
             sums.push(GradientSum { partials: job.partials, sum: job.sum.values });
         }
 

@@ -15,7 +15,9 @@ use crate::cuda::{
 
 /// Whether a product is slowed by rows of this length by more than a padded copy of them costs.
 fn is_worth_padding(rows: usize, length: usize) -> bool {
-    !length.is_multiple_of(VECTOR) && length >= 1024 && rows >= 32
+    const LEAST_LENGTH: usize = 1024;
+    const LEAST_ROWS: usize = 32;
+    !length.is_multiple_of(VECTOR) && length >= LEAST_LENGTH && rows >= LEAST_ROWS
 }
 
 /// The whole vectors of a row, and the rest.
@@ -43,7 +45,10 @@ impl Fused {
         let adds = accumulator.is_some();
         let c = self.accumulator_or_output(accumulator, m, n)?;
 
-        if is_worth_padding(m, n) && !b.is_contiguous() {
+        // The logits are the result in the forward pass, and their gradient is `a` in the backward pass.
+        let pads_result = is_worth_padding(m, n) && !b.is_contiguous();
+        let pads_a = is_worth_padding(m, k) && a.is_contiguous() && b.is_contiguous();
+        if pads_result {
             let padded = self.with_padded_rows(m, n)?;
             if adds {
                 self.launch_copy(&c, &padded)?;
@@ -53,13 +58,14 @@ impl Fused {
                 self.gemm(&a, &columns(&b)?, &columns(&padded)?, scale, adds)?;
             }
             self.launch_copy(&padded, &c)?;
-        } else if is_worth_padding(m, k) && a.is_contiguous() && b.is_contiguous() {
+        } else if pads_a {
             let padded = self.with_padded_rows(m, k)?;
             self.launch_copy(&a, &padded)?;
             for part in whole_and_rest(k) {
                 let left = padded.narrow(1, part.start, part.len())?;
                 let right = b.narrow(0, part.start, part.len())?;
-                self.gemm(&left, &right, &c, scale, adds || part.start > 0)?;
+                let is_second_part = part.start > 0;
+                self.gemm(&left, &right, &c, scale, adds || is_second_part)?;
             }
         } else {
             self.gemm(&a, &b, &c, scale, adds)?;
@@ -69,7 +75,9 @@ impl Fused {
 
     /// An uninitialised matrix, each of whose rows begins a whole number of cache lines after the one before.
     fn with_padded_rows(&self, rows: usize, columns: usize) -> Result<Tensor> {
-        self.output((rows, columns.next_multiple_of(64)), self.dtype)?.narrow(1, 0, columns)
+        /// The 16-bit elements in a cache line of 128 bytes.
+        const CACHE_LINE: usize = 64;
+        self.output((rows, columns.next_multiple_of(CACHE_LINE)), self.dtype)?.narrow(1, 0, columns)
     }
 
     /// Writes `scale·a·b` to `c`, or `adds` it. Their shapes must fit.

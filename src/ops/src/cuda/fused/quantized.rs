@@ -44,6 +44,7 @@ pub struct Quantized<'a> {
     exponents: Span<'a>,
     floats: Span<'a>,
     table: Span<'a>,
+    /// How many values the weight has.
     values: u64,
     run: u64,
     by_run: Divisor,

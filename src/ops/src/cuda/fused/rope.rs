@@ -51,8 +51,10 @@ impl Fused {
         let size = angles.head_size;
         let parts = parts.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
         let rotated = parts.iter().map(|x| self.output(x.shape(), self.dtype)).collect::<Result<Vec<_>>>()?;
+        // The parts are q, and then k if there is one.
         let query_heads = parts.first().map_or(0, |q| q.elem_count() / (tokens * size));
         let key_heads = parts.get(1).map_or(0, |k| k.elem_count() / (tokens * size));
+        // A thread rotates one vector from the first half of a head against its partner in the second.
         let work = [tokens, (query_heads + key_heads) * half.div_ceil(VECTOR), 1];
 
         let q = Span::optional(parts.first(), self.dtype, tokens * query_heads * size)?;

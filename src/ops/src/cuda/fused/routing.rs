@@ -44,12 +44,12 @@ impl Fused {
         let slots = tokens * top_k.count;
         let list = |length| self.output(length, DType::U32);
         let choices = list(slots)?;
-        let by_token = self.output(slots, DType::F32)?;
+        let weights_by_token = self.output(slots, DType::F32)?;
 
         let chosen = indices(&choices)?;
-        let unsorted = Span::new(&by_token, DType::F32, slots)?;
+        let unsorted_weights = Span::new(&weights_by_token, DType::F32, slots)?;
         // SAFETY: these are the parameters in routing.cuh, and both results have a place for each slot.
-        unsafe { self.module.launch("top_k", [tokens, 1, 1], &[&router, &chosen, &unsorted]) }?;
+        unsafe { self.module.launch("top_k", [tokens, 1, 1], &[&router, &chosen, &unsorted_weights]) }?;
 
         let offsets = list(experts + 1)?;
         let weights = self.output((slots, 1), self.dtype)?;
@@ -66,7 +66,7 @@ impl Fused {
             self.module.launch(
                 "sort_by_expert",
                 [experts, 1, 1],
-                &[&chosen, &unsorted, &to_offsets, &rows, &starts, &places, &to_weights, &router.count],
+                &[&chosen, &unsorted_weights, &to_offsets, &rows, &starts, &places, &to_weights, &router.count],
             )
         }?;
         Ok((Routing { tokens: selection, offsets, choices }, weights))

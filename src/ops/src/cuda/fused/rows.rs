@@ -71,11 +71,13 @@ impl Fused {
 
         let source = Span::with_gaps(from, self.dtype)?;
         let target = Span::with_gaps(to, self.dtype)?;
+        // The kernel shifts each row's vectors to the target's alignment, by up to one element less than a vector.
+        let work = [rows, width + VECTOR - 1, 1];
         // SAFETY: these are the parameters in rows.cuh, and the strides are the tensors' own.
         unsafe {
             self.module.launch(
                 "copy_matrix",
-                [rows, width + VECTOR - 1, 1],
+                work,
                 &[&source, &target, &int(from.stride()[0])?, &int(to.stride()[0])?, &int(width)?],
             )
         }

@@ -102,8 +102,8 @@ pub fn fused_scan_bytes(heads: ScanHeads, dtype: DType, tokens: usize, rows: usi
     of_chunks.saturating_add(of_tokens).saturating_add(of_rows)
 }
 
-/// How many places the batch's chunks have.
-fn places(packing: &Packing) -> usize {
+/// How many places there are for the batch's chunks. Each segment may end in a short chunk, so it has one to spare.
+fn chunk_places(packing: &Packing) -> usize {
     packing.tokens() / CHUNK + packing.segments().len()
 }
 
@@ -126,6 +126,7 @@ impl Prepared<'_> {
 
     /// The work of a sweep's launch for one level.
     fn work(&self, level: usize) -> [usize; 3] {
+        // Level 0 is the prefix alone. Another level's launch has blocks for every segment but the prefix.
         let segments = if level == 0 { 1 } else { self.packing.segments().len() - 1 };
         [self.heads.value_size, self.heads.value, segments]
     }
@@ -215,7 +216,7 @@ impl Fused {
     }
 
     fn launch_scan_scores<'a>(&self, scan: &'a Scan, packing: &'a Packing) -> Result<Prepared<'a>> {
-        let chunks = places(packing) * scan.heads.value;
+        let chunks = chunk_places(packing) * scan.heads.value;
         let prepared = Prepared {
             heads: scan.heads,
             packing,
@@ -224,7 +225,7 @@ impl Fused {
             figures: self.output((chunks, FIGURES, CHUNK), DType::F32)?,
         };
         let ChunkScores { matrices, figures } = prepared.scores()?;
-        let work = [places(packing), scan.heads.value, 1];
+        let work = [chunk_places(packing), scan.heads.value, 1];
         // SAFETY: these are the parameters in scan_scores.cuh, and the results have room for each place and head.
         unsafe { self.module.launch("scan_scores", work, &[&prepared.problem, &matrices, &figures]) }?;
         Ok(prepared)
@@ -236,26 +237,27 @@ impl Fused {
     }
 
     /// Sweeps through each level in turn. `results.last` is for the last level, and the others hand their states on.
-    fn sweep_forward(&self, scan: &Prepared, first: Option<&Tensor>, results: SweepResults) -> Result<()> {
+    fn sweep_forward(&self, scan: &Prepared, initial_state: Option<&Tensor>, results: SweepResults) -> Result<()> {
         let levels = levels(scan.packing);
-        let mut of_parents = first.cloned();
+        let mut parent_states = initial_state.cloned();
         for level in levels.clone() {
-            let count = if level == 0 { 1 } else { scan.packing.segments().len() };
-            let handed_on = if level + 1 < levels.end { Some(self.states(scan.heads, count)?) } else { None };
-            let mut of_level = results;
+            let state_count = if level == 0 { 1 } else { scan.packing.segments().len() };
+            let has_next_level = level + 1 < levels.end;
+            let handed_on = if has_next_level { Some(self.states(scan.heads, state_count)?) } else { None };
+            let mut level_results = results;
             if let Some(states) = &handed_on {
-                of_level.last = Span::whole(states, DType::F32)?;
+                level_results.last = Span::whole(states, DType::F32)?;
             }
-            let first = Span::whole_or_absent(of_parents.as_ref(), DType::F32)?;
+            let first = Span::whole_or_absent(parent_states.as_ref(), DType::F32)?;
             // SAFETY: these are the parameters in scan_sweeps.cuh, and the tensors have the problem's sizes.
             unsafe {
                 self.module.launch(
                     "scan",
                     scan.work(level),
-                    &[&scan.problem, &int(level)?, &scan.scores()?, &first, &of_level],
+                    &[&scan.problem, &int(level)?, &scan.scores()?, &first, &level_results],
                 )
             }?;
-            of_parents = handed_on;
+            parent_states = handed_on;
         }
         Ok(())
     }
@@ -264,10 +266,10 @@ impl Fused {
     fn sweep_backward(&self, scan: &Prepared, swept: &SweptValues) -> Result<()> {
         let levels = levels(scan.packing);
         let segments = scan.packing.segments().len();
-        let mut of_children = None;
+        let mut child_gradients = None;
         for level in levels.clone().rev() {
             let handed_back = if level > levels.start { Some(self.states(scan.heads, segments)?) } else { None };
-            let d_last = Span::whole_or_absent(of_children.as_ref(), DType::F32)?;
+            let d_last = Span::whole_or_absent(child_gradients.as_ref(), DType::F32)?;
             let d_first = Span::whole_or_absent(handed_back.as_ref(), DType::F32)?;
             // SAFETY: these are the parameters in scan_sweeps.cuh, and the tensors have the problem's sizes.
             unsafe {
@@ -286,7 +288,7 @@ impl Fused {
                     ],
                 )
             }?;
-            of_children = handed_back;
+            child_gradients = handed_back;
         }
         Ok(())
     }
@@ -315,10 +317,11 @@ impl Fused {
         let Scan { heads, inputs: [q, _, v, g, _], .. } = scan;
         let prepared = self.launch_scan_scores(scan, packing)?;
         let dy = dy.contiguous()?;
-        let saved = self.output((places(packing), saved_size(*heads)), self.dtype)?;
+        let saved = self.output((chunk_places(packing), saved_size(*heads)), self.dtype)?;
         let d_saved = self.output(saved.shape(), self.dtype)?;
+        // R and W are as in scan.cuh. Without the delta rule, R is v itself.
         let r = if heads.is_delta_rule { self.output(v.shape(), self.dtype)? } else { v.clone() };
-        // It holds W until the last kernel.
+        // `dv` holds W until the last kernel.
         let dv = self.output(v.shape(), self.dtype)?;
         let swept = SweptValues {
             dy: Span::new(&dy, self.dtype, v.elem_count())?,
@@ -335,6 +338,7 @@ impl Fused {
         self.sweep_forward(&prepared, None, results)?;
         self.sweep_backward(&prepared, &swept)?;
 
+        // Each value head writes a dq and a dk of its own. Those that share a key head are summed at the end.
         let dq = self.output((packing.tokens() * heads.key, heads.group(), heads.key_size), self.dtype)?;
         let dk = self.output(dq.shape(), self.dtype)?;
         let dg = self.output(g.shape(), DType::F32)?;
@@ -347,7 +351,7 @@ impl Fused {
             d_beta: Span::whole(&d_beta, DType::F32)?,
         };
         let figures = prepared.scores()?.figures;
-        let work = [places(packing), heads.value, 1];
+        let work = [chunk_places(packing), heads.value, 1];
         // SAFETY: these are the parameters in scan_gradients.cuh, and the tensors have the problem's sizes.
         unsafe { self.module.launch("scan_gradients", work, &[&prepared.problem, &figures, &swept, &out]) }?;
         let dq = self.launch_sum_parts(dq)?.reshape(q.shape())?;
