@@ -56,7 +56,7 @@ impl DeviceThread {
     pub fn use_config(&mut self, accepted: Accepted) {
         self.followed_version = None;
         accepted.publish(&self.shared);
-        let are_weights_loaded = accepted.setup.model.compute().is_ok();
+        let are_weights_loaded = accepted.setup.model.has_weights();
         self.shared.publish(Event::Ready { is_ready: are_weights_loaded });
 
         if self.has_model_of(&accepted)

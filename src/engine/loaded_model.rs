@@ -79,7 +79,7 @@ impl LoadedModel {
     }
 
     pub fn has_weights(&self) -> bool {
-        self.adapted.model.compute().is_ok()
+        self.adapted.model.has_weights()
     }
 
     /// Loads the mix's adapters and sets their scales. If that fails, it tells the viewers why, takes the shared mix back
@@ -90,6 +90,9 @@ impl LoadedModel {
             && let Err(error) = without_panic(|| self.adapted.apply(mix, &reporter))
         {
             shared.alert(&error);
+            // A task that is waiting was meant for the mix that has failed.
+            shared.inbox().task = None;
+
             let fallback = self.mix_after_failure(mix, &error);
             // An edit makes the device thread apply the mix again, so falling back to the same one would never end.
             if fallback != *mix {

@@ -253,6 +253,11 @@ impl Model {
         self.bound().map(|bound| &bound.compute)
     }
 
+    /// Whether its weights are loaded.
+    pub(crate) fn has_weights(&self) -> bool {
+        self.bound.get().is_some()
+    }
+
     /// The base model's hub id or folder, for model cards and adapter configs.
     pub(crate) fn name(&self) -> Option<&str> {
         self.base.as_ref().map(|base| base.name.as_str())

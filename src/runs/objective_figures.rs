@@ -65,7 +65,9 @@ impl ObjectiveFigures {
         add_if_finite(&mut self.kl, other.kl, factor);
 
         for (name, term) in other.rewards {
-            *self.rewards.entry(name).or_default() += factor * term;
+            if term.is_finite() {
+                *self.rewards.entry(name).or_default() += factor * term;
+            }
         }
     }
 }

@@ -32,7 +32,7 @@ impl<'a> Session<'a> {
         let Selection { experiment, mix, .. } = selection;
         let model = Model::plan(experiment, reporter).map_err(|error| experiment.locate(error))?;
         // If an adapter has brought its own vocabulary, this also gives the experiment with `tokenizer` set to that.
-        let ModelForMix { model, adopted: adjusted_experiment } = model.for_mix(experiment, mix, reporter)?;
+        let ModelForMix { model, adjusted_experiment } = model.for_mix(experiment, mix, reporter)?;
 
         if let Some(adjusted) = &adjusted_experiment
             && let Some(source) = &adjusted.train.tokenizer

@@ -17,7 +17,7 @@ use crate::{
 pub(crate) struct ModelForMix {
     pub model: Model,
     /// If the model has taken an adapter's vocabulary, its experiment, as [`Model::experiment_for`] gives it.
-    pub adopted: Option<Experiment>,
+    pub adjusted_experiment: Option<Experiment>,
 }
 
 /// One of a mix's adapters, with its vocabulary.
@@ -108,13 +108,13 @@ impl Model {
     /// loaded.
     pub(crate) fn for_mix(self, experiment: &Experiment, mix: &Mix, reporter: &dyn Reporter) -> Result<ModelForMix> {
         let Some(chosen) = self.choose_vocabulary(mix, reporter)? else {
-            return Ok(ModelForMix { model: self, adopted: None });
+            return Ok(ModelForMix { model: self, adjusted_experiment: None });
         };
         let experiment = chosen.applied_to(experiment)?;
 
         let model =
             self.replanned(&experiment, chosen.vocabulary, reporter).map_err(|error| experiment.locate(error))?;
-        Ok(ModelForMix { model, adopted: Some(experiment) })
+        Ok(ModelForMix { model, adjusted_experiment: Some(experiment) })
     }
 
     /// Builds the model again, for an experiment that names an adapter's `vocabulary`.
@@ -194,8 +194,8 @@ mod tests {
             let start = experiment("llama", sets);
             assert!(plan(&start).vocabulary_advice(&path, &Silent).is_some());
 
-            let ModelForMix { model, adopted } = plan(&start).for_mix(&start, &mix, &Silent).unwrap();
-            assert_eq!(adopted.unwrap().train.tokenizer.as_deref(), Some(&*path));
+            let ModelForMix { model, adjusted_experiment } = plan(&start).for_mix(&start, &mix, &Silent).unwrap();
+            assert_eq!(adjusted_experiment.unwrap().train.tokenizer.as_deref(), Some(&*path));
             assert_eq!(model.vocabulary(), trained.vocabulary());
             assert_eq!(model.base_modules.new_tokens, trained.base_modules.new_tokens);
             assert_eq!(model.tokenizer.compatible.lock().unwrap().len(), 1);

@@ -158,7 +158,7 @@ pub fn matmul(
         let rounded = if is_in_bf16 { Some(RoundedRows::new(x, slots, depth)) } else { None };
         let operands = Operands { job, x, rounded, rounding, bias, weights, experts, rows, columns, depth, width };
         write(&y, |y| {
-            for_each_expert(slots_by_expert, y, |slot_count| slot_count * width, |group| operands.multiply(group))
+            for_each_expert(slots_by_expert, y, |slot_count| slot_count * width, |group| operands.multiply(group));
         })
     })??;
     Ok(y)

@@ -82,7 +82,7 @@ impl RunSize<'_> {
         let peak = weights.saturating_add(trained).saturating_add(transient).saturating_add(other);
 
         // Weights that are loaded already have been taken from what is free.
-        let loaded = if model.compute().is_ok() { weights } else { 0 };
+        let loaded = if model.has_weights() { weights } else { 0 };
         let free = placement.free_memory().map(|free| free + loaded);
         Estimate { weights, trained, activations, other, peak, free }
     }
