@@ -1,7 +1,7 @@
 //! The pieces of layout that several views share: columns, labelled texts and placeholders.
 
 use ratatui::layout::Rect;
-use similar::{ChangeTag, TextDiff};
+use similar::{Algorithm, DiffTag, capture_diff_slices};
 
 use crate::{
     text::figure,
@@ -127,16 +127,31 @@ fn total_lines(texts: &[Vec<Spans>], max_lines: usize) -> usize {
 
 /// The words of `text`, with those that `other` lacks marked. With no `other`, none is marked.
 pub fn marked_words(painter: &Painter, text: &str, other: Option<&str>, role: Role) -> Spans {
-    let diff = TextDiff::from_words(other.unwrap_or(text).trim(), text.trim());
+    let mut rest = text.trim();
     let mut spans = Vec::new();
-    for change in diff.iter_all_changes() {
-        match change.tag() {
-            ChangeTag::Equal => spans.push(painter.span(role, change.value())),
-            ChangeTag::Insert => spans.push(painter.span(Role::Different, change.value())),
-            ChangeTag::Delete => {}
-        }
+    for (word, is_shared) in compare_words(text, other.unwrap_or(text)) {
+        let (space, after_word) = rest.split_once(word).unwrap_or_default();
+        spans.push(painter.span(role, space));
+        spans.push(painter.span(if is_shared { role } else { Role::Different }, word));
+        rest = after_word;
     }
     spans
+}
+
+/// Each word of `text`, and whether `other` has it in the same order. The spaces are left out of the comparison, since
+/// they would match each other in place of the words.
+fn compare_words<'a>(text: &'a str, other: &str) -> Vec<(&'a str, bool)> {
+    let words: Vec<_> = text.split_whitespace().collect();
+    let other_words: Vec<_> = other.split_whitespace().collect();
+
+    let mut compared = Vec::new();
+    for operation in capture_diff_slices(Algorithm::Myers, &other_words, &words) {
+        let is_shared = operation.tag() == DiffTag::Equal;
+        for &word in &words[operation.new_range()] {
+            compared.push((word, is_shared));
+        }
+    }
+    compared
 }
 
 /// The note on a pane's edge that shows what the view's list is being searched for.
@@ -146,4 +161,16 @@ pub fn search_note(painter: &Painter, state: &State) -> Spans {
         return Vec::new();
     }
     vec![painter.span(Role::Accent, format_args!("/{search}"))]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_that_both_texts_have_is_shared_wherever_it_stands() {
+        let mut compared = compare_words("one two three four cells five", "cells six seven eight nine ten");
+        compared.retain(|(_, is_shared)| *is_shared);
+        assert_eq!(compared, [("cells", true)]);
+    }
 }
