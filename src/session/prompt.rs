@@ -1,7 +1,7 @@
 //! Decides in which format a mix is prompted: the experiment's, completed by what its adapters bring.
 //!
 //! A `--set` comes first, and then the config. An adapter's chat template is used where the config says `auto`. Where an
-//! adapter stands in for the train file, its system prompt and its template's arguments are used too.
+//! adapter stands in for train.yaml, its system prompt and its template's arguments are used too.
 
 use std::path::PathBuf;
 
@@ -38,7 +38,7 @@ pub fn with_prompt_of(
     Ok(prompted)
 }
 
-/// If the experiment has no train file, gives it the prompt settings with which the mix's first adapter was trained.
+/// If the experiment has no train.yaml, gives it the prompt settings with which the mix's first adapter was trained.
 pub(super) fn with_adapter_as_train_file(mix: &Mix, experiment: Experiment) -> Result<Experiment> {
     let recorded = recorded_settings(mix, &experiment);
     if recorded.is_empty() {
@@ -61,7 +61,7 @@ fn first_template_file(mix: &Mix) -> Result<Option<PathBuf>> {
     Ok(None)
 }
 
-/// If there is no train file, the settings of the first applied adapter that has recorded its prompt format.
+/// If there is no train.yaml, the settings of the first applied adapter that has recorded its prompt format.
 fn recorded_settings(mix: &Mix, experiment: &Experiment) -> Vec<Setting> {
     if experiment.file().is_some() {
         return Vec::new();

@@ -75,11 +75,13 @@ impl Delta for TokenRows {
         }
 
         // In the head, only those tokens' columns of the logits change.
-        let columns = cx.tape.linear(target.x, Some(&Matrix::Dense(change)), None, Vec::new())?;
-        let (columns, to_columns) = cx.tape.input(&columns);
+        let no_bias = None;
+        let no_adapters = Vec::new();
+        let columns = cx.tape.linear(target.x, Some(&Matrix::Dense(change)), no_bias, no_adapters)?;
+        let (columns, columns_gradient) = cx.tape.input(&columns);
         let logits = Tensor::zeros(target.base.shape(), dtype, columns.device())?.index_add(&ids, &columns, 1)?;
-        cx.tape.output(logits, to_columns.wanted(), move |dy, gradients| {
-            Ok(gradients.add(to_columns, || dy.index_select(&ids, 1))?)
+        cx.tape.output(logits, columns_gradient.wanted(), move |dy, gradients| {
+            Ok(gradients.add(columns_gradient, || dy.index_select(&ids, 1))?)
         })
     }
 

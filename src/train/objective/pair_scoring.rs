@@ -36,7 +36,9 @@ fn with_trained_prompt(config: &TrainConfig, chosen: Sequence) -> Option<OwnedSe
     }
     let ids = chosen.ids();
     // Nothing predicts the first token, so that alone stays untrained.
-    Some(OwnedSequence::new(&ids[..1], &ids[positions]))
+    let untrained = &ids[..1];
+    let trained = &ids[positions];
+    Some(OwnedSequence::new(untrained, trained))
 }
 
 /// The batch of the pairs at these indices, with each chosen side before its rejected one.

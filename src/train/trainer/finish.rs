@@ -37,7 +37,8 @@ impl Trainer {
             // then the run's own error is the one to report.
             let _ = compute.keep_memory(false);
         }
-        // The streak is shortened so that a resumed run does not fail at its first step that is not finite.
+        // The streak is shortened so that a resumed run does not fail at its first step that is not finite. One
+        // entry stays, to record that the last step was not finite.
         if self.position.not_finite.len() >= MAX_NON_FINITE_STEPS {
             self.position.not_finite.truncate(1);
         }

@@ -113,7 +113,7 @@ fn pick_checkpoint(
     experiment: &Experiment,
     run: Option<PathBuf>,
     path_use: PathUse,
-    first: Vec<PickerItem>,
+    leading_items: Vec<PickerItem>,
 ) -> Message {
     let runs = match run {
         Some(folder) => match Record::read(&folder) {
@@ -122,7 +122,7 @@ fn pick_checkpoint(
         },
         None => runs::readable_runs(&experiment.train.output_dir),
     };
-    Message::ShowDialog(paths::checkpoint_picker(runs, path_use, first))
+    Message::ShowDialog(paths::checkpoint_picker(runs, path_use, leading_items))
 }
 
 fn enqueue_in_background(workbench: &Workbench, axes: Vec<String>, halve_at: Vec<StopAt>) {
@@ -195,7 +195,7 @@ pub fn resolve_live_edit(state: &State, edit: LiveEdit) -> Message {
 
 /// Writes the example that needs no download, and replaces the state with a new one for it.
 fn open_offline_example(workbench: &mut Workbench) -> Result<()> {
-    let Some(make_example) = workbench.offline.take() else { return Ok(()) };
+    let Some(make_example) = workbench.make_offline_example.take() else { return Ok(()) };
     let (experiment, mix) = make_example()?;
 
     let theme = workbench.state.theme.clone();

@@ -62,7 +62,8 @@ async fn run_workbench(options: StartOptions) -> Result<ExitInfo> {
 
     let author = u64::from(std::process::id());
     let state = State::new(experiment, mix, theme, author);
-    let workbench = Workbench { state, screen, wakeups, connection: None, connection_count: 0, offline };
+    let workbench =
+        Workbench { state, screen, wakeups, connection: None, connection_count: 0, make_offline_example: offline };
     let mut event_loop = EventLoop::new(workbench);
     // The first frame is drawn before the runs are read and the worker is started, so that the screen appears at once.
     event_loop.draw().map_err(unusable_terminal)?;

@@ -34,7 +34,7 @@ pub struct Workbench {
     /// How many connections there have been, which is also the number of the present one.
     pub connection_count: u64,
     /// Writes the example that needs no download. It is `None` once used, or if the example is not on offer.
-    pub offline: Option<MakeOfflineExample>,
+    pub make_offline_example: Option<MakeOfflineExample>,
 }
 
 impl Workbench {
@@ -59,7 +59,7 @@ impl Workbench {
         state.followed = shown.map(|run| FollowedRun::new(run.folder));
         // While another process trains the run, no weights are loaded here until something needs them.
         state.preload_weights = !is_training_elsewhere;
-        state.has_offline_example = self.offline.is_some();
+        state.has_offline_example = self.make_offline_example.is_some();
         state.connection = ConnectionState::Connecting { is_own: socket.is_none(), mix };
         state.history.saved = state.experiment.saved_mix().unwrap_or(None);
 

@@ -21,6 +21,7 @@ fn tap_term(x: &Tensor, taps: &Tensor, distance: usize, packing: &Packing) -> Re
     let earlier = x.dim(0)? - packing.tokens();
     let rows = Tensor::new(sources(packing, distance, earlier), x.device())?;
     let tap = taps.get(taps.dim(0)? - 1 - distance)?;
+    // Unlike PyTorch's, candle's `index_select` gives zeros for the index `ZERO_ROW`.
     x.index_select(&rows, 0)?.broadcast_mul(&tap)
 }
 
