@@ -56,8 +56,7 @@ impl DeviceThread {
     pub fn use_config(&mut self, accepted: Accepted) {
         self.followed_version = None;
         accepted.publish(&self.shared);
-        let are_weights_loaded = accepted.setup.model.has_weights();
-        self.shared.publish(Event::Ready { is_ready: are_weights_loaded });
+        self.shared.publish(Event::Ready { is_ready: accepted.setup.model.has_weights() });
 
         if self.has_model_of(&accepted)
             && let Some(loaded) = &mut self.loaded

@@ -291,8 +291,7 @@ impl AdaptedModel {
     /// Whether the mix decides the weights of a graph's new modules. During a run it does not.
     fn chooses_new_modules(&self) -> bool {
         let has_graph_file = self.model.graph_source.is_some();
-        let are_weights_loaded = self.model.has_weights();
-        has_graph_file && are_weights_loaded && !self.is_in_training()
+        has_graph_file && self.model.has_weights() && !self.is_in_training()
     }
 
     /// Sets the weights of the graph's new modules. They are part of the base model, so only one adapter's can be used:

@@ -67,22 +67,25 @@ impl<'a> Session<'a> {
 
     /// The encoder that turns prompts into tokens, in the mix's prompt format.
     pub fn encoder(&self) -> Result<Encoder> {
-        Encoder::new(&self.model.tokenizer, &self.prompted_experiment()?.train, data::now())
+        self.encoder_of(&self.experiment)
     }
 
     /// The encoder whose prompt format an export carries. With no train file, that is the one that the adapter has recorded.
     pub fn encoder_to_export(&self) -> Result<Encoder> {
         let completed = with_adapter_as_train_file(&self.mix, self.experiment.clone())?;
-        let experiment = with_prompt_of(&self.mix, &completed, &self.model.tokenizer, self.reporter)?;
-        Encoder::new(&self.model.tokenizer, &experiment.train, data::now())
+        self.encoder_of(&completed)
+    }
+
+    fn encoder_of(&self, experiment: &Experiment) -> Result<Encoder> {
+        Encoder::new(&self.model.tokenizer, &self.prompted(experiment)?.train, data::now())
     }
 
     /// The sets on which the mix can be judged, in its prompt format.
     pub fn sets(&self) -> Result<SetList> {
-        Ok(SetList::new(&self.prompted_experiment()?, &self.model.tokenizer, &self.mix))
+        Ok(SetList::new(&self.prompted(&self.experiment)?, &self.model.tokenizer, &self.mix))
     }
 
-    fn prompted_experiment(&self) -> Result<Experiment> {
-        with_prompt_of(&self.mix, &self.experiment, &self.model.tokenizer, self.reporter)
+    fn prompted(&self, experiment: &Experiment) -> Result<Experiment> {
+        with_prompt_of(&self.mix, experiment, &self.model.tokenizer, self.reporter)
     }
 }
