@@ -105,7 +105,7 @@ impl Experiment {
 
     /// Reads this experiment's files from disk again, and keeps its overrides.
     pub(crate) fn reload(&self) -> Result<Self> {
-        match self.file() {
+        match self.train_file() {
             Some(file) => Self::open(file, self.overrides.clone()),
             None => Ok(self.clone()),
         }
@@ -217,13 +217,13 @@ impl Experiment {
     }
 
     /// The train file, unless this is only the defaults.
-    pub(crate) fn file(&self) -> Option<&Path> {
+    pub(crate) fn train_file(&self) -> Option<&Path> {
         self.train_source().map(|source| source.path.as_path())
     }
 
     /// The file that a key is in, or would be.
     pub(crate) fn file_of(&self, key: &str) -> Option<PathBuf> {
-        let train_file = self.file()?;
+        let train_file = self.train_file()?;
         match File::of(key) {
             Some(File::Train) => Some(train_file.into()),
             Some(other) => Some(train_file.with_file_name(other.name())),
@@ -252,7 +252,7 @@ impl Experiment {
 
     /// The experiment's name: that of its root folder for a `train.yaml`, and the file's stem for any other file.
     pub(crate) fn name(&self) -> String {
-        if let Some(file) = self.file()
+        if let Some(file) = self.train_file()
             && file_name(file) != File::Train.name()
         {
             return file.file_stem().unwrap_or_default().to_string_lossy().into();
@@ -262,7 +262,7 @@ impl Experiment {
 
     /// Where this experiment's mix is saved, whether or not that file exists.
     pub(crate) fn mix_file(&self) -> PathBuf {
-        match self.file() {
+        match self.train_file() {
             Some(file) if file_name(file) == File::Train.name() => file.with_file_name("mix.yaml"),
             Some(file) => file.with_extension("mix.yaml"),
             None => self.root.join("mix.yaml"),
@@ -281,7 +281,7 @@ impl Experiment {
     /// Every file whose change would change this experiment.
     pub(crate) fn watched(&self) -> Vec<PathBuf> {
         let mut files = Vec::new();
-        if let Some(train_file) = self.file() {
+        if let Some(train_file) = self.train_file() {
             files.push(train_file.into());
             for name in [File::Data.name(), File::Inject.name(), GRAPH_FILE] {
                 files.push(train_file.with_file_name(name));

@@ -113,7 +113,7 @@ impl DeviceThread {
     /// Starts a new sample of the run, and previews with the adapter's current weights. `scales` apply that adapter alone.
     pub fn refresh(&mut self, scales: &Scales, step: usize) {
         if let Some(loaded) = &self.loaded {
-            sample::start(&mut self.jobs, &self.workspace, &loaded.accepted, scales, step);
+            sample::start(&mut self.jobs, &mut self.workspace, &loaded.accepted, scales, step);
         }
         self.followed_version = None;
     }

@@ -113,7 +113,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &Arc<SharedState>
     publish_unless_running(Event::Model(ModelView::of(&setup.model, setup.placement.to_string()).into()), shared);
     setup.model.ensure_runs()?;
     // Without a train file there is no run to plan.
-    if experiment.file().is_none() {
+    if experiment.train_file().is_none() {
         return Accepted::new(setup);
     }
 

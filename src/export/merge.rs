@@ -99,7 +99,7 @@ pub fn merge(scales: &Scales, module: &BaseModule, wanted: &Parameter, weights: 
     };
     for ActiveDelta { delta, scale } in active_deltas(scales, module) {
         let changes = delta.merged(&weight, bias.as_ref(), scale)?;
-        let change = if wants_bias { changes.bias } else { changes.weight };
+        let change = if wants_bias { changes.bias_change } else { changes.weight_change };
         if let Some(change) = change {
             merged = (merged + change)?;
         }

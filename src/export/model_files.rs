@@ -64,7 +64,7 @@ pub fn write_config_files(
 
 /// Whether a base has a vision or an audio tower. Only then are its layers under a module called `language_model`.
 fn is_multimodal(base: &Base) -> bool {
-    base.layers.is_some_and(|layer_prefix| layer_prefix.contains("language_model"))
+    base.layer_prefix.is_some_and(|layer_prefix| layer_prefix.contains("language_model"))
 }
 
 /// Changes the object in a JSON file. A file that is missing counts as an empty object.

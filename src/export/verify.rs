@@ -9,7 +9,7 @@ use crate::{
     data::{Content, Encoder},
     error::{Error, Result},
     graph::Pause,
-    infer::{AdaptedModel, SingleRow},
+    infer::{AdaptedModel, SharedDecoder},
     model::Model,
     ops::all_finite,
     report::Silent,
@@ -45,7 +45,7 @@ pub fn sample_logits(adapted: &AdaptedModel, encoder: &Encoder, pause: Pause) ->
     let ids: Vec<_> = encoded.sequences().flat_map(|sequence| sequence.ids()).take(MAX_SAMPLE_TOKENS).collect();
 
     let first_position = 0;
-    let logits = SingleRow::new(adapted.runner()).logits(&ids, first_position, pause)?;
+    let logits = SharedDecoder::default().logits(&adapted.runner(), &ids, first_position, pause)?;
     Ok(logits.to_device(&Device::Cpu)?.to_dtype(DType::F32)?)
 }
 

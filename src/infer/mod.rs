@@ -7,7 +7,6 @@ mod decoder;
 mod probe;
 mod prompt_format;
 mod score;
-mod single_row;
 #[cfg(test)]
 mod tests;
 
@@ -19,4 +18,3 @@ pub use decoder::{
 pub use probe::{Assessment, Predictions, Probe};
 pub use prompt_format::{PromptFormat, template_file_of, typed_prompt_warning, warn_of_other_prompts};
 pub use score::{LossSum, Runner};
-pub use single_row::{GreedyReply, SingleRow};

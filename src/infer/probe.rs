@@ -4,7 +4,7 @@
 
 use candle_core::{D, DType, Tensor};
 
-use super::{SingleRow, cached_forward::common_length};
+use super::{Runner, SharedDecoder, cached_forward::common_length};
 use crate::{
     config,
     data::{Content, Dataset, Encoder, Sequence},
@@ -84,13 +84,19 @@ impl Probe {
         probes
     }
 
-    /// Runs the row's model along `reference`, which must not be empty. It is the probe's own reference, or the
+    /// Runs the model along `reference`, which must not be empty. It is the probe's own reference, or the
     /// base model's reply if the probe has none.
-    pub fn predict(&self, reference: &[u32], row: &mut SingleRow, pause: Pause) -> Result<Predictions> {
+    pub fn predict(
+        &self,
+        reference: &[u32],
+        runner: &Runner,
+        decoder: &mut SharedDecoder,
+        pause: Pause,
+    ) -> Result<Predictions> {
         // The logits at a token predict the next, so the prompt's last token predicts the reference's first.
         let all_but_last = &reference[..reference.len().saturating_sub(1)];
         let ids = [&self.prompt, all_but_last].concat();
-        let logits = row.logits(&ids, self.prompt.len() - 1, pause)?.to_dtype(DType::F32)?;
+        let logits = decoder.logits(runner, &ids, self.prompt.len() - 1, pause)?.to_dtype(DType::F32)?;
         let log_probs = candle_nn::ops::log_softmax(&logits, D::Minus1)?;
 
         let targets = Tensor::new(reference, log_probs.device())?.unsqueeze(1)?;
@@ -99,16 +105,17 @@ impl Probe {
         Ok(Predictions { log_probs, reference_log_probs, loss })
     }
 
-    /// Runs the row's model along `reference`, and compares it with `base`, the base model's predictions on the
+    /// Runs the model along `reference`, and compares it with `base`, the base model's predictions on the
     /// same tokens.
     pub fn assess(
         &self,
         reference: &[u32],
         base: &Predictions,
-        row: &mut SingleRow,
+        runner: &Runner,
+        decoder: &mut SharedDecoder,
         pause: Pause,
     ) -> Result<Assessment> {
-        let Predictions { log_probs, reference_log_probs, loss } = self.predict(reference, row, pause)?;
+        let Predictions { log_probs, reference_log_probs, loss } = self.predict(reference, runner, decoder, pause)?;
 
         let log_ratios = (&log_probs - &base.log_probs)?;
         let divergence: f32 = (log_probs.exp()? * log_ratios)?.sum(1)?.mean(0)?.to_scalar()?;

@@ -38,7 +38,7 @@ pub struct Base {
     pub graph: Graph,
     pub tokenizer: Arc<Tokenizer>,
     /// The prefix of its layers' paths, such as `model.layers`.
-    pub layers: Option<&'static str>,
+    pub layer_prefix: Option<&'static str>,
     /// Its architecture in llama.cpp. A model from a graph.yaml has none.
     pub gguf: Option<GgufArchitecture>,
     /// Its text tower's config.json, with its family's defaults. A model from a graph.yaml has none.
@@ -173,7 +173,7 @@ impl Base {
 
         let usual_dtype = if scheme.is_some() { DType::BF16 } else { DType::F32 };
         Ok(Self {
-            layers: Some(built.layers),
+            layer_prefix: Some(built.layer_prefix),
             gguf: Some(built.family.gguf),
             config: Some(built.config),
             layout: built.family.layout,
@@ -201,7 +201,7 @@ impl Base {
 
         let mut base = Self::new(name, graph, tokenizer, path);
         if let Some(inner) = inner {
-            base.layers = inner.layers;
+            base.layer_prefix = inner.layer_prefix;
             base.graph_sources.extend(inner.graph_sources);
         }
         Ok(base)
@@ -214,7 +214,7 @@ impl Base {
             repo: Repo::Folder(name.into()),
             graph,
             tokenizer,
-            layers: None,
+            layer_prefix: None,
             gguf: None,
             config: None,
             layout: Layout::default(),
@@ -237,7 +237,7 @@ impl Base {
 
     /// The parts of this model that a graph.yaml can refer to.
     pub(super) fn pretrained(&self) -> Pretrained<'_> {
-        Pretrained { graph: &self.graph, layers: self.layers }
+        Pretrained { graph: &self.graph, layer_prefix: self.layer_prefix }
     }
 
     /// Copies the files that describe its graph into `folder`, each base one `base/` deeper.

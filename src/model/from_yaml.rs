@@ -21,14 +21,14 @@ const EPSILON: f32 = 1e-5;
 pub struct Pretrained<'a> {
     pub graph: &'a Graph,
     /// The prefix of its layers' paths, such as `model.layers`.
-    pub layers: Option<&'static str>,
+    pub layer_prefix: Option<&'static str>,
 }
 
 /// Builds the graph that `steps` describe. An error blames a config key that begins with `graph.`.
 pub fn build(steps: &[Step], base: Option<Pretrained>) -> Result<Graph> {
     let builder = GraphBuilder {
         base_modules: base.map(|base| base.graph.named_modules().into_iter().collect()),
-        layer_prefix: base.and_then(|base| base.layers),
+        layer_prefix: base.and_then(|base| base.layer_prefix),
     };
     builder.flow(steps, &Location::default()).build()
 }

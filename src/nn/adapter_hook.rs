@@ -53,14 +53,14 @@ pub trait Delta: Send + Sync {
 
 /// What merging a delta adds to a module's stored weight and bias. `None` leaves that tensor as it is.
 pub struct Merged {
-    pub weight: Option<Tensor>,
-    pub bias: Option<Tensor>,
+    pub weight_change: Option<Tensor>,
+    pub bias_change: Option<Tensor>,
 }
 
 impl Merged {
     /// A change of the weight alone.
-    pub fn weight(change: Tensor) -> Self {
-        Self { weight: Some(change), bias: None }
+    pub fn of_weight_change(change: Tensor) -> Self {
+        Self { weight_change: Some(change), bias_change: None }
     }
 }
 

@@ -46,7 +46,7 @@ pub fn hash_of(experiment: &Experiment, data_hash: &str) -> Result<String> {
 impl Point {
     /// The point that trains an experiment, with its overrides, in the folder `run`.
     pub(super) fn new(label: String, experiment: &Experiment, run: PathBuf) -> Self {
-        let config = experiment.file().unwrap_or(&experiment.root).to_string_lossy();
+        let config = experiment.train_file().unwrap_or(&experiment.root).to_string_lossy();
         let run_dir = run.to_string_lossy();
         let mut arguments = ["train", &config, "--run-dir", &run_dir, "--resume"].map(String::from).to_vec();
 

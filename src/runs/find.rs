@@ -168,7 +168,7 @@ pub fn adapter_run_of(experiment: &Experiment) -> Option<ListedRun> {
 
 /// The run that the workbench shows for an experiment: one that is running, or else the newest.
 pub fn run_to_show(experiment: &Experiment) -> Option<ListedRun> {
-    experiment.file()?;
+    experiment.train_file()?;
     let mut runs = runs_of(experiment);
     retain_if_any(&mut runs, |run| run.record.status == Status::Running);
     runs.into_iter().next()
@@ -186,7 +186,7 @@ pub fn ensure_newest_is_readable(experiment: &Experiment) -> Result<()> {
     let mut newest_start = None;
     for FoundRun { folder, record } in &all {
         if let Ok(record) = record
-            && record.is_of(folder, experiment.file())
+            && record.is_of(folder, experiment.train_file())
         {
             newest_start = newest_start.max(Some(record.started));
         }

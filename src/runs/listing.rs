@@ -93,7 +93,7 @@ pub fn runs_of(experiment: &Experiment) -> Vec<ListedRun> {
     let mut of_this_file = Vec::new();
     let mut others = Vec::new();
     for run in readable_runs(&experiment.train.output_dir) {
-        if run.record.is_of(&run.folder, experiment.file()) {
+        if run.record.is_of(&run.folder, experiment.train_file()) {
             of_this_file.push(run);
         } else {
             others.push(run);

@@ -63,7 +63,7 @@ fn first_template_file(mix: &Mix) -> Result<Option<PathBuf>> {
 
 /// If there is no train.yaml, the settings of the first applied adapter that has recorded its prompt format.
 fn recorded_settings(mix: &Mix, experiment: &Experiment) -> Vec<Setting> {
-    if experiment.file().is_some() {
+    if experiment.train_file().is_some() {
         return Vec::new();
     }
     let Some(format) = mix.applied().find_map(|(_, entry)| PromptFormat::of_adapter(&entry.path)) else {

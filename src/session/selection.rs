@@ -95,7 +95,7 @@ impl Selection {
         let mut selection =
             if has_mix { Self { experiment, mix, origin: MixOrigin::Flags } } else { Self::of_experiment(experiment)? };
 
-        let has_train_file = selection.experiment.file().is_some();
+        let has_train_file = selection.experiment.train_file().is_some();
         // A mix names its model only where no train file does.
         selection.mix.model = if has_train_file { None } else { selection.experiment.train.base_model.clone() };
         for scale in &choice.scales {
@@ -155,7 +155,7 @@ impl Selection {
                 }
             }
             MixOrigin::NewestRun => {
-                let has_train_file = self.experiment.file().is_some();
+                let has_train_file = self.experiment.train_file().is_some();
                 if has_train_file {
                     runs::ensure_newest_is_readable(&self.experiment)?;
                 }
@@ -174,7 +174,7 @@ impl Selection {
     /// adapters. With a train file, the vocabulary is also the one to train with, so that file alone decides it.
     pub fn adopt_vocabulary(&mut self) -> Result<()> {
         let may_differ = self.mix.adapters.values().any(|entry| may_bring_vocabulary(&entry.path));
-        if self.experiment.file().is_some() || !may_differ {
+        if self.experiment.train_file().is_some() || !may_differ {
             return Ok(());
         }
 

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Tensor};
 use super::step::{Diagnostics, Schedule, TrainState};
 use crate::{
     config::{Experiment, Quantize},
-    infer::{AdaptedModel, SingleRow},
+    infer::{AdaptedModel, SharedDecoder},
     model::Model,
     ops::{Compute, transfers_to_host},
     report::Silent,
@@ -138,7 +138,7 @@ fn train_with_seed(experiment: &Experiment, seed: &str) -> String {
 
 /// The logits of a fixed row.
 fn logits(adapted: &AdaptedModel) -> Vec<Vec<f32>> {
-    let logits = SingleRow::new(adapted.runner()).logits(&[1, 2], 0, &mut || Ok(())).unwrap();
+    let logits = SharedDecoder::default().logits(&adapted.runner(), &[1, 2], 0, &mut || Ok(())).unwrap();
     logits.to_vec2().unwrap()
 }
 

@@ -125,7 +125,7 @@ impl Delta for Dora {
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        let adapted = match self.factors.merged(weight, None, self.initial_scale)?.weight {
+        let adapted = match self.factors.merged(weight, None, self.initial_scale)?.weight_change {
             Some(low_rank) => (weight + low_rank)?,
             None => weight.clone(),
         };
@@ -136,7 +136,7 @@ impl Delta for Dora {
 
         let change = (adapted.broadcast_mul(&gain)? - weight)?;
         let slider = f64::from(scale / self.initial_scale);
-        Ok(Merged::weight((change * slider)?))
+        Ok(Merged::of_weight_change((change * slider)?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

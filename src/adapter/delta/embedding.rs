@@ -33,7 +33,7 @@ impl Delta for EmbeddingLora {
         let Self(factors) = self;
         let a = values_beside(&factors.a, weight)?;
         let scaled_b = (values_beside(&factors.b, weight)? * f64::from(scale))?;
-        Ok(Merged::weight(a.t()?.matmul(&scaled_b.t()?)?))
+        Ok(Merged::of_weight_change(a.t()?.matmul(&scaled_b.t()?)?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {
@@ -95,7 +95,7 @@ impl Delta for TokenRows {
         let change = (values_beside(&self.rows, weight)? - Self::of_base(weight, &self.ids)?)?;
         let change = (change * f64::from(scale))?;
         let ids = Tensor::new(self.ids.as_slice(), weight.device())?;
-        Ok(Merged::weight(weight.zeros_like()?.index_add(&ids, &change, 0)?))
+        Ok(Merged::of_weight_change(weight.zeros_like()?.index_add(&ids, &change, 0)?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

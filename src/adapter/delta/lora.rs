@@ -30,7 +30,7 @@ impl Delta for Factors {
             }
             _ => b.matmul(&a)?,
         };
-        Ok(Merged::weight(change))
+        Ok(Merged::of_weight_change(change))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -63,7 +63,7 @@ impl Delta for LoHa {
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
         match self {
             Self::Factored(factors) => factors.merged(weight, None, scale),
-            Self::Dense(change) => Ok(Merged::weight((values_beside(change, weight)? * f64::from(scale))?)),
+            Self::Dense(change) => Ok(Merged::of_weight_change((values_beside(change, weight)? * f64::from(scale))?)),
         }
     }
 
@@ -107,7 +107,7 @@ impl Delta for LoKr {
         // `[a, 1, b, 1]` times `[1, c, 1, d]` is the Kronecker product, as `[a, c, b, d]`.
         let outer = outer.unsqueeze(1)?.unsqueeze(3)?;
         let inner = inner.unsqueeze(0)?.unsqueeze(2)?;
-        Ok(Merged::weight(outer.broadcast_mul(&inner)?.reshape(weight.shape())?))
+        Ok(Merged::of_weight_change(outer.broadcast_mul(&inner)?.reshape(weight.shape())?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -48,12 +48,12 @@ impl Delta for Ia3 {
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged> {
         let scaled_offset = self.scaled_offset(weight, scale)?;
         if self.on_input {
-            return Ok(Merged::weight(weight.broadcast_mul(&scaled_offset.unsqueeze(0)?)?));
+            return Ok(Merged::of_weight_change(weight.broadcast_mul(&scaled_offset.unsqueeze(0)?)?));
         }
 
-        let mut merged = Merged::weight(weight.broadcast_mul(&scaled_offset.unsqueeze(1)?)?);
+        let mut merged = Merged::of_weight_change(weight.broadcast_mul(&scaled_offset.unsqueeze(1)?)?);
         if let Some(bias) = bias {
-            merged.bias = Some((bias * &scaled_offset)?);
+            merged.bias_change = Some((bias * &scaled_offset)?);
         }
         Ok(merged)
     }
@@ -86,11 +86,11 @@ impl Delta for Bias {
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged> {
         let trained_bias = values_beside(&self.0, weight)?;
         let Some(base_bias) = bias else {
-            return Ok(Merged { weight: None, bias: None });
+            return Ok(Merged { weight_change: None, bias_change: None });
         };
 
         let change = (trained_bias - base_bias)?;
-        Ok(Merged { weight: None, bias: Some((change * f64::from(scale))?) })
+        Ok(Merged { weight_change: None, bias_change: Some((change * f64::from(scale))?) })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

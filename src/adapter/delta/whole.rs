@@ -30,7 +30,7 @@ impl Delta for WholeWeight {
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
         let change = (values_beside(&self.0, weight)? - weight)?;
-        Ok(Merged::weight((change * f64::from(scale))?))
+        Ok(Merged::of_weight_change((change * f64::from(scale))?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -123,7 +123,7 @@ impl Reader {
     ) -> Result<()> {
         // Only SFT needs a column of completions. A preference pair has its two sides instead, and GRPO has no replies.
         let needs_completions = replies == Replies::ByObjective && self.objective == ObjectiveName::Sft;
-        let wanted = Wanted { columns: self.columns.as_ref(), only_prompts: !needs_completions };
+        let wanted = Wanted { columns: self.columns.as_ref(), are_prompts_enough: !needs_completions };
         let fraction_read = Cell::new(0.0);
 
         let mut result_of_stop = None;

@@ -60,14 +60,14 @@ pub struct Wanted<'a> {
     /// The config's `columns`.
     pub columns: Option<&'a Columns>,
     /// Whether prompts are enough, with no completions.
-    pub only_prompts: bool,
+    pub are_prompts_enough: bool,
 }
 
 impl<'a> Wanted<'a> {
-    /// The format that these column names have. With `only_prompts`, a prompt's column alone counts as a text.
+    /// The format that these column names have. With `are_prompts_enough`, a prompt's column alone counts as a text.
     pub fn detect(self, names: &[&str]) -> Option<RowFormat<'a>> {
         let complete_format = RowFormat::detect(names, self.columns);
-        if complete_format.is_some() || !self.only_prompts {
+        if complete_format.is_some() || !self.are_prompts_enough {
             return complete_format;
         }
 

@@ -31,7 +31,7 @@ pub fn prompt_content(record: &Record, line: usize, columns: Option<&Columns>) -
 
 /// The format of the columns that have values, or failing that of all the columns.
 fn format_of<'a>(record: &Record, columns: Option<&'a Columns>) -> Result<RowFormat<'a>> {
-    let wanted = Wanted { columns, only_prompts: true };
+    let wanted = Wanted { columns, are_prompts_enough: true };
     let names: Vec<_> = record.keys().map(String::as_str).collect();
     let filled: Vec<_> = names.iter().copied().filter(|name| !record[*name].is_null()).collect();
 

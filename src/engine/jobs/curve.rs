@@ -11,7 +11,7 @@ use crate::{
     },
     error::{Error, Result},
     graph::Pause,
-    infer::{AdaptedModel, Probe, SingleRow},
+    infer::{AdaptedModel, Probe},
     random::Key,
 };
 
@@ -120,8 +120,8 @@ impl Job<Workspace> for CurveJob {
             return Ok(JobStatus::Finished);
         };
 
-        let mut row = SingleRow::new(self.adapted.runner_at(&point.mix)?);
-        let loss = self.probe.predict(reference, &mut row, pause)?.loss;
+        let runner = self.adapted.runner_at(&point.mix)?;
+        let loss = self.probe.predict(reference, &runner, &mut workspace.decoder, pause)?.loss;
         workspace.curve_losses.insert(self.key_at(point.version), loss.into());
         self.publish(workspace);
         Ok(JobStatus::Unfinished)

@@ -116,10 +116,10 @@ fn squared_ratio_by_merging(part: &Part, compute: &Compute) -> Result<f32> {
     };
 
     let merged = part.delta.merged(&base, bias.as_ref(), part.own_scale())?;
-    if let Some(change) = merged.weight {
+    if let Some(change) = merged.weight_change {
         return Ok(sum_of_squares(&change, compute)? / sum_of_squares(&base, compute)?);
     }
-    if let Some(change) = merged.bias
+    if let Some(change) = merged.bias_change
         && let Some(bias) = bias
     {
         return Ok(sum_of_squares(&change, compute)? / sum_of_squares(&bias, compute)?);

@@ -59,7 +59,7 @@ pub type Jobs = Scheduler<Slot, Workspace>;
 /// What the jobs share, and what outlives them.
 pub struct Workspace {
     pub shared: Arc<SharedState>,
-    /// It generates for the chat, the server and the results alike.
+    /// It serves every job: previews, curves, the training sample, the chat, the server and the results.
     pub decoder: SharedDecoder,
     pub server: Option<Server>,
     pub sets: SetLoader,

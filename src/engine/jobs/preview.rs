@@ -7,7 +7,7 @@ use tracing::error;
 
 use super::{
     Jobs, Slot, Workspace,
-    probe_reply::{begin_reply, finished_reply, unfinished_reply},
+    probe_reply::{ProbeReply, finished_reply, unfinished_reply},
 };
 use crate::{
     cache::Cache,
@@ -19,7 +19,7 @@ use crate::{
     },
     error::{Error, Result, bail},
     graph::Pause,
-    infer::{Assessment, GreedyReply, Predictions, Probe, SingleRow},
+    infer::{Assessment, Predictions, Probe, Runner, SharedDecoder},
     random::Key,
 };
 
@@ -53,16 +53,14 @@ impl Memory {
 struct Speaker {
     /// The key of its results on the probe.
     key: Key,
-    row: SingleRow,
+    runner: Runner,
     /// Its reply, while that is being generated.
-    reply: Option<GreedyReply>,
+    reply: Option<ProbeReply>,
 }
 
 struct PreviewJob {
     probe: Probe,
     encoder: Arc<Encoder>,
-    /// A reply with no token yet, from which each speaker's begins.
-    empty_reply: GreedyReply,
     base: Speaker,
     mix: Speaker,
     is_scored: bool,
@@ -104,10 +102,9 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
 
     let job = PreviewJob {
         probe: probe.clone(),
-        empty_reply: begin_reply(&adapted.model, probe, &encoder),
         encoder,
-        base: Speaker { key: base_key, row: SingleRow::new(adapted.base_runner()), reply: None },
-        mix: Speaker { key: mix_key, row: SingleRow::new(adapted.runner()), reply: None },
+        base: Speaker { key: base_key, runner: adapted.base_runner(), reply: None },
+        mix: Speaker { key: mix_key, runner: adapted.runner(), reply: None },
         is_scored: false,
         streams_reply: memory.shown.mix.text.is_empty(),
     };
@@ -128,18 +125,20 @@ impl Speaker {
     /// Generates a little more of its reply, unless the whole of it is known, and returns the reply so far.
     fn extend_reply(
         &mut self,
-        begin: impl FnOnce() -> GreedyReply,
-        memory: &mut Memory,
+        probe: &Probe,
+        draft: &[u32],
         encoder: &Encoder,
+        memory: &mut Memory,
+        decoder: &mut SharedDecoder,
         pause: Pause,
     ) -> Result<Reply> {
         if let Some(ids) = memory.replies.get(self.key) {
             return Ok(finished_reply(ids, encoder));
         }
 
-        let reply = self.reply.get_or_insert_with(begin);
-        self.row.extend(reply, pause)?;
-        if !reply.is_finished() {
+        let reply = self.reply.get_or_insert_with(|| ProbeReply::begin(probe, draft, &self.runner, encoder, decoder));
+        reply.extend(decoder, pause)?;
+        if !reply.is_finished {
             return Ok(unfinished_reply(&reply.ids, encoder));
         }
         memory.replies.insert(self.key, reply.ids.clone());
@@ -148,17 +147,17 @@ impl Speaker {
 }
 
 impl PreviewJob {
-    fn extend_base_reply(&mut self, memory: &mut Memory, pause: Pause) -> Result<()> {
-        memory.shown.base = self.base.extend_reply(|| self.empty_reply.clone(), memory, &self.encoder, pause)?;
+    fn extend_base_reply(&mut self, memory: &mut Memory, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
+        let no_draft = &[];
+        memory.shown.base = self.base.extend_reply(&self.probe, no_draft, &self.encoder, memory, decoder, pause)?;
         Ok(())
     }
 
-    fn extend_mix_reply(&mut self, memory: &mut Memory, pause: Pause) -> Result<()> {
+    fn extend_mix_reply(&mut self, memory: &mut Memory, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
         // A mix that is the base model takes no draft, whose rounding could make the two replies differ.
         let is_base = self.mix.key == self.base.key;
         let draft = if is_base { Vec::new() } else { memory.draft.clone() };
-        let reply =
-            self.mix.extend_reply(|| self.empty_reply.clone().with_draft(&draft), memory, &self.encoder, pause)?;
+        let reply = self.mix.extend_reply(&self.probe, &draft, &self.encoder, memory, decoder, pause)?;
         if self.streams_reply || reply.done {
             memory.shown.mix = reply;
         }
@@ -167,14 +166,20 @@ impl PreviewJob {
 
     /// Does the first that is missing of three things: the base model's pass along the reference, the mix's, and
     /// showing their scores.
-    fn score(&mut self, reference: &[u32], memory: &mut Memory, pause: Pause) -> Result<()> {
+    fn score(
+        &mut self,
+        reference: &[u32],
+        memory: &mut Memory,
+        decoder: &mut SharedDecoder,
+        pause: Pause,
+    ) -> Result<()> {
         let Some(base) = memory.base_predictions.get(self.base.key) else {
-            let predictions = self.probe.predict(reference, &mut self.base.row, pause)?;
+            let predictions = self.probe.predict(reference, &self.base.runner, decoder, pause)?;
             memory.base_predictions.insert(self.base.key, predictions);
             return Ok(());
         };
         let Some(assessment) = memory.assessments.get(self.mix.key) else {
-            let assessment = self.probe.assess(reference, base, &mut self.mix.row, pause)?;
+            let assessment = self.probe.assess(reference, base, &self.mix.runner, decoder, pause)?;
             memory.assessments.insert(self.mix.key, assessment);
             return Ok(());
         };
@@ -197,10 +202,10 @@ impl PreviewJob {
 
     /// Takes one step towards the first thing that is missing: a reference, the scores, the mix's reply, the base
     /// model's.
-    fn advance(&mut self, memory: &mut Memory, pause: Pause) -> Result<JobStatus> {
+    fn advance(&mut self, memory: &mut Memory, decoder: &mut SharedDecoder, pause: Pause) -> Result<JobStatus> {
         // A probe that has no reference takes the base model's reply as one.
         let Some(reference) = memory.reference(&self.probe, self.base.key).map(<[u32]>::to_vec) else {
-            self.extend_base_reply(memory, pause)?;
+            self.extend_base_reply(memory, decoder, pause)?;
             return Ok(JobStatus::Unfinished);
         };
         if let Some(ids) = memory.replies.get(self.base.key) {
@@ -208,18 +213,18 @@ impl PreviewJob {
         }
 
         if !self.is_scored {
-            self.score(&reference, memory, pause)?;
+            self.score(&reference, memory, decoder, pause)?;
             return Ok(JobStatus::Unfinished);
         }
 
         let Some(ids) = memory.replies.get(self.mix.key) else {
-            self.extend_mix_reply(memory, pause)?;
+            self.extend_mix_reply(memory, decoder, pause)?;
             return Ok(JobStatus::Unfinished);
         };
         memory.shown.mix = finished_reply(ids, &self.encoder);
         memory.draft.clone_from(ids);
 
-        self.extend_base_reply(memory, pause)?;
+        self.extend_base_reply(memory, decoder, pause)?;
         Ok(if memory.shown.base.done { JobStatus::Finished } else { JobStatus::Unfinished })
     }
 }
@@ -231,7 +236,7 @@ impl Job<Workspace> for PreviewJob {
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
         let memory = &mut workspace.previews;
-        let status = self.advance(memory, pause)?;
+        let status = self.advance(memory, &mut workspace.decoder, pause)?;
 
         // The last scores stay on screen, marked as old, until there is something to put in their place.
         let is_base_reply_needed = self.probe.reference.is_empty() && memory.replies.get(self.base.key).is_none();

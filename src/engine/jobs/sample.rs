@@ -6,7 +6,7 @@ use tracing::error;
 
 use super::{
     Jobs, Slot, Workspace,
-    probe_reply::{begin_reply, finished_reply, text_of},
+    probe_reply::{ProbeReply, finished_reply, text_of},
 };
 use crate::{
     adapter::Scales,
@@ -18,30 +18,28 @@ use crate::{
     },
     error::{Error, Result},
     graph::Pause,
-    infer::{GreedyReply, Runner, SingleRow},
+    infer::Runner,
 };
 
 struct SampleJob {
     /// All of the sample but its output.
     sample: Sample,
     encoder: Arc<Encoder>,
-    row: SingleRow,
-    reply: GreedyReply,
+    reply: ProbeReply,
 }
 
 /// Starts a sample under `scales`, which apply only the adapter in training, after `step` steps.
-pub fn start(jobs: &mut Jobs, workspace: &Workspace, accepted: &Accepted, scales: &Scales, step: usize) {
+pub fn start(jobs: &mut Jobs, workspace: &mut Workspace, accepted: &Accepted, scales: &Scales, step: usize) {
     let Some(probe) = accepted.probes.first() else {
         return;
     };
-    let model = &accepted.setup.model;
+    let runner = Runner::new(&accepted.setup.model, scales);
     let encoder = accepted.setup.encoder.clone();
 
     let reference = text_of(&probe.reference, &encoder);
     let job = SampleJob {
         sample: Sample { step, input: probe.input.clone(), output: String::new(), reference },
-        row: SingleRow::new(Runner::new(model, scales)),
-        reply: begin_reply(model, probe, &encoder).with_draft(&workspace.sample_draft),
+        reply: ProbeReply::begin(probe, &workspace.sample_draft, &runner, &encoder, &mut workspace.decoder),
         encoder,
     };
     jobs.start(Slot::Sample, job);
@@ -53,8 +51,8 @@ impl Job<Workspace> for SampleJob {
     }
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
-        self.row.extend(&mut self.reply, pause)?;
-        if !self.reply.is_finished() {
+        self.reply.extend(&mut workspace.decoder, pause)?;
+        if !self.reply.is_finished {
             return Ok(JobStatus::Unfinished);
         }
 

@@ -24,7 +24,7 @@ pub struct Socket(pub PathBuf);
 impl Socket {
     /// The socket that all workbenches share if they have the same config file, overrides and protocol version.
     pub fn of(experiment: &Experiment) -> Result<Self> {
-        let mut file = match experiment.file() {
+        let mut file = match experiment.train_file() {
             Some(file) => file.into(),
             None => experiment.mix_file(),
         };

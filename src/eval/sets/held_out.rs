@@ -162,5 +162,5 @@ fn has_same_source(run: &Path, experiment: &Experiment) -> bool {
 
     // Prepared rows have the same source if the run is of this very experiment.
     let is_prepared = experiment.data.seed_path.is_some();
-    is_prepared && Record::stored(run).is_ok_and(|record| record.is_of(run, experiment.file()))
+    is_prepared && Record::stored(run).is_ok_and(|record| record.is_of(run, experiment.train_file()))
 }

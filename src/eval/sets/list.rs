@@ -166,7 +166,7 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
         let Some(run) = run_of(entry.path.as_ref()) else { continue };
         let Ok(record) = Record::stored(&run) else { continue };
         let train_file = &record.experiment;
-        let is_of_this_experiment = record.is_of(&run, experiment.file());
+        let is_of_this_experiment = record.is_of(&run, experiment.train_file());
         if is_of_this_experiment || known_train_files.contains(train_file) {
             continue;
         }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use candle_core::Tensor;
+
 use super::{
     plan::{Advance, plan_step},
     request::{Finish, Request, RowId, Update},
@@ -39,12 +41,20 @@ pub struct Decoder {
     pub computed_tokens: usize,
 }
 
-/// What a step's forward pass has given.
+/// What a step's forward pass has given each row of the plan.
 struct StepOutput {
-    /// The new state of each row of the plan.
     states: Vec<RowState>,
-    /// A token for each row of the plan that was computed to its end, or `None` if its logits were not finite.
-    picked: Vec<Option<Picked>>,
+    outcomes: Vec<Outcome>,
+}
+
+/// What a pass has given one row besides its state.
+enum Outcome {
+    /// It has not come to its last token.
+    Unfinished,
+    /// A token for each of its rules, or `None` where the logits were not finite.
+    Picks(Vec<Option<Picked>>),
+    /// The logits of a scored row.
+    Logits(Tensor),
 }
 
 impl Decoder {
@@ -82,6 +92,15 @@ impl Decoder {
         self.rows_added += 1;
         let id = RowId(self.rows_added);
         self.rows.push(DecoderRow::new(id, request, model));
+        id
+    }
+
+    /// Adds a row that only [`Self::step_alone`] computes. It needs no room, so there must be few such rows.
+    pub fn add_alone(&mut self, model: &Model, request: Request) -> RowId {
+        let id = self.add(model, request);
+        if let Some(added) = self.rows.last_mut() {
+            added.is_alone = true;
+        }
         id
     }
 
@@ -133,17 +152,27 @@ impl Decoder {
         self.kept.push(sequence);
     }
 
-    /// Runs one forward pass. Each row whose prompt is done gets a token. `pause` is called between layers. After an
-    /// error, the rows are as they were.
+    /// Runs one forward pass for all the rows but those that are alone. Each whose prompt is done gets a token. `pause`
+    /// is called between layers. After an error, the rows are as they were.
     pub fn step(&mut self, model: &Model, pause: Pause) -> Result<Vec<Update>> {
+        self.step_rows(model, |row| !row.is_alone, pause)
+    }
+
+    /// Runs one forward pass for this row only.
+    pub fn step_alone(&mut self, model: &Model, id: RowId, pause: Pause) -> Result<Vec<Update>> {
+        self.step_rows(model, |row| row.id == id, pause)
+    }
+
+    fn step_rows(&mut self, model: &Model, is_due: impl Fn(&DecoderRow) -> bool, pause: Pause) -> Result<Vec<Update>> {
         self.follow_weights(model);
-        let ended = self.end_rows_without_room();
-        if !ended.is_empty() || self.is_empty() {
+        let ended = self.end_idle_rows();
+        let due: Vec<usize> = (0..self.rows.len()).filter(|&index| is_due(&self.rows[index])).collect();
+        if !ended.is_empty() || due.is_empty() {
             return Ok(ended);
         }
 
         let budget = if model.compute()?.device.is_cpu() { PROMPT_TOKENS_ON_CPU } else { PROMPT_TOKENS_ON_GPU };
-        let plan = plan_step(model, &mut self.rows, &mut self.kept, budget);
+        let plan = plan_step(model, &mut self.rows, &due, &mut self.kept, budget);
         let output = self.run_pass(model, &plan, pause)?;
         let updates = self.advance_rows(model, &plan, output);
 
@@ -156,9 +185,9 @@ impl Decoder {
     }
 
     /// Removes the rows that may not have even one new token, and returns their last updates.
-    fn end_rows_without_room(&mut self) -> Vec<Update> {
+    fn end_idle_rows(&mut self) -> Vec<Update> {
         let mut updates = Vec::new();
-        for mut row in self.rows.extract_if(.., |row| row.is_full()) {
+        for mut row in self.rows.extract_if(.., |row| row.is_idle()) {
             updates.push(row.end(Finish::Length));
         }
         updates
@@ -167,43 +196,80 @@ impl Decoder {
     /// Computes what the plan says, and changes no row.
     fn run_pass(&mut self, model: &Model, plan: &[Advance], pause: Pause) -> Result<StepOutput> {
         let mut continuations = Vec::new();
-        let mut rules = Vec::new();
         for advance in plan {
             let row = &self.rows[advance.row];
             let Sequence { ids, attached, state, .. } = &row.sequence;
-
-            // Only a row that is computed to its end gets a new token, from the logits of its last.
-            let mut logit_count = 0;
-            if advance.end == ids.len() {
-                logit_count = 1;
-                rules.push(row.rule());
-            }
-            continuations.push(Continuation { state, ids, end: advance.end, logits: logit_count, attached });
+            // Only a row that is computed to its end needs logits.
+            let logits = if advance.end == ids.len() { row.logit_count() } else { 0 };
+            continuations.push(Continuation { state, ids, end: advance.end, logits, attached });
         }
 
         let PassOutput { states, logits } = forward(model, &mut self.pool, &continuations, pause)?;
-        let picked = match logits {
-            Some(logits) => model.compute()?.backend.pick_tokens(&logits, &rules)?,
-            None => Vec::new(),
+        let outcomes = match logits {
+            Some(logits) => self.outcomes_of(model, plan, &logits)?,
+            None => plan.iter().map(|_| Outcome::Unfinished).collect(),
         };
-        Ok(StepOutput { states, picked })
+        Ok(StepOutput { states, outcomes })
+    }
+
+    /// Picks the tokens of all the rows at once from their `logits`, and gives the scored rows theirs.
+    fn outcomes_of(&self, model: &Model, plan: &[Advance], logits: &Tensor) -> Result<Vec<Outcome>> {
+        let mut outcomes = Vec::new();
+        let mut rules = Vec::new();
+        // The rows of `logits` from which a token is picked.
+        let mut picked_from: Vec<u32> = Vec::new();
+        let mut start = 0;
+        for advance in plan {
+            let row = &self.rows[advance.row];
+            if advance.end < row.sequence.ids.len() {
+                outcomes.push(Outcome::Unfinished);
+                continue;
+            }
+
+            let count = row.logit_count();
+            if row.request.scored_tokens.is_some() {
+                outcomes.push(Outcome::Logits(logits.narrow(0, start, count)?));
+            } else {
+                outcomes.push(Outcome::Picks(vec![None; count]));
+                rules.extend(row.rules());
+                picked_from.extend(start as u32..(start + count) as u32);
+            }
+            start += count;
+        }
+        if rules.is_empty() {
+            return Ok(outcomes);
+        }
+
+        let mut logits = logits.clone();
+        if picked_from.len() < start {
+            logits = logits.index_select(&Tensor::new(picked_from, logits.device())?, 0)?;
+        }
+        let mut picked = model.compute()?.backend.pick_tokens(&logits, &rules)?.into_iter();
+        for outcome in &mut outcomes {
+            if let Outcome::Picks(picks) = outcome {
+                picks.fill_with(|| picked.next().flatten());
+            }
+        }
+        Ok(outcomes)
     }
 
     /// Gives the rows of the plan their new states and tokens, and keeps the prefixes at which prompts diverge.
     fn advance_rows(&mut self, model: &Model, plan: &[Advance], output: StepOutput) -> Vec<Update> {
         let mut updates = Vec::new();
-        let mut picked = output.picked.into_iter();
-        for (advance, state) in plan.iter().zip(output.states) {
+        for ((advance, state), outcome) in plan.iter().zip(output.states).zip(output.outcomes) {
             let row = &mut self.rows[advance.row];
             self.computed_tokens += state.tokens() - row.sequence.state.tokens();
-            row.sequence.state = state;
 
-            if advance.end == row.sequence.ids.len() {
-                let token = picked.next().flatten();
-                updates.push(row.push(token, model));
-            } else if advance.is_branch {
-                let branch = Sequence { is_branch: true, ..row.sequence.clone() };
-                self.keep(branch);
+            match outcome {
+                Outcome::Picks(picks) => updates.extend(row.accept(state, picks, model)),
+                Outcome::Logits(logits) => updates.push(row.end_with_logits(state, logits)),
+                Outcome::Unfinished => {
+                    row.sequence.state = state;
+                    if advance.is_branch {
+                        let branch = Sequence { is_branch: true, ..row.sequence.clone() };
+                        self.keep(branch);
+                    }
+                }
             }
         }
         updates

@@ -1,8 +1,9 @@
 //! The decoder, which generates for many rows at once. Rows join and leave between its steps.
 //!
-//! Each row has its own adapters, scales and sampling, and its reply does not depend on the other rows. `batch` is the
-//! decoder itself, `plan` decides what a step computes, `in_order` runs a whole list of requests, and `shared` lets
-//! several jobs use one decoder.
+//! Each row has its own adapters, scales and sampling, and its reply does not depend on the other rows. A row can have
+//! a draft of its reply verified, or only be scored. `batch` is the decoder itself,
+//! `plan` decides what a step computes, `in_order` runs a whole list of requests, and `shared` lets several jobs
+//! use one decoder.
 
 mod batch;
 mod in_order;

@@ -20,11 +20,17 @@ pub struct Advance {
     pub is_branch: bool,
 }
 
-/// Plans a step that computes at most `budget` tokens of prompts. A kept sequence that is used moves to the end of
-/// `kept`.
-pub fn plan_step(model: &Model, rows: &mut [DecoderRow], kept: &mut [Sequence], mut budget: usize) -> Vec<Advance> {
+/// Plans a step of the rows at the indices `due`, which computes at most `budget` tokens of prompts. A kept sequence
+/// that is used moves to the end of `kept`.
+pub fn plan_step(
+    model: &Model,
+    rows: &mut [DecoderRow],
+    due: &[usize],
+    kept: &mut [Sequence],
+    mut budget: usize,
+) -> Vec<Advance> {
     let mut plan: Vec<Advance> = Vec::new();
-    for index in 0..rows.len() {
+    for &index in due {
         let length = rows[index].sequence.ids.len();
         let needs_only_next_token = rows[index].sequence.state.tokens() + 1 == length;
         if needs_only_next_token {
@@ -42,9 +48,12 @@ pub fn plan_step(model: &Model, rows: &mut [DecoderRow], kept: &mut [Sequence], 
             continue;
         }
 
-        let first_branch = shared.iter().copied().filter(|&end| is_worth_sharing(done, end)).min();
-        let end = first_branch.unwrap_or(length).min(done + budget);
-        budget -= end - done;
+        let first_branch = first_branch(model, &rows[index], &shared);
+        let mut end = first_branch.unwrap_or(length).min(done + budget);
+        if end > rows[index].first_logit() {
+            end = length;
+        }
+        budget = budget.saturating_sub(end - done);
         plan.push(Advance { row: index, end, is_branch: first_branch == Some(end) });
     }
 
@@ -54,6 +63,20 @@ pub fn plan_step(model: &Model, rows: &mut [DecoderRow], kept: &mut [Sequence], 
     plan
 }
 
+/// The first place at which a row should stop, so that the state there is kept. `shared` has the lengths of the prefixes
+/// that it has in common with other sequences.
+fn first_branch(model: &Model, row: &DecoderRow, shared: &[usize]) -> Option<usize> {
+    let done = row.sequence.state.tokens();
+    let mut branches: Vec<usize> = shared.iter().copied().filter(|&end| is_worth_sharing(done, end)).collect();
+
+    // A draft may be wrong, and a scored row's prompt is often continued in another way afterwards.
+    let may_go_back = row.logit_count() > 1;
+    if model.is_recurrent && may_go_back && done < row.first_logit() {
+        branches.push(row.first_logit());
+    }
+    branches.into_iter().min()
+}
+
 /// The sequences of the rows, and then the kept ones.
 fn all_sequences<'a>(rows: &'a [DecoderRow], kept: &'a [Sequence]) -> impl Iterator<Item = &'a Sequence> {
     rows.iter().map(|row| &row.sequence).chain(kept)
@@ -61,24 +84,22 @@ fn all_sequences<'a>(rows: &'a [DecoderRow], kept: &'a [Sequence]) -> impl Itera
 
 /// For each of [`all_sequences`], how long a prefix it could supply to the row at `index`.
 fn shared_lengths(model: &Model, rows: &[DecoderRow], kept: &[Sequence], index: usize) -> Vec<usize> {
-    let sequence = &rows[index].sequence;
-    let mut lengths: Vec<_> = all_sequences(rows, kept).map(|other| shared_length(model, sequence, other)).collect();
+    let row = &rows[index];
+    let mut lengths: Vec<_> = all_sequences(rows, kept).map(|other| shared_length(model, row, other)).collect();
     // The row cannot supply itself.
     lengths[index] = 0;
     lengths
 }
 
-/// The length of the prefix of `sequence` that `other` could supply. It never has the last token, whose logits are
-/// needed.
-fn shared_length(model: &Model, sequence: &Sequence, other: &Sequence) -> usize {
+/// The length of the prefix of a row that `other` could supply. It has none of the tokens whose logits are needed.
+fn shared_length(model: &Model, row: &DecoderRow, other: &Sequence) -> usize {
+    let sequence = &row.sequence;
     let is_alike =
         Arc::ptr_eq(&sequence.attached, &other.attached) && model.has_same_rope(sequence.ids.len(), other.ids.len());
     if !is_alike || other.is_stale {
         return 0;
     }
-
-    let without_last = &sequence.ids[..sequence.ids.len() - 1];
-    common_length(without_last, &other.ids)
+    common_length(&sequence.ids[..row.first_logit()], &other.ids)
 }
 
 /// Gives the row at `index` the longest state that another sequence has of its prefix, if that is longer than its own.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use candle_core::Tensor;
+
 use crate::{
     error::{Result, input_error},
     nn::Attached,
@@ -67,6 +69,11 @@ pub struct Request {
     pub alternatives: Option<usize>,
     /// Whether the reply's text goes on from the prompt's, and so keeps a space at its start.
     pub continues_text: bool,
+    /// A guess at the reply. It is verified in the pass that ends the prompt, as in speculative decoding, so it saves
+    /// time and never changes the result.
+    pub draft: Vec<u32>,
+    /// If this is set, the row generates nothing. Its one update has the logits at this many of the prompt's last tokens.
+    pub scored_tokens: Option<usize>,
 }
 
 impl Request {
@@ -80,7 +87,16 @@ impl Request {
             stop_texts: Vec::new(),
             alternatives: None,
             continues_text: false,
+            draft: Vec::new(),
+            scored_tokens: None,
         }
+    }
+
+    /// A request for the logits that follow each of `ids[from..]`, which must not be empty.
+    pub fn scoring(ids: &[u32], from: usize, attached: Arc<Attached>) -> Self {
+        let no_stop_tokens = &[];
+        let request = Self::new(ids.into(), attached, no_stop_tokens, Sampling::greedy(0));
+        Self { scored_tokens: Some(ids.len() - from), ..request }
     }
 }
 
@@ -95,6 +111,8 @@ pub struct Update {
     pub picked: Option<Picked>,
     /// The text that has become certain. The updates' texts together are the reply's.
     pub text: String,
+    /// The logits that the request's `scored_tokens` asked for, as `[scored_tokens, vocab]`.
+    pub logits: Option<Tensor>,
     /// If the row has ended and left the decoder, its whole reply, or why it has none.
     pub end: Option<Result<Reply>>,
 }

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use candle_core::Tensor;
+
 use super::{
     reply_text::{ReplyText, TextState, TokenPlace},
     request::{Finish, Reply, Request, RowId, Update},
@@ -32,11 +34,15 @@ pub struct Sequence {
 
 pub struct DecoderRow {
     pub id: RowId,
-    /// The prompt and the reply so far.
+    /// The prompt, and then the reply so far or the draft that is still to be verified.
     pub sequence: Sequence,
     pub request: Request,
     /// The length at which the row ends.
     pub limit: usize,
+    /// Whether it is computed only when it is asked for, and then with no other row.
+    pub is_alone: bool,
+    /// How many tokens at the end of `sequence` are the draft.
+    drafted_tokens: usize,
     text: ReplyText,
 }
 
@@ -47,11 +53,28 @@ pub fn length_limit(request: &Request, model: &Model) -> usize {
     prompt_length.saturating_add(reply_length)
 }
 
+/// As much of a request's draft as one pass can verify, for a row that ends at the length `limit`.
+fn usable_draft<'a>(request: &'a Request, limit: usize, model: &Model) -> &'a [u32] {
+    let prompt_length = request.prompt.len();
+    // The pass gives one token beyond the draft.
+    let mut room = limit.saturating_sub(prompt_length + 1);
+    // A draft must not cross the length at which LongRoPE changes the frequencies for the whole row.
+    if let Some(switch_length) = model.rope_switch_length
+        && switch_length >= prompt_length
+    {
+        room = room.min(switch_length - prompt_length);
+    }
+    &request.draft[..room.min(request.draft.len())]
+}
+
 impl DecoderRow {
     pub fn new(id: RowId, request: Request, model: &Model) -> Self {
         let prompt = &request.prompt;
+        let limit = length_limit(&request, model);
+        let draft = usable_draft(&request, limit, model);
+        let drafted_tokens = draft.len();
         let sequence = Sequence {
-            ids: prompt.clone(),
+            ids: [prompt, draft].concat(),
             attached: request.attached.clone(),
             state: RowState::default(),
             is_stale: false,
@@ -62,49 +85,96 @@ impl DecoderRow {
         } else {
             ReplyText::default()
         };
-        let limit = length_limit(&request, model);
-        Self { id, sequence, request, limit, text }
+        Self { id, sequence, request, limit, is_alone: false, drafted_tokens, text }
     }
 
     /// Whether it has no room for another token.
-    pub fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.sequence.ids.len() >= self.limit
     }
 
-    fn reply_ids(&self) -> &[u32] {
-        &self.sequence.ids[self.request.prompt.len()..]
+    /// Whether it has nothing to compute: no room for a token, and none to score.
+    pub fn is_idle(&self) -> bool {
+        self.is_full() && self.request.scored_tokens.is_none()
     }
 
-    /// How its next token is to be picked.
-    pub fn rule(&self) -> PickRule {
+    /// How many of its last tokens need their logits. They are computed in one pass, and never taken from another row.
+    pub fn logit_count(&self) -> usize {
+        self.request.scored_tokens.unwrap_or(self.drafted_tokens + 1)
+    }
+
+    /// The position of the first token that needs its logits.
+    pub fn first_logit(&self) -> usize {
+        self.sequence.ids.len() - self.logit_count()
+    }
+
+    /// How the token after each of those that need their logits is to be picked.
+    pub fn rules(&self) -> Vec<PickRule> {
+        let ids = &self.sequence.ids;
+        (self.first_logit()..ids.len()).map(|last| self.rule_after(&ids[..=last])).collect()
+    }
+
+    fn rule_after(&self, ids: &[u32]) -> PickRule {
         let sampling = self.request.sampling;
-        let place_in_reply = self.reply_ids().len() as u64;
+        let place_in_reply = (ids.len() - self.request.prompt.len()) as u64;
         PickRule {
             temperature: sampling.temperature,
             top_k: sampling.top_k,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
             penalty: sampling.repetition_penalty as f32,
-            penalized: self.penalized_tokens(),
+            penalized: self.penalized_among(ids),
             draw: Key(sampling.seed).with(place_in_reply).draws().unit(),
             alternatives: self.request.alternatives,
         }
     }
 
     /// The tokens to which the repetition penalty applies, sorted and each once.
-    fn penalized_tokens(&self) -> Vec<u32> {
+    fn penalized_among(&self, ids: &[u32]) -> Vec<u32> {
         if self.request.sampling.repetition_penalty == 1.0 {
             return Vec::new();
         }
-        let seen: BTreeSet<u32> = self.sequence.ids.iter().copied().collect();
+        let seen: BTreeSet<u32> = ids.iter().copied().collect();
         seen.into_iter().collect()
     }
 
+    /// Takes the state after all its tokens, and what was picked by each of its [`rules`](Self::rules).
+    pub fn accept(&mut self, state: RowState, picks: Vec<Option<Picked>>, model: &Model) -> Vec<Update> {
+        let draft = self.sequence.ids.split_off(self.first_logit() + 1);
+        self.drafted_tokens = 0;
+        let state_before = std::mem::replace(&mut self.sequence.state, state);
+
+        // The picks hold up to the first that differs from the draft. Those after it follow a wrong token.
+        let mut updates = Vec::new();
+        for (index, picked) in picks.into_iter().enumerate() {
+            let update = self.push(picked, model);
+            let goes_on = update.end.is_none() && self.sequence.ids.last() == draft.get(index);
+            updates.push(update);
+            if !goes_on {
+                break;
+            }
+        }
+
+        // The state must forget the rest of the draft. A recurrent one cannot, and gives way to the one before the pass.
+        let valid_tokens = self.sequence.ids.len() - 1;
+        if self.sequence.state.tokens() > valid_tokens {
+            let rewound = self.sequence.state.beginning(valid_tokens);
+            self.sequence.state = if rewound.tokens() > 0 { rewound } else { state_before };
+        }
+        updates
+    }
+
+    /// The one update of a scored row, which takes the state after all its tokens.
+    pub fn end_with_logits(&mut self, state: RowState, logits: Tensor) -> Update {
+        self.sequence.state = state;
+        Update { logits: Some(logits), ..self.end(Finish::Length) }
+    }
+
     /// Adds the token that was picked. `None` says that the logits were not finite.
-    pub fn push(&mut self, picked: Option<Picked>, model: &Model) -> Update {
+    fn push(&mut self, picked: Option<Picked>, model: &Model) -> Update {
         let Some(picked) = picked else {
             let error = Error::failure("the logits are not finite: try smaller scales");
-            return Update { row: self.id, picked: None, text: String::new(), end: Some(Err(error)) };
+            return Update { row: self.id, picked: None, text: String::new(), logits: None, end: Some(Err(error)) };
         };
 
         self.sequence.ids.push(picked.token);
@@ -125,14 +195,15 @@ impl DecoderRow {
             return Update { picked: Some(picked), ..self.end(Finish::Length) };
         }
         let text = self.text.take_certain(&self.request.stop_texts);
-        Update { row: self.id, picked: Some(picked), text, end: None }
+        Update { row: self.id, picked: Some(picked), text, logits: None, end: None }
     }
 
     /// The last update of a row that ends with the tokens that it has.
     pub fn end(&mut self, finish: Finish) -> Update {
-        let reply = Reply { ids: self.reply_ids().into(), text: self.text.text.clone(), finish };
+        let ids = self.sequence.ids[self.request.prompt.len()..].into();
+        let reply = Reply { ids, text: self.text.text.clone(), finish };
         // No stop text can follow now, so nothing is held back.
         let rest_of_text = self.text.take_certain(&[]);
-        Update { row: self.id, picked: None, text: rest_of_text, end: Some(Ok(reply)) }
+        Update { row: self.id, picked: None, text: rest_of_text, logits: None, end: Some(Ok(reply)) }
     }
 }

@@ -13,8 +13,9 @@ use super::{
     *,
 };
 use crate::{
-    infer::{AdaptedModel, SingleRow},
+    infer::AdaptedModel,
     model::{Model, Tokenizer},
+    ops::agreement::difference,
     report::Silent,
     testing::{case, seeded},
 };
@@ -50,17 +51,34 @@ struct RandomRow {
     /// The index in `SCALES` of the first adapter's scale. The other adapters have the next ones.
     first_scale: usize,
     max_new_tokens: usize,
+    /// Its draft is this many tokens of the right reply, and then `rest_of_draft`.
+    right_in_draft: usize,
+    rest_of_draft: Vec<u32>,
 }
 
 fn random_row() -> impl Strategy<Value = RandomRow> {
-    let fields = (0..3usize, 0..45usize, prop::collection::vec(3..300u32, 1..12), 0..3usize, 0..7usize);
-    fields.prop_map(|(steps, shared_tokens, rest_of_prompt, first_scale, max_new_tokens)| RandomRow {
+    let prompt = (0..45usize, prop::collection::vec(3..300u32, 1..12));
+    let draft = (0..5usize, prop::collection::vec(3..300u32, 0..3));
+    let fields = (0..3usize, prompt, 0..3usize, 0..7usize, draft);
+    fields.prop_map(|(steps, prompt, first_scale, max_new_tokens, draft)| RandomRow {
         steps,
-        shared_tokens,
-        rest_of_prompt,
+        shared_tokens: prompt.0,
+        rest_of_prompt: prompt.1,
         first_scale,
         max_new_tokens,
+        right_in_draft: draft.0,
+        rest_of_draft: draft.1,
     })
+}
+
+/// The greedy reply by a whole forward pass for each token, in which nothing is reused.
+fn reply_without_cache(adapted: &AdaptedModel, prompt: &[u32], max_new_tokens: usize) -> Vec<u32> {
+    let mut ids = prompt.to_vec();
+    for _ in 0..max_new_tokens {
+        let logits = SharedDecoder::default().logits(&adapted.runner(), &ids, ids.len() - 1, &mut || Ok(())).unwrap();
+        ids.extend(logits.argmax(1).unwrap().to_vec1::<u32>().unwrap());
+    }
+    ids.split_off(prompt.len())
 }
 
 fn check_rows_against_single_rows(adapted: &mut AdaptedModel, rows: Vec<RandomRow>, family: &str) -> TestCaseResult {
@@ -73,9 +91,11 @@ fn check_rows_against_single_rows(adapted: &mut AdaptedModel, rows: Vec<RandomRo
             adapted.set_scale(name, None, SCALES[(row.first_scale + index) % 3]).unwrap();
         }
         let prompt: Vec<_> = (100..100 + row.shared_tokens as u32).chain(row.rest_of_prompt).collect();
-        let alone = SingleRow::new(adapted.runner()).greedy_reply(&prompt, &[], row.max_new_tokens);
+        let alone = reply_without_cache(adapted, &prompt, row.max_new_tokens);
 
-        let id = decoder.add(&adapted.model, request(adapted, prompt, Sampling::greedy(row.max_new_tokens)));
+        let mut request = request(adapted, prompt, Sampling::greedy(row.max_new_tokens));
+        request.draft = alone.iter().copied().take(row.right_in_draft).chain(row.rest_of_draft).collect();
+        let id = decoder.add(&adapted.model, request);
         expected.push((id, alone));
         for _ in 0..row.steps {
             updates.extend(step(&mut decoder, adapted));
@@ -96,7 +116,7 @@ fn check_rows_against_single_rows(adapted: &mut AdaptedModel, rows: Vec<RandomRo
     Ok(())
 }
 
-/// Rows join at different steps, begin alike for different lengths, and have different scales.
+/// Rows join at different steps, begin alike for different lengths, and have different scales and drafts.
 #[test]
 fn each_row_of_a_batch_gets_the_greedy_reply_that_it_gets_alone() {
     let batches = prop::collection::vec(random_row(), 2..8);
@@ -166,6 +186,54 @@ fn a_seed_gives_the_same_sample_in_any_batch() {
 
     assert_eq!(replies.len(), 40);
     assert_ne!(replies[0], replies[1]);
+}
+
+#[test]
+fn a_right_draft_is_verified_in_one_pass_even_when_sampling() {
+    let adapted = adapted("cases", "llama", &[]);
+    let mut request = sampled_request(&adapted, 5);
+    request.sampling.repetition_penalty = 1.3;
+    let reply = generate_one(&adapted.model, request.clone(), &Silent).unwrap();
+
+    request.draft = [&reply.ids[..], &reply.ids].concat();
+    let mut decoder = Decoder::default();
+    decoder.add(&adapted.model, request);
+    let last = step(&mut decoder, &adapted).pop().unwrap();
+
+    assert_eq!(last.end, Some(Ok(reply)));
+}
+
+#[test]
+fn a_scored_row_beside_others_gets_the_logits_that_it_gets_alone() {
+    let adapted = adapted("cases", "llama", &[]);
+    let ids = [0, 9, 200, 31, 7];
+    let alone = SharedDecoder::default().logits(&adapted.runner(), &ids, 2, &mut || Ok(())).unwrap();
+    let first_token = reply_without_cache(&adapted, &[4, 5], 1)[0];
+
+    let mut decoder = Decoder::default();
+    decoder.add(&adapted.model, Request::scoring(&ids, 2, adapted.runner().attached));
+    decoder.add(&adapted.model, request(&adapted, vec![4, 5], Sampling::greedy(3)));
+    let updates = step(&mut decoder, &adapted);
+
+    assert!(difference(updates[0].logits.as_ref().unwrap(), &alone).unwrap() < 1e-4);
+    assert_eq!(updates[1].picked.as_ref().unwrap().token, first_token);
+}
+
+#[test]
+fn a_row_that_is_alone_neither_waits_for_room_nor_moves_with_the_others() {
+    let adapted = adapted("cases", "llama", &[]);
+    let request = request(&adapted, vec![0, 9], Sampling::greedy(4));
+    let mut decoder = SharedDecoder::default();
+    let mut others: Vec<_> = std::iter::from_fn(|| decoder.try_add(&adapted.model, &request)).collect();
+    let mut alone = decoder.add_alone(&adapted.model, request);
+
+    decoder.step_alone(&alone, &mut || Ok(())).unwrap();
+    assert!(alone.next_update().unwrap().is_some());
+    assert!(others[0].next_update().unwrap().is_none());
+
+    decoder.step_without_pause().unwrap();
+    assert!(alone.next_update().unwrap().is_none());
+    assert!(others[0].next_update().unwrap().is_some());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use proptest::{prelude::*, test_runner::TestRunner};
 
 use super::{IDS, cached_decoding_matches_full_pass, case_model, family_model, logits, logits_from};
-use crate::{error::Error, infer::SingleRow, ops::agreement::difference, testing::seeded};
+use crate::{error::Error, infer::SharedDecoder, ops::agreement::difference, testing::seeded};
 
 const RECURRENT_OR_SPARSE: [&str; 8] =
     ["qwen35moe", "gemma4", "gemma4moe", "gptoss", "granitemamba", "lfm2", "ministral3", "phi4long"];
@@ -37,7 +37,7 @@ fn a_cache_gives_the_logits_of_a_full_pass_whatever_it_has_seen_before() {
     for family in RECURRENT_OR_SPARSE {
         let adapted = family_model(family);
         let outcome = TestRunner::new(seeded(6)).run(&calls, |calls| {
-            let mut row = SingleRow::new(adapted.runner());
+            let mut decoder = SharedDecoder::default();
             let mut ids = Vec::new();
             for call in calls {
                 ids.truncate(call.kept);
@@ -45,7 +45,7 @@ fn a_cache_gives_the_logits_of_a_full_pass_whatever_it_has_seen_before() {
                 let from = ids.len().saturating_sub(call.wanted);
 
                 let expected = logits(&adapted, &ids).narrow(0, from, ids.len() - from).unwrap();
-                let found = logits_from(&mut row, &ids, from);
+                let found = logits_from(&mut decoder, &adapted, &ids, from);
                 prop_assert!(difference(&expected, &found).unwrap() < 1e-4, "{}", family);
             }
             Ok(())
@@ -59,32 +59,18 @@ fn a_pass_that_is_abandoned_leaves_no_trace_in_a_recurrent_state() {
     for family in RECURRENT_OR_SPARSE {
         let adapted = family_model(family);
         for layers in 0..3 {
-            let mut row = SingleRow::new(adapted.runner());
-            logits_from(&mut row, &IDS[..9], 8);
+            let mut decoder = SharedDecoder::default();
+            logits_from(&mut decoder, &adapted, &IDS[..9], 8);
 
             let mut layers_left = layers;
-            let _abandoned = row.logits(&IDS[..10], 9, &mut || {
+            let _abandoned = decoder.logits(&adapted.runner(), &IDS[..10], 9, &mut || {
                 layers_left -= 1;
                 if layers_left < 0 { Err(Error::failure("stop")) } else { Ok(()) }
             });
 
-            let found = logits_from(&mut row, &IDS, 9);
+            let found = logits_from(&mut decoder, &adapted, &IDS, 9);
             let expected = logits(&adapted, &IDS).narrow(0, 9, 11).unwrap();
             assert!(difference(&expected, &found).unwrap() < 1e-4, "{family}");
-        }
-    }
-}
-
-#[test]
-fn a_draft_changes_no_result() {
-    for adapted in [case_model("llama"), family_model("qwen35")] {
-        let generate = |draft: &[u32]| SingleRow::new(adapted.runner()).greedy_reply(&IDS, draft, 12);
-        let greedy = generate(&[]);
-
-        let partly_right = [&greedy[..5], &IDS].concat();
-        let too_long = [&greedy[..], &greedy].concat();
-        for draft in [greedy.clone(), partly_right, IDS.to_vec(), too_long] {
-            assert_eq!(generate(&draft), greedy);
         }
     }
 }

@@ -82,7 +82,7 @@ pub struct Config {
     pub moe_intermediate_size: Option<usize>,
     /// The prefix of the layers' paths.
     #[serde(skip)]
-    pub layers: &'static str,
+    pub layer_prefix: &'static str,
     #[serde(skip)]
     options: &'static [&'static str],
     /// Every key, with the defaults.
@@ -232,7 +232,7 @@ impl Config {
 
     /// The full path of a module of the text tower that is outside its layers.
     pub fn path(&self, name: &str) -> String {
-        let (tower, _) = self.layers.rsplit_once('.').unwrap_or_default();
+        let (tower, _) = self.layer_prefix.rsplit_once('.').unwrap_or_default();
         format!("{tower}.{name}")
     }
 

@@ -13,7 +13,7 @@ pub struct Family {
     pub(super) options: &'static [&'static str],
     pub(super) build: fn(&Config) -> Result<Graph>,
     /// The prefix of its layers' paths, such as `model.layers`, when it is a model by itself.
-    pub(super) layers: &'static str,
+    pub(super) layer_prefix: &'static str,
     pub gguf: GgufArchitecture,
     pub layout: Layout,
 }

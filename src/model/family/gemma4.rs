@@ -161,7 +161,7 @@ fn sharing(layer: &Layer, keys: &Keys) -> Result<KvSharing> {
     };
 
     if index >= first_sharing {
-        Ok(KvSharing::Takes(format!("{}.{source}.self_attn", config.layers)))
+        Ok(KvSharing::Takes(format!("{}.{source}.self_attn", config.layer_prefix)))
     } else if index == source && keys.num_kv_shared_layers > 0 {
         Ok(KvSharing::Gives)
     } else {

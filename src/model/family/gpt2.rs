@@ -20,7 +20,7 @@ pub const FAMILY: Family = Family {
     defaults: r#"{"rms_norm_eps": 1e-5, "hidden_act": "gelu_new", "n_positions": 1024, "tie_word_embeddings": true}"#,
     options: &[],
     build,
-    layers: "transformer.h",
+    layer_prefix: "transformer.h",
     gguf: GgufArchitecture::named("gpt2"),
     layout: Layout { fan_in_fan_out: true, ..Layout::PLAIN },
 };

@@ -11,7 +11,7 @@ pub const FAMILY: Family = Family {
     defaults: r#"{"rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000}"#,
     options: &[],
     build,
-    layers: LAYERS,
+    layer_prefix: LAYERS,
     gguf: GgufArchitecture::permuted("llama"),
     layout: Layout::PLAIN,
 };

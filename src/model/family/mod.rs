@@ -78,7 +78,7 @@ pub struct BuiltModel {
     /// The text tower's config, with the family's defaults.
     pub config: Config,
     /// The prefix of its layers' paths.
-    pub layers: &'static str,
+    pub layer_prefix: &'static str,
     /// The context length that the model was trained for.
     pub context: Option<usize>,
     /// The dtype of its weight files, if it names one.
@@ -148,22 +148,30 @@ pub fn set_vocabulary(config: &mut Map<String, Value>, rows: usize) {
 /// `has_own_head` is asked whether the weights have one.
 pub fn build(whole: Map<String, Value>, has_own_head: impl FnOnce() -> Option<bool>) -> Result<BuiltModel> {
     let whole_dtype = stored_dtype(&whole);
-    let TextTower { family, layers, keys } = TextTower::of(whole, has_own_head)?;
+    let TextTower { family, layer_prefix, keys } = TextTower::of(whole, has_own_head)?;
     let dtype = whole_dtype.or(stored_dtype(&keys));
     let caveats = caveats(&keys);
 
     let mut config = Config::parse(family.defaults, family.options, keys)?;
-    config.layers = layers;
+    config.layer_prefix = layer_prefix;
     let graph = (family.build)(&config)?;
 
-    Ok(BuiltModel { family, graph, layers, context: config.max_position_embeddings, stored: dtype, caveats, config })
+    Ok(BuiltModel {
+        family,
+        graph,
+        layer_prefix,
+        context: config.max_position_embeddings,
+        stored: dtype,
+        caveats,
+        config,
+    })
 }
 
 /// The part of a config.json that describes the language model. Without other towers, that is all of it.
 struct TextTower {
     family: &'static Family,
     /// The prefix of its layers' paths.
-    layers: &'static str,
+    layer_prefix: &'static str,
     keys: Map<String, Value>,
 }
 
@@ -173,7 +181,7 @@ impl TextTower {
         let model_type = whole.get("model_type").and_then(Value::as_str);
         let Some((_, default_family)) = WITH_TOWERS.into_iter().find(|(name, _)| model_type == Some(*name)) else {
             let family = family_of(&whole, None)?;
-            return Ok(Self { family, layers: family.layers, keys: whole });
+            return Ok(Self { family, layer_prefix: family.layer_prefix, keys: whole });
         };
         let Some(Value::Object(mut keys)) = text_config else { bail!("it has no `text_config`") };
 
@@ -186,7 +194,7 @@ impl TextTower {
         }
 
         let family = family_of(&keys, Some(default_family))?;
-        Ok(Self { family, layers: TEXT_TOWER_LAYERS, keys })
+        Ok(Self { family, layer_prefix: TEXT_TOWER_LAYERS, keys })
     }
 }
 

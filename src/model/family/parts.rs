@@ -218,7 +218,7 @@ impl OuterModules {
         flow = flow.tag("embedded");
 
         for index in 0..config.num_hidden_layers {
-            let layer = Layer { config, index, path: format!("{}.{index}", config.layers) };
+            let layer = Layer { config, index, path: format!("{}.{index}", config.layer_prefix) };
             flow = flow.through(build_layer(&layer)?);
         }
 

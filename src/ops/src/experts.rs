@@ -42,15 +42,7 @@ impl Routing {
     /// Each expert's slots. On a GPU this waits for the card.
     pub fn slots_on_host(&self) -> Result<Vec<Range<usize>>> {
         let offsets = self.offsets.to_vec1::<u32>()?;
-        let experts = self.experts();
-
-        let mut slots = Vec::with_capacity(experts);
-        for expert in 0..experts {
-            let is_last = expert + 1 == experts;
-            let end = if is_last { self.tokens.rows.elem_count() } else { offsets[expert + 1] as usize };
-            slots.push(offsets[expert] as usize..end);
-        }
-        Ok(slots)
+        Ok(offsets.windows(2).map(|bounds| bounds[0] as usize..bounds[1] as usize).collect())
     }
 }
 

@@ -31,7 +31,7 @@ pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Record 
         rows: Some(rows),
         template_time: plan.corpus.origin.now,
         origin: run.into(),
-        experiment: plan.experiment.file().map(Into::into),
+        experiment: plan.experiment.train_file().map(Into::into),
         step: 0,
         total_steps: plan.schedule().total,
         loss: None,

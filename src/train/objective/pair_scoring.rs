@@ -43,7 +43,8 @@ fn with_trained_prompt(config: &TrainConfig, chosen: Sequence) -> Option<OwnedSe
 
 /// The batch of the pairs at these indices, with each chosen side before its rejected one.
 pub fn pair_batch(model: &Model, config: &TrainConfig, data: &Dataset, pairs: &[usize]) -> Batch {
-    let with_prompts: Vec<_> = pairs.iter().map(|&index| with_trained_prompt(config, data.sequence(index))).collect();
+    let with_prompts: Vec<_> =
+        pairs.iter().map(|&index| with_trained_prompt(config, data.sides(index).chosen)).collect();
 
     let mut sequences = Vec::with_capacity(2 * pairs.len());
     for (&index, with_prompt) in pairs.iter().zip(&with_prompts) {
@@ -99,7 +100,7 @@ impl<'a> Scoring<'a> {
     ) -> Self {
         let mut nll_weights = HashMap::with_capacity(pairs.len());
         for batch in pairs.chunks(nll_batch_size) {
-            let tokens: usize = batch.iter().map(|&index| nll_positions(config, data.sequence(index)).len()).sum();
+            let tokens: usize = batch.iter().map(|&index| nll_positions(config, data.sides(index).chosen).len()).sum();
             // This is the batch's share of all the pairs, divided by its tokens.
             let weight = if tokens == 0 { 0.0 } else { batch.len() as f64 / (pairs.len() * tokens) as f64 };
             for &index in batch {
@@ -145,9 +146,9 @@ impl<'a> Scoring<'a> {
     /// Counts one pair, given the cross-entropies of each side's tokens, and appends those tokens' weights.
     fn add_pair(&mut self, index: usize, chosen: &[f32], rejected: &[f32], weights: &mut Vec<f64>) {
         // With ORPO, the chosen side's losses include those of its prompt, which are no part of the reply.
-        let sequence = self.data.sequence(index);
-        let positions = nll_positions(self.config, sequence);
-        let mut is_reply: Vec<_> = positions.map(|position| sequence.is_trained(position)).collect();
+        let chosen_sequence = self.data.sides(index).chosen;
+        let positions = nll_positions(self.config, chosen_sequence);
+        let mut is_reply: Vec<_> = positions.map(|position| chosen_sequence.is_trained(position)).collect();
         // With any other objective there are no such positions, and every loss is of the reply.
         is_reply.resize(chosen.len(), true);
 
@@ -163,8 +164,7 @@ impl<'a> Scoring<'a> {
         let rejected_side = side_of(rejected, reference.rejected);
         let pair = (self.formula)(self.config, chosen_side, rejected_side);
 
-        let pair_count = self.nll_weights.len();
-        let share = 1.0 / pair_count as f64;
+        let share = 1.0 / self.pairs.len() as f64;
         let nll_weight = self.nll_weights[&index];
         self.means.loss += share * pair.loss + nll_weight * LossSum::of(chosen).sum;
         self.means.margin += share * pair.margin;

@@ -163,6 +163,7 @@ impl Trainer {
                     return Err(error.note(DIVERGENCE_HINT));
                 }
                 self.warn(format!("{why}; adapter/ has the best checkpoint"), supervisor);
+                // Saving a step brings the record up to date, and this step was not saved.
                 self.record = self.current_record();
             }
         }

@@ -125,7 +125,7 @@ impl State {
         Self {
             now: Instant::now(),
             theme,
-            view: if experiment.file().is_some() { View::Train } else { View::Mixer },
+            view: if experiment.train_file().is_some() { View::Train } else { View::Mixer },
             dialogs: VecDeque::new(),
             toast: None,
             messages: Vec::new(),

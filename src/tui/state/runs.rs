@@ -169,7 +169,7 @@ impl State {
             }
         }
 
-        if self.experiment.file().is_some() {
+        if self.experiment.train_file().is_some() {
             query.queue = Some(output_dir.clone());
         }
 

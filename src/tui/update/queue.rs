@@ -28,7 +28,7 @@ impl Update<'_> {
     }
 
     fn ask_for_grid(&mut self) {
-        if self.state.experiment.file().is_none() {
+        if self.state.experiment.train_file().is_none() {
             self.state.show_toast(NO_TRAIN_FILE);
         } else if let Some(problem) = self.state.file_errors.get(&WatchedFile::Config).cloned() {
             self.show_error("The config is broken", problem);

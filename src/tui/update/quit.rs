@@ -88,7 +88,7 @@ impl Update<'_> {
 /// The arguments that open the workbench with this experiment and this mix, quoted for a shell.
 fn arguments_to_reopen(experiment: &Experiment, mix: &Mix) -> String {
     let mut arguments = Vec::new();
-    if let Some(file) = experiment.file() {
+    if let Some(file) = experiment.train_file() {
         arguments.push(display_path(file));
     } else if let Some(model) = &experiment.train.base_model {
         arguments.push("--model".into());

@@ -20,7 +20,7 @@ pub(super) const ANOTHER_RUN: &str = "another run is training: press x to stop i
 impl Update<'_> {
     /// Handles `Train`, `TrainAnyway` and `Restart`: launches a new run, or says why it cannot.
     pub(super) fn train(&mut self, action: Action) {
-        if self.state.experiment.file().is_none() {
+        if self.state.experiment.train_file().is_none() {
             self.state.show_toast(NO_TRAIN_FILE);
             return;
         }

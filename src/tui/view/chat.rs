@@ -184,7 +184,7 @@ fn training_advice(state: &State, file: &str) -> String {
         return format!("  loradeck init next --data {data} --start-from {run}");
     }
 
-    if config.file().is_none() {
+    if config.train_file().is_none() {
         format!("  loradeck init next --data {data} --model MODEL")
     } else if file == PAIRS_FILE {
         format!("  set data_dir to {file}, and objective to dpo")

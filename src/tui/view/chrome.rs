@@ -260,7 +260,7 @@ fn hint(painter: &Painter, binding: &Binding) -> [Span<'static>; 2] {
 /// Whether the binding is useful in the present state, and so is worth room in the footer.
 fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
     let is_running = state.active_run().is_some();
-    let has_train_file = state.experiment.file().is_some();
+    let has_train_file = state.experiment.train_file().is_some();
     let has_sliders = !state.mixer_state.mix.adapters.is_empty();
     let has_runs = state.runs.as_ref().is_some_and(|runs| !runs.is_empty());
     let shown_phase = state.shown_run().map(|run| run.phase);

@@ -48,7 +48,7 @@ fn error_pane(painter: &mut Painter, area: Rect, state: &State, lines: Vec<Spans
 }
 
 fn table(painter: &mut Painter, area: Rect, state: &State, settings: &IndexMap<String, Value>) {
-    let title = state.config().file().map_or("Defaults".into(), display_path);
+    let title = state.config().train_file().map_or("Defaults".into(), display_path);
     let mut note = search_note(painter, state);
     if note.is_empty() {
         note.push(painter.span(Role::Quiet, "defaults are faint"));

@@ -44,7 +44,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 
 fn no_data(painter: &mut Painter, area: Rect, state: &State) {
     let inside = painter.pane(area, "Data", Vec::new());
-    if state.experiment.file().is_some() {
+    if state.experiment.train_file().is_some() {
         waiting(painter, inside, state, "data");
     } else {
         painter.placeholder(inside, NO_TRAIN_FILE);

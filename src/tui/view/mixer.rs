@@ -72,7 +72,7 @@ fn mix_note(painter: &Painter, state: &State) -> Spans {
 
 fn no_adapter_text(state: &State) -> String {
     let mut text = String::from("There is no adapter yet.\n\n");
-    if state.experiment.file().is_some() {
+    if state.experiment.train_file().is_some() {
         text += "Press `t` to train one. Its slider works while it learns.\n\n";
     }
     text + "Press `o` to add one from a run, a folder or the hub."

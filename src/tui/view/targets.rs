@@ -39,7 +39,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 fn table(painter: &mut Painter, area: Rect, state: &State, rows: &[TargetRow]) {
     let inside = painter.pane(area, "Modules that each adapter changes", search_note(painter, state));
     if rows.is_empty() {
-        if state.worker.model.is_some() && state.experiment.file().is_none() {
+        if state.worker.model.is_some() && state.experiment.train_file().is_none() {
             painter.placeholder(inside, "There is no adapter yet.\nPress `2`, and then `o`, to add one.");
         } else {
             waiting(painter, inside, state, "adapters");

@@ -19,7 +19,7 @@ use crate::{
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let inside = painter.pane(area, "Train", Vec::new());
-    if state.experiment.file().is_none() {
+    if state.experiment.train_file().is_none() {
         painter.placeholder(inside, NO_TRAIN_FILE);
         return;
     }
@@ -105,7 +105,7 @@ fn advice_lines(painter: &Painter, state: &State, width: u16) -> Vec<Spans> {
     };
     let mut lines = vec![how_to_start, progress];
 
-    let file = state.experiment.file().map(text::display_path).unwrap_or_default();
+    let file = state.experiment.train_file().map(text::display_path).unwrap_or_default();
     // A backtick would begin the name of a key to press.
     let file = file.replace('`', "'");
     let advice =
