@@ -1,6 +1,9 @@
 //! Checks that a graph is causal, so that it can train as a language model on packed batches.
 //!
 //! No token may see a later token, another row of its batch, or an earlier batch.
+//!
+//! A module's `Reach` says which tokens one token of its output depends on. In rising order: none, the same token, its
+//! position and earlier tokens, or the whole batch. `run.rs` describes the kinds of step, tags and forward references.
 
 use std::collections::HashSet;
 

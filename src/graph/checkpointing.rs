@@ -1,4 +1,8 @@
 //! Gradient checkpointing: a layer keeps only its input, and runs again when its backward pass is due.
+//!
+//! The tape (`ops::Tape`) is the list of backward steps. Its `input` gives a tensor's detached value and the slot that
+//! its gradient is added to, and its `output` records a step. A shared value is one that a layer leaves for later
+//! layers besides its output, such as keys that they use again.
 
 use std::collections::HashMap;
 
@@ -21,8 +25,9 @@ impl Context<'_> {
 
     /// Runs a layer without recording, and records one backward step that runs it again.
     pub(super) fn checkpoint(&mut self, layer: &Graph, x: &Tensor) -> Result<Tensor> {
-        // The next layer runs on another tape, which could not use a norm that was computed on this one.
-        self.take_next_norm();
+        // A layer's last add may also compute the next layer's first norm, and leave the result on the tape. Here each
+        // layer has a tape of its own, where the next would not find it, so this one is told to expect no norm.
+        self.expect_norm(None);
         let state = self.state.clone();
         let position = self.position.clone();
         let shared_before = self.shared.clone();
@@ -34,8 +39,9 @@ impl Context<'_> {
         let y = layer.forward(&x, self);
         self.tape = outer_tape;
 
+        // This cache of rotary angles is copied after the run, so that it has any that the layer has just computed.
         let angles = self.angles.clone();
-        let shared_by_layer = self.make_new_shared_values_variables(&shared_before)?;
+        let shared_by_layer = self.track_new_shared_values(&shared_before)?;
         let recomputation = Recomputation {
             layer: layer.clone(),
             x,
@@ -47,7 +53,8 @@ impl Context<'_> {
             shared_by_layer,
         };
 
-        // A copy, because a layer may give back its input or a value that it also tagged.
+        // `output` takes a tensor's storage away from it, so it gets a copy. The layer's result may share its storage
+        // with `x`, or with a value that the context keeps for `Context::tagged`, and both are read again.
         let y = y?.detach().force_contiguous()?;
         // The layer may have trained parameters, even where its input needs no gradient.
         let wants_dy = true;
@@ -59,12 +66,9 @@ impl Context<'_> {
         })
     }
 
-    /// Makes a variable of each shared value that is not in `before`, and returns those. What a layer has left for
-    /// later ones must gather gradients, as its output does.
-    fn make_new_shared_values_variables(
-        &mut self,
-        before: &HashMap<SharedValue, Tensor>,
-    ) -> Result<Vec<(SharedValue, Tensor)>> {
+    /// Replaces each shared value that is not in `before` by a variable, and returns those. They were computed without
+    /// recording, and only as variables will they gather the gradients of the later layers that use them.
+    fn track_new_shared_values(&mut self, before: &HashMap<SharedValue, Tensor>) -> Result<Vec<(SharedValue, Tensor)>> {
         let mut variables = Vec::new();
         for (name, value) in &mut self.shared {
             let is_new = before.get(name).is_none_or(|earlier| earlier.id() != value.id());
@@ -83,6 +87,7 @@ struct Recomputation {
     x: Tensor,
     /// Whether anything needs the gradient of `x`.
     wants_dx: bool,
+    /// The state and the position give the second run the same adapters and dropout masks.
     state: PassState,
     position: Position,
     angles: HashMap<Key, Angles>,
@@ -109,13 +114,20 @@ impl Recomputation {
         // Later layers have sent their gradients to the first run's values, which this tape does not know.
         for (name, first_value) in self.shared_by_layer {
             let recomputed = cx.shared(&name)?;
-            let (_, to_recomputed) = cx.tape.input(&recomputed);
-            if let Some(gradient) = gradients.take(&first_value) {
-                gradients.add(to_recomputed, || Ok(gradient))?;
-            }
+            move_gradient(&first_value, &recomputed, &mut cx, gradients)?;
         }
 
         cx.backward_from(y, dy, gradients)?;
         Ok(gradients.take(&input))
     }
+}
+
+/// Moves any gradient that `from` has gathered to `to`, so that the backward pass of `cx` carries it on from there.
+fn move_gradient(from: &Tensor, to: &Tensor, cx: &mut Context, gradients: &mut Gradients) -> Result<()> {
+    // The tape gives the slot for a tensor's gradient to whatever declares that tensor as its input.
+    let (_detached, slot) = cx.tape.input(to);
+    if let Some(gradient) = gradients.take(from) {
+        gradients.add(slot, || Ok(gradient))?;
+    }
+    Ok(())
 }

@@ -3,6 +3,10 @@
 //! Modules are immutable, so the tape, the batch's packing, the adapters, the KV cache and the dropout seed all travel
 //! here. The context also tracks which node is running. Dropout masks are derived from that position, which makes
 //! recomputation and resuming exact, so the way its keys are derived must never change.
+//!
+//! The tape (`ops::Tape`) records the backward pass, and the packing (`ops::Packing`) says where each row of the batch
+//! lies among the tokens. A node is one step or module of the graph, a `Key` is a hash, and a tag is a name that
+//! `FlowBuilder::tag` has given to a value.
 
 use std::{any::Any, collections::HashMap, sync::Arc};
 
@@ -24,6 +28,7 @@ pub struct Context<'a> {
     pub(crate) tape: Tape<Error>,
     pub(super) state: PassState,
     pub(super) position: Position,
+    /// In generation, what the rows remember of their earlier tokens.
     pub(super) cache: Option<CachedPass<'a>>,
     pause: Option<Pause<'a>>,
     /// Keep only each layer's input, and run the layer again for its backward pass.
@@ -34,6 +39,7 @@ pub struct Context<'a> {
     pub(super) shared: HashMap<SharedValue, Tensor>,
     /// For each layer of experts that has run, where each expert's slots begin, with the end of the last.
     pub(crate) expert_offsets: Vec<Tensor>,
+    /// The tagged values, for [`Self::tagged`] and for viewers.
     observed: IndexMap<TagAtNode, Observed>,
 }
 
@@ -68,7 +74,7 @@ pub(super) struct Position {
     site_count: u64,
     /// The named inputs from `using`.
     inputs: Vec<(String, Tensor)>,
-    /// The norm that will take this node's result.
+    /// The norm that will take this node's result, so that a residual add can compute it too. See `next_norm.rs`.
     next_norm: Option<NormParameters>,
 }
 
@@ -81,6 +87,7 @@ struct TagAtNode {
 
 /// The latest value of a tag, or a gate's weights.
 struct Observed {
+    /// The name that `tag_group` has given to all the branches of a split.
     group: Option<String>,
     value: Tensor,
 }
@@ -241,7 +248,7 @@ impl<'a> Context<'a> {
         self.state.attachment.clone()?.downcast().ok()
     }
 
-    /// The batch's packing. Without one, the stream's `tokens` rows are one sequence.
+    /// The batch's packing, for a tensor of `tokens` rows. Without one of that length, those rows are one sequence.
     pub(crate) fn packing(&self, tokens: usize) -> Arc<Packing> {
         match &self.state.packing {
             Some(packing) if packing.tokens() == tokens => packing.clone(),
@@ -327,6 +334,7 @@ impl<'a> Context<'a> {
         self.position.next_norm = if self.compute().kind.merges_nodes() { norm.cloned() } else { None };
     }
 
+    /// Removes the norm that [`Self::expect_norm`] has set, for the caller to compute or to hand on.
     pub(super) fn take_next_norm(&mut self) -> Option<NormParameters> {
         self.position.next_norm.take()
     }

@@ -2,6 +2,9 @@
 //!
 //! In a transformer the two lie in different steps, and often in different layers. They stay that way in the graph:
 //! each step only tells the one before it which norm it begins with.
+//!
+//! The stream is the tensor that flows from step to step. `run.rs` hands each step the next one's norm, and the tape's
+//! `add_before_norm` computes it.
 
 use super::{Graph, Module, Operation, Parameter};
 use crate::{
@@ -35,6 +38,7 @@ pub(super) fn leading_norm(module: &dyn Module) -> Option<NormParameters> {
         return None;
     };
 
+    // A norm lists its weight first, and then any bias.
     let mut parameters = module.parameters().into_iter();
     let weight = parameters.next()?;
     let bias = parameters.next();

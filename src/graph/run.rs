@@ -2,6 +2,10 @@
 //!
 //! Every module is run through [`Context::enter`] with its index and loop pass. Dropout masks, the KV cache and timings
 //! are keyed on those.
+//!
+//! The stream is the tensor that flows from step to step, and a tag is a name for a value, which `using` hands to a
+//! later module. A forward reference uses a tag that is set only later, and so reads the previous call's value. Each
+//! kind of step is named after its method in `builder.rs`.
 
 use std::collections::HashMap;
 
@@ -124,6 +128,7 @@ impl Call<'_> {
             StepOp::Switch => self.run_switch(step, x, cx),
             StepOp::Gate => self.run_gate(step, x, cx),
             StepOp::Map { source, batched } => {
+                // A map over a tag takes that value in place of the stream.
                 let tagged = step.over.as_ref().and_then(|tag| self.tags.get(tag));
                 let x = tagged.unwrap_or(x);
                 if batched { self.run_batched_map(step, source, x, cx) } else { self.run_map(step, source, x, cx) }
@@ -131,6 +136,7 @@ impl Call<'_> {
         }
     }
 
+    /// x + body(x), computed together with the norm that follows if there is one.
     fn run_also(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let y = self.run_module(step, BODY, x, cx)?;
         match cx.take_next_norm() {
@@ -139,6 +145,7 @@ impl Call<'_> {
         }
     }
 
+    /// Runs the body only for its tag, and leaves the stream as it is.
     fn run_fork(&mut self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let side = self.run_module(step, BODY, x, cx)?;
         if let Some(name) = &step.inner_tag {
@@ -147,6 +154,7 @@ impl Call<'_> {
         Ok(x.clone())
     }
 
+    /// The sum or the mean of all the branches' results.
     fn run_split(&mut self, step: &Step, merge: Option<Merge>, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let mut branches = Vec::with_capacity(step.modules.len());
         for index in 0..step.modules.len() {
@@ -163,6 +171,7 @@ impl Call<'_> {
         Ok(total)
     }
 
+    /// Runs the body on its own result up to `passes` times, or until the halt condition is positive.
     fn run_loop(
         &self,
         step: &Step,
@@ -192,6 +201,7 @@ impl Call<'_> {
         Ok(stream)
     }
 
+    /// Runs only the branch whose index the router gives.
     fn run_switch(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let routed = self.run_module(step, ROUTER, x, cx)?;
         let choice = read_scalar(&routed, "a switch's router")?;
@@ -205,6 +215,7 @@ impl Call<'_> {
         self.run_module(step, FIRST_BRANCH + choice as usize, x, cx)
     }
 
+    /// The sum of all the branches' results, each times its weight from the router.
     fn run_gate(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let weights = self.run_module(step, ROUTER, x, cx)?;
         let count = step.routed_branches();
@@ -240,6 +251,7 @@ impl Call<'_> {
 
     /// Runs the body once, on all the parts of `x` as rows.
     fn run_batched_map(&self, step: &Step, source: MapSource, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        // Any other source's parts are the rows of `x` already.
         let MapSource::Slices(count) = source else {
             return self.run_module(step, BODY, x, cx);
         };

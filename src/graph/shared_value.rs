@@ -1,4 +1,4 @@
-//! Identifies the values that one module computes for later layers, outside the stream.
+//! Identifies the values that one module computes for later layers, apart from the output that it hands to the next.
 
 use std::fmt;
 

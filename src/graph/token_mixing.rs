@@ -1,6 +1,9 @@
 //! The operations of a [`Context`] by which a token sees earlier ones: attention, the convolution and the scan.
 //!
 //! Without a cache they are operations of the tape over the packed batch. With one, each row continues from its state.
+//!
+//! A site key identifies one such operation in the model, and so its entry in the cache. `scan.rs` of the operations'
+//! crate defines the scan.
 
 use std::sync::Arc;
 
@@ -24,7 +27,8 @@ impl Context<'_> {
         }
     }
 
-    /// Causal attention within each row.
+    /// Causal attention within each row. With a cache, `keys_and_values` are the whole cache from
+    /// [`Self::update_kv_cache`].
     pub(crate) fn attention(
         &mut self,
         queries: &Tensor,
@@ -51,6 +55,7 @@ impl Context<'_> {
             return self.tape.convolve(x, taps, bias, &packing);
         };
         let taps = Taps { weights: taps, bias };
+        // A row's state here is its window: its last inputs, which the next tokens' taps reach back to.
         cache.advance_states(site, |slots, windows| backend.cached_convolution(&x.detach(), taps, slots, windows))
     }
 

@@ -1,7 +1,8 @@
 //! Causal self-attention, with grouped queries, rotary positions, norms on q and k, and a sliding window as options.
 //!
 //! The projections and norms are child modules, so adapters attach to them by their paths. The attention itself is one
-//! operation of the tape.
+//! operation of the tape (`ops::Tape`). q is `[tokens, query heads · size]`, and k and v are
+//! `[tokens, key heads · size]`. The packing (`ops::Packing`) gives each token's row and position.
 
 use std::sync::Arc;
 
@@ -23,6 +24,7 @@ pub struct Attention {
     rope: Option<Rope>,
     /// As in [`AttentionSpec`]. As children, they come before the norms and the output.
     projections: Vec<Arc<Linear>>,
+    /// The norms of q and of k, as far as there are any.
     norms: Vec<Arc<Norm>>,
     value_norm: Option<FixedNorm>,
     output: Arc<Linear>,
@@ -172,6 +174,7 @@ impl Attention {
         let Heads { query, key_value, size, .. } = self.heads;
 
         let mut outputs = Linear::forward_all(&self.projections, x, cx)?;
+        // A single projection gives q, k and v side by side, unless the layer computes only q.
         let is_fused = outputs.len() == 1 && !self.takes_keys();
         if is_fused {
             outputs = cx.tape.split(&outputs[0], &[query * size, key_value * size, key_value * size])?;
@@ -286,6 +289,7 @@ impl Attention {
         let Heads { query, key_value, size, .. } = self.heads;
         // q and the result are as wide as the query heads, and k and v as the key heads. Norms save q and k once more.
         let copies = if self.norms.is_empty() { 2 } else { 3 };
+        // A gate keeps three more as wide as q: its input, its sigmoid, and the gated result.
         let for_gate = if self.options.has_output_gate { 3 * query * size } else { 0 };
         self.width + copies * (query + key_value) * size + for_gate
     }

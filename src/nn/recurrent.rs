@@ -1,6 +1,10 @@
 //! The gated delta net and Mamba2. Each projects its input, convolves it, runs the scan, and gates and normalises that.
 //!
 //! Their linear layers are child modules, so adapters attach to them by their paths. All their other weights are frozen.
+//!
+//! `scan.rs` of the operations' crate has the formulas. Each value head keeps a state, into which a token writes its
+//! key k and value v with a strength β, and which its query q reads. The projection a gives the token's step, which
+//! sets how much the state decays. β comes from the projection b, or is the step itself. z gates the result.
 
 use std::sync::Arc;
 
@@ -25,9 +29,9 @@ struct Recurrence {
     activation: Activation,
     conv: Arc<CausalConv>,
     output: Arc<Linear>,
-    /// `A_log` in checkpoints.
+    /// `A_log` in checkpoints, `[value heads]`. At each token the state decays by exp(−exp(`A_log`)·step).
     log_rate: Parameter,
-    /// `dt_bias` in checkpoints.
+    /// `dt_bias` in checkpoints, `[value heads]`. The step is softplus(a + `dt_bias`), within the limits.
     step_bias: Parameter,
     step_limits: StepLimits,
 }
@@ -127,11 +131,15 @@ impl Recurrence {
         let StepLimits { least: least_step, greatest: greatest_step } = self.step_limits;
         let settings = hash_of([key as f32, key_size as f32, least_step, greatest_step, epsilon]);
 
+        // The convolution's result and the scan's inputs each have q, k and v. The gate, the norm and the output layer
+        // keep four more tensors as wide as v.
+        let saved_activations = self.width + (4 + key_norms) * self.key_width + 6 * self.value_width;
+
         Description::new(name)
             .path(&self.path)
             .detail(format!("{value} heads, state {key_size} × {value_size}"))
             .widths(self.width, self.width)
-            .with_saved_activations(self.width + (4 + key_norms) * self.key_width + 6 * self.value_width)
+            .with_saved_activations(saved_activations)
             .with_reach(Reach::Earlier)
             .with_operation(Operation::Named(name, settings.named(self.activation.name())))
     }
@@ -171,6 +179,7 @@ impl GatedDeltaNet {
             Arc::new(projection("b", heads.value)),
             Arc::new(projection("a", heads.value)),
         ];
+        // The scan has no scale of its own, so attention's 1 / √size goes into the length of the queries.
         let query_length = (heads.key_size as f32).sqrt().recip();
 
         Ok(Self {
@@ -237,9 +246,10 @@ impl Module for GatedDeltaNet {
 pub struct Mamba2 {
     recurrence: Recurrence,
     input: Arc<Linear>,
-    /// `D` in checkpoints.
+    /// `D` in checkpoints, `[value heads]`: the factor by which each head's values are added to the scan's output.
     skip: Parameter,
     group_norm: FixedNorm,
+    /// The norm's weight, `[value width]`.
     gain: Parameter,
 }
 

@@ -1,6 +1,8 @@
 //! Implements DoRA: W′ = m ⊙ (W + s·B·A) / ‖W + s·B·A‖, with a magnitude m and a norm for each output.
 //!
-//! s stays at its initial value, and a slider multiplies the whole of W′ − W. No gradient flows through the norm.
+//! W is the frozen `[out, in]` weight, and A `[rank, in]` and B `[out, rank]` are LoRA's factors. Their scale s stays
+//! at its initial value. The slider is the adapter's current scale over s, and multiplies the whole of W′ − W. No
+//! gradient flows through the norm.
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -59,6 +61,7 @@ impl Dora {
         let s = self.initial_scale;
         let a = self.factors.a.values()?;
         let b = self.factors.b.values()?;
+        // These are 2s·A·Wᵀ and s²·A·Aᵀ. `matmul` takes two operands, a scale, and anything to add the product to.
         let cross_term = backend.matmul(&a.to_dtype(compute.dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
         let gram = backend.matmul(&a, &(&a.t()?).into(), s * s, None)?;
         // `[rank, out]`: its column i is the bracket in the formula.
@@ -73,7 +76,8 @@ impl Dora {
 }
 
 impl Delta for Dora {
-    /// With g = m / norm and x̃ the dropped input: (g − 1) ⊙ x̃·Wᵀ + g ⊙ s·x̃·Aᵀ·Bᵀ.
+    /// What the adapter adds to the layer's output. With the gain g = m / norm and x̃ the input after dropout, it is
+    /// the slider times (g − 1) ⊙ x̃·Wᵀ + g ⊙ s·x̃·Aᵀ·Bᵀ.
     fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let slider = f64::from(scaling.scale / self.initial_scale);
         let gain = (self.magnitude.tensor()? / self.norms(target.weight, cx.compute())?)?;
@@ -89,7 +93,7 @@ impl Delta for Dora {
             target.base.clone()
         };
 
-        // The gain goes into B, which is far smaller than the output.
+        // The gain goes into B, which is far smaller than the output. The term's scale is slider · s.
         let b = self.factors.b.tensor()?.broadcast_mul(&gain.unsqueeze(1)?)?;
         let term = LowRank { a: self.factors.a.operand()?, b, scale: scaling.scale, mask: None };
         let low_rank = cx.tape.linear(&dropped, None, None, vec![term])?;
@@ -100,8 +104,8 @@ impl Delta for Dora {
         cx.tape.add(&rescaled, &low_rank)
     }
 
-    /// With n the norm of a row of W + s·B·A, g = m / n and q = ‖s·Bᵢ·A‖², that row changes by
-    /// (g − 1)²·n² + (g − 1)·(n² − ‖Wᵢ‖² + q) + q.
+    /// With n the norm of a row of W + s·B·A, g = m / n and q = ‖s·Bᵢ·A‖², the squared length of that row's change
+    /// is (g − 1)²·n² + (g − 1)·(n² − ‖Wᵢ‖² + q) + q.
     fn squared_change(&self, weight: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
         let a = self.factors.a.values()?;
         let b = (self.factors.b.values()? * f64::from(self.initial_scale))?;

@@ -3,6 +3,9 @@
 
 use std::collections::HashMap;
 
+/// chrF counts the character n-grams of each length from 1 to this.
+const LONGEST_NGRAM: usize = 6;
+
 /// How closely generated replies match their references.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TextMetrics {
@@ -19,8 +22,8 @@ pub struct TextMetrics {
 pub struct TextCounts {
     pub replies: f64,
     exact: f64,
-    /// One for each length from 1 to 6.
-    ngrams: [NgramCounts; 6],
+    /// One for each length, from 1 on.
+    ngrams: [NgramCounts; LONGEST_NGRAM],
     word_edits: f64,
     reference_words: f64,
 }
@@ -93,12 +96,14 @@ impl TextCounts {
         let reply = without_white_space(reply);
         let reference = without_white_space(reference);
         // The reply's n-grams that are longer than the whole reference do not count.
-        for (length, ngrams) in (1..=reference.len()).zip(&mut self.ngrams) {
-            ngrams.count(&reply, &reference, length);
+        let longest = LONGEST_NGRAM.min(reference.len());
+        for length in 1..=longest {
+            self.ngrams[length - 1].count(&reply, &reference, length);
         }
     }
 
-    /// Adds `factor` times the other counts to these.
+    /// Adds `factor` times the other counts to these. It is 1 to include their rows, and −1 to take them out again, as
+    /// the jackknife does for its error bars.
     pub fn add(&mut self, other: &Self, factor: f64) {
         self.replies += factor * other.replies;
         self.exact += factor * other.exact;

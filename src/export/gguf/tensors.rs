@@ -137,21 +137,22 @@ struct Planner<'a> {
     architecture: &'a Architecture,
     quant: Quant,
     /// Whether the file has an output head apart from the embedding.
-    has_head: bool,
+    has_separate_head: bool,
 }
 
 /// The conversions of all of a model's parameters. With `unties_head`, a tied head gets a tensor of its own.
 pub fn plan(model: &Model, architecture: &Architecture, unties_head: bool, quant: Quant) -> Result<Vec<Conversion>> {
     let tied_head = model.base_modules.modules.iter().find(|module| module.is_tied_head());
-    let has_head = tied_head.is_none() || unties_head || architecture.needs_own_head();
-    let planner = Planner { model, architecture, quant, has_head };
+    let has_separate_head = tied_head.is_none() || unties_head || architecture.needs_own_head();
+    let planner = Planner { model, architecture, quant, has_separate_head };
 
     let mut conversions: Vec<_> = architecture.constants.iter().map(of_constant).collect();
     for parameter in model.graph().parameters() {
         conversions.push(planner.conversion(&parameter, parameter.name())?);
     }
+    // A tied head's weight is the embedding's, so the loop has met it only under that name. Here it is written again.
     if let Some(head) = tied_head
-        && has_head
+        && has_separate_head
     {
         conversions.push(planner.conversion(&head.weight, &format!("{}.weight", head.path))?);
     }
@@ -176,6 +177,7 @@ impl Planner<'_> {
         let source = Source::Parameter { parameter: parameter.clone(), name: name.into() };
         let parsed = ParameterName::parse(name);
         let conversion = match self.model.base_modules.get(parsed.path) {
+            // The base modules include norms with a bias, whose weight is a vector. Only the others are projections.
             Some(module) if module.weight.shape().len() > 1 => self.of_projection(source, module, parsed.role),
             _ => self.of_other(source, parameter.shape(), &parsed),
         };
@@ -249,6 +251,7 @@ impl Planner<'_> {
         if module.leaf() == "down_proj" {
             return Some(vec![experts_tensor(layer, "down", rows, input)]);
         }
+        // llama.cpp takes Gemma 4's gate and up as one tensor, as the model has them, and the other families' as two.
         if self.architecture.name == "gemma4" {
             return Some(vec![experts_tensor(layer, "gate_up", rows, input)]);
         }
@@ -290,6 +293,8 @@ impl Planner<'_> {
         if short == "mamba.A_log" || short == "mamba.D" {
             return vec![rows, 1];
         }
+        // Mamba2 normalises each group of channels by itself, and llama.cpp wants a row for each. A group is a key
+        // head.
         if short == "mamba.norm"
             && let Some(heads) = self.model.base_modules.scan_heads
         {
@@ -306,12 +311,13 @@ impl Planner<'_> {
         if !stem.ends_with("token_embd") {
             return GgmlDType::F32;
         }
-        let is_head = stem == "token_embd" && !self.has_head;
+        let is_head = stem == "token_embd" && !self.has_separate_head;
         let sensitivity = if is_head { Sensitivity::High } else { Sensitivity::Usual };
         matrix_type(self.quant, sensitivity, columns)
     }
 
-    /// For each of a tensor's `count` rows, the index of the parameter's row.
+    /// For each of a tensor's `count` rows, the index of the parameter's row. Only a gated delta net's rows move: its
+    /// value heads that share a key head are adjacent in the model, and interleaved in llama.cpp.
     fn row_order(&self, short: &str, count: usize) -> Vec<u32> {
         let mut rows = in_order(count);
         let Some(heads) = self.model.base_modules.scan_heads else {
@@ -335,11 +341,15 @@ impl Planner<'_> {
 
     /// What is done to the values of the tensor that llama.cpp calls `stem`.
     fn change(&self, stem: &str) -> Change {
+        // The model stores A_log, and llama.cpp wants A = −exp(A_log) itself.
         if stem == "ssm_a" {
             return Change::NegatedExp;
         }
+        // Where the model's norms multiply by 1 + w, llama.cpp's need the 1 in the weight. A recurrent layer's norm
+        // multiplies by w even in those models.
         let adds_one = self.architecture.norms_add_one() && stem.ends_with("_norm") && stem != "ssm_norm";
         let shift = if adds_one { 1.0 } else { 0.0 };
+        // llama.cpp cannot be told every attention scale. Scaling q's norm scales the scores, and makes up for that.
         let factor = if stem == "attn_q_norm" { self.architecture.query_factor } else { 1.0 };
         Change::Affine { shift, factor }
     }

@@ -29,10 +29,11 @@ pub(crate) struct Table {
     pub key: Key,
     pub rate: f32,
     pub width: usize,
+    /// Each element's factor, `[WINDOWS + width]`, on the host.
     factors: OnceLock<Vec<f32>>,
-    /// The composed form: the factors as `[WINDOWS, width]` on the device.
+    /// For the backend of plain candle calls: every window of the factors, as `[WINDOWS, width]` on the device.
     windows: OnceLock<Tensor>,
-    /// The fused form: a bit for each element, on the device.
+    /// For our CUDA kernels: a bit for each element, set if it is kept, on the device.
     pub bits: OnceLock<Tensor>,
 }
 
@@ -112,7 +113,9 @@ impl Noise {
     pub fn mask(&self, place: Key, packing: &Arc<Packing>, width: usize, rate: f32) -> Mask {
         let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
         let entry = tables.entry((width, rate.to_bits()));
-        let table = entry.or_insert_with(|| Arc::new(Table::new(self.key.with(width as u64), width, rate)));
+        // The draws depend only on the width. Each rate still needs a table, since that holds which draws are below it.
+        let draws_key = self.key.with(width as u64);
+        let table = entry.or_insert_with(|| Arc::new(Table::new(draws_key, width, rate)));
         Mask { table: table.clone(), place: self.key.with(place.0), packing: packing.clone() }
     }
 }

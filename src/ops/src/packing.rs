@@ -4,6 +4,9 @@
 //! prefix of all rows, such as a system prompt; then for each group of rows a stem, such as the prompt of a preference
 //! pair; and then each row's own tokens. Its segments are stored depth first, so a token is seen by exactly the tokens from
 //! itself to the end of its subtree.
+//!
+//! For example, the rows `abx`, `aby` and `az`, with the first two in a group, are packed as `a b x y z`: the prefix
+//! `a`, its children `b` (a stem) and `z`, and the stem's children `x` and `y`.
 
 use std::{ops::Range, sync::OnceLock};
 
@@ -37,6 +40,7 @@ impl Segment {
 /// The layout of a packed batch.
 pub struct Packing {
     segments: Vec<Segment>,
+    /// For each row, the packed indices of its own tokens.
     rows: Vec<Range<usize>>,
     /// For each row, its stem's tokens. They are none if it shares only the prefix.
     stems: Vec<Range<usize>>,
@@ -44,14 +48,17 @@ pub struct Packing {
     lengths: Vec<usize>,
     /// For each row, how many earlier tokens are cached.
     pasts: Vec<usize>,
+    /// For each packed token, a hash of its row up to it, which seeds its dropout. These are not attention's keys.
     keys: Vec<Key>,
-    /// The composed attention's index tensors, made by the first layer and used by all.
+    /// The index tensors of the attention in plain candle calls, made by the first layer and used by all.
     pub(crate) grid: OnceLock<PaddedGrid>,
+    /// The CUDA kernels' index tensors, made once in the same way.
     pub(crate) on_device: OnceLock<TokenIndices>,
 }
 
 /// What the kernels need of a packing, as lists of u32. All but `bounds` and `parents` have an entry for each token.
 pub(crate) struct TokenIndices<List = Tensor> {
+    /// Its position in its row.
     pub positions: List,
     /// The end of the packed tokens that can see it.
     pub row_ends: List,
@@ -79,6 +86,7 @@ fn common_length(first: &[u32], second: &[u32]) -> usize {
 impl Packing {
     /// Packs rows of token ids, and returns the layout with the packed ids.
     pub fn of(rows: &[&[u32]]) -> (Self, Vec<u32>) {
+        // Each row is a group by itself, so there are no stems.
         let groups = vec![1; rows.len()];
         let lengths = rows.iter().map(|row| row.len()).collect();
         let may_share = true;
@@ -259,8 +267,8 @@ impl Packing {
         self.segments.iter().flat_map(|segment| std::iter::repeat_n(segment, segment.tokens.len()))
     }
 
-    /// The token that lies `distance` before `token`, which is in `segment`. It counts from the first of `earlier` cached
-    /// tokens that are put before the packed ones.
+    /// The token that lies `distance` before `token` in its row, where `token` is in `segment`. The result indexes a
+    /// list that has `earlier` cached tokens first, and then the packed ones.
     pub(crate) fn predecessor(
         &self,
         token: usize,

@@ -1,13 +1,18 @@
 //! The recurrence that the gated delta net and Mamba2 share, and the formulas by which every backend takes it in chunks.
 //!
-//! Each value head has an f32 state S of `[key size, value size]`. With a log-decay g ≤ 0 and a strength β, a token does
+//! Each value head has an f32 state S of `[key size, value size]`. A token has a query q, a key k, a value v, a
+//! log-decay g ≤ 0 and a strength β, and gives the output y:
 //!
 //! ```text
 //! S ← eᵍ·S      r = v − Sᵀk (the delta rule), or r = v (Mamba2)      S ← S + β·k·rᵀ      y = Sᵀq + skip·v
 //! ```
 //!
-//! In a chunk that begins with S₀, let G be the running sum of g, γ = eᴳ, Γᵢⱼ = e^(Gᵢ − Gⱼ) and eⱼ = e^(G_last − Gⱼ). Let
-//! M be the lower triangle of Q·Kᵀ ⊙ Γ, and N that of K·Kᵀ ⊙ Γ without its diagonal. Mamba2 has none of the terms in [ ].
+//! A chunk is some neighbouring tokens, which take the state from S₀ to S₁. Q, K, V, R and Y have a row for each of
+//! them, and a vector such as β times a matrix scales its rows. ⊙ multiplies element by element, and dZ is the gradient
+//! of Z.
+//!
+//! Let G be the running sum of g within the chunk, γ = eᴳ, Γᵢⱼ = e^(Gᵢ − Gⱼ) and eⱼ = e^(G_last − Gⱼ). Let M be the
+//! lower triangle of Q·Kᵀ ⊙ Γ, and N that of K·Kᵀ ⊙ Γ without its diagonal. Mamba2 has none of the terms in [ ].
 //!
 //! ```text
 //! R = V [− γ·K·S₀ − N·U], U = β·R      Y = γ·Q·S₀ + M·U      S₁ = γ_last·S₀ + Kᵀ·e·U
@@ -25,15 +30,16 @@
 //! ```
 //!
 //! The forward pass keeps no state. The backward pass computes one for each chunk again. Each row of a packed batch
-//! begins with the state that its stem or the shared prefix ends with.
+//! begins with the state that its stem or the shared prefix ends with, which `crate::packing` describes.
 
 use candle_core::Tensor;
 
 /// The heads of a recurrent layer, and its rule.
 #[derive(Clone, Copy, Debug)]
 pub struct ScanHeads {
-    /// Each query and key head serves `value / key` neighbouring value heads.
+    /// The number of query and key heads. Each serves `value / key` neighbouring value heads.
     pub key: usize,
+    /// The number of value heads.
     pub value: usize,
     pub key_size: usize,
     pub value_size: usize,
@@ -42,6 +48,7 @@ pub struct ScanHeads {
 }
 
 impl ScanHeads {
+    /// How many value heads share each key head.
     pub(crate) fn group(self) -> usize {
         self.value / self.key
     }
@@ -59,7 +66,7 @@ pub struct Scan {
     /// q and k as `[tokens, key heads · key size]`, v as `[tokens, value heads · value size]`, and then g and β as
     /// `[tokens, value heads]` in f32. The gradients come in the same order.
     pub inputs: [Tensor; 5],
-    /// A frozen f32 factor for each value head.
+    /// For each value head, the frozen f32 factor by which v is added to y.
     pub skip: Option<Tensor>,
 }
 

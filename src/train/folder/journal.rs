@@ -67,10 +67,9 @@ impl Journal {
         let mut edits: Vec<LiveEdit> = if edits_path.exists() { read_json(&edits_path)? } else { Vec::new() };
         let has_unwritten_edits = !edits.starts_with(applied);
         if has_unwritten_edits {
-            // The file lacks some of the applied edits. Only its later ones are kept, and the checkpoint's go first.
-            edits.retain(|edit| applied.iter().all(|earlier| earlier.step < edit.step));
-            edits.splice(0..0, applied.iter().cloned());
+            edits = restore_applied_edits(applied, edits);
         }
+        // A checkpoint with no copy of its edits may count more of them than the file still has.
         position.edits = position.edits.min(edits.len());
 
         let metrics = AppendFile::open(run, METRICS)?;
@@ -143,6 +142,7 @@ impl Journal {
     pub fn queue_edit(&mut self, edit: LiveEdit) {
         let place_by_step = self.edits.partition_point(|other| other.step <= edit.step);
         let first_pending = self.position.edits;
+        // Whatever its step, it must not go among the applied edits, where `next_edit` would never reach it.
         let place = place_by_step.max(first_pending);
         self.edits.insert(place, edit);
         self.has_unwritten_edits = true;
@@ -174,6 +174,19 @@ impl Journal {
     }
 }
 
+/// The whole list of edits, when those `in_file` do not begin with the ones that a checkpoint has `applied`. Up to its
+/// last edit's step the checkpoint is trusted, and the file gives only the edits of later steps.
+fn restore_applied_edits(applied: &[LiveEdit], in_file: Vec<LiveEdit>) -> Vec<LiveEdit> {
+    let mut edits = applied.to_vec();
+    for edit in in_file {
+        let is_after_applied = applied.iter().all(|earlier| earlier.step < edit.step);
+        if is_after_applied {
+            edits.push(edit);
+        }
+    }
+    edits
+}
+
 /// Cuts the files back to `position`. If one is shorter than that, `position` is moved back too: the metrics go on from
 /// their last whole line, and the events begin again.
 fn truncate(metrics: &File, events: &File, position: &mut JournalPosition, reporter: &dyn Reporter) -> io::Result<()> {
@@ -186,6 +199,8 @@ fn truncate(metrics: &File, events: &File, position: &mut JournalPosition, repor
     }
 
     position.metrics_bytes = position.metrics_bytes.min(whole_line_bytes);
+    // The events are binary, with no line break to go back to, so a short file is emptied. `add` then writes its header
+    // again.
     if events.metadata()?.len() < position.event_bytes {
         position.event_bytes = 0;
     }

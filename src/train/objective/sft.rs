@@ -17,6 +17,8 @@ pub struct Supervised;
 impl Objective for Supervised {
     fn run_passes(&mut self, step: &Step, pass: Pass) -> Result<StepFigures> {
         let data = &step.plan.corpus.train;
+        // The counts are over the rows of all ranks, though this rank runs only its share. Each rank divides by the
+        // same total, so the sum of their gradients is the mean over the whole step.
         let trained_tokens = step.rows.iter().map(|&index| data.sequence(index).trained().count()).sum();
         let tokens = step.rows.iter().map(|&index| data.sequence(index).len()).sum();
 

@@ -50,8 +50,11 @@ pub(super) fn execute(workbench: &mut Workbench, effect: Effect) -> io::Result<O
         }
         Effect::FindLocalWorker(record) => local_worker_socket(&record).map(Message::LocalWorkerFound),
         Effect::ReportWorkerLost { run, cause, exit_expected } => {
-            let dialog = dialogs::worker_lost(run, &cause, exit_expected);
-            Some(dialog.map_or(Message::Reconnect, Message::ShowDialog))
+            match dialogs::worker_lost(run, &cause, exit_expected) {
+                Some(dialog) => Some(Message::ShowDialog(dialog)),
+                // The worker ended as expected and cut no run off, so another starts without a word to the user.
+                None => Some(Message::Reconnect),
+            }
         }
         Effect::SaveMix(mix) => Some(Message::MixSaved(save_mix(experiment, *mix))),
         Effect::AppendRow(file, row) => Some(Message::RowAppended(file, append_row(experiment, file, row))),
@@ -59,7 +62,9 @@ pub(super) fn execute(workbench: &mut Workbench, effect: Effect) -> io::Result<O
             start_server(workbench, port);
             None
         }
-        Effect::PickCheckpoint { run, path_use, first } => Some(pick_checkpoint(experiment, run, path_use, first)),
+        Effect::PickCheckpoint { run, path_use, first: leading_items } => {
+            Some(pick_checkpoint(experiment, run, path_use, leading_items))
+        }
         Effect::ResolvePath(path_use, typed) => Some(paths::resolve(path_use, &typed)),
         Effect::CompletePath(typed) => Some(Message::PathsCompleted(paths::completions(&typed))),
         Effect::Enqueue { axes, halve_at } => {
@@ -108,7 +113,7 @@ fn start_server(workbench: &Workbench, port: u16) {
     workbench.send(Command::Serve(Some(options)));
 }
 
-/// Answers with a picker of the checkpoints of one run, or with `None` of all runs.
+/// Answers with a picker of the `leading_items`, and then of the checkpoints of one run, or with `None` of all runs.
 fn pick_checkpoint(
     experiment: &Experiment,
     run: Option<PathBuf>,
@@ -118,6 +123,7 @@ fn pick_checkpoint(
     let runs = match run {
         Some(folder) => match Record::read(&folder) {
             Ok(record) => vec![ListedRun { folder, record }],
+            // An unreadable run is left out, as it is among all runs. The picker still takes a typed path.
             Err(_) => Vec::new(),
         },
         None => runs::readable_runs(&experiment.train.output_dir),
@@ -187,20 +193,24 @@ pub(super) fn suspend(screen: &mut Screen) -> io::Result<()> {
     })
 }
 
-/// Applies a live edit to a copy of the config of the run that is training.
+/// Applies a live edit to a copy of the config of the run that is training, so that `update` can see whether it would
+/// end the run or remove checkpoints.
 pub fn resolve_live_edit(state: &State, edit: LiveEdit) -> Message {
+    // `update` needs only to know that there is no valid result, and then sends none of the settings.
     let edited = state.active_run_config().and_then(|running| running.overridden(edit.settings.clone()).ok());
     Message::LiveEditResolved(edit, edited.map(Box::new))
 }
 
 /// Writes the example that needs no download, and replaces the state with a new one for it.
 fn open_offline_example(workbench: &mut Workbench) -> Result<()> {
+    // The example is offered only once. Taking its maker also withdraws the offer from the new state.
     let Some(make_example) = workbench.make_offline_example.take() else { return Ok(()) };
     let (experiment, mix) = make_example()?;
 
     let theme = workbench.state.theme.clone();
-    let author = workbench.state.mixer_state.author;
-    workbench.state = State::new(experiment, mix, theme, author);
+    // This id tells this viewer's changes of the mix from other viewers'.
+    let viewer_id = workbench.state.mixer_state.author;
+    workbench.state = State::new(experiment, mix, theme, viewer_id);
     workbench.open_experiment(None, MixOnConnect::TakeShared);
     Ok(())
 }

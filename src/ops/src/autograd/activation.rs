@@ -1,4 +1,6 @@
 //! Activations on the tape, alone or as the gate of an MLP.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
 
 use candle_core::Tensor;
 
@@ -49,7 +51,8 @@ impl<E: TapeError> Tape<E> {
         Ok(y)
     }
 
-    /// Lets the linear layer that takes `y` compute it again, if its gradient is `wanted` and the backend does that.
+    /// Lets the linear layer that takes `y` compute it again in its backward pass instead of keeping it, if its
+    /// gradient is `wanted` and the backend does that.
     fn note_latest_activation(&mut self, y: &Tensor, inputs: ActivationInputs, wanted: bool) {
         if wanted && self.kind.recomputes_activations() {
             self.recomputable = Some(Recomputable { result: y.id(), inputs });

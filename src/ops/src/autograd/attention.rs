@@ -1,4 +1,6 @@
 //! Causal attention on the tape. Only q, k, v and the output are kept for the backward pass.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
 
 use std::sync::Arc;
 
@@ -8,7 +10,8 @@ use super::tape::{Tape, TapeError, into_variable};
 use crate::{CacheSlots, Heads, Packing, attention::AttentionOutput, cached_rows::attend_to_gathered};
 
 impl<E: TapeError> Tape<E> {
-    /// y = softmax(scale · q·kᵀ)·v for each head, each token seeing its own row up to itself. The `sinks` are frozen.
+    /// y = softmax(scale · q·kᵀ)·v for each head, each token seeing its own row up to itself. The `sinks`, a score
+    /// for each query head that joins its softmax and has no value, are frozen.
     pub fn attention(
         &mut self,
         qkv: [&Tensor; 3],
@@ -28,6 +31,8 @@ impl<E: TapeError> Tape<E> {
             return Ok(y);
         }
 
+        // These are the two steps of `output`, taken apart because the backward pass keeps y, which the first one
+        // moves.
         let y = into_variable(y)?;
         let attended = AttentionOutput { y: y.detach(), sinks, log_sums };
         self.on_gradient(&y, move |dy, gradients| {
@@ -40,7 +45,8 @@ impl<E: TapeError> Tape<E> {
         Ok(y)
     }
 
-    /// Attention for rows whose keys and values are in the `pools` of a cache. It has no backward pass.
+    /// Attention for rows whose keys and values are in the two `pools` of a cache, at the places that `slots` gives. It
+    /// has no backward pass.
     pub fn cached_attention(
         &self,
         q: &Tensor,
@@ -52,6 +58,7 @@ impl<E: TapeError> Tape<E> {
         let backend = &*self.backend;
         let q = q.detach();
 
+        // The first `slots.decoding` rows have one new token each, and are taken together. The others go one by one.
         let mut parts = Vec::new();
         if slots.decoding > 0 {
             let single_queries = q.narrow(0, 0, slots.decoding)?;

@@ -1,4 +1,6 @@
 //! Dropout on the tape. The backward pass makes the mask again, so no mask is kept.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
 
 use candle_core::Tensor;
 

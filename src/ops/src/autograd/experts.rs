@@ -1,4 +1,7 @@
 //! Routing, and the experts' linear layers with their low-rank adapters, on the tape.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result. In
+//! shapes and in the routing, a slot is something else: one token's visit to one expert, as in `crate::experts`.
 
 use std::sync::Arc;
 
@@ -41,7 +44,7 @@ struct Saved {
     routing: Routing,
     weight: Matrix,
     terms: Vec<Term>,
-    /// Each term's u.
+    /// Each term's u = scale · x·Aᵀ, `[slots, rank]`.
     projected: Vec<Tensor>,
     /// Only an adapter's gradient needs the input.
     x: Option<Tensor>,
@@ -53,7 +56,8 @@ fn factors_of(terms: &[Term]) -> Vec<ExpertTerm<'_>> {
 }
 
 impl<E: TapeError> Tape<E> {
-    /// As [`Backend::route`](crate::Backend::route). The gradient reaches the logits through the weights.
+    /// Chooses each token's experts by `logits: [tokens, experts]`, and gives each slot's weight as `[slots, 1]`. The
+    /// gradient reaches the logits through those weights.
     pub fn route(&mut self, logits: &Tensor, top_k: TopK) -> Result<(Routing, Tensor), E> {
         let backend = self.backend.clone();
         let (logits, to_logits) = self.input(logits);
@@ -119,6 +123,7 @@ impl Saved {
     /// For each expert, with u = scale · x·Aᵀ: du = scale · dy·B; dB = dyᵀ·u; dA = duᵀ·x; dx = dy·W + du·A.
     fn backward(self, dy: &Tensor, gradients: &mut Gradients) -> candle_core::Result<()> {
         let Self { backend, routing, weight, terms, projected, x, to_x } = self;
+        // The backward product gives each term's du as `projected`, and dx as `y` only if it is given the weights.
         let weights = if to_x.wanted() { Some(&weight) } else { None };
         let job =
             ExpertProduct { x: dy, weights, bias: None, terms: factors_of(&terms), direction: Direction::Backward };

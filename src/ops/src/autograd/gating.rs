@@ -1,4 +1,6 @@
 //! Element-wise products and soft-capping on the tape.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
 
 use candle_core::Tensor;
 
@@ -40,7 +42,10 @@ impl<E: TapeError> Tape<E> {
     pub fn soft_cap(&mut self, x: &Tensor, cap: f32) -> Result<Tensor, E> {
         let backend = self.backend.clone();
         let (x, to_x) = self.input(x);
-        self.output(backend.soft_cap(&x, cap, None)?, to_x.wanted(), move |dy, gradients| {
+        let y = backend.soft_cap(&x, cap, None)?;
+
+        self.output(y, to_x.wanted(), move |dy, gradients| {
+            // Given `dy`, the same function computes the gradient instead: dy·(1 − tanh²(x / cap)).
             Ok(gradients.add(to_x, || backend.soft_cap(&x, cap, Some(&dy)))?)
         })
     }

@@ -12,7 +12,7 @@ use candle_core::{DType, Result, Tensor, TensorId, backprop::GradStore};
 
 use crate::{Backend, Compute, Matrix};
 
-/// Where the gradient of one input goes, if it is wanted.
+/// Where the gradient of one input goes: that tensor's id, or `None` if its gradient is not wanted.
 #[derive(Clone, Copy)]
 pub struct Slot(pub(crate) Option<TensorId>);
 
@@ -25,7 +25,9 @@ impl Slot {
 /// The gradients that a backward pass has computed so far, by tensor id.
 pub struct Gradients {
     pub(crate) backend: Arc<dyn Backend>,
+    /// The gradients so far of the tensors that have no buffer.
     sums: HashMap<TensorId, Tensor>,
+    /// Each is an f32 sum that is shaped like its parameter, and is added to in place.
     buffers: HashMap<TensorId, Tensor>,
     /// The tensors whose buffers have had a gradient.
     reached: HashSet<TensorId>,

@@ -2,6 +2,9 @@
 //!
 //! The base product and the adapters' terms are summed by the matrix products themselves, so no output is passed over
 //! a second time. The backward pass does the same for the input's gradient.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
+//! `crate::lora` defines the jobs that the backend is given.
 
 use std::sync::Arc;
 
@@ -40,9 +43,11 @@ struct Layer {
     terms: Vec<Term>,
 }
 
+/// A [`LowRank`] term's plain values, and the slots for their gradients.
 struct Term {
     /// `[in, rank]`
     a_transposed: Tensor,
+    /// `[out, rank]`
     b: Tensor,
     scale: f32,
     mask: Option<Mask>,
@@ -149,7 +154,7 @@ impl<E: TapeError> Tape<E> {
     }
 }
 
-/// Each term's u, by layer.
+/// Each term's u = scale · dropout(x)·Aᵀ, by layer.
 fn project(backend: &dyn Backend, x: &Tensor, layers: &[Layer]) -> candle_core::Result<Vec<Vec<Tensor>>> {
     let mut jobs = Vec::new();
     for term in layers.iter().flat_map(|layer| &layer.terms) {
@@ -164,7 +169,7 @@ fn project(backend: &dyn Backend, x: &Tensor, layers: &[Layer]) -> candle_core::
     Ok(by_layer)
 }
 
-/// Each layer's result.
+/// Each layer's result: x·Wᵀ + bias + Σ u·Bᵀ.
 fn expand(
     backend: &dyn Backend,
     x: &Tensor,
@@ -279,6 +284,7 @@ fn add_factor_gradients(
         if let Some(x) = x
             && term.to_a.wanted()
         {
+            // A job adds xᵀ·u to a sum of `[width, rank]`. A is `[rank, in]`, so its sum is given transposed.
             let sum = buffer_or_zeros(term.to_a, &term.a_transposed.t()?, gradients, &mut unbuffered)?;
             jobs.push(LoraGradient { x, mask: term.mask.as_ref(), u: du, sum: sum.t()? });
         }

@@ -1,4 +1,6 @@
 //! RMS and layer normalisation on the tape, alone or together with the residual add before it.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
 
 use candle_core::{DType, Tensor};
 
@@ -20,6 +22,7 @@ impl<E: TapeError> Tape<E> {
     /// Normalises each run of the weight's length in `x`: a whole row, or one head of it.
     pub fn norm(&mut self, x: &Tensor, norm: &NormWeights) -> Result<Tensor, E> {
         let backend = self.backend.clone();
+        // `add_before_norm` may have computed this very norm already.
         let early = self.early_norm.take().filter(|early| early.input == x.id() && early.weight == norm.weight.id());
         let (x, to_x) = self.input(x);
         let to_weight = self.slot(&norm.weight);
@@ -33,9 +36,11 @@ impl<E: TapeError> Tape<E> {
 
         let wanted = to_x.wanted() || to_weight.wanted() || to_bias.wanted();
         self.output(y, wanted, move |dy, gradients| {
+            // With a row for each normalised run, the gradients of the weight and the bias are sums of columns.
             let by_run_shape = ((), norm.weight.elem_count());
             gradients.add_column_sums(to_weight, || weight_terms(&*backend, &x, &norm, &dy)?.reshape(by_run_shape))?;
             gradients.add_column_sums(to_bias, || dy.reshape(by_run_shape))?;
+            // The backend adds any earlier gradient of x in the same pass.
             gradients.update(to_x, |earlier| backend.norm_backward(&x, &norm, &dy, earlier))?;
             Ok(())
         })

@@ -1,4 +1,7 @@
 //! The convolution and the scan of recurrent layers on the tape. Their weights are frozen, and get no gradients.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
+//! `crate::scan` defines the scan, with its log-decays g and strengths β.
 
 use std::sync::Arc;
 
@@ -8,7 +11,8 @@ use super::tape::{Output, Tape, TapeError, ZerosLike};
 use crate::{Packing, Scan, StepWeights};
 
 impl<E: TapeError> Tape<E> {
-    /// As [`Backend::convolve`](crate::Backend::convolve). The backward pass needs nothing of `x`.
+    /// A causal convolution of `x: [tokens, channels]` within each row, with `taps: [size, channels]`. The backward
+    /// pass needs nothing of `x`.
     pub fn convolve(
         &mut self,
         x: &Tensor,
@@ -27,7 +31,7 @@ impl<E: TapeError> Tape<E> {
         })
     }
 
-    /// As [`Backend::scan_steps`](crate::Backend::scan_steps).
+    /// The scan's g and β, from the projections a and b. All are `[tokens, value heads]`.
     pub fn scan_steps(&mut self, a: &Tensor, b: Option<&Tensor>, weights: StepWeights) -> Result<[Tensor; 2], E> {
         let backend = self.backend.clone();
         let (a, to_a) = self.input(a);
@@ -55,13 +59,14 @@ impl<E: TapeError> Tape<E> {
         Ok([g, beta])
     }
 
-    /// As [`Backend::scan`](crate::Backend::scan) from a state of zeros. Only its inputs are kept.
+    /// The scan's output, shaped like v, from a state of zeros. Only its inputs are kept.
     pub fn scan(&mut self, scan: Scan, packing: &Arc<Packing>) -> Result<Tensor, E> {
         let backend = self.backend.clone();
         let packing = packing.clone();
         let slots = scan.inputs.each_ref().map(|x| self.slot(x));
         let scan = Scan { inputs: scan.inputs.map(|x| x.detach()), ..scan };
-        let (y, _) = backend.scan(&scan, &packing, None)?;
+        let initial_state = None;
+        let (y, _final_state) = backend.scan(&scan, &packing, initial_state)?;
 
         let wanted = slots.iter().any(|slot| slot.wanted());
         self.output(y, wanted, move |dy, gradients| {

@@ -1,4 +1,6 @@
 //! Rotary position embeddings on the tape.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
 
 use candle_core::Tensor;
 
@@ -23,6 +25,7 @@ impl<E: TapeError> Tape<E> {
         let outputs = rotated.into_iter().map(|y| Output { y, wanted });
         let zeros = ZerosLike::new(&inputs);
         self.outputs(outputs, move |d_outputs, gradients| {
+            // A rotation's gradient is the opposite rotation. A result that nothing has used has a gradient of zeros.
             let d_inputs = backend.rope(&zeros.fill_in(d_outputs)?, &angles, Direction::Backward)?;
             for (slot, dx) in slots.into_iter().zip(d_inputs) {
                 gradients.add(slot, || Ok(dx))?;

@@ -1,4 +1,6 @@
 //! Gathering and scattering rows, and splitting columns, on the tape.
+//!
+//! As `tape.rs` explains, `to_x` is the slot for the gradient of an input `x`, and `dy` is the gradient of a result.
 
 use candle_core::Tensor;
 

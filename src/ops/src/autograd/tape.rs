@@ -4,6 +4,10 @@
 //! until the end. The two mix freely: an operation's result is a candle variable, so plain candle code downstream
 //! records itself as usual, and when such a result comes back into an operation, the stretch of candle's graph
 //! behind it becomes one entry on the tape.
+//!
+//! Every operation has the same three steps. [`Tape::input`] gives an input's detached value `x` and its slot `to_x`,
+//! which says whether its gradient is wanted and where that goes. The backend computes the result `y`. [`Tape::output`]
+//! then records a closure that is given `dy`, the gradient of `y`, and adds each input's gradient to its slot.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -21,6 +25,7 @@ type Backward<E> = Box<dyn FnOnce(&mut Gradients) -> Result<(), E>>;
 
 /// One recorded backward pass.
 struct Entry<E> {
+    /// The graph node that recorded it.
     owner: Key,
     backward: Backward<E>,
 }
@@ -43,6 +48,7 @@ pub struct Tape<E = candle_core::Error> {
 
 /// An activation's result, and how to compute it again.
 pub(crate) struct Recomputable {
+    /// The activation's output, by which a linear layer recognises its input.
     pub result: TensorId,
     pub inputs: ActivationInputs,
 }
@@ -67,6 +73,7 @@ impl ActivationInputs {
 
 /// The result of a norm that has not been asked for yet.
 pub(crate) struct EarlyNorm {
+    /// The norm's input and weight, which must both match for `y` to be used.
     pub input: TensorId,
     pub weight: TensorId,
     pub y: Tensor,
@@ -203,6 +210,7 @@ impl<E: TapeError> Tape<E> {
         drop(y);
         gradients.add(slot, || Ok(dy))?;
 
+        // These served only the forward pass, and the last two keep tensors alive.
         self.bridged.clear();
         self.recomputable = None;
         self.early_norm = None;

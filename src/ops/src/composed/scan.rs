@@ -1,5 +1,7 @@
 //! The scan in plain candle calls and in f32, one chunk at a time and batched over the heads. `crate::scan` has the
 //! formulas, and the names here follow them.
+//!
+//! `crate::packing` describes the segments of a batch: the prefix, which is segment 0, the stems and the rows.
 
 use std::ops::Range;
 
@@ -10,6 +12,7 @@ use crate::{Packing, Scan, ScanHeads};
 
 const CHUNK: usize = 64;
 
+/// A matrix product for each head.
 fn mm(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     dense_matmul(&a.contiguous()?, &b.contiguous()?)
 }
@@ -37,6 +40,7 @@ struct Masks(Tensor);
 impl Masks {
     const LOWER: usize = 0;
     const BELOW: usize = 1;
+    /// From here on there is one mask for each level of [`Self::quarters`].
     const FIRST_QUARTERS: usize = 2;
     const COUNT: usize = Self::FIRST_QUARTERS + CHUNK.ilog2() as usize;
 
@@ -79,7 +83,7 @@ impl Masks {
     }
 }
 
-/// A scan's inputs by head, with the masks of a whole chunk.
+/// A scan's inputs as `[value heads, tokens, size]`, where the size of g and β is 1, with the masks of a whole chunk.
 struct Layer {
     heads: ScanHeads,
     q: Tensor,
@@ -92,27 +96,36 @@ struct Layer {
     masks: Masks,
 }
 
-/// One chunk's terms, each with the value heads as its first dimension.
+/// The terms of a chunk of `size` tokens. Each has the value heads as a first dimension, before the shape given here.
 struct Chunk {
     tokens: Range<usize>,
-    /// S₀
+    /// S₀, `[key size, value size]`: the state before the chunk.
     start: Tensor,
+    /// `[size, key size]`, as is k.
     q: Tensor,
     k: Tensor,
+    /// `[size, value size]`
     v: Tensor,
+    /// β, `[size, 1]`: how strongly each token writes.
     beta: Tensor,
+    /// γ, `[size, 1]`: how much of S₀ is left at each token.
     gamma: Tensor,
-    /// Γ, with zeros above the diagonal.
+    /// Γ, `[size, size]`: how much of token j's write is left at token i, with zeros above the diagonal.
     decays: Tensor,
+    /// `[size, 1]`: how much of each token's write is left at the end of the chunk.
     e: Tensor,
+    /// M = Q·Kᵀ ⊙ Γ, `[size, size]`.
     m: Tensor,
+    /// R, `[size, value size]`: V, under the delta rule less what the state gives for each key.
     r: Tensor,
+    /// U = β·R, which the tokens write.
     u: Tensor,
     delta: Option<DeltaTerms>,
 }
 
 /// The terms that a chunk has only under the delta rule.
 struct DeltaTerms {
+    /// N = K·Kᵀ ⊙ Γ below the diagonal, `[size, size]`.
     n: Tensor,
     /// (1 + N·β)⁻¹
     inverse: Tensor,
@@ -122,8 +135,11 @@ struct DeltaTerms {
 
 /// The queries of a chunk, or under the delta rule its keys, in the backward pass.
 struct Reader<'a> {
+    /// X: Q or K.
     x: &'a Tensor,
+    /// D, the gradient of what it reads: dY for the queries, and −β·W for the keys.
     d: Tensor,
+    /// M or N.
     scores: &'a Tensor,
     /// γ·X·S₀
     reads: Tensor,
@@ -134,8 +150,9 @@ struct Reader<'a> {
 /// The gradients to which each of a chunk's readers adds a term.
 struct ReaderSums {
     dk: Tensor,
+    /// dS₀
     d_start: Tensor,
-    /// dG
+    /// dG, `[size, 1]`: the gradient of the running sum of g.
     d_sums: Tensor,
 }
 
@@ -165,18 +182,19 @@ impl Chunk {
         mm(&self.q, &self.start)?.broadcast_mul(&self.gamma)
     }
 
-    /// S₁
+    /// S₁, the state after the chunk.
     fn end(&self) -> Result<Tensor> {
         let written = mm(&self.k.t()?, &self.u.broadcast_mul(&self.e)?)?;
         self.start.broadcast_mul(&self.last_gamma()?)? + written
     }
 
-    /// Adds a reader's terms to `sums`, and returns its dX.
+    /// Adds a reader's terms to `sums`, and returns its dX. `below` is the mask of what lies below the diagonal.
     fn reader_backward(&self, reader: Reader, below: &Tensor, sums: &mut ReaderSums) -> Result<Tensor> {
         let Reader { x, d, scores, reads, decays } = reader;
         let products = mm(&d, &self.u.t()?)?;
         let decayed = d.broadcast_mul(&self.gamma)?;
         let p = (&products * decays)?;
+        // Each of these is added to dG of its row and taken from dG of its column, so the diagonal would cancel.
         let terms = (products * scores)?.broadcast_mul(below)?;
 
         sums.dk = (&sums.dk + mm(&p.t()?, x)?)?;
@@ -214,6 +232,7 @@ impl Layer {
         let identity = (self.masks.lower(size)? - self.masks.below(size)?)?;
         let mut inverse = identity.broadcast_as(lower.shape())?;
         for level in 0..size.next_power_of_two().ilog2() as usize {
+            // With the blocks A and B inverted, and C below A, the doubled block's inverse has −B⁻¹·C·A⁻¹ there.
             let quarters = lower.broadcast_mul(&self.masks.quarters(level, size)?)?;
             let correction = mm(&mm(&inverse, &quarters)?, &inverse)?;
             inverse = (inverse - correction)?;
@@ -245,6 +264,7 @@ impl Layer {
             let n = (mm(&k, &k.t()?)? * &decays)?.broadcast_mul(&self.masks.below(size)?)?;
             let inverse = self.invert(&n.broadcast_mul(&beta.t()?)?)?;
             let reads = mm(&k, &start)?.broadcast_mul(&gamma)?;
+            // R = V − γ·K·S₀ − N·β·R, solved for R.
             r = mm(&inverse, &(&v - &reads)?)?;
             delta = Some(DeltaTerms { n, inverse, reads });
         }
@@ -312,6 +332,7 @@ impl Layer {
         let dy = dy.narrow(1, chunk.tokens.start, size)?;
         let below = self.masks.below(size)?;
 
+        // `d_end` is dS₁. W is the gradient of U, and T its part that comes by way of S₁.
         let t = mm(k, d_end)?.broadcast_mul(e)?;
         let mut w = (mm(&m.t()?, &dy)? + &t)?;
         let d_start = d_end.broadcast_mul(&chunk.last_gamma()?)?;
@@ -323,7 +344,7 @@ impl Layer {
         let dq = chunk.reader_backward(queries, &below, &mut sums)?;
 
         if let Some(DeltaTerms { n, inverse, reads }) = &chunk.delta {
-            // β·W solves the transposed system, and β may be 0.
+            // W = w − Nᵀ·β·W. This is solved for β·W first, and W cannot be had by dividing that, since β may be 0.
             let beta_w = mm(&inverse.t()?, &w.broadcast_mul(beta)?)?;
             w = (w - mm(&n.t()?, &beta_w)?)?;
 
@@ -351,6 +372,7 @@ fn chunk_ranges(tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
     tokens.clone().step_by(CHUNK).map(|first| first..tokens.end.min(first + CHUNK))
 }
 
+/// Returns the output, and the final state if an initial `state` is given.
 pub fn forward(scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
     let layer = Layer::new(scan)?;
     let initial_state = match state {
@@ -374,6 +396,7 @@ pub fn forward(scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result
     Ok((y, final_state))
 }
 
+/// Returns the gradients of q, k, v, g and β.
 pub fn backward(scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
     let layer = Layer::new(scan)?;
     let heads = scan.heads;

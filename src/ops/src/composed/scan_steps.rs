@@ -1,4 +1,7 @@
 //! A scan's log-decays g and strengths β from their projections, in plain candle calls and in f32.
+//!
+//! The projections a and b are `[tokens, value heads]`. With the step Δ = clamp(softplus(a + bias)), g = −e^log_rate·Δ,
+//! and β is σ(b), or Δ if there is no b. `crate::scan` says what the scan does with them.
 
 use candle_core::{DType, Result, Tensor};
 use candle_nn::ops::sigmoid;
@@ -11,8 +14,9 @@ struct Steps {
     x: Tensor,
     /// softplus(x)
     unclamped: Tensor,
+    /// Δ
     clamped: Tensor,
-    /// −e^log_rate
+    /// −e^log_rate, `[value heads]`.
     rates: Tensor,
 }
 
@@ -33,6 +37,7 @@ fn softplus(x: &Tensor) -> Result<Tensor> {
     x.relu()? + (small + 1.0)?.log()?
 }
 
+/// Returns g and β.
 pub fn forward(a: &Tensor, b: Option<&Tensor>, weights: &StepWeights) -> Result<[Tensor; 2]> {
     let Steps { clamped, rates, .. } = Steps::new(a, weights)?;
     let g = clamped.broadcast_mul(&rates)?;
@@ -43,6 +48,7 @@ pub fn forward(a: &Tensor, b: Option<&Tensor>, weights: &StepWeights) -> Result<
     Ok([g, beta])
 }
 
+/// Returns the gradients of a and b, from those of g and β.
 pub fn backward(
     a: &Tensor,
     b: Option<&Tensor>,

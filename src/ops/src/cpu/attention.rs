@@ -2,6 +2,10 @@
 //!
 //! The query heads that share a key head are stacked, so that one matmul scores them all. Shared keys get
 //! gradient from several sequences, so tasks fill buffers of their own, which are then summed in a fixed order.
+//!
+//! S = scale · Q·Kᵀ are the scores, P = softmax(S) the probabilities, and Y = P·V the output; dZ is the gradient of Z.
+//! A group is the query heads of one key head. A task's sequence is one segment of `crate::packing`: the prefix, a stem
+//! or a row's own tokens.
 
 use std::{borrow::Cow, cmp::Reverse, ops::Range};
 
@@ -25,15 +29,16 @@ struct Task {
     stem: Range<usize>,
     /// The packed indices of the sequence's own tokens, which are the queries.
     own_tokens: Range<usize>,
+    /// The key head.
     head: usize,
     /// This task's index among those that share the sequence and head.
     shard: usize,
     shards: usize,
     /// `[queries · group, head size]`, block after block: the output, or the queries' gradient.
     rows: Vec<f32>,
-    /// The gradient of the keys that the task sees.
+    /// The gradient of the keys that the task sees, `[keys, head size]`.
     dk: Vec<f32>,
-    /// The gradient of the values that the task sees.
+    /// The gradient of the values that the task sees, in the same shape.
     dv: Vec<f32>,
 }
 
@@ -61,7 +66,7 @@ pub struct Attention<'a> {
     pub k: &'a [f32],
     pub v: &'a [f32],
     pub heads: Heads,
-    /// A score for each query head, or none at all.
+    /// For each query head, a score that joins its softmax and has no value. It may be empty.
     pub sinks: &'a [f32],
     pub packing: &'a Packing,
 }
@@ -159,6 +164,7 @@ impl<'a> Attention<'a> {
             let queries = q.len() / size;
             let key_count = seen.len();
 
+            // `ds` holds dP at first, which `softmax_backward` turns into dS.
             ds.resize(p.len(), 0.0);
             let dp = Matmul {
                 left: Left::rows(&dy, size),
@@ -248,6 +254,7 @@ impl<'a> Attention<'a> {
         let all = &all[task.head * size..];
         let sees_no_shared_tokens = task.earlier_tokens == self.packing.past();
         if sees_no_shared_tokens {
+            // With cached tokens there is one row, whose own tokens start at 0, so this begins at the first cached one.
             return VisibleRows { values: Cow::Borrowed(&all[task.own_tokens.start * stride..]), stride };
         }
 
@@ -313,6 +320,7 @@ impl<'a> Attention<'a> {
         vectorised!(for (row, scores) in p.chunks_exact_mut(seen.len()).enumerate() {
             let position = positions.start + row / heads.group();
             let query_head = head * heads.group() + row % heads.group();
+            // The block has scored every key that any of its queries sees. This query keeps only those in its window.
             let window = heads.seen(position..position + 1);
             let first = window.start - seen.start;
             let end = window.end - seen.start;

@@ -1,4 +1,7 @@
 //! Each stored format as a run of blocks of 32 values, which a kernel decodes straight into its registers.
+//!
+//! `BLOCK` is those 32, and `isa` is the instruction set that decodes them. `instructions/mod.rs` has the decoders, and
+//! `crate::packed` describes the packed formats, whose values are codes times a scale that is stored apart.
 
 use half::{bf16, f16};
 
@@ -102,6 +105,7 @@ impl Blocks for &[f16] {
     }
 }
 
+/// Each block is an f16 scale and 32 signed bytes.
 #[derive(Clone, Copy)]
 pub struct Q8Blocks<'a>(pub &'a [[u8; 34]]);
 
@@ -124,6 +128,7 @@ impl Blocks for Q8Blocks<'_> {
     }
 }
 
+/// Each block is an f16 scale, an f16 minimum and 32 codes of four bits.
 #[derive(Clone, Copy)]
 pub struct Q4Blocks<'a>(pub &'a [[u8; 20]]);
 
@@ -169,7 +174,7 @@ impl Scale for u8 {
 #[derive(Clone, Copy)]
 pub struct BlockScales<'a, S> {
     scales: &'a [S],
-    /// How many blocks before the first one are among those that the scales are for.
+    /// How many blocks lie between the start of the run, where `scales` begins, and the first block of this part.
     skipped: usize,
     /// Two to this power is how many blocks share a scale.
     shift: u32,
@@ -178,7 +183,8 @@ pub struct BlockScales<'a, S> {
 }
 
 impl<'a, S: Scale> BlockScales<'a, S> {
-    /// It is `None` unless each block of 32 values has one scale, whose index a shift gives.
+    /// `block` values share a scale, and that count begins anew after every `run` values. It is `None` unless each
+    /// block of 32 values has one scale, whose index a shift gives.
     #[inline(always)]
     pub fn of(scales: &'a [S], PackedSlices { block, run, .. }: PackedSlices) -> Option<Self> {
         // A run that is a single block has one scale, which any shift that covers the whole run finds.
@@ -205,6 +211,7 @@ impl<'a, S: Scale> BlockScales<'a, S> {
     }
 }
 
+/// FP8, with a byte for each value.
 #[derive(Clone, Copy)]
 pub struct Fp8Blocks<'a> {
     pub codes: &'a [[u8; BLOCK]],
@@ -227,6 +234,7 @@ impl Blocks for Fp8Blocks<'_> {
 
     #[inline(always)]
     fn scale(self, index: usize) -> Option<f32> {
+        // The decoder's values are too small by this constant.
         Some(FP8_SHRINKAGE * self.scales.at(index))
     }
 

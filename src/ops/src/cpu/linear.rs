@@ -1,6 +1,9 @@
 //! The matmuls of linear layers and their LoRA branches on the CPU, from tensors to the kernels' operands.
 //!
 //! Dropout is applied inside the kernels, and all the products of a call are shared among the threads at once.
+//!
+//! `crate::lora` defines the jobs: a projection gives u = scale · dropout(x)·factor, and an expansion is a bias, plus
+//! the base's products x·W, plus the adapters' terms u·factorᵀ. `matmul/operands.rs` defines the operands.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -43,6 +46,7 @@ impl<'a> Operand<'a> {
 pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
     let (m, _) = a.dims2()?;
     if let Matrix::Dense(b) = b {
+        // The kernels need a right operand that is stored by rows or by columns.
         if !b.stride().contains(&1) {
             return matmul(a, &Matrix::Dense(b.force_contiguous()?), scale, accumulator);
         }
@@ -99,6 +103,7 @@ fn check_mask(mask: &Mask, tokens: usize, width: usize) -> Result<()> {
     Ok(())
 }
 
+/// Each job's u, `[tokens, rank]`.
 pub fn lora_project(jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
     let inputs = jobs.iter().map(|job| job.x.contiguous()).collect::<Result<Vec<_>>>()?;
     let left_operands: Vec<_> = inputs.iter().map(Operand::new).collect();
@@ -180,7 +185,7 @@ impl<'a> LockedExpansion<'a> {
     }
 
     /// The terms with dropout come first, then the base's products, and then the other terms. The order of a sum
-    /// decides how it is rounded, and this is the order in which the composed form adds them.
+    /// decides how it is rounded, and this is the order in which the backend of plain candle calls adds them.
     fn all_products<'b>(&'b self, job: &'b LoraExpansion, tokens: usize) -> Result<Vec<Product<'b>>> {
         let mut products = Vec::with_capacity(self.products.len() + self.terms.len());
         for (locked, (_, weight)) in self.products.iter().zip(&job.products) {
@@ -222,6 +227,7 @@ pub fn lora_expand(tokens: usize, jobs: &[LoraExpansion], rounding: Rounding) ->
     compute_as_tensors(&sums)
 }
 
+/// Adds dropout(x)ᵀ·u to each job's sum.
 pub fn lora_gradients(jobs: &[LoraGradient]) -> Result<()> {
     // Each is computed as uᵀ·x, so that the wide operand is the one that is packed.
     let u_transposed = jobs.iter().map(|job| job.u.t()).collect::<Result<Vec<_>>>()?;

@@ -1,6 +1,7 @@
 //! The convolution and the scan on the CPU for rows that have one new token, all of which are computed at once.
 //!
 //! `crate::scan` has the formulas. A token reads a state once and writes a new one, so a step is bound by memory.
+//! A row's window is its last inputs to the convolution, `[tokens, channels]` with the oldest first.
 
 use std::mem::MaybeUninit;
 
@@ -67,11 +68,16 @@ fn move_window(window: &[f32], x: &[f32], size: usize) -> Vec<f32> {
 
 /// What one value head reads of one token.
 struct Token<'a> {
+    /// `[key size]`, as is k.
     q: &'a [f32],
     k: &'a [f32],
+    /// `[value size]`
     v: &'a [f32],
+    /// The logarithm of the factor by which the state decays.
     g: f32,
+    /// How strongly the token writes.
     beta: f32,
+    /// The factor by which v is added to the output.
     skip: f32,
 }
 
@@ -97,6 +103,7 @@ pub fn scan(scan: &Scan, states: &mut [Option<Tensor>]) -> Result<Tensor> {
             for_each(tasks, earlier.len() * row_size, |(index, (next, y))| {
                 let row = index / heads.value;
                 let head = index % heads.value;
+                // `index` counts the value heads of all rows, and each group of them has one key head.
                 let key_start = index / heads.group() * key_size;
                 let token = Token {
                     q: &q[key_start..][..key_size],
@@ -121,12 +128,14 @@ pub fn scan(scan: &Scan, states: &mut [Option<Tensor>]) -> Result<Tensor> {
 }
 
 impl Token<'_> {
-    /// Writes the state after this token to `next`, and adds its output to `y`.
+    /// Writes the state after this token to `next`, and adds its output to `y`. With S the `state`, of
+    /// `[key size, value size]`: next = eᵍ·S + β·k·rᵀ, and y += nextᵀ·q + skip·v.
     #[inline(always)]
     fn step(&self, is_delta_rule: bool, state: &[f32], next: &mut [MaybeUninit<f32>], y: &mut [f32]) {
         let width = self.v.len();
         let decay = decay(self.g);
 
+        // r is v, and under the delta rule v − eᵍ·Sᵀ·k.
         let mut r = self.v.to_vec();
         if is_delta_rule {
             for ((row, next), k) in state.chunks_exact(width).zip(next.chunks_exact(width)).zip(self.k) {

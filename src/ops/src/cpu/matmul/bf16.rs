@@ -1,7 +1,8 @@
 //! Rounds a matmul's operands to bf16, and finds out whether this processor gains by that.
 //!
-//! The instruction multiplies pairs of values that are neighbours along `k`. A pair has the size of an f32, and is kept
-//! in the place of one, so the panels and the tiled kernel are the same for both precisions.
+//! In a product of `[m, k]` and `[k, n]`, the processor's bf16 instruction multiplies pairs of values that are
+//! neighbours along `k`. A pair has the size of an f32, and is kept in the place of one, so `panels.rs` and `tiled.rs`
+//! are the same for both precisions.
 
 use std::{
     hint::black_box,
@@ -26,6 +27,7 @@ fn round(value: f32) -> bf16 {
     let bits = value.to_bits();
     // Adding just under half of the last kept bit rounds to the nearest. Adding 1 more if that bit is set breaks ties.
     let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    // A bf16 is the top half of an f32. A NaN gets a bit set there, so that it cannot turn into an infinity.
     let quiet_nan = bits | 0x0040_0000;
     let rounded = if value.is_nan() { quiet_nan } else { nearest };
     bf16::from_bits((rounded >> 16) as u16)
@@ -45,6 +47,7 @@ fn round_all(values: &[f32], rounded: &mut [bf16]) {
 
 /// A left operand, rounded once for all the tasks that read it.
 pub struct RoundedRows {
+    /// `[rows, ⌈depth / 2⌉]`. Each element is the bits of two bf16 values.
     pairs: Vec<f32>,
     /// The number of values in a row.
     depth: usize,

@@ -3,6 +3,9 @@
 //! Each weight is used too few times for packing panels to pay. Four of the weight's rows are decoded into the L1
 //! cache, and a few rows at a time are multiplied by them, with all their sums in registers. The next four are
 //! prefetched meanwhile, at an even pace, so that the arithmetic never waits for memory.
+//!
+//! The product is `[m, k]` times `[k, n]`, and `operands.rs` defines it and its `Task`. A row of the weight is a column
+//! of the right operand. `isa` is the instruction set, whose vectors have `I::LANES` f32 values.
 
 use std::ops::Range;
 
@@ -17,12 +20,14 @@ use crate::cpu::{instructions::Instructions, stored::prefetch};
 /// Moves through the bytes that will be needed next.
 struct Lookahead {
     address: *const u8,
+    /// How many bytes each prefetch moves on.
     step: usize,
 }
 
 /// Four columns of the right operand, decoded over a part of `k`.
 struct Decoded<'a> {
     first_column: usize,
+    /// The part of `k`.
     depth: Range<usize>,
     columns: [&'a [f32]; DOT_COLUMNS],
 }
@@ -37,6 +42,7 @@ impl Task<'_> {
 
         // AVX2's sixteen registers hold the sums of three rows and their operands.
         let most_rows = if I::LANES == 8 { 3 } else { 4 };
+        // The rows are cut into nearly equal groups, of which the first `larger_groups` have one row more.
         let groups = self.rows.len().div_ceil(most_rows);
         let group_rows = self.rows.len() / groups;
         let larger_groups = self.rows.len() % groups;
@@ -122,6 +128,7 @@ impl Task<'_> {
             return;
         }
 
+        // The values after the last whole vector are added one by one.
         for (r, mut totals) in totals.into_iter().enumerate() {
             for (total, column) in totals.iter_mut().zip(decoded.columns) {
                 for i in whole_vectors * I::LANES..length {

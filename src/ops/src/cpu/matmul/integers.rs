@@ -3,6 +3,10 @@
 //! AVX2 takes longer to decode such a block to f32 than memory takes to deliver it, and integers need fewer
 //! instructions. A batch is multiplied in f32, so eight bits would make a row's result depend more on whether it is
 //! alone. Each block of activations has a scale of its own, so an error is at most 2⁻¹⁶ of its largest.
+//!
+//! This is a `Multiplier` for the kernel in `streaming.rs`, whose task has `R` rows. A block is 32 values. In q8 it is
+//! an f16 scale d and 32 signed bytes q, which stand for d·q. In q4 it is an f16 scale d, an f16 minimum m and 16
+//! bytes, whose low nibbles q come before their high ones and stand for d·q + m.
 
 use std::{arch::x86_64::*, hint::black_box};
 
@@ -147,6 +151,7 @@ impl Multiplier<Avx2, Q4Blocks<'_>> for ByIntegers {
             let products = x.times(self.isa, [low, high]);
 
             let scale_and_minimum = _mm256_cvtph_ps(_mm_set1_epi32(pod_read_unaligned(&stored[..4])));
+            // The lanes alternate between d and m, and `moveldup` copies each d over the m beside it.
             let scale = _mm256_mul_ps(_mm256_moveldup_ps(scale_and_minimum), _mm256_set1_ps(x.scale));
             let sums = _mm256_fmadd_ps(scale_and_minimum, cast(_mm256_set1_pd(cast(x.zero_and_sum))), cast(sums));
             cast(_mm256_fmadd_ps(products, scale, sums))

@@ -23,10 +23,12 @@ pub struct Right<'a> {
 }
 
 impl<'a> Left<'a> {
+    /// A matrix that is stored by rows, `stride` apart.
     pub fn rows(values: &'a [f32], stride: usize) -> Self {
         Self { values, row_stride: stride, column_stride: 1 }
     }
 
+    /// A matrix that is stored by columns, `stride` apart: the transpose of [`Self::rows`] of the same values.
     pub fn columns(values: &'a [f32], stride: usize) -> Self {
         Self { values, row_stride: 1, column_stride: stride }
     }
@@ -86,8 +88,8 @@ impl Rounding {
     }
 }
 
-/// How a matmul is computed. A mask has a row for each row of the matrix that it drops from, and a left operand that is
-/// dropped from, or a right one, is stored by rows.
+/// How a matmul is computed. The `Drops` modes apply dropout to an operand, which must then be stored by rows, or to
+/// the result. The mask has a row for each row of that matrix.
 #[derive(Clone, Copy)]
 pub enum Mode<'a> {
     Plain,

@@ -1,6 +1,10 @@
 //! Packs a block of the right operand into panels, in the order in which the tiled kernel reads them.
 //!
 //! An element of a panel is an f32, or in bf16 a pair of values that are neighbours along `k`.
+//!
+//! The product is `[m, k]` times `[k, n]`, and `operands.rs` defines it and its `Task`. A block is a rectangle of the
+//! right operand, and a panel is `width` of its columns, stored by rows. `isa` is the instruction set, whose vectors
+//! have `I::LANES` f32 values.
 
 use std::ops::Range;
 
@@ -25,6 +29,7 @@ const LINES_AHEAD: usize = 8;
 
 /// A block of the right operand.
 pub(super) struct Area {
+    /// Its steps along `k`. A step is one row, or in bf16 a pair of rows.
     pub depth: Range<usize>,
     pub columns: Range<usize>,
 }
@@ -58,8 +63,8 @@ impl Task<'_> {
     fn pack_rows<I: Instructions>(&self, isa: I, area: &Area, width: usize, panels: &mut [f32], scratch: &mut [f32]) {
         let Area { depth, columns } = area;
         let panel_size = width * depth.len();
-        for (k, row) in depth.clone().enumerate() {
-            let pieces = self.right_row(isa, row, columns, scratch).chunks_exact(width);
+        for (k, step) in depth.clone().enumerate() {
+            let pieces = self.right_row(isa, step, columns, scratch).chunks_exact(width);
             let whole_panels = pieces.len();
             let rest = pieces.remainder();
             for (panel, values) in pieces.enumerate() {
@@ -114,7 +119,7 @@ impl Task<'_> {
     fn right_row<'s, I: Instructions>(
         &'s self,
         isa: I,
-        row: usize,
+        step: usize,
         columns: &Range<usize>,
         scratch: &'s mut [f32],
     ) -> &'s [f32] {
@@ -123,11 +128,11 @@ impl Task<'_> {
         let (elements, scratch) = scratch.split_at_mut(MAX_BLOCK_WIDTH);
         let elements = &mut elements[..count];
 
-        if let Mode::Bf16 { depth } = self.mode {
+        if let Mode::Bf16 { depth: stored_rows } = self.mode {
             let mut row_pair = [&BF16_ZEROS[..count]; 2];
             for (i, scratch) in scratch.chunks_exact_mut(2 * MAX_BLOCK_WIDTH).take(2).enumerate() {
-                let line = 2 * row + i;
-                if line < depth {
+                let line = 2 * step + i;
+                if line < stored_rows {
                     right.values.prefetch(right.line_start(line + LINES_AHEAD) + columns.start, count);
                     row_pair[i] = right.values.in_bf16(isa, right.line_start(line) + columns.start, count, scratch);
                 }
@@ -138,11 +143,11 @@ impl Task<'_> {
             return elements;
         }
 
-        right.values.prefetch(right.line_start(row + LINES_AHEAD) + columns.start, count);
-        let values = right.values.upcast(isa, right.line_start(row) + columns.start, &mut scratch[..count]);
+        right.values.prefetch(right.line_start(step + LINES_AHEAD) + columns.start, count);
+        let values = right.values.upcast(isa, right.line_start(step) + columns.start, &mut scratch[..count]);
         let Mode::DropsRight(mask) = self.mode else { return values };
 
-        let factors = &mask.factors(row)[columns.start..];
+        let factors = &mask.factors(step)[columns.start..];
         for ((dropped, value), factor) in elements.iter_mut().zip(values).zip(factors) {
             *dropped = value * factor;
         }
@@ -160,12 +165,12 @@ impl Task<'_> {
     ) -> &'s [f32] {
         let right = self.matmul.right;
         let ahead = right.line_start(column + LINES_AHEAD / 2);
-        let Mode::Bf16 { depth } = self.mode else {
+        let Mode::Bf16 { depth: stored_rows } = self.mode else {
             right.values.prefetch(ahead + steps.start, steps.len());
             return right.values.upcast(isa, right.line_start(column) + steps.start, &mut scratch[..steps.len()]);
         };
 
-        let rows = 2 * steps.start..depth.min(2 * steps.end);
+        let rows = 2 * steps.start..stored_rows.min(2 * steps.end);
         right.values.prefetch(ahead + rows.start, rows.len());
         let (pairs, scratch) = scratch.split_at_mut(steps.len());
         let values = right.values.in_bf16(isa, right.line_start(column) + rows.start, rows.len(), scratch);
@@ -186,14 +191,14 @@ static BF16_ZEROS: [bf16; MAX_BLOCK_WIDTH] = [bf16::ZERO; MAX_BLOCK_WIDTH];
 /// Stands in for the columns beyond the last.
 static ZEROS: [f32; MAX_BLOCK_DEPTH] = [0.0; MAX_BLOCK_DEPTH];
 
-/// Writes the k-th values of four rows side by side at `k·stride`.
+/// Writes the k-th values of four columns side by side at `k·stride`.
 #[inline(always)]
-fn interleave(rows: [&[f32]; 4], out: &mut [f32], stride: usize) {
+fn interleave(columns: [&[f32]; 4], out: &mut [f32], stride: usize) {
     let mut done = 0;
     #[cfg(target_arch = "x86_64")]
     {
         use std::arch::x86_64::{__m128, _MM_TRANSPOSE4_PS};
-        let [a, b, c, d] = rows.map(|row| row.as_chunks::<4>().0);
+        let [a, b, c, d] = columns.map(|column| column.as_chunks::<4>().0);
         for (((&a, &b), &c), &d) in a.iter().zip(b).zip(c).zip(d) {
             let [mut a, mut b, mut c, mut d]: [__m128; 4] = bytemuck::cast([a, b, c, d]);
             // SAFETY: every x86-64 processor has SSE.
@@ -206,8 +211,13 @@ fn interleave(rows: [&[f32]; 4], out: &mut [f32], stride: usize) {
         }
     }
 
-    while done < rows[0].len() {
-        out[done * stride..][..4].copy_from_slice(&[rows[0][done], rows[1][done], rows[2][done], rows[3][done]]);
+    while done < columns[0].len() {
+        out[done * stride..][..4].copy_from_slice(&[
+            columns[0][done],
+            columns[1][done],
+            columns[2][done],
+            columns[3][done],
+        ]);
         done += 1;
     }
 }

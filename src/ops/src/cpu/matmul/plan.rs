@@ -1,4 +1,9 @@
 //! Plans a matmul: the block sizes, which kernel to use, and how the result is cut into tasks for the threads.
+//!
+//! The product is `[m, k]` times `[k, n]`, and depth is length along `k`. The tiled kernel takes the right operand a
+//! block at a time, and copies that into panels, which are a few vectors wide. A tile is a few rows of the result, one
+//! panel wide. `BLOCK` is something else, the 32 values that are decoded at once, and `lanes` is the f32 values in a
+//! vector.
 
 use std::ops::Range;
 

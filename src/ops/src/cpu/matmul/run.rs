@@ -1,4 +1,7 @@
 //! Runs matmuls: hands their tasks to the threads, and gives each to its kernel.
+//!
+//! The product is `[m, k]` times `[k, n]`, and `operands.rs` defines it and its `Task`. `mod.rs` says what each kernel
+//! is for. `isa` is the instruction set, whose vectors have `I::LANES` f32 values.
 
 use std::cell::RefCell;
 
@@ -24,6 +27,7 @@ pub struct Sum<'a> {
     pub columns: usize,
     /// One row, or nothing.
     pub bias: &'a [f32],
+    /// Each gives `[rows, columns]`.
     pub products: Vec<Product<'a>>,
 }
 
@@ -56,6 +60,7 @@ fn run_sums(sums: &[Sum], outputs: &[Output]) {
         sum.check_operands();
         work += sum.multiply_adds();
 
+        // A sum that is only a bias is one task.
         let Some(leading) = sum.leading_product() else {
             let rectangle = Rectangle { rows: 0..sum.rows, columns: 0..sum.columns };
             parts.push(SumPart { sum, output, rectangle });

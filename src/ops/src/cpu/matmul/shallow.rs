@@ -2,6 +2,9 @@
 //!
 //! A dot product is then only a vector or two long, so nothing is decoded or packed, and as little as possible is done
 //! for each column.
+//!
+//! The product is `[m, k]` times `[k, n]`, and `operands.rs` defines it and its `Task`. `isa` is the instruction set,
+//! whose vectors have `I::LANES` f32 values.
 
 use pulp::Simd;
 

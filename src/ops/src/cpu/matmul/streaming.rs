@@ -1,6 +1,10 @@
 //! The matmul kernel for one or two rows, which is bound by memory.
 //!
 //! It reads several rows of the weight at once, decodes each block into registers, and multiplies it there.
+//!
+//! The product is `[m, k]` times `[k, n]`, and `operands.rs` defines it and its `Task`. A row of the weight is a column
+//! of the right operand, and a block is 32 of its values, as in `blocks.rs`. `isa` is the instruction set, whose
+//! vectors have `I::LANES` f32 values.
 
 use std::ops::Range;
 
@@ -98,6 +102,7 @@ impl<'a, I: Instructions, const R: usize> Streaming<'a, I, R> {
         self.task.matmul.right.values.try_with_blocks(self)
     }
 
+    /// The task's rows of the left operand, in blocks.
     #[inline(always)]
     pub(super) fn rows(&self) -> [&'a [Block]; R] {
         let Matmul { left, size, .. } = self.task.matmul;

@@ -1,4 +1,8 @@
 //! The tiled matmul kernel. It multiplies up to six rows by one packed panel, with all the sums held in registers.
+//!
+//! The product is `[m, k]` times `[k, n]`, and `operands.rs` defines it and its `Task`. A block is a rectangle of the
+//! right operand, which `panels.rs` copies into panels of `[depth, WIDTH]`. A tile is the product of `R` rows and one
+//! panel. `isa` is the instruction set, whose vectors have `I::LANES` f32 values.
 
 use pulp::Simd;
 

@@ -1,4 +1,7 @@
 //! The products and sums of small matrices that the scan is made of. Each runs on the thread that calls it.
+//!
+//! A matrix is a slice. `Left` and `Right` say whether an operand is stored by rows or by columns, and `Size` is that
+//! of `[m, k]` times `[k, n]`.
 
 use crate::cpu::{
     matmul::{Left, Matmul, Right, Size, Store},
@@ -26,7 +29,7 @@ pub fn scale_rows(matrix: &mut [f32], width: usize, factors: &[f32]) {
 
 /// `sum −= Σ factorⱼ·rowⱼ`, where the rows are as wide as the sum. A strip of the sum stays in registers meanwhile.
 #[inline(always)]
-pub fn subtract_rows(sum: &mut [f32], factors: &[f32], rows: &[f32]) {
+pub fn subtract_weighted_rows(sum: &mut [f32], factors: &[f32], rows: &[f32]) {
     const STRIP: usize = 64;
     let width = sum.len();
     let (strips, rest) = sum.as_chunks_mut::<STRIP>();
@@ -41,6 +44,7 @@ pub fn subtract_rows(sum: &mut [f32], factors: &[f32], rows: &[f32]) {
         *strip = sums;
     }
 
+    // These are the columns after the last whole strip.
     for (factor, row) in factors.iter().zip(rows.chunks_exact(width)) {
         add_scaled(rest, -factor, &row[width - rest.len()..]);
     }

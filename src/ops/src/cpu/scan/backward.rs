@@ -1,10 +1,21 @@
 //! The scan's backward pass. Each head computes a segment's chunks again, and then goes back through them.
+//!
+//! `chunk.rs` defines the forward terms, `crate::scan` has the whole backward pass, and `crate::packing` describes the
+//! segments: the prefix, the stems and the rows. dZ is the gradient of any Z, and the terms in [ ] are the delta
+//! rule's.
+//!
+//! ```text
+//! T = e·K·dS₁                  [size, value size]      the gradient of U by way of S₁
+//! W = Mᵀ·dY + T [− Nᵀ·β·W]     [size, value size]      the whole gradient of U
+//! D = dY [with −β·W below it]  [readers, value size]   the gradient of what each reader gets
+//! P = D·Uᵀ ⊙ Γ                 [readers, size]         the gradient of X·Kᵀ
+//! ```
 
 use std::ops::Range;
 
 use super::{
     FinalState, Layer,
-    arithmetic::{multiply, multiply_add, scale_rows, subtract_rows},
+    arithmetic::{multiply, multiply_add, scale_rows, subtract_weighted_rows},
     chunk::{Chunk, chunks},
 };
 use crate::{
@@ -18,7 +29,7 @@ use crate::{
     direction::Direction,
 };
 
-/// The gradients of the five inputs, for a whole layer or for one value head.
+/// The gradients of the five inputs, each with a row for each token, for a whole layer or for one value head.
 #[derive(Clone, Default)]
 pub struct Gradients {
     pub dq: Vec<f32>,
@@ -50,12 +61,13 @@ impl Layer<'_> {
 
         // The value heads that share a key head sum their dQ and dK. The other gradients belong to a single head.
         let group = self.heads.group();
+        let ungrouped = 1;
         Gradients {
             dq: self.join(by_head.iter().map(|head| head.dq.as_slice()).collect(), group, None),
             dk: self.join(by_head.iter().map(|head| head.dk.as_slice()).collect(), group, None),
-            dv: self.join(by_head.iter().map(|head| head.dv.as_slice()).collect(), 1, Some(dy)),
-            dg: self.join(by_head.iter().map(|head| head.dg.as_slice()).collect(), 1, None),
-            d_beta: self.join(by_head.iter().map(|head| head.d_beta.as_slice()).collect(), 1, None),
+            dv: self.join(by_head.iter().map(|head| head.dv.as_slice()).collect(), ungrouped, Some(dy)),
+            dg: self.join(by_head.iter().map(|head| head.dg.as_slice()).collect(), ungrouped, None),
+            d_beta: self.join(by_head.iter().map(|head| head.d_beta.as_slice()).collect(), ungrouped, None),
         }
     }
 }
@@ -64,6 +76,7 @@ impl Layer<'_> {
 struct HeadBackward<'a> {
     layer: Layer<'a>,
     head: usize,
+    /// The gradient of the output of all heads, shaped like v.
     dy: &'a [f32],
     gradients: &'a mut Gradients,
 }
@@ -75,6 +88,7 @@ impl HeadBackward<'_> {
         let prefix = self.sweep(&(0..packing.prefix()), &mut state, FinalState::Needed);
 
         let mut d_state = vec![0.0; self.layer.state_size()];
+        // Segment 0 is the prefix. All its children begin with its final state, so their gradients of that add up.
         for child in packing.children(0) {
             let from_child = self.differentiate_segment(child, &state);
             add_to(&mut d_state, &from_child);
@@ -140,7 +154,7 @@ struct ChunkBackward<'a> {
     dv: &'a mut [f32],
     dg: &'a mut [f32],
     d_beta: &'a mut [f32],
-    /// dG, the gradient of the running sum of g.
+    /// dG, `[size]`: the gradient of the running sum of g.
     d_sums: Vec<f32>,
 }
 
@@ -177,6 +191,7 @@ impl<'a> ChunkBackward<'a> {
             d.extend(self.dv.iter().map(|value| -value));
         }
 
+        // The scores need D itself, and the readers γ·D.
         let p = self.differentiate_scores(&d);
         scale_rows(&mut d, value_size, &self.chunk.gamma);
         self.differentiate_readers(&d, &p, d_state);
@@ -230,7 +245,7 @@ impl<'a> ChunkBackward<'a> {
                 // W −= Nᵀ·β·W, by column j of N and the later tokens' dV. N begins at row `size` of the scores.
                 column.clear();
                 column.extend((j + 1..size).map(|i| chunk.scores[(size + i) * size + j]));
-                subtract_rows(w, &column, &self.dv[(j + 1) * value_size..]);
+                subtract_weighted_rows(w, &column, &self.dv[(j + 1) * value_size..]);
             }
             self.d_beta[j] = dot(w, &chunk.r[j * value_size..][..value_size]);
             add_scaled(&mut self.dv[j * value_size..], chunk.beta[j], w);
@@ -251,6 +266,7 @@ impl<'a> ChunkBackward<'a> {
         vectorised!({
             let rows = p.chunks_exact_mut(size).zip(chunk.scores.chunks_exact(size));
             for (reader, (p, scores)) in rows.enumerate() {
+                // This is the reader's token, whether it is a query or a key.
                 let i = reader % size;
                 // `p` is still D·Uᵀ. Each product with a score is added to dG of its row, and taken from dG of its
                 // column.
@@ -299,6 +315,7 @@ impl<'a> ChunkBackward<'a> {
         let x = Left::columns(&chunk.x, key_size);
         multiply_add(x, Right::rows(decayed, value_size), Size { m: key_size, k: readers, n: value_size }, d_state);
 
+        // Without the delta rule, the keys' part is empty.
         let (for_queries, for_keys) = dx.split_at(size * key_size);
         add_to(self.dq, for_queries);
         add_to(self.dk, for_keys);

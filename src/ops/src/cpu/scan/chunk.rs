@@ -1,10 +1,24 @@
 //! The terms of one chunk of the scan, which the forward and the backward pass both compute.
+//!
+//! `crate::scan` derives them. A chunk is `size` neighbouring tokens of one value head. Q, K and V have a row for each
+//! token, which also has a log-decay g and a strength β. The state, of `[key size, value size]`, is S₀ before the chunk
+//! and S₁ after it. With G the running sum of g, and the terms in [ ] only under the delta rule:
+//!
+//! ```text
+//! γᵢ = e^Gᵢ              how much of S₀ is left at token i
+//! Γᵢⱼ = e^(Gᵢ − Gⱼ)      how much of token j's write is left at token i; e is the last row of Γ
+//! M = Q·Kᵀ ⊙ Γ           N = K·Kᵀ ⊙ Γ, below the diagonal
+//! R = V [− γ·K·S₀ − N·U]      U = β·R, which the tokens write      S₁ = γ_last·S₀ + Kᵀ·e·U
+//! ```
+//!
+//! The readers X are the rows that read the state: Q, and under the delta rule K below it. So there are `size` or
+//! `2·size` readers, and one product serves both halves.
 
 use std::ops::Range;
 
 use super::{
     Layer,
-    arithmetic::{multiply, multiply_add, scale_rows, subtract_rows},
+    arithmetic::{multiply, multiply_add, scale_rows, subtract_weighted_rows},
 };
 use crate::{
     ScanHeads,
@@ -25,22 +39,28 @@ pub fn chunks(tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
     tokens.clone().step_by(size).map(move |first| first..tokens.end.min(first + size))
 }
 
-/// The terms of one chunk of one head.
+/// The terms of one chunk of one head. Each matrix is stored by rows.
 #[derive(Default)]
 pub struct Chunk {
+    /// Its tokens' indices in the packed batch.
     pub tokens: Range<usize>,
-    /// S₀, which only the backward pass keeps.
+    /// S₀, `[key size, value size]`, which only the backward pass keeps.
     pub start: Vec<f32>,
-    /// Q, with K below it. Mamba2's readers are only the first half.
+    /// Q with K below it, `[2·size, key size]`. Without the delta rule, only the first half is X.
     pub x: Vec<f32>,
+    /// β, `[size]`: how strongly each token writes.
     pub beta: Vec<f32>,
+    /// γ, `[size]`.
     pub gamma: Vec<f32>,
-    /// Γ, with zeros above the diagonal. Its last row is e.
+    /// Γ, `[size, size]`, with zeros above the diagonal.
     pub decays: Vec<f32>,
+    /// X·Kᵀ ⊙ Γ, `[readers, size]`: M, and under the delta rule N below it, whose diagonal is to be ignored.
     pub scores: Vec<f32>,
-    /// γ·X·S₀. The backward pass needs only the keys' part.
+    /// γ·X·S₀, `[readers, value size]`: what each reader gets from S₀. The backward pass needs only the keys' part.
     pub reads: Vec<f32>,
+    /// R, `[size, value size]`: each token's value, under the delta rule less what the state gives for its key.
     pub r: Vec<f32>,
+    /// U, `[size, value size]`.
     pub u: Vec<f32>,
 }
 
@@ -55,7 +75,7 @@ impl Chunk {
         if heads.is_delta_rule { 2 * self.size() } else { self.size() }
     }
 
-    /// K
+    /// K, `[size, key size]`.
     pub fn keys(&self) -> &[f32] {
         &self.x[self.x.len() / 2..]
     }
@@ -67,7 +87,9 @@ impl Chunk {
 
     /// Multiplies a state, or its gradient, by γ_last.
     pub fn decay_state(&self, state: &mut [f32]) {
-        scale_rows(state, state.len(), &self.gamma[self.size() - 1..]);
+        let last_gamma = self.gamma[self.size() - 1];
+        let as_one_row = state.len();
+        scale_rows(state, as_one_row, &[last_gamma]);
     }
 
     /// Fills in the terms for `tokens`, which begin with `state`. For the backward pass, the queries' part of the reads
@@ -126,9 +148,11 @@ impl Chunk {
 
         self.scores.resize(readers * size, 0.0);
         let x = Left::rows(&self.x, key_size);
+        // This is `self.keys()`, which cannot be called while the scores are borrowed.
         let keys = Right::columns(&self.x[size * key_size..], key_size);
         multiply(x, keys, Size { m: readers, k: key_size, n: size }, &mut self.scores);
 
+        // The queries' half and the keys' half are each multiplied by the whole of Γ.
         vectorised!(for half in self.scores.chunks_exact_mut(size * size) {
             for (score, factor) in half.iter_mut().zip(&self.decays) {
                 *score *= factor;
@@ -154,6 +178,7 @@ impl Chunk {
         let x = Left::rows(&self.x[first * key_size..], key_size);
         let reads = &mut self.reads[first * value_size..];
         multiply(x, Right::rows(state, value_size), Size { m: readers - first, k: key_size, n: value_size }, reads);
+        // γ has a factor for each token. If the keys' rows follow the queries', `scale_rows` goes through it again.
         scale_rows(reads, value_size, &self.gamma);
     }
 
@@ -166,8 +191,10 @@ impl Chunk {
         vectorised!(for (i, r) in self.r.chunks_exact_mut(value_size).enumerate() {
             if is_delta_rule {
                 // R = V − γ·K·S₀ − N·U. The keys' reads and scores begin at row `size`, below the queries'.
-                add_scaled(r, -1.0, &self.reads[(size + i) * value_size..]);
-                subtract_rows(r, &self.scores[(size + i) * size..][..i], &self.u);
+                let key_reads = &self.reads[(size + i) * value_size..];
+                let row_of_n = &self.scores[(size + i) * size..][..i];
+                add_scaled(r, -1.0, key_reads);
+                subtract_weighted_rows(r, row_of_n, &self.u);
             }
             let beta = self.beta[i];
             for (u, r) in self.u[i * value_size..].iter_mut().zip(&*r) {

@@ -1,5 +1,8 @@
 //! The scan's forward pass. Each head goes through the prefix, and then through each stem and row with a copy of the
 //! state before it.
+//!
+//! `crate::packing` describes the prefix, the stems and the rows, and `chunk.rs` defines a chunk's terms, such as M and
+//! U. To sweep some tokens is to carry the state through their chunks in turn.
 
 use std::ops::Range;
 
@@ -20,7 +23,7 @@ use crate::{
 pub struct Output {
     /// It is shaped like v.
     pub y: Vec<f32>,
-    /// It is valid only if an initial state was given.
+    /// `[value heads, key size, value size]`. It is valid only if an initial state was given.
     pub final_state: Vec<f32>,
 }
 
@@ -85,7 +88,7 @@ impl HeadForward<'_> {
         for chunk_tokens in chunks(tokens) {
             chunk.prepare(self.layer, self.head, chunk_tokens, state, Direction::Forward);
 
-            // Y is the queries' reads, plus M·U.
+            // Y = γ·Q·S₀ + M·U. The first `size` rows of the reads are γ·Q·S₀, and those of the scores are M.
             let size = chunk.size();
             let scores = Left::rows(&chunk.scores, size);
             let u = Right::rows(&chunk.u, value_size);

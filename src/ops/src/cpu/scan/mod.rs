@@ -16,15 +16,19 @@ use super::{
 };
 use crate::{Packing, ScanHeads};
 
-/// One layer's inputs, as in [`Scan`](crate::Scan). `skip` may be empty.
+/// One layer's inputs, as in [`Scan`](crate::Scan).
 #[derive(Clone, Copy)]
 pub struct Layer<'a> {
     pub heads: ScanHeads,
+    /// The queries, `[tokens, key heads · key size]`, as are the keys.
     pub q: &'a [f32],
     pub k: &'a [f32],
+    /// `[tokens, value heads · value size]`
     pub v: &'a [f32],
+    /// The log-decays, `[tokens, value heads]`, as are the strengths β.
     pub g: &'a [f32],
     pub beta: &'a [f32],
+    /// For each value head, the factor by which v is added to the output. It may be empty.
     pub skip: &'a [f32],
     pub packing: &'a Packing,
 }
@@ -41,6 +45,7 @@ impl<'a> Layer<'a> {
         self.heads.key_size * self.heads.value_size
     }
 
+    /// A measure of the layer's arithmetic, for `for_each`.
     fn work(self) -> usize {
         self.packing.tokens() * self.heads.value * self.state_size()
     }
@@ -60,8 +65,8 @@ impl<'a> Layer<'a> {
         &all[(token * self.heads.value + head) * self.heads.value_size..][..self.heads.value_size]
     }
 
-    /// Lays the heads' `[tokens, size]` side by side. Each `group` of neighbours is summed, and the skip's factors times
-    /// `skip_input` are added.
+    /// Joins `parts`, a `[tokens, size]` for each value head, as `[tokens, heads / group · size]`: each `group` of
+    /// neighbouring heads is summed. If there is a `skip_input`, shaped like v, each head adds its skip times that.
     fn join(self, parts: Vec<&[f32]>, group: usize, skip_input: Option<&[f32]>) -> Vec<f32> {
         let tokens = self.packing.tokens();
         let size = parts[0].len() / tokens.max(1);

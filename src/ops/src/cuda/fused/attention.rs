@@ -1,4 +1,7 @@
 //! Launches flash attention.
+//!
+//! `crate::packing` describes a batch's prefix, stems and rows. A `Span` is a tensor's elements as a kernel's argument.
+//! A launch's work is its extent in x, y and z, and each block takes one tile of that.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -40,18 +43,25 @@ impl Variant {
 #[derive(Clone, Copy)]
 pub struct ForwardResults<'a> {
     pub y: &'a Tensor,
+    /// The logarithm of each softmax's denominator, `[query heads, tokens]`.
     pub log_sums: &'a Tensor,
 }
 
 /// `Attention` in attention.cuh.
 #[repr(C)]
 struct Attention<'a> {
+    /// Each token's position in its row.
     positions: Span<'a>,
+    /// For each token, the end of the tokens that can see it.
     row_ends: Span<'a>,
+    /// For each token, the range of other rows' tokens between its stem and its own. It is absent without stems.
     gaps: Span<'a>,
+    /// For each query head, a score that joins its softmax and has no value. It may be absent.
     sinks: Span<'a>,
     tokens: i32,
+    /// How many cached keys come before the tokens' own.
     past: i32,
+    /// How many of the first keys every row sees: the cached ones, or the prefix.
     shared: i32,
     query_heads: i32,
     key_heads: i32,
@@ -75,6 +85,7 @@ struct BackwardInputs<'a> {
 struct KeyGradients<'a> {
     dk: Span<'a>,
     dv: Span<'a>,
+    /// The f32 sums of blocks that share a tile, `[blocks, tile rows, key heads · size]`, as is `partial_dv`.
     partial_dk: Span<'a>,
     partial_dv: Span<'a>,
 }
@@ -86,16 +97,21 @@ struct BackwardPass<'a> {
     packing: &'a Packing,
     problem: Attention<'a>,
     inputs: BackwardInputs<'a>,
-    /// The queries' launch writes these, and the keys' reads them.
+    /// y·dy for each query head and token, which the softmax's gradient subtracts. The queries' launch writes these,
+    /// and the keys' reads them.
     deltas: Span<'a>,
 }
 
 /// `KeyParts` in attention_backward.cuh: how many blocks share the queries of each tile of keys.
 #[repr(C)]
 struct KeyParts {
+    /// The keys in a tile.
     tile_rows: i32,
+    /// How many of the first tiles have keys of the prefix, which the whole batch sees.
     shared_tiles: i32,
+    /// The blocks for each of those tiles.
     shared_parts: i32,
+    /// The blocks for each later tile.
     own_parts: i32,
 }
 
@@ -271,6 +287,8 @@ impl Fused {
         // partial sums have a row for each row of each block that writes them.
         unsafe { self.module.launch(variant.key_gradient, work, &[problem, inputs, deltas, &key_parts, &out]) }?;
 
+        // A tile with one block has written dk and dv itself. The others are the first, and their sums are added up
+        // now.
         let first_dk = dk.narrow(0, 0, split_keys)?;
         let first_dv = dv.narrow(0, 0, split_keys)?;
         let to_k = Span::new(&first_dk, self.dtype, split_keys * width)?;

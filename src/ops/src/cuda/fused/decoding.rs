@@ -1,4 +1,8 @@
 //! Launches the kernels of decoding.cuh and sampling.cuh.
+//!
+//! A pool is a layer's cached keys or values, and a token's slot is its row there, as `crate::cache_slots` describes. A
+//! `Span` is a tensor's elements as a kernel's argument. A launch's work is its extent in x, y and z, and each block
+//! takes one tile of that. The `spans` of attention are something else: the parts into which a row's keys are cut.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -16,18 +20,22 @@ const RULE_WORDS: usize = 8;
 /// `Decoding` in decoding.cuh.
 #[repr(C)]
 struct Decoding<'a> {
+    /// Each row's slots by position, one row after another.
     slots: Span<'a>,
+    /// Where each row begins among those, with the end of the last.
     starts: Span<'a>,
     sinks: Span<'a>,
     query_heads: i32,
     key_heads: i32,
     size: i32,
     window: i32,
+    /// How many spans the longest row has.
     spans: i32,
     scale: f32,
 }
 
-/// `SpanResults` in decoding.cuh.
+/// `SpanResults` in decoding.cuh: each span's attention over its own keys, and the logarithm of its softmax's
+/// denominator, by which the spans are weighed when they are joined.
 #[repr(C)]
 struct SpanResults<'a> {
     outputs: Span<'a>,
@@ -156,6 +164,7 @@ impl Fused {
             log_sums: Span::whole_or_absent(log_sums.as_ref(), DType::F32)?,
         };
 
+        // A block's query heads share one key head, so each group of them is padded to whole blocks.
         let work = [heads.key_value * heads.group().next_multiple_of(heads_in_block), rows, window];
         // SAFETY: these are the parameters in decoding.cuh, and the tensors have the problem's sizes.
         unsafe { self.module.launch("decoding_attention", work, &[&problem, &q, &keys, &values, &to, &results]) }?;
@@ -175,6 +184,7 @@ impl Fused {
         let width = logits.dim(1)?;
         let most_alternatives = rules.iter().filter_map(|rule| rule.alternatives).max().unwrap_or(0);
         let alternatives = most_alternatives.min(width);
+        // These two are only the kernel's working memory.
         let scores = self.output((rows, width), DType::F32)?;
         let candidates = self.output((rows, width), DType::U32)?;
         // A token and its log-probability, for the pick and then for each alternative.
@@ -183,15 +193,15 @@ impl Fused {
 
         let from = Span::new(&logits, self.dtype, rows * width)?;
         let table = Span::whole(&words, DType::U32)?;
-        let lists = Span::whole(&candidates, DType::U32)?;
-        let scratch = Span::whole(&scores, DType::F32)?;
+        let candidate_scratch = Span::whole(&candidates, DType::U32)?;
+        let score_scratch = Span::whole(&scores, DType::F32)?;
         let to = Span::whole(&pairs, DType::F32)?;
         // SAFETY: these are the parameters in sampling.cuh, and every penalised token is in the vocabulary.
         unsafe {
             self.module.launch(
                 "pick",
                 [rows, 1, 1],
-                &[&from, &table, &scratch, &lists, &to, &int(width)?, &int(alternatives)?],
+                &[&from, &table, &score_scratch, &candidate_scratch, &to, &int(width)?, &int(alternatives)?],
             )
         }?;
 

@@ -1,4 +1,11 @@
 //! Launches the kernels of experts.cuh and expert_factors.cuh. Each `repr(C)` struct is the one of the same name there.
+//!
+//! `crate::experts` defines the jobs. A slot is one token's visit to one expert. The base is the frozen weight, and a
+//! term is an adapter's x·Aᵀ·Bᵀ, whose first product is u. The stored B interleaves the experts, so the kernels take a
+//! copy in the contiguous form, where each expert's part is in one piece.
+//!
+//! A `Span` is a tensor's elements as a kernel's argument. A launch's work is its extent in x, y and z, and each block
+//! takes one tile of that.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -13,6 +20,8 @@ use crate::{
 /// With this many slots for an expert on average, the product is bound by arithmetic, and takes tall tiles.
 const MANY_SLOTS: usize = 64;
 
+/// The operands of one product: `x: [slots, depth]`, and each expert's `[width, depth]`, or backward `[depth, width]`.
+/// The default is no product.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Factors<'a> {
@@ -21,24 +30,29 @@ struct Factors<'a> {
     depth: i32,
 }
 
+/// y = scale · (base + term) + bias + earlier, as `[slots, width]`.
 #[repr(C)]
 struct GroupedProduct<'a> {
+    /// Expert e has the slots from `offsets[e]` up to `offsets[e + 1]`.
     offsets: Span<'a>,
     base: Factors<'a>,
     term: Factors<'a>,
     bias: Span<'a>,
+    /// It is `y` itself if that is added to, and otherwise absent.
     earlier: Span<'a>,
     y: Span<'a>,
     width: i32,
     scale: f32,
 }
 
+/// The sizes of B, which is stored as `[out, rank, experts]`.
 #[repr(C)]
 struct Interleaved<'a> {
     offsets: Span<'a>,
     experts: i32,
     out: i32,
     rank: i32,
+    /// Whether an expert's contiguous form is `[rank, out]`, and not `[out, rank]`.
     is_transposed: i32,
 }
 
@@ -293,6 +307,7 @@ impl Fused {
         let thin = Span::new(&u, self.dtype, routing.slots() * rank)?;
         let wide = Span::new(&x, self.dtype, routing.slots() * width)?;
         let size = routing.experts() * rank * width;
+        // The kernel has an argument for each kind of destination, and the other one stays absent.
         let mut sums = Span::default();
         let mut y = Span::default();
         match destination {

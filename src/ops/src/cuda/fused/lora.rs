@@ -1,4 +1,8 @@
 //! Launches the kernels of lora.cuh and dropout.cuh. Each struct here is the one of the same name there.
+//!
+//! `crate::lora` defines the three kinds of job. A factor is B or Aᵀ, as `[width, rank]`; x and y are
+//! `[tokens, width]`, and u is `[tokens, rank]`. A `Span` is a tensor's elements as a kernel's argument. A launch's
+//! work is its extent in x, y and z, and each block takes one tile of that.
 
 use candle_core::{Context, DType, Result, Tensor, bail};
 
@@ -25,14 +29,18 @@ pub fn fits_one_launch(job: &LoraExpansion) -> bool {
     job.terms.len() <= MOST_JOBS && job.terms.iter().all(|term| is_thin(term.factor))
 }
 
+/// A dropout mask, as `crate::dropout` describes it. The default drops nothing.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Mask<'a> {
+    /// A bit for each element of the noise, set if it is kept.
     table: Span<'a>,
+    /// Two words for each token. Their hash with `place` is where its mask begins in the table.
     token_keys: Span<'a>,
     place: u64,
 }
 
+/// An f32 matrix of `[width, rank]`, stored by rows or by columns.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Factor<'a> {
@@ -43,6 +51,7 @@ struct Factor<'a> {
     rank_stride: i32,
 }
 
+/// u = scale · mask(x)·factor
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct ProjectJob<'a> {
@@ -53,6 +62,7 @@ struct ProjectJob<'a> {
     scale: f32,
 }
 
+/// scale · mask(u·factorᵀ)
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct ExpandTerm<'a> {
@@ -62,6 +72,7 @@ struct ExpandTerm<'a> {
     scale: f32,
 }
 
+/// y = bias + the launch's terms from `first_term` up to `end_term`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct ExpandJob<'a> {
@@ -72,6 +83,7 @@ struct ExpandJob<'a> {
     end_term: i32,
 }
 
+/// sum += scale · mask(x)ᵀ·u
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct GradientJob<'a> {
@@ -79,10 +91,12 @@ struct GradientJob<'a> {
     u: Span<'a>,
     mask: Mask<'a>,
     sum: Factor<'a>,
+    /// If the tokens are split into parts, a matrix like `sum` for each, which is written instead.
     partials: Span<'a>,
     scale: f32,
 }
 
+/// sum += Σ partials
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct GradientSum<'a> {
@@ -132,7 +146,7 @@ fn token_parts(tokens: usize, blocks: usize) -> usize {
     (ENOUGH_BLOCKS / blocks.max(1)).min(tokens / LEAST_TOKENS).max(1)
 }
 
-/// The factor on what a mask keeps, or 1 without a mask.
+/// The factor on what a mask keeps, or 1 without a mask. The kernels' masks only zero, so this goes into a job's scale.
 fn kept_factor(mask: Option<&crate::Mask>) -> f32 {
     mask.map_or(1.0, |mask| mask.table.kept_factor())
 }
@@ -220,7 +234,8 @@ impl Fused {
         Ok(results)
     }
 
-    /// Each job's whole result. The kernel only writes, and cuBLAS then reads that while it is busy with its product.
+    /// Each job's whole result. Our kernel writes the bias and the terms, and cuBLAS adds the base's products to that.
+    /// In this order the kernel need not read the result, and cuBLAS reads it while it is busy with its product.
     pub(super) fn expand_and_add_products(&self, tokens: usize, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
         let launched: Vec<_> = jobs.iter().filter(|job| has_bias_or_terms(job)).collect();
         let mut expanded = self.launch_lora_expand(tokens, &launched)?.into_iter();

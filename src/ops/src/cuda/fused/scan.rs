@@ -1,4 +1,8 @@
 //! Launches the kernels of the scan, which scan.cuh lists. A sweep has one launch for each level of the batch's tree.
+//!
+//! `crate::scan` has the formulas. A sweep carries the state, or its gradient, through the chunks in turn. The levels
+//! are the prefix, its children and the rows of stems, as `crate::packing` describes them. A `Span` is a tensor's
+//! elements as a kernel's argument. A launch's work is its extent in x, y and z, and each block takes one tile of that.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -11,7 +15,7 @@ use crate::{
 // These two are as in scan.cuh.
 const CHUNK: usize = 32;
 pub const MAX_KEY_SIZE: usize = 128;
-/// The floats of `Figures` in scan.cuh, for each token.
+/// The floats of `Figures` in scan.cuh for each token: G, γ, e and β.
 const FIGURES: usize = 4;
 
 /// `Scan` in scan.cuh.
@@ -23,7 +27,9 @@ struct Problem<'a> {
     g: Span<'a>,
     beta: Span<'a>,
     skip: Span<'a>,
+    /// 0, and then the end of each segment.
     bounds: Span<'a>,
+    /// Each segment's parent.
     parents: Span<'a>,
     key_heads: i32,
     value_heads: i32,
@@ -35,16 +41,21 @@ struct Problem<'a> {
 /// `ChunkScores` in scan.cuh.
 #[repr(C)]
 struct ChunkScores<'a> {
+    /// `[2·CHUNK, CHUNK]` for each chunk and value head: M, with the solution of the delta rule's system below it.
     matrices: Span<'a>,
+    /// `[FIGURES, CHUNK]` for each chunk and value head.
     figures: Span<'a>,
 }
 
-/// `SweepResults` in scan_sweeps.cuh.
+/// `SweepResults` in scan_sweeps.cuh. The forward pass asks for `y`, and the backward pass for `saved` and `r`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct SweepResults<'a> {
+    /// The state that each segment ends with.
     last: Span<'a>,
+    /// Each chunk's S₀, the state that it begins with.
     saved: Span<'a>,
+    /// R, shaped like v: each value less what the state gives for its key.
     r: Span<'a>,
     y: Span<'a>,
 }
@@ -54,8 +65,10 @@ struct SweepResults<'a> {
 struct SweptValues<'a> {
     dy: Span<'a>,
     r: Span<'a>,
+    /// W, shaped like v: the gradient of what each token writes.
     w: Span<'a>,
     saved: Span<'a>,
+    /// The states' gradients, laid out as `saved` is.
     d_saved: Span<'a>,
 }
 
@@ -82,7 +95,7 @@ struct Steps<'a> {
 
 arguments!(Problem<'_>, ChunkScores<'_>, SweepResults<'_>, SweptValues<'_>, ScanGradients<'_>, Steps<'_>);
 
-/// The elements of one chunk's saved states.
+/// The elements of one chunk's saved states. Each is transposed, and its rows are padded to whole vectors.
 fn saved_size(heads: ScanHeads) -> usize {
     heads.value * heads.value_size * heads.key_size.next_multiple_of(VECTOR)
 }
@@ -107,7 +120,7 @@ fn chunk_places(packing: &Packing) -> usize {
     packing.tokens() / CHUNK + packing.segments().len()
 }
 
-/// A scan whose scores have been computed.
+/// A scan whose scores have been computed. It owns the two tensors of its [`ChunkScores`].
 struct Prepared<'a> {
     heads: ScanHeads,
     packing: &'a Packing,
@@ -319,7 +332,7 @@ impl Fused {
         let dy = dy.contiguous()?;
         let saved = self.output((chunk_places(packing), saved_size(*heads)), self.dtype)?;
         let d_saved = self.output(saved.shape(), self.dtype)?;
-        // R and W are as in scan.cuh. Without the delta rule, R is v itself.
+        // Without the delta rule, R is v itself.
         let r = if heads.is_delta_rule { self.output(v.shape(), self.dtype)? } else { v.clone() };
         // `dv` holds W until the last kernel.
         let dv = self.output(v.shape(), self.dtype)?;
