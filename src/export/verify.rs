@@ -52,6 +52,7 @@ pub fn sample_logits(adapted: &AdaptedModel, encoder: &Encoder, pause: Pause) ->
 /// The largest absolute difference between the logits of `adapted` and those of its export, leaving out any new tokens
 /// that it has not trained. Fails if any difference is not finite.
 pub fn max_logit_difference(adapted: &AdaptedModel, mix_logits: &Tensor, export_logits: &Tensor) -> Result<f32> {
+    // The mix lowers the logits of untrained new tokens, and a merged model does not. `None` means none is lowered.
     let trained_vocabulary = adapted.model.trained_vocabulary(Some(&adapted.runner().attached));
     let vocabulary = trained_vocabulary.unwrap_or(adapted.model.vocabulary());
     let mix_logits = mix_logits.narrow(1, 0, vocabulary)?;

@@ -13,7 +13,7 @@ const MAX_KILLS: usize = 3;
 pub struct Entry {
     pub point: Point,
     pub state: EntryState,
-    /// How many times in a row it has been killed without saving a new step.
+    /// How many of its processes have ended since it last saved a new step, counting the one that saved it.
     kills: usize,
 }
 
@@ -118,7 +118,8 @@ impl Entry {
         let status = record.as_ref().map_or(Status::Stopped, |record| record.status);
         let step = record.as_ref().map_or(0, |record| record.step);
         let has_saved_new_step = step > from_step;
-        // Every exit is counted as a kill here. The count is looked at only if it turns out to be one.
+        // Every exit is counted as a kill here, and one that follows a save is the first of a new series. The count is
+        // looked at only if this exit turns out to be a kill.
         self.kills = if has_saved_new_step { 1 } else { self.kills + 1 };
 
         if status == Status::Finished {
@@ -139,10 +140,12 @@ impl Entry {
             return self.stay(EntryState::AtHalving(halving.index), QueueEvent::AtHalving(step));
         }
         if matches!(exit, Exit::Success) {
+            // It has ended cleanly before its last step and any halving, so somebody has asked it to stop.
             return RecordedExit::leaving(status);
         }
 
-        // The process has not said why it ended, so only the run's record can.
+        // The process has not said why it ended, so only the run's record can. Without a new step, `Stopped` proves
+        // nothing: it may be left from an earlier process, or stand for a record that cannot be read.
         let is_background = mode == SchedulerMode::Background;
         if status == Status::Stopped && is_background && has_saved_new_step {
             // This process has itself saved and stopped, so somebody has stopped it on purpose.

@@ -53,8 +53,10 @@ impl Layout {
 
         let mut read = BTreeSet::new();
         for shards in self.splits() {
+            // A split's `name` is the path of its file or folder. One under `data` is left to the call for that folder.
             let is_subfolder = shards.name.is_dir() && shards.name.parent() == Some(folder);
             if is_subfolder {
+                // Anything in a split's folder may be rows, so it need not look like data.
                 found.extend(entries(&shards.name)?);
             }
             read.insert(&shards.name);
@@ -69,6 +71,7 @@ impl Layout {
     fn looks_like_data(&self, path: &Path) -> bool {
         let name = file_name(path).to_lowercase();
         let stem = name.split('.').next().unwrap_or_default();
+        // No split is read from `eval`, but a file of that name is probably meant as one.
         if stem == "eval" || Split::from_stem(stem).is_some() {
             return true;
         }

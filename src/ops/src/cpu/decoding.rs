@@ -40,6 +40,7 @@ pub fn attention(q: &[f32], keys: &[f32], values: &[f32], heads: Heads, sinks: &
     for (q, range) in q.chunks_exact(width).zip(&slots.ranges) {
         let row = &slots.on_host[range.clone()];
         let position = row.len() - 1;
+        // A sliding window hides the oldest keys.
         let seen = &row[heads.seen(position..position + 1)];
 
         let first = stretches.len();
@@ -99,7 +100,9 @@ impl<'a> Stretch<'a> {
 
         for head_scores in scores.chunks_exact_mut(stride) {
             let (weights, padding) = head_scores.split_at_mut(self.slots.len());
-            self.log_sums.push(softmax(weights, 1.0));
+            let total_weight = 1.0;
+            let log_sum = softmax(weights, total_weight);
+            self.log_sums.push(log_sum);
             padding.fill(0.0);
         }
 

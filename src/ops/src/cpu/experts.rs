@@ -1,5 +1,6 @@
 //! The grouped matmuls of routed experts on the CPU.
 //!
+//! A slot is a token's visit to one of its experts. Slots are sorted by expert, so each expert has one run of rows.
 //! Most experts have few slots, and each of those is one task. An expert with a large share of them gets all the cores.
 
 use std::{cmp::Reverse, ops::Range};
@@ -102,6 +103,7 @@ impl Operands<'_> {
         }
 
         let expert_size = self.rows * columns;
+        // An expert's W is `[out, in]`. Forward is x·Wᵀ, whose depth is `columns`, and backward is x·W, with `rows`.
         let transposed = job.direction == Direction::Forward;
         let mut right = Right { values: self.weights, first: group.expert * expert_size, stride: columns, transposed };
         // An interleaved matrix is an adapter's B, in f32. The expert's values are spread out in it, so they are copied
@@ -164,6 +166,7 @@ pub fn matmul(
     Ok(y)
 }
 
+/// The gradient of the experts' weights: `dyᵀ·x` over each expert's slots, as one matrix in this layout.
 pub fn gradient(dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
     let experts = routing.experts();
     let rows = dy.dim(1)?;

@@ -204,6 +204,7 @@ impl<'a> LockedExpansion<'a> {
         for (locked, term) in self.terms.iter().zip(&job.terms) {
             let (width, rank) = term.factor.dims2()?;
             let matmul = locked.u.times(locked.factor.right()?.t(), (rank, width), 1.0)?;
+            // Only the backward pass has a mask here. The term is then part of x's gradient, so x's mask applies to it.
             if let Some(mask) = term.mask {
                 check_mask(mask, tokens, width)?;
                 products.insert(terms_with_dropout, Product { matmul, mode: Mode::DropsResult(mask) });

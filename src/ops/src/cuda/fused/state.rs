@@ -39,7 +39,8 @@ impl Fused {
         unsafe { Tensor::empty(shape, dtype, &self.device) }
     }
 
-    /// The gaps between a packing's stems and segments. They are absent if it has no stems.
+    /// For each token, the start and the end of the tokens that it must skip: those of other rows, between its group's
+    /// shared prompt (the stem) and its own row. They are absent if the packing has no stems.
     pub(super) fn gaps<'a>(&self, packing: &'a Packing) -> Result<Span<'a>> {
         if !packing.has_stems() {
             return Ok(Span::default());
