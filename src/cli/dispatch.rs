@@ -178,8 +178,7 @@ fn run(cli: Cli, output: &Output) -> Result<Exit> {
 }
 
 fn print_schema(file: &str, output: &Output) -> Result<()> {
-    let schema = crate::config::schema(file)?;
-    output.result(&schema, format_args!("{schema:#}"))
+    output.document(&crate::config::schema(file)?)
 }
 
 fn print_completions(shell: clap_complete::Shell, output: &Output) -> Result<()> {
@@ -187,7 +186,7 @@ fn print_completions(shell: clap_complete::Shell, output: &Output) -> Result<()>
     clap_complete::generate(shell, &mut Cli::command(), "loradeck", &mut script);
 
     let script = String::from_utf8_lossy(&script);
-    output.result(&serde_json::json!({"script": script}), &script)
+    output.exact_result(&serde_json::json!({"script": script}), &script)
 }
 
 #[cfg(test)]

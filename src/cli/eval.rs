@@ -55,7 +55,7 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let data = &set.rows.data;
 
     // A mistake in `--out` is found before any time is spent.
-    let out_file = args.out.as_ref().map(|out| RowFile::check(out, &data.path)).transpose()?;
+    let out_file = args.out.as_deref().map(RowFile::check).transpose()?;
     let mut rows = Vec::new();
     if out_file.is_some() {
         data.read_again(&mut |row| rows.push(row.columns))?;
@@ -80,7 +80,8 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     if let Some(out_file) = out_file {
         let columns = added_columns(args, data, &of_mix, of_base.as_ref());
         let column_names = columns.iter().map(|column| column.name.clone()).collect();
-        let mut writer = out_file.create(rows.iter(), column_names, output)?;
+        let given: Vec<&Record> = rows.iter().collect();
+        let mut writer = out_file.create(&given, column_names, output)?;
         write_rows(&mut writer, rows, &columns)?;
 
         let Some(path) = writer.finish()? else {

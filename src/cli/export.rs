@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{args::MixArgs, output::Output};
 use crate::{
-    error::Result,
+    error::{Error, Result},
     export::{Export, Format, Precision, Quant, Request},
     files::absolute,
     session::Session,
@@ -47,7 +47,9 @@ fn export(request: Request, session: &Session, output: &Output) -> Result<()> {
     let mut never_pause = || Ok(());
     loop {
         if let Some(exported) = export.step(&mut never_pause, output)? {
-            return output.result(&exported, format_args!("{}\n{exported}", exported.title()));
+            let mut json = serde_json::to_value(&exported).map_err(Error::failure)?;
+            json["warnings"] = exported.warning.iter().cloned().collect();
+            return output.result(&json, format_args!("{}\n{exported}", exported.title()));
         }
     }
 }

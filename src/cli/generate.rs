@@ -9,9 +9,14 @@ use std::{
 
 use serde_json::json;
 
-use super::{args::MixArgs, output::Output, row_file::RowFile};
+use super::{
+    args::MixArgs,
+    output::Output,
+    row_file::{RowFile, RowWriter},
+    unfinished::{ReplyInputs, UnfinishedMarker},
+};
 use crate::{
-    data::{Encoder, PromptRow, Reader},
+    data::{Encoder, PromptRow, Reader, Record},
     error::{ErrorKind, Result, bail, input_error},
     files::absolute,
     infer::{AdaptedModel, Finish, Reply, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
@@ -40,11 +45,11 @@ pub struct Args {
     /// Rows to reply to, in any data format, with or without completions
     #[arg(long, value_name = "FILE", requires = "out")]
     data: Option<PathBuf>,
-    /// A new .jsonl, .csv or .tsv file for those rows with their `reply`. With -, JSON Lines go to stdout
+    /// A new .jsonl, .csv or .tsv file for those rows with their `reply`, or an interrupted one to continue. With -, JSON Lines go to stdout
     #[arg(long, value_name = "FILE", requires = "data", conflicts_with = "prompt")]
     out: Option<PathBuf>,
-    /// The most tokens in a reply
-    #[arg(long, value_name = "N", default_value_t = 256)]
+    /// The most tokens in a reply; the default is meant to end only one that repeats itself
+    #[arg(long, value_name = "N", default_value_t = 4096)]
     max_new_tokens: usize,
     /// How random the sampling is; 0 always takes the likeliest token
     #[arg(long, default_value_t = 0.0)]
@@ -124,20 +129,24 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
     let encoder = session.encoder()?;
     let prompt_ids = encoder.prompt(prompt)?;
     if let Some(warning) = typed_prompt_warning(&session.experiment.train) {
-        output.note(format_args!("note: {warning}"));
+        output.warn(&warning);
     }
     let adapted = session.load()?;
 
     let start = Instant::now();
     let request = Request { prompt: prompt_ids, ..args.request(session, &adapted, &encoder) };
     let reply = generate_one(&adapted.model, request, output)?;
-    if reply.finish == Finish::Length && reply.ids.len() < args.max_new_tokens {
+    if reply.finish == Finish::Length {
         let tokens = plural(reply.ids.len(), "token");
-        output.note(format_args!("the reply ends after {tokens}, where the model's context is full"));
+        let is_at_limit = reply.ids.len() == args.max_new_tokens;
+        let cause = if is_at_limit { "by `--max-new-tokens`" } else { "where the model's context is full" };
+        output.warn(&format!("the reply is cut after {tokens}, {cause}"));
     }
 
     let seconds = start.elapsed().as_secs_f64();
-    output.result(&json!({"text": reply.text, "token_ids": reply.ids, "seconds": seconds}), &reply.text)
+    let is_cut = reply.finish == Finish::Length;
+    let json = json!({"text": reply.text, "token_ids": reply.ids, "cut": is_cut, "seconds": seconds});
+    output.exact_result(&json, &reply.text)
 }
 
 /// Reads every row first, so that a bad one is found before any time is spent.
@@ -187,16 +196,64 @@ fn row_request(template: &Request, prompt: Vec<u32>, index: u64) -> Request {
     Request { prompt, sampling, ..template.clone() }
 }
 
+/// Where the replies go.
+struct Destination {
+    writer: RowWriter,
+    /// The rows that an interrupted command has written there already.
+    kept_rows: usize,
+    /// `None` for stdout.
+    marker: Option<UnfinishedMarker>,
+}
+
+impl Destination {
+    /// Creates the file, or continues it if it has been `begun` with the same inputs.
+    fn open(
+        file: RowFile,
+        begun: Option<ReplyInputs>,
+        inputs: &ReplyInputs,
+        rows: &[PromptRow],
+        output: &Output,
+    ) -> Result<Self> {
+        let given: Vec<&Record> = rows.iter().map(|row| &row.columns).collect();
+        let added = vec!["reply".into()];
+        let marker = file.path().map(UnfinishedMarker::beside);
+
+        if let Some(begun) = begun
+            && let Some(path) = file.path()
+        {
+            begun.ensure_same(inputs, path)?;
+            let (writer, kept_rows) = file.reopen(&given, added)?;
+            output.note(format_args!("continuing after {}", plural(kept_rows, "row")));
+            return Ok(Self { writer, kept_rows, marker });
+        }
+
+        let writer = file.create(&given, added, output)?;
+        if let Some(marker) = &marker {
+            marker.write(inputs)?;
+        }
+        Ok(Self { writer, kept_rows: 0, marker })
+    }
+}
+
 fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output: &Output) -> Result<()> {
-    let file = RowFile::check(out, data)?;
+    let file = RowFile::at(out)?;
+    let begun = match file.path() {
+        Some(path) => UnfinishedMarker::beside(path).read()?,
+        None => None,
+    };
+    if begun.is_none() {
+        file.ensure_absent()?;
+    }
+
     let encoder = session.encoder()?;
     let rows = read_rows(data, session, &encoder, output)?;
     let adapted = session.load()?;
-    let mut writer = file.create(rows.iter().map(|row| &row.columns), vec!["reply".into()], output)?;
-
     let template = args.request(session, &adapted, &encoder);
-    let bar = output.counter("generating", rows.len());
-    let numbered_rows = rows.into_iter().zip(0..);
+    let inputs = ReplyInputs::of(&rows, &adapted, &template)?;
+    let Destination { mut writer, kept_rows, marker } = Destination::open(file, begun, &inputs, &rows, output)?;
+
+    let bar = output.counter("generating", rows.len() - kept_rows);
+    let numbered_rows = rows.into_iter().zip(0..).skip(kept_rows);
     let requests = numbered_rows.map(|(row, index)| Ok((row.columns, row_request(&template, row.prompt, index))));
 
     let start = Instant::now();
@@ -216,14 +273,20 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     }
     let seconds = start.elapsed().as_secs_f64();
 
-    let Totals { rows, tokens, cut } = totals;
+    let Totals { rows: new_rows, tokens, cut } = totals;
     if cut > 0 {
         let limit = args.max_new_tokens;
-        output.note(format_args!("{cut} of the replies did not end within `--max-new-tokens`, {limit}"));
+        output.warn(&format!("{cut} of the replies did not end within `--max-new-tokens`, {limit}, or the context"));
     }
     let Some(path) = writer.finish()? else { return Ok(()) };
+    if let Some(marker) = marker {
+        marker.remove()?;
+    }
 
+    let rows = kept_rows + new_rows;
     let speed = tokens as f64 / seconds;
     let text = format!("wrote {} to {}, at {speed:.0} tokens a second", plural(rows, "row"), display_path(&path));
-    output.result(&json!({"path": path, "rows": rows, "tokens": tokens, "cut": cut, "seconds": seconds}), text)
+    let json =
+        json!({"path": path, "rows": rows, "kept_rows": kept_rows, "tokens": tokens, "cut": cut, "seconds": seconds});
+    output.result(&json, text)
 }

@@ -37,6 +37,6 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     match args.format {
         Format::Tree => output.result(&json, tree),
         Format::Dot => output.result(&json, tree.to_dot()),
-        Format::Json => Output::new(ResultFormat::Json).result(&json, ""),
+        Format::Json => Output::new(ResultFormat::Json).document(&json),
     }
 }

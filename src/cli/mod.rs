@@ -29,6 +29,7 @@ mod table;
 mod targets;
 mod train;
 mod tune;
+mod unfinished;
 mod workbench;
 
 pub use dispatch::main;

@@ -1,7 +1,8 @@
 //! Everything that the commands print, including progress bars.
 //!
 //! Results go to stdout, and notes, errors and progress go to stderr. A closed pipe is not an error. Control characters
-//! are made visible, so that text from a data file or a model cannot send escape codes to the terminal.
+//! are made visible, so that text from a data file or a model cannot send escape codes to the terminal. Only a
+//! result that is itself data, such as a reply, goes to a pipe or a file exactly.
 
 use std::{
     fmt::Display,
@@ -10,8 +11,10 @@ use std::{
     time::Duration,
 };
 
+use indexmap::IndexSet;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::{
     error::{Error, Result},
@@ -29,12 +32,14 @@ pub enum ResultFormat {
     Json,
 }
 
-/// A handle on stdout and stderr. Its clones share one progress bar.
+/// A handle on stdout and stderr. Its clones share one progress bar, and one list of warnings.
 #[derive(Clone)]
 pub struct Output {
     format: ResultFormat,
     /// The progress bar that is on stderr now.
     shown_bar: Arc<Mutex<Option<LabelledBar>>>,
+    /// The warnings so far, which a JSON result repeats.
+    warnings: Arc<Mutex<IndexSet<String>>>,
 }
 
 struct LabelledBar {
@@ -53,7 +58,7 @@ impl LabelledBar {
 
 impl Output {
     pub fn new(format: ResultFormat) -> Self {
-        Self { format, shown_bar: Arc::default() }
+        Self { format, shown_bar: Arc::default(), warnings: Arc::default() }
     }
 
     /// Whether stderr is a terminal, where progress bars can be drawn.
@@ -61,13 +66,48 @@ impl Output {
         io::stderr().is_terminal()
     }
 
-    /// Prints a command's result on stdout: `value` with `--json`, and `text` without.
+    /// Prints a command's result on stdout: `value` and the warnings with `--json`, and `text` without.
     pub fn result(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
         let printed = match self.format {
             ResultFormat::Text => format!("{}\n", printable(text.to_string().trim_end_matches('\n'))),
-            ResultFormat::Json => json_line(value)?,
+            ResultFormat::Json => json_line(&self.with_warnings(value)?)?,
         };
         self.write_stdout(&printed)
+    }
+
+    /// As [`Self::result`], for a `text` that another program may read, such as a reply or a script.
+    pub fn exact_result(&self, value: &impl Serialize, text: &str) -> Result<()> {
+        if let ResultFormat::Json = self.format {
+            return self.result(value, "");
+        }
+
+        let mut printed = if io::stdout().is_terminal() { printable_with_layout(text) } else { text.into() };
+        if !printed.ends_with('\n') {
+            printed.push('\n');
+        }
+        self.write_stdout(&printed)
+    }
+
+    /// The object `value`, with the warnings so far added to any `warnings` that it has.
+    fn with_warnings(&self, value: &impl Serialize) -> Result<Value> {
+        let mut value = serde_json::to_value(value).map_err(Error::failure)?;
+        let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        if let Some(listed) = value["warnings"].as_array() {
+            warnings.extend(listed.iter().filter_map(Value::as_str).map(String::from));
+        }
+
+        if let Some(object) = value.as_object_mut() {
+            object.insert("warnings".into(), warnings.into_iter().collect());
+        }
+        Ok(value)
+    }
+
+    /// Prints a JSON document whose keys are not the command's to add to, such as a schema.
+    pub fn document(&self, value: &Value) -> Result<()> {
+        match self.format {
+            ResultFormat::Text => self.result(value, format_args!("{value:#}")),
+            ResultFormat::Json => self.write_stdout(&json_line(value)?),
+        }
     }
 
     /// Writes `text` to stdout with no escaping. Only a full disk counts as a failure.
@@ -156,9 +196,19 @@ impl Reporter for Output {
     fn tell(&self, level: Level, text: &str) {
         match level {
             Level::Note => self.note(text),
-            Level::Warning | Level::Alarm => self.note(format_args!("warning: {text}")),
+            Level::Warning | Level::Alarm => {
+                self.warnings.lock().unwrap_or_else(PoisonError::into_inner).insert(text.into());
+                self.note(format_args!("warning: {text}"));
+            }
         }
     }
+}
+
+/// A text that is safe for a terminal, and keeps its tabs and its lines.
+fn printable_with_layout(text: &str) -> String {
+    let text = text.replace("\r\n", "\n");
+    let between_tabs: Vec<_> = text.split('\t').map(printable).collect();
+    between_tabs.join("\t")
 }
 
 /// A failure to write to stderr is ignored, since there is nowhere to report it.

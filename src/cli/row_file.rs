@@ -1,21 +1,24 @@
 //! Writes a data file's rows with columns added, as JSON Lines or as a table.
 //!
-//! Each row is one write with no buffer, so the file holds whole rows however the program ends. No file is replaced.
+//! Each row is one write with no buffer, so the file holds whole rows however the program ends. No file is replaced,
+//! but one that has the first of the rows can be continued.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io::{self, Write},
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
+use fancy_regex::Regex;
 use indexmap::IndexSet;
 use serde_json::Value;
 
 use super::output::{Output, json_line};
 use crate::{
-    data::{Record, data_extension},
-    error::{Error, FileResult, Result, bail},
-    files::{absolute, append_whole, is_taken},
+    data::Record,
+    error::{Error, FileResult, Result, bail, input_error},
+    files::{absolute, append_whole, is_taken, read_text},
     text::{display_path, quote},
 };
 
@@ -25,8 +28,6 @@ pub struct RowFile {
     path: Option<PathBuf>,
     /// The delimiter of a table.
     delimiter: Option<u8>,
-    /// Whether the rows come from a table, whose own cells are then kept exactly.
-    is_from_table: bool,
 }
 
 pub struct RowWriter {
@@ -34,7 +35,6 @@ pub struct RowWriter {
     file: Option<OpenFile>,
     /// The delimiter of a table.
     delimiter: Option<u8>,
-    is_from_table: bool,
     /// Every column that any row is given with.
     given: IndexSet<String>,
     added: Vec<String>,
@@ -46,11 +46,17 @@ struct OpenFile {
 }
 
 impl RowFile {
-    /// Checks the path `out`, at which the rows of `source` are to be written. `-` is stdout.
-    pub fn check(out: &Path, source: &Path) -> Result<Self> {
-        let is_from_table = matches!(data_extension(source), Some("csv" | "tsv"));
+    /// A new file at `out`, or stdout if that is `-`.
+    pub fn check(out: &Path) -> Result<Self> {
+        let file = Self::at(out)?;
+        file.ensure_absent()?;
+        Ok(file)
+    }
+
+    /// As [`Self::check`], for a file that may exist.
+    pub fn at(out: &Path) -> Result<Self> {
         if out == "-" {
-            return Ok(Self { path: None, delimiter: None, is_from_table });
+            return Ok(Self { path: None, delimiter: None });
         }
 
         let ending = out.extension().map(|ending| ending.to_string_lossy().to_lowercase());
@@ -60,27 +66,27 @@ impl RowFile {
             Some("tsv") => Some(b'\t'),
             _ => bail!("`--out` must end in .jsonl, .csv or .tsv, or be -, and {} does not", display_path(out)),
         };
+        Ok(Self { path: Some(absolute(out)), delimiter })
+    }
 
-        let path = absolute(out);
-        if is_taken(&path) {
-            bail!("{} exists, and is not replaced: remove it, or give another `--out`", display_path(out));
+    /// `None` is stdout.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    pub fn ensure_absent(&self) -> Result<()> {
+        if let Some(path) = &self.path
+            && is_taken(path)
+        {
+            bail!("{} exists, and is not replaced: remove it, or give another `--out`", display_path(path));
         }
-        Ok(Self { path: Some(path), delimiter, is_from_table })
+        Ok(())
     }
 
     /// Creates the file for these `rows`, each of which will get the `added` columns.
-    pub fn create<'a>(
-        self,
-        rows: impl Iterator<Item = &'a Record>,
-        added: Vec<String>,
-        output: &Output,
-    ) -> Result<RowWriter> {
-        let distinct_columns: IndexSet<&String> = rows.flat_map(Record::keys).collect();
-        let given = distinct_columns.into_iter().cloned().collect();
-
-        let Self { path, delimiter, is_from_table } = self;
-        let file = path.map(OpenFile::create).transpose()?;
-        let mut writer = RowWriter { file, delimiter, is_from_table, given, added };
+    pub fn create(self, rows: &[&Record], added: Vec<String>, output: &Output) -> Result<RowWriter> {
+        let file = self.path.map(OpenFile::create).transpose()?;
+        let mut writer = RowWriter::new(file, self.delimiter, rows, added);
 
         for name in &writer.added {
             if writer.given.contains(name) {
@@ -88,10 +94,33 @@ impl RowFile {
                 output.note(format_args!("the rows' own {} is written as {}", quote(name), quote(&new_name)));
             }
         }
-        if let Some(delimiter) = delimiter {
+        if let Some(delimiter) = self.delimiter {
             writer.write_cells(writer.header(), delimiter)?;
         }
         Ok(writer)
+    }
+
+    /// Opens a file that [`Self::create`] made with the same arguments. Also returns how many of the `rows` it has.
+    pub fn reopen(self, rows: &[&Record], added: Vec<String>) -> Result<(RowWriter, usize)> {
+        let path = self.path.unwrap_or_default();
+        let file = File::options().append(true).open(&path).writing(&path)?;
+        let writer = RowWriter::new(Some(OpenFile::locked(file, path.clone())?), self.delimiter, rows, added);
+
+        // It needs no limit, since all its rows are in memory already.
+        let text = read_text(&path, u64::MAX)?;
+        let count = match self.delimiter {
+            Some(delimiter) => writer.count_table_rows(&text, rows, delimiter),
+            None => writer.count_json_rows(&text, rows),
+        };
+        let ends_with_whole_row = text.is_empty() || text.ends_with('\n');
+        if let Some(count) = count
+            && ends_with_whole_row
+        {
+            return Ok((writer, count));
+        }
+
+        let error = input_error!("{} cannot be continued, since it or the data has been edited", display_path(&path));
+        Err(error.note("It must have the first of the data's rows, whole and in order."))
     }
 }
 
@@ -101,11 +130,58 @@ impl OpenFile {
         let folder = path.with_file_name("");
         fs::create_dir_all(folder).writing(&path)?;
         let file = File::create_new(&path).writing(&path)?;
+        Self::locked(file, path)
+    }
+
+    /// Keeps a second command from continuing the file meanwhile. A file system that has no locks is used without one.
+    fn locked(file: File, path: PathBuf) -> Result<Self> {
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            bail!("another command is writing {}", display_path(&path));
+        }
         Ok(Self { file, path })
     }
 }
 
 impl RowWriter {
+    fn new(file: Option<OpenFile>, delimiter: Option<u8>, rows: &[&Record], added: Vec<String>) -> Self {
+        let distinct_columns: IndexSet<&String> = rows.iter().flat_map(|row| row.keys()).collect();
+        let given = distinct_columns.into_iter().cloned().collect();
+        Self { file, delimiter, given, added }
+    }
+
+    /// How many rows a table has, if they are the first of `rows`.
+    fn count_table_rows(&self, text: &str, rows: &[&Record], delimiter: u8) -> Option<usize> {
+        let mut reader = csv::ReaderBuilder::new().delimiter(delimiter).from_reader(text.as_bytes());
+        if *reader.headers().ok()? != self.header() {
+            return None;
+        }
+
+        let mut count = 0;
+        for written in reader.records() {
+            let expected = self.given_cells(rows.get(count)?);
+            if !written.ok()?.iter().take(expected.len()).eq(&expected) {
+                return None;
+            }
+            count += 1;
+        }
+        Some(count)
+    }
+
+    /// How many rows a text of JSON Lines has, if they are the first of `rows`.
+    fn count_json_rows(&self, text: &str, rows: &[&Record]) -> Option<usize> {
+        let mut count = 0;
+        for line in text.lines() {
+            let written: Record = serde_json::from_str(line).ok()?;
+            for (name, value) in *rows.get(count)? {
+                if written.get(&self.name_for(name)) != Some(value) {
+                    return None;
+                }
+            }
+            count += 1;
+        }
+        Some(count)
+    }
+
     /// The name under which one of the rows' own columns is written, so that no added column replaces it.
     fn name_for(&self, given_name: &str) -> String {
         let mut name = given_name.to_owned();
@@ -119,18 +195,15 @@ impl RowWriter {
         name
     }
 
-    /// A value that came with the rows, as a table's cell. Text from a table gets no apostrophe, even as a formula.
-    fn given_cell(&self, value: &Value) -> String {
-        match value {
-            Value::String(text) if self.is_from_table => text.clone(),
-            other => cell(other),
-        }
+    /// A row's own values as the cells of a table.
+    fn given_cells(&self, row: &Record) -> Vec<String> {
+        self.given.iter().map(|name| cell(row.get(name).unwrap_or_default())).collect()
     }
 
     fn header(&self) -> Vec<String> {
         let mut cells = Vec::new();
         for name in &self.given {
-            cells.push(self.given_cell(&self.name_for(name).into()));
+            cells.push(cell(&self.name_for(name).into()));
         }
         cells.extend_from_slice(&self.added);
         cells
@@ -145,10 +218,7 @@ impl RowWriter {
     }
 
     fn write_table_row(&mut self, row: &Record, added: &[Value], delimiter: u8) -> Result<()> {
-        let mut cells = Vec::with_capacity(self.given.len() + added.len());
-        for name in &self.given {
-            cells.push(self.given_cell(row.get(name).unwrap_or_default()));
-        }
+        let mut cells = self.given_cells(row);
         cells.extend(added.iter().map(cell));
         self.write_cells(cells, delimiter)
     }
@@ -201,8 +271,21 @@ fn cell(value: &Value) -> String {
     }
 }
 
+/// A number with a sign, such as `-5`, `+1,200.50`, `-1e-3` or `-7 %`.
+static SIGNED_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^[+-][$€£]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)? ?[%$€£]?$").expect("the pattern is valid")
+});
+
 fn looks_like_formula(text: &str) -> bool {
-    text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r'])
+    // Some spreadsheets take the full-width signs too.
+    const FORMULA_SIGNS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+
+    let trimmed = text.trim();
+    let is_lone_sign = matches!(trimmed, "-" | "+");
+    if is_lone_sign || SIGNED_NUMBER.is_match(trimmed).unwrap_or(false) {
+        return false;
+    }
+    trimmed.starts_with(FORMULA_SIGNS)
 }
 
 #[cfg(test)]
@@ -211,8 +294,15 @@ mod tests {
 
     #[test]
     fn a_text_that_looks_like_a_formula_stays_text() {
-        let values = serde_json::json!(["=1+1", " @SUM(A1)", "-2+3", "\tx", "a=b", -2, null, [1]]);
+        let values = serde_json::json!(["=1+1", " @SUM(A1)", "-2+3", "\t=x", "＝1", "a=b", -2, null, [1]]);
         let cells: Vec<_> = values.as_array().unwrap().iter().map(cell).collect();
-        assert_eq!(cells, ["'=1+1", "' @SUM(A1)", "'-2+3", "'\tx", "a=b", "-2", "", "[1]"]);
+        assert_eq!(cells, ["'=1+1", "' @SUM(A1)", "'-2+3", "'\t=x", "'＝1", "a=b", "-2", "", "[1]"]);
+    }
+
+    #[test]
+    fn a_number_with_a_sign_is_no_formula() {
+        for number in ["-5", "+3", "-0.25", "-.5", "-1,200.50", "-1e-3", "-7%", "-$4", " -5 ", "-"] {
+            assert_eq!(cell(&number.into()), number);
+        }
     }
 }

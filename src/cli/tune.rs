@@ -15,7 +15,6 @@ use crate::{
         load_tuning_sets, save_unless_worse, total_loss,
     },
     infer::AdaptedModel,
-    report::{Recorder, Silent},
     session::{NamedPath, Session},
     text::{duration, one_line, quote, shell_word},
 };
@@ -65,10 +64,7 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let mut search = Tuning::new(adapted.clone(), sets.clone(), options)?;
     let mut tuned = run_to_end(&mut search, output)?;
 
-    // The warnings are printed now, and also kept for the JSON.
-    let warnings = Recorder::new(&Silent);
-    tuned.warn_of_small_sets(&warnings);
-    warnings.replay(output);
+    tuned.warn_of_small_sets(output);
 
     adapted.apply(&tuned.mix, output)?;
     let losses = losses_on_all_rows(&adapted, &sets, batch_size, output)?;
@@ -95,7 +91,6 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
         "scales": tuned.mix.settings(),
         "held_out": {"rows": tuned.held_out_rows(), "before": tuned.before(), "after": tuned.after()},
         "sets": sets_json(&tuned, &losses),
-        "warnings": warnings.texts(),
         "trials": tuned.trials,
         "saved": is_saved,
     });

@@ -12,6 +12,8 @@ use std::{
     },
 };
 
+use candle_core::DType;
+
 use super::{
     Runner,
     adapter_loading::{frozen_copy, load_adapter, read_adapter},
@@ -20,7 +22,7 @@ use crate::{
     adapter::{Adapter, Registry, Report, Scales},
     config::{Mix, MixEntry, Selector},
     error::{Result, bail},
-    files::Repo,
+    files::{Repo, sha256},
     model::Model,
     random::Key,
     report::{Reporter, Silent},
@@ -255,6 +257,21 @@ impl AdaptedModel {
     /// Whether the model has modules from a graph.yaml, whose weights depend on the mix and on training.
     pub fn has_new_modules(&self) -> bool {
         self.model.graph_source.is_some() && !self.model.new_parameters().is_empty()
+    }
+
+    /// A hash of the base's weights, the applied adapters' and their scales, which is the same in every process.
+    pub fn digest(&self) -> Result<String> {
+        let mut description = format!("{:?} {:?}", self.model.weights_checksum(), self.mix.settings());
+
+        let mut parameters = self.model.new_parameters();
+        for (name, _) in self.mix.applied() {
+            parameters.extend(self.adapter(name).into_iter().flat_map(|adapter| adapter.parameters()));
+        }
+        for parameter in parameters {
+            let values: Vec<f32> = parameter.values()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+            description += &sha256(bytemuck::cast_slice(&values));
+        }
+        Ok(sha256(description.as_bytes()))
     }
 
     /// A hash that changes whenever the weights of the model without adapters do.

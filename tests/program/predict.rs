@@ -1,4 +1,4 @@
-//! Tests of `generate` on a file of rows, and on a prompt from stdin.
+//! Tests of `generate` on a file of rows and on one prompt, and of `check` on a model alone.
 
 use std::{io::Write, process::Stdio};
 
@@ -48,10 +48,11 @@ fn each_row_is_written_in_order_with_its_columns_and_the_reply_that_it_gets_alon
 #[test]
 fn a_table_keeps_its_cells_and_no_file_is_replaced() {
     let project = Project::empty();
-    project.write("rows.csv", "\u{feff}id,prompt,reply\r\n007,\"one, two\",-1\r\n008,three,\r\n");
+    project.write("rows.csv", "\u{feff}id,prompt,reply\r\n007,\"one, two\",-1\r\n008,three,=1+1\r\n");
     project.fails(&format!("{GENERATE} --data rows.csv --out replies.csv"), 0, "`given_reply`");
     let text = project.read("replies.csv");
     assert!(text.starts_with("id,prompt,given_reply,reply\n007,\"one, two\",-1,"), "{text}");
+    assert!(text.contains("\n008,three,'=1+1,"), "{text}");
 
     for out in ["replies.csv", "rows.csv"] {
         project.fails(&format!("{GENERATE} --data rows.csv --out {out}"), 2, "exists, and is not replaced");
@@ -81,6 +82,64 @@ fn an_interruption_keeps_the_finished_rows_whole() {
     for (id, row) in written.iter().enumerate() {
         assert_eq!(row["id"], id);
         assert!(row["reply"].is_string());
+    }
+}
+
+#[test]
+fn the_same_command_continues_an_interrupted_file_and_no_other_does() {
+    let project = Project::empty();
+    let rows = (0..1200).map(|id| json!({"id": id, "prompt": format!("{id},\n")}));
+    project.write("rows.jsonl", json_lines(rows));
+
+    for ending in ["csv", "jsonl"] {
+        let command = format!("{GENERATE} --temperature 1 --data rows.jsonl --out");
+        let out = format!("replies.{ending}");
+        let mut child = project.spawn(&format!("{command} {out}"));
+        until_true("some rows", || project.read(&out).lines().count() > 5);
+        signal(child.id(), "KILL");
+        child.wait().unwrap();
+
+        let begun = project.read(&out);
+        project.fails(&format!("{command} {out} --seed 9"), 2, "was begun with other settings");
+        project.fails(&format!("{command} {out} --scale llama-lora=0.5"), 2, "other adapters or other scales");
+        project.write(&out, begun.replacen('0', "7", 1));
+        project.fails(&format!("{command} {out}"), 2, "has been edited");
+        project.write(&out, begun);
+
+        let continued = project.json(&format!("{command} {out}"));
+        assert_eq!(continued["rows"], 1200);
+        assert!(continued["kept_rows"].as_u64().unwrap() > 0);
+        project.json(&format!("{command} whole.{ending}"));
+        assert_eq!(project.read(&out), project.read(&format!("whole.{ending}")));
+        assert!(!project.path(&format!("{out}.unfinished")).exists());
+    }
+}
+
+#[test]
+fn a_reply_reaches_a_pipe_exactly_and_a_cut_is_a_warning_in_the_json() {
+    let project = Project::empty();
+    let command = "generate --model @models/llama --prompt hi --temperature 9 --seed 2 --max-new-tokens 200";
+    let json = project.json(command);
+    let text = json["text"].as_str().unwrap();
+    assert!(text.contains(|character: char| character.is_control() && character != '\n'), "{text:?}");
+
+    let piped = String::from_utf8(project.command(command).output().unwrap().stdout).unwrap();
+    assert_eq!(piped.trim_end_matches('\n'), text.trim_end_matches('\n'));
+
+    let cut = project.json(&format!("{GENERATE} --prompt hi"));
+    assert_eq!(cut["cut"], true);
+    assert_eq!(cut["warnings"], json!(["the reply is cut after 6 tokens, by `--max-new-tokens`"]));
+}
+
+#[test]
+fn a_model_is_sized_with_no_experiment_from_its_config_alone_or_its_whole_folder() {
+    let project = Project::empty();
+    project.write("model/config.json", std::fs::read(case("models/llama/config.json")).unwrap());
+
+    for model in ["model", "@models/llama"] {
+        let report = project.json(&format!("check --model {model}"));
+        assert_eq!(report["parameters"], 86_528);
+        assert_eq!(report["targets"], 14);
     }
 }
 

@@ -11,7 +11,12 @@ use report::CheckReport;
 use sizes::Sizes;
 
 use super::{args::ExperimentArgs, output::Output};
-use crate::{error::Result, train::memory};
+use crate::{
+    config::{Experiment, find_here},
+    error::Result,
+    files::absolute,
+    train::memory,
+};
 
 /// Show what would be trained, and check the config, data and memory, without training
 #[derive(clap::Args)]
@@ -21,6 +26,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
+    let ExperimentArgs { config, overrides } = &args.experiment_args;
+    let is_model_only = overrides.model.is_some() && config.is_none() && find_here(&absolute(".")).is_none();
+    if is_model_only {
+        let experiment = Experiment::bare(&absolute("."), overrides.settings()?)?;
+        let sizes = Sizes::without_data(&experiment, output)?;
+        return output.result(&sizes.json(), sizes.text());
+    }
+
     let experiment = args.experiment_args.load()?;
     let sizes = Sizes::of_config_alone(&experiment, output).map_err(|error| experiment.locate(error))?;
     if let Some(sizes) = sizes {

@@ -1,6 +1,7 @@
 //! The part of `check`'s report that follows from a model's shapes: its parameters, the adapter's targets and the memory.
 //!
-//! It is the whole report for a folder that has only a config.json, so that a model can be sized before it is fetched.
+//! It is the whole report where there is no experiment, or a folder has only a config.json, so
+//! that a model can be sized before it is fetched.
 
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ use crate::{
     },
 };
 
-/// The report for a model of which there is only the config.json.
+/// The report on a model for which no data can be read.
 pub struct Sizes {
     model: Model,
     adapter: Arc<Adapter>,
@@ -34,12 +35,26 @@ pub struct Sizes {
 impl Sizes {
     /// The report, or `None` if there is more of the experiment's model than its config.json.
     pub fn of_config_alone(experiment: &Experiment, reporter: &dyn Reporter) -> Result<Option<Self>> {
-        let config = &experiment.train;
-        let Some(name) = &config.base_model else { return Ok(None) };
+        let Some(name) = &experiment.train.base_model else { return Ok(None) };
         let base = Base::open_config_alone(name).map_err(|error| error.at_key("base_model"))?;
         let Some(base) = base else { return Ok(None) };
 
         let model = Model::over(Some(Arc::new(base)), experiment)?;
+        let reason = "the model's folder has no tokenizer.json and no weights, which training needs";
+        Self::of(model, experiment, reason, reporter).map(Some)
+    }
+
+    /// The report for an experiment that has a model and no data.
+    pub fn without_data(experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
+        if let Some(sizes) = Self::of_config_alone(experiment, reporter)? {
+            return Ok(sizes);
+        }
+        Self::of(Model::plan(experiment, reporter)?, experiment, "there is no train.yaml", reporter)
+    }
+
+    /// `reason` says why no data is checked.
+    fn of(model: Model, experiment: &Experiment, reason: &str, reporter: &dyn Reporter) -> Result<Self> {
+        let config = &experiment.train;
         model.ensure_runs()?;
         let adapter = RunPlan::plan_adapter(experiment, &model, reporter)?;
 
@@ -48,12 +63,11 @@ impl Sizes {
         let estimate = memory::estimate_for_full_rows(&model, &adapter, &placement, config);
         model.report_caveats(&notes);
         notes.note(&format!(
-            "the model's folder has no tokenizer.json and no weights, which training needs; so the data was not \
-             checked, and the memory is for batches of {} rows of {} tokens",
+            "{reason}; so the data was not checked, and the memory is for batches of {} rows of {} tokens",
             config.train_batch_size, config.max_seq_length
         ));
 
-        Ok(Some(Self { model, adapter, placement, estimate, warnings: notes.texts() }))
+        Ok(Self { model, adapter, placement, estimate, warnings: notes.texts() })
     }
 
     pub fn text(&self) -> String {

@@ -26,6 +26,7 @@ use crate::{
     engine::{Worker, WorkerHandle},
     error::{Result, bail},
     files::{HeldFolder, absolute},
+    report::Reporter,
     runs::{self, Prefer, Record, Status, find_run},
     session::{MemoryCheck, RunRequest, RunStart},
     text::list,
@@ -181,7 +182,7 @@ fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Re
     }
 
     if !kept_keys.is_empty() {
-        output.note(format_args!("the run keeps its own {}; `loradeck resume --set` changes a run", list(kept_keys)));
+        output.warn(&format!("the run keeps its own {}; `loradeck resume --set` changes a run", list(kept_keys)));
     }
     Ok(changed.iter().map(|change| change.setting()).collect())
 }
@@ -245,7 +246,7 @@ fn watch_config(experiment: &Experiment, handle: WorkerHandle, output: Output) -
             send_edits(&last_good, &reloaded, &handle, &output);
             last_good = reloaded;
         }
-        Err(error) => output.note(format_args!("the run keeps its last good config: {error}")),
+        Err(error) => output.warn(&format!("the run keeps its last good config: {error}")),
     })
 }
 
@@ -263,6 +264,6 @@ fn send_edits(before: &Experiment, after: &Experiment, handle: &WorkerHandle, ou
 
     handle.edit(live_settings);
     for key in fixed_keys {
-        output.note(format_args!("`{key}` cannot change during a run, so this run keeps its own"));
+        output.warn(&format!("`{key}` cannot change during a run, so this run keeps its own"));
     }
 }
