@@ -33,7 +33,7 @@ use crate::{
     config::Setting,
     error::{ErrorKind, Result, bail, without_panic},
     files::HeldFolder,
-    session::{MemoryCheck, RunRequest, RunStart, Setup},
+    session::{ChangedRewards, MemoryCheck, RunRequest, RunStart, Setup},
     train::{
         Outcome, RunPlan, StopAt, TrainEvent, Trainer,
         folder::{self, RunLock},
@@ -257,7 +257,9 @@ impl Worker {
 
     fn request_for(&self, launch: Launch) -> Result<RunRequest> {
         let from = match launch {
-            Launch::Resume(run) => return Ok(RunRequest::Resume { run, overrides: Vec::new() }),
+            Launch::Resume(run) => {
+                return Ok(RunRequest::Resume { run, overrides: Vec::new(), changed_rewards: ChangedRewards::Refuse });
+            }
             Launch::New { from, .. } => from,
         };
         let Some(plan) = self.device.accepted().and_then(|accepted| accepted.setup.plan.as_ref()) else {

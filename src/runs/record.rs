@@ -14,6 +14,7 @@ use super::{
     METRICS, RECORD,
     metrics::{MetricsRow, last_step},
     migrate::{self, Format1},
+    reward_program::RewardProgram,
     worker::{Worker, is_alive},
 };
 use crate::{
@@ -81,6 +82,9 @@ pub struct Record {
     pub data_hash: String,
     /// The hashes that name the files of its rows. A run that is still in an older format has none.
     pub rows: Option<Datasets<String>>,
+    /// Its reward programs as they were when it began, or when a resume accepted a change. Some stored runs lack this.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reward_programs: Vec<RewardProgram>,
     /// The date and time that the chat template sees. It is fixed so that a resume renders the same text.
     pub template_time: DateTime,
     /// The path at which the run folder was created.

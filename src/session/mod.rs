@@ -17,5 +17,5 @@ pub use open::Session;
 pub use prompt::with_prompt_of;
 pub use selection::{Choice, NamedPath, Selection};
 pub use setup::Setup;
-pub use start::{MemoryCheck, RunRequest, RunStart, plan_new_run, train};
+pub use start::{ChangedRewards, MemoryCheck, RunRequest, RunStart, plan_new_run, train};
 pub use weights::load_weights;

@@ -18,7 +18,7 @@ use crate::{
     report::{Recorder, Reporter, Silent},
     runs,
     train::{
-        RunLog, RunPlan, Trainer,
+        RunLog, RunPlan, Trainer, ensure_same_reward_programs,
         folder::{self, RunLock},
         memory, plan_to_resume, single_core_notice,
     },
@@ -35,7 +35,15 @@ pub enum RunRequest {
         run: PathBuf,
         /// The settings that change from here on.
         overrides: Vec<Setting>,
+        changed_rewards: ChangedRewards,
     },
+}
+
+/// What to do about a run whose reward program has changed since it began.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ChangedRewards {
+    Refuse,
+    Accept,
 }
 
 /// What to do about a run that is estimated not to fit in memory.
@@ -78,7 +86,13 @@ impl<'a> RunStart<'a> {
         self.reporting(|reporter| {
             let plan = match &self.request {
                 RunRequest::New { experiment, .. } => plan_new_run(experiment, loaded, reporter)?,
-                RunRequest::Resume { run, overrides } => plan_resume(run, overrides, loaded, reporter)?,
+                RunRequest::Resume { run, overrides, changed_rewards } => {
+                    let plan = plan_resume(run, overrides, loaded, reporter)?;
+                    if *changed_rewards == ChangedRewards::Refuse {
+                        ensure_same_reward_programs(run, &plan)?;
+                    }
+                    plan
+                }
             };
 
             let is_on_cpu = plan.placement.ordinal.is_none();

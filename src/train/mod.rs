@@ -26,6 +26,6 @@ mod trainer;
 pub use distributed::{STOP_SIGNALS, dismiss, follow, ranks, single_core_notice};
 pub use folder::RunLog;
 pub use objective::{GroupView, ReplyView};
-pub use plan::{PlanParts, RunPlan, memory, plan_to_resume, trained_values};
+pub use plan::{PlanParts, RunPlan, ensure_same_reward_programs, memory, plan_to_resume, trained_values};
 pub use step::{Schedule, StepDiagnostics};
 pub use trainer::{Outcome, StepRequest, StopAt, Supervisor, Throughput, TrainEvent, Trainer};

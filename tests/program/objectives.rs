@@ -7,6 +7,10 @@ use crate::support::*;
 pub const GRPO: &str = "objective: grpo\nrewards: [chrf, {type: length, weight: 0.1}]\nnum_generations: 4\n\
                         train_batch_size: 8\nmax_completion_length: 8\nbeta: 0.05\nnum_iterations: 2";
 
+/// GRPO with reward.sh, which is asked about two replies in a step, and four in an evaluation.
+const COMMAND: &str = "objective: grpo\nrewards: [{type: command, command: sh reward.sh, timeout: 5}]\n\
+                       num_generations: 2\ntrain_batch_size: 2\nmax_completion_length: 4\neval_on_start: false";
+
 pub fn dpo() -> String {
     "objective: dpo\ntrain_batch_size: 3".into()
 }
@@ -87,14 +91,12 @@ fn the_hybrid_families_share_a_pairs_prompt_without_changing_its_loss() {
 
 #[test]
 fn a_reward_command_runs_only_in_training_and_its_failure_saves_the_run() {
-    let config = "objective: grpo\nrewards: [{type: command, command: sh reward.sh, timeout: 5}]\n\
-                  num_generations: 2\ntrain_batch_size: 2\nmax_completion_length: 4\neval_on_start: false";
     for (failure, cause) in [
         ("echo broken >&2; exit 3", "broken"),
         ("echo NaN", "not a finite number"),
         ("sleep 600", "no answer in 5 seconds"),
     ] {
-        let project = project(config);
+        let project = project(COMMAND);
         let script = format!(
             "touch started\nfor reward in 0 1 1 0; do read -r line; echo $reward; done\nread -r line\n{failure}\n"
         );
@@ -108,6 +110,27 @@ fn a_reward_command_runs_only_in_training_and_its_failure_saves_the_run() {
         assert_eq!(record["step"], 2);
         assert!(project.rows("run", "reward").iter().all(|row| row["reward"] == 0.5));
     }
+}
+
+#[test]
+fn a_run_goes_on_with_a_changed_reward_program_only_when_told_to() {
+    let project = project(COMMAND);
+    let write_program = |reward: u32| project.write("reward.sh", format!("while read -r line; do echo {reward}; done"));
+    write_program(5);
+    project.json("train --run-dir run --stop-at 3");
+    copy_tree(project.path("run"), project.path("older"));
+    project.edit_json("older/run.json", |record| {
+        record.as_object_mut().unwrap().remove("reward_programs").unwrap();
+    });
+
+    write_program(1);
+    project.fails("resume run", 2, "`reward.sh` has changed");
+    project.fails("train --run-dir run --resume", 2, "--accept-changed-rewards");
+    project.json("resume older");
+
+    // The old program's higher rewards do not keep its checkpoint the best, and the change is accepted once.
+    project.json("resume run --accept-changed-rewards --stop-at 4");
+    assert_eq!(project.json("resume run")["best"]["value"], 1.0);
 }
 
 #[test]

@@ -28,7 +28,7 @@ use crate::{
     files::{HeldFolder, absolute},
     report::Reporter,
     runs::{self, Prefer, Record, Status, find_run},
-    session::{MemoryCheck, RunRequest, RunStart},
+    session::{ChangedRewards, MemoryCheck, RunRequest, RunStart},
     text::list,
     train::{Outcome, StopAt, folder, ranks},
 };
@@ -75,6 +75,9 @@ struct LaunchArgs {
     /// Start even if the estimate says that there is not enough memory
     #[arg(long)]
     ignore_memory: bool,
+    /// Resume even if a reward program has changed
+    #[arg(long)]
+    accept_changed_rewards: bool,
     /// Save, evaluate and stop at this step, or fraction of the run; the schedule stays that of the whole run
     #[arg(long = crate::queue::STOP_AT_FLAG, value_name = "STEP")]
     stop_at: Option<StopAt>,
@@ -83,6 +86,10 @@ struct LaunchArgs {
 impl LaunchArgs {
     fn memory_check(&self) -> MemoryCheck {
         if self.ignore_memory { MemoryCheck::Ignore } else { MemoryCheck::Refuse("`--ignore-memory`") }
+    }
+
+    fn changed_rewards(&self) -> ChangedRewards {
+        if self.accept_changed_rewards { ChangedRewards::Accept } else { ChangedRewards::Refuse }
     }
 }
 
@@ -122,7 +129,8 @@ pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
         return detach(&run, FolderOrigin::CommandLine, output);
     }
 
-    let request = RunRequest::Resume { run, overrides: args.overrides.settings()? };
+    let overrides = args.overrides.settings()?;
+    let request = RunRequest::Resume { run, overrides, changed_rewards: args.launch.changed_rewards() };
     train(request, &args.launch, None, output)
 }
 
@@ -147,7 +155,11 @@ fn run_request(args: &Args, experiment: &Experiment, output: &Output) -> Result<
     if let Some(run) = &run_dir {
         if args.resume && run.join(runs::RECORD).exists() {
             let overrides = changed_overrides(experiment, run, output)?;
-            return Ok(RunRequest::Resume { run: run.clone(), overrides });
+            return Ok(RunRequest::Resume {
+                run: run.clone(),
+                overrides,
+                changed_rewards: args.launch.changed_rewards(),
+            });
         }
         folder::ensure_unused(run)?;
     }
@@ -194,7 +206,7 @@ fn is_overridden(experiment: &Experiment, key: &str) -> bool {
 /// Trains in the foreground until the run finishes or is stopped. Edits to the files of `watched` are applied live.
 fn train(request: RunRequest, launch: &LaunchArgs, watched: Option<&Experiment>, output: &Output) -> Result<Exit> {
     let worker = Worker::for_one_run()?;
-    if let RunRequest::Resume { run, overrides } = &request
+    if let RunRequest::Resume { run, overrides, .. } = &request
         && overrides.is_empty()
         && Record::read(run)?.status == Status::Finished
     {

@@ -3,7 +3,10 @@
 mod attempt;
 mod built_in;
 mod command;
+mod digest;
 mod list;
+mod python_imports;
 
 pub use attempt::Attempt;
+pub use digest::digest_programs;
 pub use list::Rewards;

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, path::Path};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    config::Metric,
     files::{entries, file_name, is_temporary, read_json},
-    runs::{Best, ObjectiveFigures, STATE, TrainedOn, metrics::MetricsRow},
+    runs::{Best, ObjectiveFigures, RewardProgram, STATE, TrainedOn, first_changed_file, metrics::MetricsRow},
     train::{
         folder::{JournalPosition, LiveEdit},
         objective::Rollout,
@@ -44,6 +45,31 @@ pub struct LoopState {
     pub last_loss: Option<f64>,
     /// For each step in the current streak of non-finite steps, the line numbers of its rows in the data file.
     pub not_finite: Vec<Vec<usize>>,
+    /// The reward programs that have scored its evaluations.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reward_programs: Vec<RewardProgram>,
+}
+
+impl LoopState {
+    /// Takes note of the reward programs from here on. Rewards from a program that has since changed cannot be compared
+    /// with those to come, so the best checkpoint is then chosen anew.
+    pub fn go_on_with(&mut self, programs: &[RewardProgram]) {
+        let has_changed = first_changed_file(&self.reward_programs, programs).is_some();
+        self.reward_programs = programs.to_vec();
+        if !has_changed {
+            return;
+        }
+
+        if let Some(baseline) = &mut self.baseline {
+            baseline.eval_reward = None;
+        }
+        if self.best.as_ref().is_some_and(|best| best.metric == Metric::Reward) {
+            self.best = None;
+            self.evaluation = None;
+            self.evaluated_at = None;
+            self.evaluations_without_gain = 0;
+        }
+    }
 }
 
 /// The figures of the steps since the last row of metrics. The gradient norm and the rate are those of the latest step.

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use crate::{
     data::Datasets,
     error::Result,
+    eval::rewards::digest_programs,
     files::write_json,
     model::kernel_check::KernelsUsed,
     runs::{FORMAT, RECORD, Record, Status},
@@ -14,8 +15,8 @@ use crate::{
 };
 
 /// The record of a run that is about to take its first step in the folder `run`, where it has stored `rows`.
-pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Record {
-    Record {
+pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Result<Record> {
+    Ok(Record {
         format: FORMAT,
         status: Status::Running,
         name: plan.experiment.name(),
@@ -29,6 +30,7 @@ pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Record 
         weights_checksum: plan.model.weights_checksum(),
         data_hash: plan.corpus.origin.hash.clone(),
         rows: Some(rows),
+        reward_programs: digest_programs(&plan.experiment.train)?,
         template_time: plan.corpus.origin.now,
         origin: run.into(),
         experiment: plan.experiment.train_file().map(Into::into),
@@ -43,7 +45,7 @@ pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Record 
         error: None,
         worker: None,
         settings: crate::config::flatten(&plan.experiment),
-    }
+    })
 }
 
 /// Replaces the run's run.json atomically.

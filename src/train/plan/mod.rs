@@ -11,5 +11,5 @@ mod precision;
 mod resume;
 mod run_plan;
 
-pub use resume::{ensure_same_weights, plan_to_resume};
+pub use resume::{ensure_same_reward_programs, ensure_same_weights, plan_to_resume};
 pub use run_plan::{PlanParts, RunPlan, trained_values};

@@ -10,10 +10,11 @@ use crate::{
     config::{Change, Experiment, Setting, Timing, changes, flatten, keys},
     data::Encoder,
     error::{Result, bail, input_error},
+    eval::rewards::digest_programs,
     model::{Model, device::Placement},
     report::Reporter,
-    runs::{self, Record, START_AGAIN},
-    text::{display_path, list},
+    runs::{self, Record, START_AGAIN, first_changed_file},
+    text::{display_path, list, quote, shell_word},
 };
 
 /// The plan that resumes `run` with these overrides.
@@ -82,4 +83,18 @@ pub fn ensure_same_weights(record: &Record, plan: &RunPlan) -> Result<()> {
     let model = display_path(plan.model.name().unwrap_or_default().as_ref());
     Err(input_error!("the weights of {model} have changed since this run began, so it cannot go on")
         .note(format_args!("Put the old weights back, {START_AGAIN}")))
+}
+
+/// Refuses a plan whose reward programs are not those that `run` has been trained with. A run cannot keep a copy of a
+/// program, as it does of its other inputs.
+pub fn ensure_same_reward_programs(run: &Path, plan: &RunPlan) -> Result<()> {
+    let record = Record::stored(run)?;
+    let current = digest_programs(&plan.experiment.train)?;
+    let Some(file) = first_changed_file(&record.reward_programs, &current) else {
+        return Ok(());
+    };
+
+    let resume = format!("loradeck resume {} --accept-changed-rewards", shell_word(&display_path(run)));
+    Err(input_error!("the reward program's file {} has changed since this run began", quote(file))
+        .note(format_args!("Put it back, or go on with the new rewards and choose the best checkpoint anew: {resume}")))
 }

@@ -6,6 +6,7 @@ use super::{Trainer, save::with_retries};
 use crate::{
     config::{Experiment, Setting, Timing, changes, keys},
     error::{Result, bail},
+    eval::rewards::digest_programs,
     files::Staged,
     model::kernel_check::KernelsUsed,
     report::Reporter,
@@ -27,7 +28,7 @@ impl Trainer {
         folder::write_inputs(&train_state.plan, run)?;
         let rows = folder::write_rows(&train_state.plan, run)?;
 
-        let mut record = folder::new_record(&train_state.plan, &run.location(), rows);
+        let mut record = folder::new_record(&train_state.plan, &run.location(), rows)?;
         record.worker = Some(Worker::this(socket));
         folder::write_record(run, &record)?;
         let no_overrides: &[Setting] = &[];
@@ -57,6 +58,7 @@ impl Trainer {
             worker: Some(Worker::this(socket)),
             weights_checksum: plan.model.weights_checksum(),
             rows: Some(with_retries(|| folder::write_rows(&plan, &lock.folder))?),
+            reward_programs: digest_programs(&plan.experiment.train)?,
             ..old_record
         };
         Self::open(lock, TrainState::new(plan)?, record, overrides, reporter)
@@ -75,9 +77,10 @@ impl Trainer {
         // The overrides are fully checked before any of them is written.
         let stored_config = runs::experiment(&run.location())?;
         let with_all_overrides = stored_config.overridden(overrides.to_vec())?;
-        let RunProgress { position, journal: journal_position, applied_edits, .. } =
+        let RunProgress { mut position, journal: journal_position, applied_edits, .. } =
             checkpoint::restore(run, &mut train_state, &record, reporter)?;
         ensure_end_is_ahead(&with_all_overrides, overrides, &train_state.plan, position.step)?;
+        position.go_on_with(&record.reward_programs);
 
         // An override of a live key becomes a live edit. Any other is stored in the run's config.
         let (live_overrides, fixed_overrides): (Vec<_>, Vec<_>) =
