@@ -11,8 +11,8 @@ language: en
 data_dir: null
 # The most tokens in a row, with its prompt and its reply together.
 max_seq_length: 1024
-# What to do with a row longer than `max_seq_length`: `cut` (truncate it), `drop` it, or `split` plain text into several rows.
-long_rows: cut
+# For a row over `max_seq_length`: `cut` its end, `drop` it, `split` plain text, or `shorten` prompt and reply. `null` allows only a few.
+long_rows: null
 # Compute the loss on the prompts too, and not only on the replies.
 train_on_inputs: false
 # Train on only the first N rows. `null` uses all of them.

@@ -51,8 +51,8 @@ config_struct! {
         data_dir: Option<DataDir> = "null", data_paths, changes_tokens;
         /// The most tokens in a row, with its prompt and its reply together.
         max_seq_length: usize = "1024", changes_tokens, model_card(7), starter(2);
-        /// What to do with a row longer than `max_seq_length`: `cut` (truncate it), `drop` it, or `split` plain text into several rows.
-        long_rows: LongRows = "cut", changes_tokens;
+        /// For a row over `max_seq_length`: `cut` its end, `drop` it, `split` plain text, or `shorten` prompt and reply. `null` allows only a few.
+        long_rows: Option<LongRows> = "null", changes_tokens;
         /// Compute the loss on the prompts too, and not only on the replies.
         train_on_inputs: bool = "false", changes_tokens;
         /// Train on only the first N rows. `null` uses all of them.

@@ -43,7 +43,7 @@ macro_rules! choices {
 choices! {
     Bias { None, All, LoraOnly }
     BadRows { Error, Skip }
-    LongRows { Cut, Drop, Split }
+    LongRows { Cut, Drop, Split, Shorten }
     Quantize { None, Q8, Q4 }
     Scheduler { Linear, Cosine, CosineWithRestarts, Polynomial, InverseSqrt, ConstantWithWarmup, Constant }
 }

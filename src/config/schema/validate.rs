@@ -26,7 +26,8 @@ impl TrainConfig {
         }
         if self.objective != ObjectiveName::Sft {
             rules.require(!self.train_on_inputs, "train_on_inputs", "is only for `objective: sft`");
-            rules.require(self.long_rows != LongRows::Split, "long_rows", "can be `split` only for `objective: sft`");
+            let is_split = self.long_rows == Some(LongRows::Split);
+            rules.require(!is_split, "long_rows", "can be `split` only for `objective: sft`");
         }
 
         self.validate_tokens(rules);

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{content_of, encoder, error_text, pair, render_masks};
-use crate::data::{Content, row::RowIssue};
+use super::{content_of, encoder, error_text, marked_text, pair, render_masks};
+use crate::data::{Content, DataRow, row::RowIssue};
 
 fn two_turns() -> Value {
     json!({"conversations": [
@@ -136,4 +136,27 @@ fn a_template_that_never_ends_is_stopped() {
     for template in [endless.into(), growing("ns.s ~ ns.s"), growing("ns.s + 'x'")] {
         assert!(error_text(encoder(Some(&template), &[])).contains("does not end"), "{template}");
     }
+}
+
+#[test]
+fn shortening_takes_the_ends_of_prompts_and_replies() {
+    let template = "{% for m in messages %}{{ m.content }}{{ '<|im_end|>' if m.role == 'assistant' }}{% endfor %}";
+    let encoder = encoder(Some(template), &["max_seq_length=8", "long_rows=shorten"]).unwrap();
+    let long = "1;2;3;4;5;".repeat(9);
+    let shortened = |turns: &[&str]| {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        let messages: Vec<_> = roles.zip(turns).map(|(role, text)| json!({"role": role, "content": text})).collect();
+        render_masks(&encoder, json!({"messages": messages})).texts
+    };
+
+    assert_eq!(shortened(&[&long, "7"]), ["1;2;3;[7$]"]);
+    assert_eq!(shortened(&["7;", &long]), ["7;[1;2;3;]"]);
+    assert_eq!(shortened(&[&long, &long]), ["1;2;[1;2;]"]);
+    assert_eq!(shortened(&[";", "7", &long, "8", ";", "9"]), [";[7$]1;2[8$]"]);
+
+    // The longer reply decides how much of the prompt both sides keep.
+    let row = DataRow { rejected: Some(pair(&long, "8;")), ..DataRow::new(pair(&long, "7"), 1) };
+    let encoded = encoder.encode_row(&row).unwrap();
+    assert_eq!(marked_text(&encoder, encoded.sequences().next().unwrap()), "1;2;3[7$]");
+    assert_eq!(marked_text(&encoder, encoded.rejected().unwrap()), "1;2;3[8;$]");
 }

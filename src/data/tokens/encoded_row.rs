@@ -9,6 +9,7 @@ use super::{
     cached_tokenizer::SpecialTokens,
     encoder::Encoder,
     sequence::{FLAGS, INPUT, Sequence, TRAINED},
+    shorten::{shorten_sides, shorten_turns},
 };
 use crate::{
     config::LongRows,
@@ -42,7 +43,7 @@ impl EncodedRow {
         self.sequences.iter().map(|tokens| Sequence(tokens))
     }
 
-    pub(super) fn rejected(&self) -> Option<Sequence<'_>> {
+    pub fn rejected(&self) -> Option<Sequence<'_>> {
         self.rejected.as_deref().map(Sequence)
     }
 }
@@ -50,42 +51,75 @@ impl EncodedRow {
 impl Encoder {
     /// Encodes a row, with both sides if it is a preference pair.
     pub fn encode_row(&self, row: &DataRow) -> Result<EncodedRow> {
-        let mut encoded = self.encode(&row.content)?;
+        let mut encoded = match &row.rejected {
+            Some(rejected) => self.encode_pair(&row.content, rejected)?,
+            None => self.encode(&row.content)?,
+        };
         if self.has_optional_replies {
             encoded.issues.retain(|issue| *issue != RowIssue::EmptyReply);
         }
-        if let Some(rejected) = &row.rejected {
-            self.add_rejected_side(&mut encoded, &row.content, rejected)?;
-        }
 
-        if encoded.cut && self.long_rows == LongRows::Drop {
+        if encoded.cut && self.long_rows == Some(LongRows::Drop) {
             return Ok(EncodedRow { is_too_long: true, ..EncodedRow::default() });
         }
         Ok(encoded)
     }
 
-    /// Makes the `encoded` chosen side into a pair. If either side has nothing to train, the pair has no sequence.
-    fn add_rejected_side(&self, encoded: &mut EncodedRow, chosen: &Content, rejected: &Content) -> Result<()> {
-        let mut rejected_side = self.encode(rejected)?;
+    /// Encodes a preference pair. If either side has nothing to train, the pair has no sequence.
+    fn encode_pair(&self, chosen: &Content, rejected: &Content) -> Result<EncodedRow> {
+        let mut encoded = self.encode_unshortened(chosen)?;
+        let mut rejected_side = self.encode_unshortened(rejected)?;
         if encoded.sequences.len() > 1 || rejected_side.sequences.len() > 1 {
             bail!("each side of a pair must be one reply, and the chat template makes several of this one");
         }
         encoded.cut |= rejected_side.cut;
 
-        if encoded.sequences.is_empty() || rejected_side.sequences.is_empty() {
-            encoded.sequences.clear();
-            return Ok(());
+        let (Some(mut chosen_tokens), Some(mut rejected_tokens)) =
+            (encoded.sequences.pop(), rejected_side.sequences.pop())
+        else {
+            return Ok(encoded);
+        };
+        if chosen_tokens.len().max(rejected_tokens.len()) > self.max_seq_length {
+            shorten_sides([&mut chosen_tokens, &mut rejected_tokens], self.max_seq_length);
+            encoded.cut = true;
         }
-        if encoded.sequences == rejected_side.sequences {
+        if !has_trained_token(&chosen_tokens) || !has_trained_token(&rejected_tokens) {
+            return Ok(encoded);
+        }
+
+        if chosen_tokens == rejected_tokens {
             let issue = if encoded.cut && rejected != chosen { RowIssue::EqualAfterCut } else { RowIssue::EqualSides };
             encoded.issues.push(issue);
         }
-        encoded.rejected = rejected_side.sequences.pop();
-        Ok(())
+        encoded.sequences.push(chosen_tokens);
+        encoded.rejected = Some(rejected_tokens);
+        Ok(encoded)
     }
 
-    /// Encodes a row's content, which is one side if the row is a preference pair.
+    /// Encodes the content of a row that is no preference pair.
     pub fn encode(&self, content: &Content) -> Result<EncodedRow> {
+        let mut encoded = self.encode_unshortened(content)?;
+        let Some(first_long) = encoded.sequences.iter().position(|tokens| tokens.len() > self.max_seq_length) else {
+            return Ok(encoded);
+        };
+
+        // Any later sequence is a later reply of the same conversation, for which no room is left.
+        let shortened = shorten_turns(&encoded.sequences[first_long], self.max_seq_length);
+        encoded.sequences.truncate(first_long);
+        if has_trained_token(&shortened) {
+            encoded.sequences.push(shortened);
+        }
+        encoded.cut = true;
+        Ok(encoded)
+    }
+
+    /// Whether `long_rows: shorten` applies. A plain text has no prompt to shorten, so it only loses its end.
+    fn is_shortened(&self, content: &Content) -> bool {
+        self.long_rows == Some(LongRows::Shorten) && !matches!(content, Content::Text(_))
+    }
+
+    /// Encodes a row's content, or one side of a pair. Only sequences that are yet to be shortened can be too long.
+    fn encode_unshortened(&self, content: &Content) -> Result<EncodedRow> {
         // A chat template writes BOS itself. A plain text never goes through one.
         match content {
             Content::Text(text) => self.encode_texts(content, self.join_plain("", text)?, SpecialTokens::Add),
@@ -114,7 +148,7 @@ impl Encoder {
     fn encode_texts(&self, content: &Content, rendered: RenderedRow, specials: SpecialTokens) -> Result<EncodedRow> {
         let mut encoded = EncodedRow {
             cut: rendered.cut,
-            is_split: self.long_rows == LongRows::Split && matches!(content, Content::Text(_)),
+            is_split: self.long_rows == Some(LongRows::Split) && matches!(content, Content::Text(_)),
             omitted_by_template: rendered.omitted_by_template,
             issues: rendered.issues,
             ..EncodedRow::default()
@@ -123,7 +157,9 @@ impl Encoder {
             encoded.issues.insert(0, RowIssue::EmptyReply);
         }
 
-        let limit = if encoded.is_split { usize::MAX } else { self.max_seq_length };
+        let is_kept_whole = encoded.is_split || self.is_shortened(content);
+        let limit = if is_kept_whole { usize::MAX } else { self.max_seq_length };
+        let part_length = if encoded.is_split { self.max_seq_length } else { limit };
         for TextWithSpans { text, trained } in rendered.texts {
             let tokenized = self.tokenize(&text, &trained, specials, limit)?;
             encoded.cut |= tokenized.cut;
@@ -131,10 +167,10 @@ impl Encoder {
                 encoded.issues.push(RowIssue::DuplicateBosOrStop);
             }
 
-            // Only a text that is split has more than one part, since any other has been cut to this length.
-            for part in tokenized.ids.chunks(self.max_seq_length) {
+            // Only a text that is split has more than one part.
+            for part in tokenized.ids.chunks(part_length) {
                 let sequence = self.sequence_of(part);
-                if sequence.iter().any(|token| token & TRAINED != 0) {
+                if has_trained_token(&sequence) {
                     encoded.sequences.push(sequence);
                 }
             }
@@ -169,13 +205,17 @@ impl Encoder {
         // To save time, a prompt's tokens are first counted when its bytes suggest that it is too long, and after that
         // only when its bytes have doubled. The `min` keeps the product from overflowing.
         let mut next_check_bytes = TYPICAL_BYTES_PER_TOKEN * self.max_seq_length.min(1 << 30);
+        let mut was_too_long = false;
         let is_too_long = |prompt: &str| -> Result<bool> {
-            if prompt.len() <= next_check_bytes {
-                return Ok(false);
+            if was_too_long || prompt.len() <= next_check_bytes {
+                return Ok(was_too_long);
             }
             next_check_bytes = 2 * prompt.len();
             let tokenized = self.tokenize(prompt, &[], SpecialTokens::Omit, self.max_seq_length)?;
-            Ok(tokenized.cut)
+            was_too_long = tokenized.cut;
+
+            // The first prompt that is too long may still be shortened to make room for its reply.
+            Ok(was_too_long && self.long_rows != Some(LongRows::Shorten))
         };
         self.renderer()?.training_texts(messages, tools, first_trained, is_too_long)
     }
@@ -202,6 +242,10 @@ impl Encoder {
         let bos_id = self.tokenizer.bos().and_then(|bos| self.tokenizer.inner.token_to_id(bos));
         bos_id == Some(id)
     }
+}
+
+fn has_trained_token(sequence: &[u32]) -> bool {
+    sequence.iter().any(|token| token & TRAINED != 0)
 }
 
 /// The id of two tokens, if it is the same.

@@ -38,7 +38,7 @@ pub struct Encoder {
     /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
     pub(super) max_seq_length: usize,
-    pub(super) long_rows: LongRows,
+    pub(super) long_rows: Option<LongRows>,
     pub(super) trains_inputs: bool,
     /// The time that the template is told.
     pub(in crate::data) now: DateTime,

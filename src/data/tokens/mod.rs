@@ -14,6 +14,7 @@ mod encoder;
 mod load;
 mod sample;
 mod sequence;
+mod shorten;
 mod source_rows;
 mod stats;
 mod stored;

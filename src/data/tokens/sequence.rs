@@ -51,7 +51,7 @@ impl<'a> Sequence<'a> {
     }
 
     /// Whether a token is trained, and not only because of `train_on_inputs`.
-    fn is_in_reply(self, position: usize) -> bool {
+    pub(super) fn is_in_reply(self, position: usize) -> bool {
         self.0[position] & FLAGS == TRAINED
     }
 }
