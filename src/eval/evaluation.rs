@@ -203,7 +203,7 @@ impl Evaluation {
 
     /// Adds the next sequences that have no reply to the decoder, for as long as it has room.
     fn request_replies(&mut self, decoder: &mut SharedDecoder) {
-        while self.requested < self.sequences.len() && !decoder.is_claimed() {
+        while self.requested < self.sequences.len() {
             let place = self.requested;
             if self.outcomes[place].reply.is_none() {
                 let request = self.request_for(self.set.data.sequence(self.sequences[place]));

@@ -12,8 +12,7 @@ mod tests;
 
 pub use adapted_model::{AdaptedModel, LiveAdapter};
 pub use decoder::{
-    Finish, MAX_ROWS, Reply, ReplyStream, Request, RoomClaim, Sampling, SharedDecoder, Update, generate_in_order,
-    generate_one,
+    Finish, MAX_ROWS, Reply, ReplyStream, Request, Sampling, SharedDecoder, Update, generate_in_order, generate_one,
 };
 pub use probe::{Assessment, Predictions, Probe};
 pub use prompt_format::{PromptFormat, template_file_of, typed_prompt_warning, warn_of_other_prompts};

@@ -5,11 +5,14 @@ use std::{
     net::{SocketAddr, TcpListener, ToSocketAddrs},
 };
 
-use axum::{Router, serve::ListenerExt};
+use axum::Router;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::guard::Guard;
+use super::{
+    connections::{Limits, accept_all},
+    guard::Guard,
+};
 use crate::{
     error::{Error, Result, bail, input_error},
     text::quote,
@@ -76,21 +79,13 @@ fn is_valid_key(key: &str) -> bool {
 
 /// Serves `router` on a new thread, until the returned sender is dropped. That closes every connection.
 pub fn spawn(listener: TcpListener, router: Router) -> Result<oneshot::Sender<()>> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .max_blocking_threads(2)
-        .build()
-        .map_err(Error::failure)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?;
 
     // A tokio listener can be made only inside its runtime.
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(Error::failure)?;
-    let listener = listener.tap_io(|stream| {
-        // Each token is sent at once.
-        let _ = stream.set_nodelay(true);
-    });
 
     let (stop, stopped) = oneshot::channel();
-    runtime.spawn(axum::serve(listener, router).into_future());
+    runtime.spawn(accept_all(listener, router, Limits::of_this_process()));
     // The server runs while the thread waits here, and is dropped with the runtime when the wait ends.
     std::thread::spawn(move || runtime.block_on(stopped));
     Ok(stop)

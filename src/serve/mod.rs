@@ -5,7 +5,9 @@
 
 mod api_error;
 mod catalog;
+mod connections;
 mod guard;
+mod intake;
 mod listener;
 mod parameters;
 mod response;

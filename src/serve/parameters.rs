@@ -174,6 +174,10 @@ impl Fields {
         if messages.is_empty() {
             return Err(ApiError::invalid("messages", "`messages` is empty"));
         }
+        // Each message takes at least a token, so these need not be rendered.
+        if messages.len() > catalog.context() {
+            return Ok(None);
+        }
         if catalog.encoder.template_source().is_none() {
             let message = "this model is used with no chat template, so send its prompt to /v1/completions";
             return Err(ApiError::invalid("messages", message));

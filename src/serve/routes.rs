@@ -3,12 +3,11 @@
 use std::{
     convert::Infallible,
     sync::{Arc, mpsc},
-    time::Duration,
 };
 
 use axum::{
-    Json, Router,
-    body::{Body, Bytes, HttpBody, to_bytes},
+    Extension, Json, Router,
+    body::Body,
     extract::{Path, Request, State},
     http::StatusCode,
     middleware::{Next, from_fn_with_state},
@@ -21,7 +20,7 @@ use axum::{
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::sync::{
-    OwnedSemaphorePermit, Semaphore,
+    OwnedSemaphorePermit,
     mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
     watch,
 };
@@ -29,7 +28,9 @@ use tokio::sync::{
 use super::{
     api_error::ApiError,
     catalog::Catalog,
+    connections::{Activity, Answering},
     guard::Guard,
+    intake::Intake,
     parameters::{Completion, Endpoint},
     response::Responder,
 };
@@ -39,10 +40,6 @@ use crate::{
     model::Model,
 };
 
-const MAX_BODY_BYTES: usize = 4 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-/// The most requests that may be running or waiting.
-pub const MAX_REQUESTS: usize = 256;
 const KNOWN_ROUTES: &str =
     "this server answers only GET /v1/models, POST /v1/chat/completions and POST /v1/completions";
 
@@ -64,8 +61,7 @@ pub struct Service {
     pub submissions: mpsc::Sender<Submission>,
     /// Tells the device's thread that a request has arrived.
     pub wake: Box<dyn Fn() + Send + Sync>,
-    /// One permit for each request that may be running or waiting.
-    pub permits: Arc<Semaphore>,
+    pub intake: Intake,
 }
 
 impl Service {
@@ -76,14 +72,6 @@ impl Service {
         };
         Ok(catalog)
     }
-
-    fn take_permit(&self) -> Result<OwnedSemaphorePermit> {
-        let Ok(permit) = self.permits.clone().try_acquire_owned() else {
-            let message = format!("{MAX_REQUESTS} requests are running or waiting; try again later");
-            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
-        };
-        Ok(permit)
-    }
 }
 
 pub fn router(service: Service) -> Router {
@@ -91,8 +79,8 @@ pub fn router(service: Service) -> Router {
     Router::new()
         .route("/v1/models", get(list_models))
         .route("/v1/models/{name}", get(one_model))
-        .route("/v1/chat/completions", post(|State(service), body| complete(service, Endpoint::Chat, body)))
-        .route("/v1/completions", post(|State(service), body| complete(service, Endpoint::Text, body)))
+        .route("/v1/chat/completions", post(complete_chat))
+        .route("/v1/completions", post(complete_text))
         .fallback(unknown_url)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(service.clone(), admit))
@@ -128,39 +116,38 @@ async fn one_model(State(service): State<Arc<Service>>, Path(name): Path<String>
     Ok(Json(model_object(&name, &catalog)))
 }
 
-async fn read_body(body: Body) -> Result<Bytes> {
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(body_too_large());
-    }
-
-    let Ok(read) = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await else {
-        return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body did not arrive in time"));
-    };
-    read.map_err(|_| body_too_large())
+async fn complete_chat(
+    State(service): State<Arc<Service>>,
+    Extension(activity): Extension<Activity>,
+    body: Body,
+) -> Result<Response> {
+    complete(&service, Endpoint::Chat, activity, body).await
 }
 
-fn body_too_large() -> ApiError {
-    let message = format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+async fn complete_text(
+    State(service): State<Arc<Service>>,
+    Extension(activity): Extension<Activity>,
+    body: Body,
+) -> Result<Response> {
+    complete(&service, Endpoint::Text, activity, body).await
 }
 
-async fn complete(service: Arc<Service>, endpoint: Endpoint, body: Body) -> Result<Response> {
-    let permit = service.take_permit()?;
-    let body = read_body(body).await?;
+async fn complete(service: &Service, endpoint: Endpoint, activity: Activity, body: Body) -> Result<Response> {
+    let body = service.intake.receive(body).await?;
+    let place = service.intake.take_place()?;
+    let answering = activity.begin_answer();
+
     let catalog = service.catalog()?;
     let model = catalog.model.clone();
-
-    // Tokenizing a long prompt takes a while, so it is kept off the thread that streams the other replies.
-    let parsing = tokio::task::spawn_blocking(move || Completion::parse(&body, endpoint, &catalog));
-    // The first error is that of a panic while parsing, and the second is a refusal of the request.
-    let completion = parsing.await.map_err(Error::failure)??;
+    let completion = service.intake.parse(body, move |bytes| Completion::parse(bytes, endpoint, &catalog)).await?;
 
     let (sender, updates) = unbounded_channel();
     let pending = PendingReply {
         updates,
         responder: Responder::new(endpoint, &completion, model.tokenizer.clone()),
         streams_usage: completion.streams_usage,
-        _permit: permit,
+        _place: place,
+        _answering: answering,
     };
     // If the server is stopping, the submission is dropped, which the pending reply then reports.
     let _ = service.submissions.send(Submission { model, request: completion.request, updates: sender });
@@ -175,7 +162,8 @@ struct PendingReply {
     responder: Responder,
     /// Whether a stream ends with a chunk that has the usage.
     streams_usage: bool,
-    _permit: OwnedSemaphorePermit,
+    _place: OwnedSemaphorePermit,
+    _answering: Answering,
 }
 
 /// What one step of the decoder adds to a stream.

@@ -1,20 +1,18 @@
-//! [`Server`], as the thread that owns the device sees it: the requests that wait, and those that are in the decoder.
+//! [`Server`], as the thread that owns the device sees it: the requests that have arrived, and those that are in the decoder.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, mpsc},
-};
+use std::sync::{Arc, mpsc};
 
-use tokio::sync::{Semaphore, mpsc::UnboundedSender, oneshot, watch};
+use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 
 use super::{
     catalog::Catalog,
+    intake::Intake,
     listener::{self, Bound},
-    routes::{self, MAX_REQUESTS, Service, Submission},
+    routes::{self, Service, Submission},
 };
 use crate::{
     error::Result,
-    infer::{ReplyStream, RoomClaim, SharedDecoder, Update},
+    infer::{ReplyStream, SharedDecoder, Update},
 };
 
 /// A running server. Dropping it closes the socket.
@@ -23,10 +21,9 @@ pub struct Server {
     pub url: String,
     catalog: watch::Sender<Option<Arc<Catalog>>>,
     arrivals: mpsc::Receiver<Submission>,
-    waiting: VecDeque<Submission>,
+    /// The requests that join the decoder at the next step.
+    waiting: Vec<Submission>,
     running: Vec<RunningRequest>,
-    /// It is held while a request is waiting, so that the decoder's other jobs leave it the next free row.
-    claim: Option<RoomClaim>,
     _stop: oneshot::Sender<()>,
 }
 
@@ -45,16 +42,15 @@ impl Server {
     ) -> Result<Self> {
         let (submissions, arrivals) = mpsc::channel();
         let catalog = watch::Sender::new(catalog.map(Arc::new));
-        let permits = Arc::new(Semaphore::new(MAX_REQUESTS));
-        let service = Service { guard, catalog: catalog.subscribe(), submissions, wake: Box::new(wake), permits };
+        let intake = Intake::default();
+        let service = Service { guard, catalog: catalog.subscribe(), submissions, wake: Box::new(wake), intake };
 
         Ok(Self {
             url: format!("http://{address}/v1"),
             catalog,
             arrivals,
-            waiting: VecDeque::new(),
+            waiting: Vec::new(),
             running: Vec::new(),
-            claim: None,
             _stop: listener::spawn(listener, routes::router(service))?,
         })
     }
@@ -68,9 +64,6 @@ impl Server {
     pub fn take_arrivals(&mut self) {
         self.waiting.extend(self.arrivals.try_iter());
         self.waiting.retain(|submission| !submission.updates.is_closed());
-        if self.waiting.is_empty() {
-            self.claim = None;
-        }
         self.running.retain(|request| !request.client.is_closed());
     }
 
@@ -79,16 +72,12 @@ impl Server {
         !self.running.is_empty() || !self.waiting.is_empty()
     }
 
-    /// Lets requests join the decoder in their order, runs one pass, and sends each client what is new.
+    /// Lets the new requests join the decoder, runs one pass, and sends each client what is new.
     pub fn step(&mut self, decoder: &mut SharedDecoder) -> Result<()> {
-        while let Some(next) = self.waiting.front() {
-            let Some(stream) = decoder.try_add(&next.model, &next.request) else {
-                break;
-            };
-            self.running.push(RunningRequest { stream, client: next.updates.clone(), has_ended: false });
-            self.waiting.pop_front();
+        for Submission { model, request, updates } in self.waiting.drain(..) {
+            let stream = decoder.add_interactive(&model, request);
+            self.running.push(RunningRequest { stream, client: updates, has_ended: false });
         }
-        self.claim = if self.waiting.is_empty() { None } else { Some(decoder.claim_room()) };
 
         decoder.step_without_pause()?;
         for request in &mut self.running {

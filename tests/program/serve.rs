@@ -216,14 +216,12 @@ fn only_a_caller_with_the_key_and_no_web_page_is_let_in() {
 }
 
 #[test]
-fn a_full_queue_is_refused_and_clients_that_leave_free_their_places() {
+fn clients_that_stall_or_leave_take_no_places() {
     let project = Project::empty();
     let server = Server::start(&project, MIX);
-    // A request holds its place from its first bytes on.
-    let waiting: Vec<_> = (0..256).map(|_| server.send(CHAT, "Content-Length: 9\r\n", "{")).collect();
-    until_true("a refusal", || server.call(CHAT, "", "{").status == 429);
-    drop(waiting);
-    until_true("a free place", || server.call(CHAT, "", "{").status == 400);
+    let stalled: Vec<_> = (0..300).map(|_| server.send(CHAT, "Content-Length: 9\r\n", "{")).collect();
+    assert!(server.reply("hello", json!({})).is_string());
+    drop(stalled);
 
     // More streams than there are places, each of which is left after its first chunk.
     let long = chat("hello", json!({"stream": true, "max_tokens": 480})).to_string();

@@ -14,7 +14,7 @@ use crate::{
     },
     error::{Error, Result, input_error},
     graph::Pause,
-    infer::{Finish, ReplyStream, Request, RoomClaim, Runner, Sampling},
+    infer::{Finish, ReplyStream, Request, Runner, Sampling},
     model::Model,
     random::Key,
 };
@@ -34,10 +34,8 @@ struct ChatJob {
     speaker: Speaker,
     model: Arc<Model>,
     request: Request,
-    /// `None` until the decoder has had room for it.
+    /// `None` until its first step.
     stream: Option<ReplyStream>,
-    /// It is held while the reply waits for room, so that jobs with many rows add no more.
-    claim: Option<RoomClaim>,
 }
 
 /// Begins whichever replies to the conversation are missing, or are for another mix than that of `mix_hash`.
@@ -100,7 +98,7 @@ impl ChatJob {
         let sampling = Sampling::greedy(MAX_REPLY_TOKENS);
         let mut request = Request::new(prompt.into(), runner.attached, &encoder.stops, sampling);
         request.continues_text = encoder.template_source().is_none();
-        Self { speaker, model: runner.model, request, stream: None, claim: None }
+        Self { speaker, model: runner.model, request, stream: None }
     }
 
     fn reply_in<'a>(&self, replies: &'a mut ChatReplies) -> &'a mut Reply {
@@ -135,8 +133,7 @@ impl Job<Workspace> for ChatJob {
 
     fn step(&mut self, workspace: &mut Workspace, _: Pause) -> Result<JobStatus> {
         if self.stream.is_none() {
-            self.stream = workspace.decoder.try_add(&self.model, &self.request);
-            self.claim = if self.stream.is_none() { Some(workspace.decoder.claim_room()) } else { None };
+            self.stream = Some(workspace.decoder.add_interactive(&self.model, self.request.clone()));
         }
         workspace.decoder.step_without_pause()?;
 

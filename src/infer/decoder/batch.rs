@@ -5,9 +5,10 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::{
-    plan::{Advance, plan_step},
+    plan::{Advance, plan_step, reuse_prefixes},
     request::{Finish, Request, RowId, Update},
-    row::{DecoderRow, Sequence, length_limit},
+    row::{DecoderRow, Pace, Sequence, length_limit},
+    turns::{MAX_ROWS, Turns, share_step},
 };
 use crate::{
     error::Result,
@@ -18,11 +19,14 @@ use crate::{
     ops::Picked,
 };
 
-/// The most rows that are computed together.
-pub const MAX_ROWS: usize = 32;
 /// The most prompt tokens to prefill in a step. The other rows wait for that long between two tokens.
 const PROMPT_TOKENS_ON_CPU: usize = 256;
 const PROMPT_TOKENS_ON_GPU: usize = 2048;
+/// A prompt is long if it needs more than this many steps. While users wait for other replies, it is read in steps that
+/// are this many times as short.
+const LONG_PROMPT_STEPS: usize = 4;
+/// While rows take turns, one step in this many begins with the oldest prompt, and the others with the shortest.
+const STEPS_PER_OLDEST_PROMPT: u64 = 4;
 /// How many shared prefixes are kept for later rows to reuse, and also how many finished rows. They are counted
 /// separately, so that a run of finished rows does not push out the system prompt.
 const MAX_KEPT_PER_KIND: usize = 3;
@@ -35,6 +39,8 @@ pub struct Decoder {
     /// The prefix cache. The sequence that was used least recently comes first.
     kept: Vec<Sequence>,
     rows_added: u64,
+    /// How many steps there have been in which the rows took turns.
+    shared_steps: u64,
     /// The model's [`Model::weights_version`] at the last step.
     weights_version: u64,
     /// How many tokens have gone through the model.
@@ -55,6 +61,11 @@ enum Outcome {
     Picks(Vec<Option<Picked>>),
     /// The logits of a scored row.
     Logits(Tensor),
+}
+
+/// The caches get a third of the spare memory: their pool grows by half at a time, and the pass needs room too.
+fn memory_for_caches(model: &Model) -> u64 {
+    model.spare_memory().map_or(u64::MAX, |spare| spare / 3)
 }
 
 impl Decoder {
@@ -78,12 +89,16 @@ impl Decoder {
         for row in &self.rows {
             bytes = bytes.saturating_add(model.cache_bytes(row.limit));
         }
-        // The caches get a third of the spare memory: their pool grows by half at a time, and the pass needs room too.
-        model.spare_memory().is_none_or(|spare| bytes <= spare / 3)
+        bytes <= memory_for_caches(model)
     }
 
     /// Adds a row, which the next step begins to compute.
-    pub fn add(&mut self, model: &Model, mut request: Request) -> RowId {
+    pub fn add(&mut self, model: &Model, request: Request) -> RowId {
+        self.add_at_pace(model, request, Pace::InOrder)
+    }
+
+    /// Adds a row. One that is alone is not counted when memory is shared out, so there must be few such rows.
+    pub(super) fn add_at_pace(&mut self, model: &Model, mut request: Request, pace: Pace) -> RowId {
         // Rows with equal adapters and scales share one `Arc`, by which the planner knows that they can share a prefix.
         if let Some(equal) = self.find_equal_adapters(&request.attached) {
             request.attached = equal.clone();
@@ -91,16 +106,7 @@ impl Decoder {
 
         self.rows_added += 1;
         let id = RowId(self.rows_added);
-        self.rows.push(DecoderRow::new(id, request, model));
-        id
-    }
-
-    /// Adds a row that only [`Self::step_alone`] computes. It needs no room, so there must be few such rows.
-    pub fn add_alone(&mut self, model: &Model, request: Request) -> RowId {
-        let id = self.add(model, request);
-        if let Some(added) = self.rows.last_mut() {
-            added.is_alone = true;
-        }
+        self.rows.push(DecoderRow::new(id, request, pace, model));
         id
     }
 
@@ -155,7 +161,7 @@ impl Decoder {
     /// Runs one forward pass for all the rows but those that are alone. Each whose prompt is done gets a token. `pause`
     /// is called between layers. After an error, the rows are as they were.
     pub fn step(&mut self, model: &Model, pause: Pause) -> Result<Vec<Update>> {
-        self.step_rows(model, |row| !row.is_alone, pause)
+        self.step_rows(model, |row| row.pace != Pace::Alone, pause)
     }
 
     /// Runs one forward pass for this row only.
@@ -172,7 +178,11 @@ impl Decoder {
         }
 
         let budget = if model.compute()?.device.is_cpu() { PROMPT_TOKENS_ON_CPU } else { PROMPT_TOKENS_ON_GPU };
-        let plan = plan_step(model, &mut self.rows, &due, &mut self.kept, budget);
+        let plan = if due.iter().any(|&index| self.rows[index].pace == Pace::Interactive) {
+            self.plan_in_turns(model, &due, budget)
+        } else {
+            plan_step(model, &mut self.rows, &due, &mut self.kept, budget)
+        };
         let output = self.run_pass(model, &plan, pause)?;
         let updates = self.advance_rows(model, &plan, output);
 
@@ -182,6 +192,30 @@ impl Decoder {
             }
         }
         Ok(updates)
+    }
+
+    /// Plans a step in which the rows at the indices `asking` take turns, so that none of them holds up the rest.
+    fn plan_in_turns(&mut self, model: &Model, asking: &[usize], mut budget: usize) -> Vec<Advance> {
+        let demands: Vec<_> = asking.iter().map(|&index| self.rows[index].demand(index, model)).collect();
+        let Turns { mut due, displaced } = share_step(&demands, memory_for_caches(model));
+        for index in displaced {
+            self.rows[index].sequence.state = RowState::default();
+        }
+
+        // What is left of a prompt is known only once the row has taken over what others have computed of it.
+        reuse_prefixes(model, &mut self.rows, &due, &mut self.kept);
+        let left = |index: &usize| self.rows[*index].tokens_to_compute();
+        self.shared_steps += 1;
+        if !self.shared_steps.is_multiple_of(STEPS_PER_OLDEST_PROMPT) {
+            due.sort_by_key(left);
+        }
+
+        let is_any_generating = due.iter().any(|index| left(index) == 1);
+        let has_long_prompt = due.iter().any(|index| left(index) > LONG_PROMPT_STEPS * budget);
+        if is_any_generating && has_long_prompt {
+            budget /= LONG_PROMPT_STEPS;
+        }
+        plan_step(model, &mut self.rows, &due, &mut self.kept, budget)
     }
 
     /// Removes the rows that may not have even one new token, and returns their last updates.

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use super::{
-    batch::{Decoder, MAX_ROWS},
+    batch::Decoder,
     request::{Reply, Request, RowId},
+    turns::MAX_ROWS,
 };
 use crate::{
     error::{Error, Result},

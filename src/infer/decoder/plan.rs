@@ -32,7 +32,7 @@ pub fn plan_step(
     let mut plan: Vec<Advance> = Vec::new();
     for &index in due {
         let length = rows[index].sequence.ids.len();
-        let needs_only_next_token = rows[index].sequence.state.tokens() + 1 == length;
+        let needs_only_next_token = rows[index].tokens_to_compute() == 1;
         if needs_only_next_token {
             plan.push(Advance { row: index, end: length, is_branch: false });
             continue;
@@ -61,6 +61,16 @@ pub fn plan_step(
     let has_several_new_tokens = |advance: &Advance| advance.end > rows[advance.row].sequence.state.tokens() + 1;
     plan.sort_by_key(has_several_new_tokens);
     plan
+}
+
+/// Gives each of the rows at the indices `due` that has not begun the longest prefix that has been computed of it.
+pub fn reuse_prefixes(model: &Model, rows: &mut [DecoderRow], due: &[usize], kept: &mut [Sequence]) {
+    for &index in due {
+        if rows[index].sequence.state.tokens() == 0 {
+            let shared = shared_lengths(model, rows, kept, index);
+            reuse_longest_prefix(rows, kept, index, &shared);
+        }
+    }
 }
 
 /// The first place at which a row should stop, so that the state there is kept. `shared` has the lengths of the prefixes

@@ -7,6 +7,7 @@ use candle_core::Tensor;
 use super::{
     reply_text::{ReplyText, TextState, TokenPlace},
     request::{Finish, Reply, Request, RowId, Update},
+    turns::Demand,
 };
 use crate::{
     error::Error,
@@ -32,6 +33,17 @@ pub struct Sequence {
     pub is_branch: bool,
 }
 
+/// When a row is computed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pace {
+    /// It is one of a job's many rows, and has waited for room before it joined.
+    InOrder,
+    /// A user is waiting for it. It has joined whether or not there was room, so all the rows take turns.
+    Interactive,
+    /// It is computed only when it is asked for, and then with no other row.
+    Alone,
+}
+
 pub struct DecoderRow {
     pub id: RowId,
     /// The prompt, and then the reply so far or the draft that is still to be verified.
@@ -39,8 +51,7 @@ pub struct DecoderRow {
     pub request: Request,
     /// The length at which the row ends.
     pub limit: usize,
-    /// Whether it is computed only when it is asked for, and then with no other row.
-    pub is_alone: bool,
+    pub pace: Pace,
     /// How many tokens at the end of `sequence` are the draft.
     drafted_tokens: usize,
     text: ReplyText,
@@ -68,7 +79,7 @@ fn usable_draft<'a>(request: &'a Request, limit: usize, model: &Model) -> &'a [u
 }
 
 impl DecoderRow {
-    pub fn new(id: RowId, request: Request, model: &Model) -> Self {
+    pub fn new(id: RowId, request: Request, pace: Pace, model: &Model) -> Self {
         let prompt = &request.prompt;
         let limit = length_limit(&request, model);
         let draft = usable_draft(&request, limit, model);
@@ -85,7 +96,23 @@ impl DecoderRow {
         } else {
             ReplyText::default()
         };
-        Self { id, sequence, request, limit, is_alone: false, drafted_tokens, text }
+        Self { id, sequence, request, limit, pace, drafted_tokens, text }
+    }
+
+    /// How many of its tokens the model has not seen. Once its prompt is done, that is one.
+    pub fn tokens_to_compute(&self) -> usize {
+        self.sequence.ids.len() - self.sequence.state.tokens()
+    }
+
+    /// What the row, which is at `index` in the decoder, asks of a step.
+    pub fn demand(&self, index: usize, model: &Model) -> Demand {
+        let Sequence { ids, state, .. } = &self.sequence;
+        Demand {
+            row: index,
+            generated_tokens: ids.len() - self.request.prompt.len(),
+            bytes: model.cache_bytes(ids.len()),
+            has_cache: state.tokens() > 0,
+        }
     }
 
     /// Whether it has no room for another token.

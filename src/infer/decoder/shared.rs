@@ -13,7 +13,7 @@ use std::{
 
 use candle_core::Tensor;
 
-use super::{Decoder, Request, RowId, Update};
+use super::{Decoder, Request, RowId, Update, row::Pace};
 use crate::{
     error::{Error, ErrorKind, Result, without_panic},
     graph::Pause,
@@ -38,18 +38,11 @@ impl ReplyStream {
     }
 }
 
-/// Says that a user is waiting for room in the decoder, for as long as it is held.
-pub struct RoomClaim {
-    _count: Rc<()>,
-}
-
 /// A decoder for any number of jobs on one thread.
 #[derive(Default)]
 pub struct SharedDecoder {
     /// There is more than one only while the replies of a model that has been replaced are being finished.
     batches: Vec<ModelBatch>,
-    /// Each [`RoomClaim`] holds a clone of it.
-    claims: Rc<()>,
 }
 
 /// The rows of one model, and who reads each.
@@ -60,15 +53,6 @@ struct ModelBatch {
 }
 
 impl SharedDecoder {
-    pub fn claim_room(&self) -> RoomClaim {
-        RoomClaim { _count: self.claims.clone() }
-    }
-
-    /// Whether a user is waiting for room. A job with many rows adds none then, or it would take each place that is freed.
-    pub fn is_claimed(&self) -> bool {
-        Rc::strong_count(&self.claims) > 1
-    }
-
     /// Begins a reply, unless it must wait for other rows to leave.
     pub fn try_add(&mut self, model: &Arc<Model>, request: &Request) -> Option<ReplyStream> {
         let batch = self.batch_of(model);
@@ -79,10 +63,19 @@ impl SharedDecoder {
         Some(batch.open_stream(row, model))
     }
 
+    /// Begins a reply that a user is waiting for. If there is no room, it takes turns with the other rows.
+    pub fn add_interactive(&mut self, model: &Arc<Model>, request: Request) -> ReplyStream {
+        self.add_at_pace(model, request, Pace::Interactive)
+    }
+
     /// Begins a reply at once, which only [`Self::step_alone`] advances.
     pub fn add_alone(&mut self, model: &Arc<Model>, request: Request) -> ReplyStream {
+        self.add_at_pace(model, request, Pace::Alone)
+    }
+
+    fn add_at_pace(&mut self, model: &Arc<Model>, request: Request, pace: Pace) -> ReplyStream {
         let batch = self.batch_of(model);
-        let row = batch.decoder.add_alone(model, request);
+        let row = batch.decoder.add_at_pace(model, request, pace);
         batch.open_stream(row, model)
     }
 

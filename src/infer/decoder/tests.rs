@@ -236,6 +236,35 @@ fn a_row_that_is_alone_neither_waits_for_room_nor_moves_with_the_others() {
     assert!(others[0].next_update().unwrap().is_some());
 }
 
+/// Reads the updates that a stream has, and gives its reply if that has ended.
+fn reply_if_ended(stream: &mut ReplyStream) -> Option<Reply> {
+    let last = std::iter::from_fn(|| stream.next_update().unwrap()).last()?;
+    last.end.map(Result::unwrap)
+}
+
+#[test]
+fn a_users_short_request_waits_neither_for_a_long_prompt_nor_for_long_replies_that_fill_the_batch() {
+    let adapted = adapted("cases", "llama", &[]);
+    let short = request(&adapted, vec![0, 9, 200], Sampling::greedy(1));
+    let long_prompt = request(&adapted, (0..500).map(|place| 3 + place % 300).collect(), Sampling::greedy(1));
+    let long_reply = request(&adapted, vec![4, 5], Sampling::greedy(70));
+
+    for (long, count) in [(long_prompt, 1), (long_reply, MAX_ROWS + 3)] {
+        let mut decoder = SharedDecoder::default();
+        let mut others: Vec<_> = (0..count).map(|_| decoder.add_interactive(&adapted.model, long.clone())).collect();
+        let mut stream = decoder.add_interactive(&adapted.model, short.clone());
+        decoder.step_without_pause().unwrap();
+        assert_eq!(reply_if_ended(&mut stream), generate_one(&adapted.model, short.clone(), &Silent).ok());
+
+        // Taking turns changes no reply.
+        for _ in 0..150 {
+            decoder.step_without_pause().unwrap();
+        }
+        let alone = generate_one(&adapted.model, long, &Silent).ok();
+        assert!(others.iter_mut().all(|other| reply_if_ended(other) == alone));
+    }
+}
+
 #[test]
 fn a_text_ends_before_a_stop_text_of_which_nothing_is_given_out() {
     let tokenizer = Tokenizer::bytes().unwrap();

@@ -1,0 +1,169 @@
+//! Reads and parses the bodies of requests, so that a large, slow or abandoned one holds up no ordinary one.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    body::{Body, HttpBody},
+    http::StatusCode,
+};
+use futures_util::StreamExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::api_error::ApiError;
+use crate::error::Error;
+
+const MAX_BODY_BYTES: usize = 4 << 20;
+/// A body of up to this size takes little memory, and little time to parse.
+const SMALL_BODY_BYTES: usize = 64 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// The most requests that may be running or waiting, and also the most large bodies that may be held.
+const MAX_REQUESTS: usize = 256;
+
+type Result<T> = std::result::Result<T, ApiError>;
+
+/// What requests compete for on their way in.
+pub struct Intake {
+    requests: Arc<Semaphore>,
+    large_bodies: Arc<Semaphore>,
+    /// Small and large bodies are each parsed one at a time, on a thread of their own.
+    small_parser: Arc<Semaphore>,
+    large_parser: Arc<Semaphore>,
+}
+
+/// A whole body.
+#[derive(Default)]
+pub struct Received {
+    bytes: Vec<u8>,
+    /// `None` for a small body.
+    place_among_large: Option<OwnedSemaphorePermit>,
+}
+
+impl Default for Intake {
+    fn default() -> Self {
+        Self {
+            requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
+            large_bodies: Arc::new(Semaphore::new(MAX_REQUESTS)),
+            small_parser: Arc::new(Semaphore::new(1)),
+            large_parser: Arc::new(Semaphore::new(1)),
+        }
+    }
+}
+
+impl Intake {
+    /// A place among the requests that are running or waiting. It is for one whose body has arrived, or a client could
+    /// take them all by sending nothing more.
+    pub fn take_place(&self) -> Result<OwnedSemaphorePermit> {
+        take_permit(&self.requests)
+    }
+
+    pub async fn receive(&self, body: Body) -> Result<Received> {
+        if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
+            return Err(body_too_large());
+        }
+
+        let Ok(received) = tokio::time::timeout(BODY_TIMEOUT, self.read_to_end(body)).await else {
+            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body did not arrive in time"));
+        };
+        received
+    }
+
+    async fn read_to_end(&self, body: Body) -> Result<Received> {
+        let mut received = Received::default();
+        let mut chunks = body.into_data_stream();
+        while let Some(chunk) = chunks.next().await {
+            let Ok(chunk) = chunk else {
+                return Err(ApiError::bad_request("invalid_body", "the body is cut off, or is not valid HTTP"));
+            };
+
+            let size = received.bytes.len() + chunk.len();
+            if size > MAX_BODY_BYTES {
+                return Err(body_too_large());
+            }
+            if size > SMALL_BODY_BYTES && received.place_among_large.is_none() {
+                received.place_among_large = Some(take_permit(&self.large_bodies)?);
+            }
+            received.bytes.extend_from_slice(&chunk);
+        }
+        Ok(received)
+    }
+
+    /// Calls `parse` on another thread, since tokenizing a long prompt would hold up the replies that this one streams.
+    ///
+    /// A body waits for its turn here, and not in that thread's queue. So it is dropped unparsed if its client leaves.
+    pub async fn parse<T: Send + 'static>(
+        &self,
+        body: Received,
+        parse: impl FnOnce(&[u8]) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let parser = if body.place_among_large.is_some() { &self.large_parser } else { &self.small_parser };
+        let turn = parser.clone().acquire_owned().await.map_err(Error::failure)?;
+
+        let parsing = tokio::task::spawn_blocking(move || {
+            let parsed = parse(&body.bytes);
+            drop(turn);
+            parsed
+        });
+        // This error is that of a panic.
+        parsing.await.map_err(Error::failure)?
+    }
+}
+
+fn take_permit(permits: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit> {
+    let Ok(permit) = permits.clone().try_acquire_owned() else {
+        let message = format!("{MAX_REQUESTS} requests are running or waiting; try again later");
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
+    };
+    Ok(permit)
+}
+
+fn body_too_large() -> ApiError {
+    let message = format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use axum::response::IntoResponse;
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    async fn body_of(intake: &Intake, size: usize) -> Received {
+        intake.receive(vec![0; size].into()).await.ok().unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_small_body_passes_the_large_ones_and_an_abandoned_one_is_never_parsed() {
+        let intake = Intake::default();
+        let large = SMALL_BODY_BYTES + 1;
+        let (release, released) = mpsc::channel::<()>();
+        let (note, parsed) = mpsc::channel();
+        let noting = || {
+            let note = note.clone();
+            move |bytes: &[u8]| Ok(note.send(bytes.len()).is_ok())
+        };
+
+        // Each of these two is polled once and then dropped, as it is when its client leaves.
+        let slow = intake.parse(body_of(&intake, large).await, move |_| Ok(released.recv().is_ok()));
+        assert!(slow.now_or_never().is_none());
+        assert!(intake.parse(body_of(&intake, large + 1).await, noting()).now_or_never().is_none());
+
+        assert!(intake.parse(body_of(&intake, 5).await, noting()).await.is_ok());
+        drop(release);
+        assert!(intake.parse(body_of(&intake, large + 2).await, noting()).await.is_ok());
+        assert_eq!(parsed.try_iter().collect::<Vec<_>>(), [5, large + 2]);
+    }
+
+    #[test]
+    fn a_request_beyond_the_limit_is_refused_until_a_place_is_free() {
+        let intake = Intake::default();
+        let mut places: Vec<_> = std::iter::from_fn(|| intake.take_place().ok()).collect();
+        assert_eq!(places.len(), MAX_REQUESTS);
+        assert_eq!(intake.take_place().unwrap_err().into_response().status(), StatusCode::TOO_MANY_REQUESTS);
+
+        places.pop();
+        assert!(intake.take_place().is_ok());
+    }
+}
