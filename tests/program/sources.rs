@@ -67,13 +67,41 @@ fn a_mistake_in_a_source_is_shown_at_its_line() {
     for (second, message) in [
         ("{path: a.jsonl, weight: 0}", "must be above 0"),
         ("{path: a.jsonl, colums: {text: a}}", "did you mean `columns`"),
-        ("{path: a.jsonl, split: test}", "is not a data set on the hub"),
+        ("{path: a.jsonl, subset: en}", "is not a data set on the hub"),
+        ("{path: a.jsonl, split: test}", "no files for the split `test`; its splits are train"),
+        ("{path: a.jsonl, split: 'train[:1.5%]'}", "is not a slice of a split"),
+        ("{path: a.jsonl, split: 'train[:10%]'}", "takes no row of a.jsonl"),
         ("{path: a.jsonl, columns: {prompt_template: '{a', completion: b}}", "must name a column"),
         ("missing/b.jsonl", "b.jsonl"),
     ] {
         with_data(&project, &format!("\n- a.jsonl\n- {second}"), "");
         assert!(project.fails("check", 2, message).contains("train.yaml:4"), "{second}");
     }
+}
+
+#[test]
+fn slices_take_rows_across_shards_and_splits() {
+    let project = Project::empty();
+    project.write("data/train-00000-of-00002.jsonl", format!("a bad row\n{}", rows("noon", 9)));
+    project.write("data/train-00001-of-00002.jsonl", rows("green", 15));
+    project.write("data/dev.jsonl", rows("moves", 3));
+    project.write("lines.txt", "one\n\ntwo\n\nthree\n\nfour\n");
+
+    for (source, counts, first_row) in [
+        ("data, split: 'train[8:12]'", json!([4, 3]), "noon 7"),
+        ("data, split: 'train[-10%:]'", json!([2, 3]), "green 13"),
+        ("data, split: 'validation[1:] + train[50%:]'", json!([15, null]), "moves 1"),
+        ("data, split: 'train[4:80%]', val_split: 'train[80%:]'", json!([19, 5]), "noon 0"),
+        ("lines.txt, split: 'train[3:]'", json!([2, null]), "three"),
+    ] {
+        assert_eq!(row_counts(&project, &format!("[{{path: {source}}}]")), counts, "{source}");
+        assert!(shown_row(&project.json("check")).contains(first_row), "{source}");
+    }
+
+    // The rows are found again in their files, although one file is read twice.
+    with_data(&project, "[{path: data, split: 'train[1:]', val_split: 'dev[2:]+dev[:1]'}]", "");
+    project.json("eval --out rows.jsonl");
+    assert_eq!(project.read("rows.jsonl").lines().count(), 2);
 }
 
 #[test]
@@ -240,6 +268,9 @@ fn row_counts(project: &Project, data: &str) -> Value {
 fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
     let hub = Hub::start();
     let project = hub.project();
+    assert_eq!(row_counts(&project, "[{path: open/cards, subset: en, split: 'train_sft[2:9]'}]"), json!([7, 3]));
+    assert!(!hub.state.lock().unwrap().requested_paths.iter().any(|path| path.contains("sft-1")));
+    assert_eq!(row_counts(&project, "[{path: open/cards, subset: en, split: all}]"), json!([23, null]));
     assert_eq!(row_counts(&project, "[{path: open/cards, subset: en, split: train_sft}]"), json!([20, 3]));
     assert!(!hub.state.lock().unwrap().requested_paths.iter().any(|path| path.contains("/de/")));
     assert_eq!(row_counts(&project, "[{path: open/cards, subset: de, revision: v3}]"), json!([30, null]));

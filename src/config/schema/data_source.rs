@@ -65,10 +65,10 @@ pub struct DataSource {
     /// A hub data set's subset, which the datasets library calls its config.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subset: Option<String>,
-    /// The split of a hub data set to train on, in place of `train`.
+    /// The split to train on, in place of `train`. It may be sliced and joined, as in `train[:10%]+test`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub split: Option<String>,
-    /// The split of a hub data set to validate on, in place of `validation`.
+    /// The split to validate on, in place of `validation`. It is written as `split` is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_split: Option<String>,
     /// Patterns for the files of a hub data set to train on, in place of a subset and a split.

@@ -3,6 +3,7 @@
 //! Files are streamed a row at a time, so none has to fit in memory. Each format's parser hands records to a visitor.
 //! `reader` turns those into rows for training, and `prompt_rows` into prompts for prediction.
 
+mod count;
 mod extension;
 mod json;
 mod parquet;
@@ -11,6 +12,7 @@ mod reader;
 mod stream;
 mod table;
 
+pub use count::CountedRows;
 pub use extension::{data_extension, uncompressed_name};
 pub use json::written_columns;
 pub use prompt_rows::PromptRow;

@@ -9,11 +9,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use indexmap::IndexMap;
+
 use super::{
     holdout::RowDraws,
     hub_dataset::{self, HubSplits},
     layout::Layout,
+    named_splits::{NamedSplits, takes_from},
     shards::{Shards, Split},
+    slices::Slice,
 };
 use crate::{
     config::{DataDir, DataSource, Experiment},
@@ -49,19 +53,19 @@ pub(super) struct SourceFiles {
 }
 
 impl SourceFiles {
-    fn find(settings: &DataSource, experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
+    fn find(settings: &DataSource, experiment: &Experiment, reader: &Reader, reporter: &dyn Reporter) -> Result<Self> {
         let path = &settings.path;
         let mut files = if let Some(id) = settings.hub_id() {
-            Self::on_hub(&id, settings, experiment, reporter)?
+            Self::on_hub(&id, settings, experiment, reader, reporter)?
         } else if has_hub_settings(settings) {
             bail!(
-                "{} is not a data set on the hub, so it takes no `subset`, `split`, `val_split`, `data_files` or `revision`",
+                "{} is not a data set on the hub, so it takes no `subset`, `data_files` or `revision`",
                 display_path(path)
             );
         } else if path.is_dir() {
-            Self::in_folder(path, experiment)?
+            Self::in_folder(path, experiment)?.sliced(settings, reader, reporter)?
         } else {
-            Self::one(path)?
+            Self::one(path)?.sliced(settings, reader, reporter)?
         };
 
         if let Some(val_path) = &settings.val_path {
@@ -71,11 +75,17 @@ impl SourceFiles {
         Ok(files)
     }
 
-    fn on_hub(id: &str, settings: &DataSource, experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
+    fn on_hub(
+        id: &str,
+        settings: &DataSource,
+        experiment: &Experiment,
+        reader: &Reader,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         let config = &experiment.train;
         let wants_val = config.val_rows != Some(0) && config.val_size.is_none() && settings.val_path.is_none();
         let wanted = if wants_val { HubSplits::TrainAndVal } else { HubSplits::Train };
-        let fetched = hub_dataset::fetch(id, settings, wanted, reporter)?;
+        let fetched = hub_dataset::fetch(id, settings, wanted, reader, reporter)?;
 
         Ok(Self {
             gives_val_rows: wants_val && fetched.val.is_none(),
@@ -105,6 +115,36 @@ impl SourceFiles {
         Ok(Self { train: Shards::one(file), val: None, test: None, gives_val_rows: true, commit: None, warning: None })
     }
 
+    /// Takes the rows that `split` and `val_split` name, of files on this machine.
+    fn sliced(mut self, settings: &DataSource, reader: &Reader, reporter: &dyn Reporter) -> Result<Self> {
+        let mut files = IndexMap::new();
+        for (split, shards) in Split::ALL.into_iter().zip([Some(&self.train), self.val.as_ref(), self.test.as_ref()]) {
+            if let Some(shards) = shards {
+                files.insert(split.name().to_owned(), shards.files.clone());
+            }
+        }
+        let splits = NamedSplits { source: &settings.path, files, fetch: &|file| Ok(file.into()), reader, reporter };
+
+        if let Some(text) = &settings.split {
+            let slices = local_slices(text)?;
+            self.train = splits.select(&slices, text)?;
+
+            // A split that is trained on is no longer held out.
+            if self.val.is_some() && takes_from(&slices, Split::Val.name()) {
+                self.val = None;
+                self.gives_val_rows = true;
+            }
+            if takes_from(&slices, Split::Test.name()) {
+                self.test = None;
+            }
+        }
+        if let Some(text) = &settings.val_split {
+            self.val = Some(splits.select(&local_slices(text)?, text)?);
+            self.gives_val_rows = false;
+        }
+        Ok(self)
+    }
+
     /// The files of all the splits.
     pub fn all(&self) -> impl Iterator<Item = &PathBuf> {
         let splits = [Some(&self.train), self.val.as_ref(), self.test.as_ref()];
@@ -112,23 +152,30 @@ impl SourceFiles {
     }
 }
 
+/// Parses the slices of a folder's splits, each of which goes by any name that its file could have.
+fn local_slices(text: &str) -> Result<Vec<Slice>> {
+    let mut slices = Slice::parse_all(text)?;
+    for slice in &mut slices {
+        if let Some(split) = Split::from_stem(&slice.split) {
+            slice.split = split.name().into();
+        }
+    }
+    Ok(slices)
+}
+
 fn has_hub_settings(settings: &DataSource) -> bool {
-    settings.subset.is_some()
-        || settings.split.is_some()
-        || settings.val_split.is_some()
-        || settings.revision.is_some()
-        || !settings.data_files.is_empty()
+    settings.subset.is_some() || settings.revision.is_some() || !settings.data_files.is_empty()
 }
 
 impl FoundSource {
     /// Finds a source's files, and downloads those that are on the hub. No row is set aside yet.
     pub fn find(settings: DataSource, experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
-        let files = SourceFiles::find(&settings, experiment, reporter)?;
-
         let mut reader = reader_for(experiment, &settings.path);
         if settings.columns.is_some() {
             reader.columns = settings.columns.clone();
         }
+
+        let files = SourceFiles::find(&settings, experiment, &reader, reporter)?;
         Ok(Self { settings, reader, files, is_validation: None })
     }
 
@@ -179,8 +226,8 @@ impl FoundSource {
     pub fn lines(&self) -> Result<Vec<usize>> {
         let limit = self.rows_read(Split::Train);
         let mut lines = Vec::new();
-        for file in &self.files.train.files {
-            self.reader.read(file, &mut |row, _| {
+        for part in self.files.train.parts() {
+            part.read(&self.reader, &mut |row, _| {
                 let line = match row {
                     Ok(row) => row.line,
                     Err(error) => line_of_error(&error).unwrap_or(0),
@@ -213,8 +260,9 @@ pub(super) fn reader_for(experiment: &Experiment, path: &Path) -> Reader {
 
 /// The columns of a source's first training row, which show what kind of data it is.
 pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Record> {
+    let reader = Reader { columns: source.columns.clone(), ..Reader::default() };
     let file = if let Some(id) = source.hub_id() {
-        let mut fetched = hub_dataset::fetch(&id, source, HubSplits::Train, reporter)?;
+        let mut fetched = hub_dataset::fetch(&id, source, HubSplits::Train, &reader, reporter)?;
         fetched.train.files.remove(0)
     } else if source.path.is_dir() {
         Layout::of(&source.path)?.first_file().into()
@@ -222,7 +270,6 @@ pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Reco
         source.path.clone()
     };
 
-    let reader = Reader { columns: source.columns.clone(), ..Reader::default() };
     let mut first = Record::new();
     reader.read_as(&file, Replies::Optional, |raw, _, _| Ok(raw.columns()), &mut |record, _| {
         first = record?;

@@ -40,15 +40,15 @@ impl RowDraws {
     ) -> Result<Self> {
         let key = Key(experiment.data.random_seed).named("validation");
         let mut draws = Vec::new();
-        for file in &shards.files {
-            reader.read(file, &mut |row, fraction| {
+        for part in shards.parts() {
+            part.read(reader, &mut |row, fraction| {
                 let is_wanted = draws.len() < rows;
                 if is_wanted {
                     draws.push(row.ok().map(|row| key.with(row.id()).draws().unit()));
                 }
 
                 if draws.len() % ROWS_PER_PROGRESS_REPORT == 0 {
-                    let what = format!("counting the rows of {}", file_name(file));
+                    let what = format!("counting the rows of {}", file_name(part.path));
                     reporter.progress(ProgressReport::share(what, fraction))?;
                 }
                 if is_wanted { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }

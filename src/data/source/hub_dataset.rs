@@ -3,16 +3,20 @@
 //! The rules are those of the datasets library. A card that lists `configs` decides. Otherwise a subset is a folder, a
 //! file belongs to the split that its path names, and if no path names one, every file is for training.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
-use super::shards::Shards;
+use super::{
+    named_splits::{NamedSplits, takes_from},
+    shards::Shards,
+    slices::Slice,
+};
 use crate::{
     config::DataSource,
-    data::read::data_extension,
+    data::read::{Reader, data_extension},
     error::{Result, bail},
     files::{HubRepo, Listing},
     report::Reporter,
@@ -46,39 +50,44 @@ pub struct HubFiles {
 }
 
 /// Downloads splits of the data set `id`.
-pub fn fetch(id: &str, source: &DataSource, wanted: HubSplits, reporter: &dyn Reporter) -> Result<HubFiles> {
+pub fn fetch(
+    id: &str,
+    source: &DataSource,
+    wanted: HubSplits,
+    reader: &Reader,
+    reporter: &dyn Reporter,
+) -> Result<HubFiles> {
     let Some(repo) = HubRepo::parse_dataset(id) else {
         bail!("{} is not a hub data set's id, such as `owner/name`", quote(id));
     };
     let listing = repo.listing(reporter)?;
     let splits = splits_of(&listing, source).map_err(|error| error.within(id))?;
 
-    let train_split = source.split.as_deref().unwrap_or("train");
-    let train = download(&repo, id, &splits, train_split, reporter)?;
+    let id_without_revision = id.split('@').next().unwrap_or(id);
+    let splits = NamedSplits {
+        source: Path::new(id_without_revision),
+        files: splits.into_iter().map(|(name, files)| (name, files.into_iter().map(PathBuf::from).collect())).collect(),
+        fetch: &|file| {
+            let file = file.to_string_lossy();
+            repo.fetch(&file, reporter)?.ok_or_else(|| repo.missing(&file))
+        },
+        reader,
+        reporter,
+    };
 
-    let usual_val_split = VALIDATION_WORDS.into_iter().find(|name| *name != train_split && splits.contains_key(*name));
+    let train_split = source.split.as_deref().unwrap_or("train");
+    let train_slices = Slice::parse_all(train_split)?;
+    let train = splits.select(&train_slices, train_split)?;
+
+    let usual_val_split =
+        VALIDATION_WORDS.into_iter().find(|name| !takes_from(&train_slices, name) && splits.files.contains_key(*name));
     let mut val = None;
     if wanted == HubSplits::TrainAndVal
         && let Some(val_split) = source.val_split.as_deref().or(usual_val_split)
     {
-        val = Some(download(&repo, id, &splits, val_split, reporter)?);
+        val = Some(splits.select(&Slice::parse_all(val_split)?, val_split)?);
     }
     Ok(HubFiles { train, val, commit: listing.commit.clone() })
-}
-
-fn download(repo: &HubRepo, id: &str, splits: &SplitFiles, split: &str, reporter: &dyn Reporter) -> Result<Shards> {
-    let Some(paths) = splits.get(split).filter(|paths| !paths.is_empty()) else {
-        bail!("{id} has no files for the split {}; its splits are {}", quote(split), list(splits.keys()));
-    };
-
-    let mut files = Vec::new();
-    for path in paths {
-        let file = repo.fetch(path, reporter)?.ok_or_else(|| repo.missing(path))?;
-        files.push(file);
-    }
-
-    let id_without_revision = id.split('@').next().unwrap_or(id);
-    Ok(Shards { name: format!("{id_without_revision}:{split}").into(), files })
 }
 
 fn splits_of<'a>(listing: &'a Listing, source: &DataSource) -> Result<SplitFiles<'a>> {
@@ -88,7 +97,8 @@ fn splits_of<'a>(listing: &'a Listing, source: &DataSource) -> Result<SplitFiles
     }
 
     if !source.data_files.is_empty() {
-        let split = source.split.as_deref().unwrap_or("train");
+        let slices = Slice::parse_all(source.split.as_deref().unwrap_or("train"))?;
+        let split = &slices[0].split;
         let patterns = Value::from(source.data_files.clone());
         return Ok(one_split(split, matching(&files, "", &patterns)));
     }

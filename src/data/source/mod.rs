@@ -3,14 +3,17 @@
 //! `layout` and `shards` find the splits in a folder, and `hub_dataset` those of a data set on the hub. `found_source`
 //! holds the result for one source, in which `holdout` may set rows aside for validation. `splits` gathers all of an
 //! experiment's sources, and `split_rows` loads their rows. `eval_set` does the same for the other rows on which a
-//! model is evaluated, and `user_files` notices when any of the files has changed.
+//! model is evaluated, and `user_files` notices when any of the files has changed. `slices` and `named_splits` take the
+//! rows that a source's `split` names.
 
 mod eval_set;
 mod found_source;
 mod holdout;
 mod hub_dataset;
 mod layout;
+mod named_splits;
 mod shards;
+mod slices;
 mod split_rows;
 mod splits;
 mod user_files;
@@ -18,6 +21,6 @@ mod user_files;
 pub use eval_set::{LoadedSet, SetSource};
 pub use found_source::first_record;
 pub use layout::Layout;
-pub use shards::{Shards, Split};
+pub use shards::{FilePart, Shards, Split};
 pub use splits::{HashedSplits, Splits};
 pub use user_files::{FileVersion, data_file_versions, fingerprint, has_test_split, own_files};

@@ -2,11 +2,15 @@
 
 use std::{
     collections::BTreeSet,
+    ops::{ControlFlow, Range},
     path::{Path, PathBuf},
 };
 
 use crate::{
-    data::read::{data_extension, uncompressed_name},
+    data::{
+        read::{Reader, data_extension, uncompressed_name},
+        row::DataRow,
+    },
     error::{Result, bail},
     files::{entries, file_name},
     text::{display_path, list},
@@ -57,11 +61,46 @@ pub struct Shards {
     /// What messages call it: its file or folder, or a pattern such as `train-*.parquet`.
     pub name: PathBuf,
     pub files: Vec<PathBuf>,
+    /// If it is made of slices, the indices of the rows that it takes of each file.
+    pub rows: Option<Vec<Range<usize>>>,
+}
+
+/// The rows that a split takes of one of its files.
+pub struct FilePart<'a> {
+    pub path: &'a Path,
+    rows: Range<usize>,
+}
+
+impl FilePart<'_> {
+    /// Reads as [`Reader::read`] does, and passes over the file's other rows, whether they are good or bad.
+    pub fn read(
+        &self,
+        reader: &Reader,
+        on_row: &mut dyn FnMut(Result<DataRow>, f64) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let mut seen = 0;
+        reader.read(self.path, &mut |row, fraction| {
+            seen += 1;
+            if seen <= self.rows.start {
+                return Ok(ControlFlow::Continue(()));
+            }
+            let flow = on_row(row, fraction)?;
+            if seen < self.rows.end { Ok(flow) } else { Ok(ControlFlow::Break(())) }
+        })
+    }
 }
 
 impl Shards {
     pub fn one(file: &Path) -> Self {
-        Self { name: file.into(), files: vec![file.into()] }
+        Self { name: file.into(), files: vec![file.into()], rows: None }
+    }
+
+    /// Its files in order, each with the rows that it takes.
+    pub fn parts(&self) -> impl Iterator<Item = FilePart<'_>> {
+        self.files.iter().enumerate().map(|(index, path)| {
+            let rows = self.rows.as_ref().map_or(0..usize::MAX, |rows| rows[index].clone());
+            FilePart { path, rows }
+        })
     }
 
     /// Finds a split among a folder's entries: `train.csv`, shards such as `train-00000-of-00002.parquet`, or all the
@@ -98,7 +137,7 @@ impl Shards {
                 list_names(&files)
             );
         }
-        Ok(Self { name: folder.into(), files })
+        Ok(Self { name: folder.into(), files, rows: None })
     }
 
     /// Several files that are named for the split. They must be of one format, and each must have a different number.
@@ -111,7 +150,7 @@ impl Shards {
         }
 
         let pattern = format!("{}-*.{}", ShardName::parse(first).stem, data_extension(first).unwrap_or_default());
-        Ok(Self { name: first.with_file_name(pattern), files })
+        Ok(Self { name: first.with_file_name(pattern), files, rows: None })
     }
 }
 

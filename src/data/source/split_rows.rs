@@ -57,11 +57,11 @@ impl Splits<'_> {
         for source in &self.sources {
             // This counts on through the source's files, and counts bad rows too.
             let mut row_index = 0;
-            for file in &source.files.train.files {
+            for part in source.files.train.parts() {
                 if rows_left == 0 {
                     return Ok(());
                 }
-                source.reader.read(file, &mut |row, _| {
+                part.read(&source.reader, &mut |row, _| {
                     if let Ok(row) = row
                         && source.has_row(Split::Train, row_index)
                     {

@@ -1,6 +1,6 @@
 //! Reads one source's rows in order and encodes them in parallel, a chunk at a time.
 
-use std::{ops::ControlFlow, path::Path};
+use std::ops::ControlFlow;
 
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
@@ -9,7 +9,7 @@ use crate::{
     data::{
         read::{Reader, error_at_line},
         row::DataRow,
-        source::Shards,
+        source::{FilePart, Shards},
     },
     error::{Error, Result},
     files::file_name,
@@ -67,8 +67,8 @@ impl SourceLoader<'_> {
         let pool = ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
         let mut loading = Loading { source: self, pool, reporter, on_row, seen: 0, taken: 0, last_line: 0 };
 
-        for (index, path) in self.shards.files.iter().enumerate() {
-            let shard = Shard { index, path, lines_before: loading.last_line };
+        for (index, part) in self.shards.parts().enumerate() {
+            let shard = Shard { index, part: &part, lines_before: loading.last_line };
             loading.load_shard(shard)?;
             if loading.is_done() {
                 break;
@@ -82,7 +82,7 @@ impl SourceLoader<'_> {
 #[derive(Clone, Copy)]
 struct Shard<'a> {
     index: usize,
-    path: &'a Path,
+    part: &'a FilePart<'a>,
     /// The line of the last row that was taken from the shards before it.
     lines_before: usize,
 }
@@ -116,7 +116,7 @@ impl Loading<'_> {
     fn load_shard(&mut self, shard: Shard) -> Result<()> {
         let source = self.source;
         let mut chunk = Vec::new();
-        source.reader.read(shard.path, &mut |row, fraction| {
+        shard.part.read(source.reader, &mut |row, fraction| {
             let is_bad = row.is_err();
             // Unless bad rows are skipped, one is an error whichever split it would be in.
             if (source.keep)(self.seen) || (is_bad && !source.reader.skips) {
@@ -164,7 +164,7 @@ impl Loading<'_> {
 }
 
 fn encode(mut row: DataRow, encoder: &Encoder, shard: Shard) -> Result<LoadedRow> {
-    let encoded = encoder.encode_row(&row).map_err(|error| error_at_line(error, shard.path, row.line, ""))?;
+    let encoded = encoder.encode_row(&row).map_err(|error| error_at_line(error, shard.part.path, row.line, ""))?;
     row.line += shard.lines_before;
     Ok(LoadedRow { row, encoded })
 }

@@ -1,0 +1,111 @@
+//! Turns the slices that a source asks for into files, and the rows of each that are taken.
+
+use std::{
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use indexmap::IndexMap;
+
+use super::{shards::Shards, slices::Slice};
+use crate::{
+    data::read::{CountedRows, Reader},
+    error::{Result, bail},
+    report::Reporter,
+    text::{display_path, list, quote},
+};
+
+/// The name that stands for all the splits, one after another.
+const ALL_SPLITS: &str = "all";
+
+/// A source's splits by their names. No file has been downloaded or read yet.
+pub struct NamedSplits<'a> {
+    /// The source's path or its id on the hub, for messages.
+    pub source: &'a Path,
+    pub files: IndexMap<String, Vec<PathBuf>>,
+    /// Gives the place on this machine of one of those files, and downloads it if necessary.
+    pub fetch: &'a dyn Fn(&Path) -> Result<PathBuf>,
+    pub reader: &'a Reader,
+    pub reporter: &'a dyn Reporter,
+}
+
+/// Some rows of a file on this machine.
+struct TakenRows {
+    file: PathBuf,
+    rows: Range<usize>,
+}
+
+/// Whether any of the slices takes rows of the split with this name.
+pub fn takes_from(slices: &[Slice], split: &str) -> bool {
+    slices.iter().any(|slice| slice.split == split || slice.split == ALL_SPLITS)
+}
+
+impl NamedSplits<'_> {
+    /// The rows of `slices` in order. `text` is how the user wrote them.
+    pub fn select(&self, slices: &[Slice], text: &str) -> Result<Shards> {
+        // Every name is checked before anything is downloaded.
+        let files_of_slices = slices.iter().map(|slice| self.files_of(&slice.split)).collect::<Result<Vec<_>>>()?;
+
+        let mut taken = Vec::new();
+        for (slice, files) in slices.iter().zip(files_of_slices) {
+            if slice.is_whole() {
+                for file in files {
+                    taken.push(TakenRows { file: (self.fetch)(file)?, rows: 0..usize::MAX });
+                }
+            } else {
+                taken.extend(self.rows_of_slice(slice, &files)?);
+            }
+        }
+        if taken.is_empty() {
+            bail!("{} takes no row of {}", quote(text), display_path(self.source));
+        }
+
+        let name = format!("{}:{text}", self.source.display()).into();
+        let (files, rows) = taken.into_iter().map(|taken| (taken.file, taken.rows)).unzip();
+        Ok(Shards { name, files, rows: Some(rows) })
+    }
+
+    fn files_of(&self, split: &str) -> Result<Vec<&PathBuf>> {
+        if split == ALL_SPLITS {
+            return Ok(self.files.values().flatten().collect());
+        }
+        match self.files.get(split) {
+            Some(files) if !files.is_empty() => Ok(files.iter().collect()),
+            _ => bail!(
+                "{} has no files for the split {}; its splits are {}",
+                display_path(self.source),
+                quote(split),
+                list(self.files.keys())
+            ),
+        }
+    }
+
+    /// Counts the rows of a split's files, and gives those in the slice. Files after a fixed last row are not fetched.
+    fn rows_of_slice(&self, slice: &Slice, files: &[&PathBuf]) -> Result<Vec<TakenRows>> {
+        let needed = slice.last_row_needed().unwrap_or(usize::MAX);
+        let mut counted: Vec<(PathBuf, CountedRows)> = Vec::new();
+        let mut total = 0;
+        for file in files {
+            if total >= needed {
+                break;
+            }
+            let file = (self.fetch)(file)?;
+            let count = self.reader.count_rows(&file, needed - total, self.reporter)?;
+            total += count.total();
+            counted.push((file, count));
+        }
+
+        let wanted = slice.rows(total)?;
+        let mut taken = Vec::new();
+        let mut rows_before = 0;
+        for (file, count) in counted {
+            let start = count.read_among_first(wanted.start.saturating_sub(rows_before));
+            let end = count.read_among_first(wanted.end.saturating_sub(rows_before));
+            if start < end {
+                taken.push(TakenRows { file, rows: start..end });
+            }
+            rows_before += count.total();
+        }
+        Ok(taken)
+    }
+}
