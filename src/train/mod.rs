@@ -23,7 +23,7 @@ mod step;
 mod tests;
 mod trainer;
 
-pub use distributed::{STOP_SIGNALS, dismiss, follow, ranks, single_core_notice};
+pub use distributed::{RANK_COUNT_VARIABLES, STOP_SIGNALS, dismiss, follow, ranks, single_core_notice};
 pub use folder::RunLog;
 pub use objective::{GroupView, ReplyView};
 pub use plan::{PlanParts, RunPlan, ensure_same_reward_programs, memory, plan_to_resume, trained_values};

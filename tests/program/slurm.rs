@@ -40,10 +40,12 @@ fn a_sweep_is_cut_into_arrays_whose_tasks_save_and_requeue_before_their_time_lim
     assert!(project.read("jobs/1").contains("--signal=B:USR1@"));
 
     let run = format!("{}/seed=3", project.only_run());
-    for (name, asked) in [("USR1", "requeue 77\n"), ("TERM", "requeue 77\n")] {
+    for (name, asked) in [("USR1", "requeue 77_0\n"), ("TERM", "requeue 77_0\n")] {
         let mut command = Command::new("sh");
         command.arg(project.path("jobs/1")).env("PATH", search_path(&project));
-        command.envs([("SLURM_ARRAY_TASK_ID", "0"), ("SLURM_JOB_ID", "77")]);
+        command.envs([("SLURM_ARRAY_TASK_ID", "0"), ("SLURM_JOB_ID", "77"), ("SLURM_ARRAY_JOB_ID", "77")]);
+        // The sweep has been submitted from the shell of a job with several tasks.
+        command.envs([("SLURM_STEP_NUM_TASKS", "4"), ("PMI_SIZE", "4")]);
         let mut task = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         let step = project.record(&run)["step"].as_u64().unwrap_or(0);
         project.await_step(&run, step + 2);
@@ -61,4 +63,19 @@ fn a_lone_train_in_the_shell_of_a_job_with_several_tasks_is_one_process() {
     let variables = [("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PTY_PORT", "4000"), ("SLURM_TASK_PID", &shell)];
     let project = Project::new("max_steps: 1\nval_rows: 0").with(&variables);
     assert_eq!(project.json("train")["status"], "finished");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_jobs_script_and_a_sweeps_runs_do_not_inherit_a_number_of_tasks() {
+    use std::os::unix::process::CommandExt;
+
+    let project = Project::new("max_steps: 1\nval_rows: 0").with(&[("SLURM_STEP_NUM_TASKS", "4")]);
+    assert_eq!(project.json("sweep --grid seed=1")["runs"][0]["status"], "finished");
+
+    // The first shell stands for Slurm, and the second for the job's script.
+    project.write("job.sh", format!("export SLURM_TASK_PID=$$\n'{BINARY}' train --json"));
+    let mut slurm = project.command_of("sh".as_ref(), "-c");
+    slurm.arg0("slurmstepd: [77.batch]").arg("sh job.sh; exit $?");
+    assert_eq!(json_of(&mut slurm)["status"], "finished");
 }

@@ -14,6 +14,7 @@ use crate::{
     files::this_program,
     queue::Point,
     text::{display_path, list, plural, shell_word},
+    train::RANK_COUNT_VARIABLES,
 };
 
 /// Slurm's default `MaxArraySize`, for when its configuration cannot be read.
@@ -21,7 +22,8 @@ const DEFAULT_MAX_ARRAY_SIZE: usize = 1001;
 
 /// What follows the start of a task's trainer. Slurm's own `--requeue` does not cover a time limit, so the task gets
 /// SIGUSR1 shortly before it, has the trainer save, and requeues itself. One that saved no new step is not requeued,
-/// since it would never finish.
+/// since it would never finish. The task is named by its array and its index, because one task's `SLURM_JOB_ID` is
+/// also the id of the whole array.
 ///
 /// A trapped signal ends `wait` early, so it is repeated while the trainer lives. A status above 128 means that a signal
 /// stopped the trainer.
@@ -35,7 +37,7 @@ while kill -0 "$trainer" 2>/dev/null; do
   wait "$trainer" || status=$?
 done
 if [ -n "$is_late" ] && [ "$status" -gt 128 ] && [ "$(saved)" != "$before" ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+  scontrol requeue "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
 fi
 exit "$status"
 "#;
@@ -56,6 +58,9 @@ fn script(points: &[&Point]) -> Result<String> {
         "#!/bin/sh\n#SBATCH --job-name=loradeck\n#SBATCH --array=0-{last_task}\n\
          #SBATCH --requeue\n#SBATCH --open-mode=append\n#SBATCH --signal=B:USR1@60\n"
     );
+
+    // sbatch passes on its whole environment. In the shell of `srun --pty`, that has the shell's number of tasks.
+    script += &format!("unset {}\n", RANK_COUNT_VARIABLES.join(" "));
 
     // Each task sets its run's folder, and makes its command the script's arguments, which `"$@"` starts below.
     script += "case \"$SLURM_ARRAY_TASK_ID\" in\n";

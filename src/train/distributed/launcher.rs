@@ -6,6 +6,9 @@ use std::fs;
 pub const STOP_SIGNALS: [i32; 7] =
     [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXCPU, libc::SIGALRM];
 
+/// The variables from which [`launched_ranks`] may take its number. A process that is to train alone must not inherit them.
+pub const RANK_COUNT_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+
 fn env_number(variable: &str) -> Option<usize> {
     std::env::var(variable).ok()?.parse().ok()
 }
@@ -20,7 +23,15 @@ pub fn launched_ranks() -> usize {
     let Some(ranks) = env_number("PMI_SIZE").or(env_number("SLURM_STEP_NUM_TASKS")) else { return 1 };
 
     let is_from_slurm = env_number("MPI_LOCALNRANKS").is_none();
-    if is_from_slurm && is_in_slurm_shell() { 1 } else { ranks }
+    let is_inherited = is_from_slurm && (is_in_batch_script() || is_in_slurm_shell());
+    if is_inherited { 1 } else { ranks }
+}
+
+/// Whether a job's script has started this process without `srun`. Any number of tasks is then that of the step from
+/// which the job was submitted. The process of Slurm that runs a script is titled `slurmstepd: [JOB.batch]`.
+fn is_in_batch_script() -> bool {
+    let Some(task_pid) = env_number("SLURM_TASK_PID") else { return false };
+    about_parent(task_pid, "cmdline").is_some_and(|title| title.contains(".batch]"))
 }
 
 /// Whether this process was started by hand in the shell of `srun --pty`, whose number of tasks it has only inherited.
@@ -38,14 +49,14 @@ fn is_in_slurm_shell() -> bool {
 /// Whether the process `pid` is a child of Slurm that has no terminal.
 fn is_batch_task(pid: usize) -> bool {
     let has_terminal = fs::read_link(format!("/proc/{pid}/fd/0")).is_ok_and(|input| input.starts_with("/dev/pts"));
-    !has_terminal && parent_name(pid).is_some_and(|name| name.trim() == "slurmstepd")
+    !has_terminal && about_parent(pid, "comm").is_some_and(|name| name.trim() == "slurmstepd")
 }
 
-/// The name of the program that has started the process `pid`.
-fn parent_name(pid: usize) -> Option<String> {
+/// A `file` from the folder in /proc of the program that has started the process `pid`.
+fn about_parent(pid: usize, file: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();
-    fs::read_to_string(format!("/proc/{parent}/comm")).ok()
+    fs::read_to_string(format!("/proc/{parent}/{file}")).ok()
 }
 
 /// A warning if Open MPI has bound this rank to one core while others stay idle, as it does by default for two ranks.

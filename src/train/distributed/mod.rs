@@ -13,4 +13,4 @@ pub mod ranks;
 pub use all_reduce::AllReduce;
 pub use command::{RankCommand, dismiss, send_plan};
 pub use follower::follow;
-pub use launcher::{STOP_SIGNALS, single_core_notice};
+pub use launcher::{RANK_COUNT_VARIABLES, STOP_SIGNALS, single_core_notice};
