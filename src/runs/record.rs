@@ -148,9 +148,12 @@ impl Record {
         let starting = Worker::starting(run);
         let mut record = Self::stored(run)?;
 
-        if starting.is_some() {
+        if let Some(starting) = starting {
             record.status = Status::Running;
-            record.worker = starting;
+            // Only the record has the socket, and a process writes that before it stops counting as starting.
+            if !record.worker.as_ref().is_some_and(|worker| worker.is_same_process(&starting)) {
+                record.worker = Some(starting);
+            }
         } else if record.status == Status::Running && !is_alive(record.worker.as_ref(), run) {
             // The record is read again, because the writer may have ended properly since the first reading.
             record = Self::stored(run)?;

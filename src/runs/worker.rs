@@ -46,6 +46,10 @@ impl Worker {
         self.host == Self::this(None).host
     }
 
+    pub fn is_same_process(&self, other: &Self) -> bool {
+        self.host == other.host && self.pid == other.pid
+    }
+
     /// The process that the lock file names as loading its model and data, whether or not it is alive.
     pub fn named_in_lock(run: &Path) -> Option<Self> {
         let bytes = fs::read(run.join(LOCK)).ok()?;
@@ -108,6 +112,30 @@ impl LockState {
             Ok(()) => Self::Free,
             Err(TryLockError::WouldBlock) => Self::Held,
             Err(TryLockError::Error(_)) => Self::Unknown,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{files::write_json, runs::RECORD, testing::case};
+
+    #[test]
+    fn a_process_that_has_written_its_record_and_is_still_starting_has_its_socket() {
+        let folder = tempfile::tempdir().unwrap();
+        let run = folder.path();
+        write_json(&run.join(LOCK), &Worker::this(None)).unwrap();
+        let lock = File::open(run.join(LOCK)).unwrap();
+        lock.lock().unwrap();
+
+        let mut record = Record::stored(case("../../format-1/runs/first").as_ref()).unwrap();
+        let listening = Worker::this(Some("socket".as_ref()));
+        let earlier = Worker { pid: 1, ..listening.clone() };
+        for (recorded, expected) in [(listening.clone(), listening), (earlier, Worker::this(None))] {
+            record.worker = Some(recorded);
+            write_json(&run.join(RECORD), &record).unwrap();
+            assert_eq!(Record::read(run).unwrap().worker, Some(expected));
         }
     }
 }
