@@ -53,6 +53,9 @@ struct Details {
     is_located: bool,
     /// A config key, and a value for it that would probably fix the error.
     suggested_setting: Option<(String, serde_json::Value)>,
+    /// Whether a write has failed for lack of room, and so may succeed later.
+    #[serde(default)]
+    is_disk_full: bool,
     /// Further errors that were found together with this one.
     others: Vec<Error>,
 }
@@ -102,6 +105,7 @@ impl Error {
             key: None,
             is_located: false,
             suggested_setting: None,
+            is_disk_full: false,
             others: Vec::new(),
         }))
     }
@@ -109,6 +113,11 @@ impl Error {
     /// What sort of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// Whether it is a write that has failed because the disk, or the user's quota on it, is full.
+    pub(crate) fn is_disk_full(&self) -> bool {
+        self.0.is_disk_full
     }
 
     /// An [`ErrorKind::Failure`] error.
@@ -317,7 +326,14 @@ impl<T, E: Into<io::Error>> FileResult<T> for Result<T, E> {
     }
 
     fn writing(self, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::failure(format!("cannot write {}: {}", display_path(path), cause(error))))
+        self.map_err(|error| {
+            let error: io::Error = error.into();
+            let is_disk_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+
+            let mut failure = Error::failure(format!("cannot write {}: {}", display_path(path), cause(error)));
+            failure.0.is_disk_full = is_disk_full;
+            failure
+        })
     }
 }
 

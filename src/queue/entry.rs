@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::{devices::Slot, point::Point};
-use crate::runs::{Record, Status};
+use crate::{
+    error::Error,
+    runs::{Record, Status},
+};
 
 /// In the background, a run fails when it has been killed this many times in a row without saving a new step.
 const MAX_KILLS: usize = 3;
@@ -13,7 +16,7 @@ const MAX_KILLS: usize = 3;
 pub struct Entry {
     pub point: Point,
     pub state: EntryState,
-    /// How many of its processes have ended since it last saved a new step, counting the one that saved it.
+    /// How many of its processes have been killed in a row. One that has saved a new step begins a new count.
     kills: usize,
 }
 
@@ -36,14 +39,17 @@ pub enum QueueEvent {
     /// It has stopped at this step, to be compared with the others.
     AtHalving(usize),
     Dropped,
+    /// It cannot go on for as long as a write fails with this error.
+    WaitsForDisk(String),
     Failed(String),
 }
 
 /// How the process of a run has ended.
 pub enum Exit {
-    Success,
-    Error(String),
-    /// It was ended by a signal, or it was another scheduler's child.
+    /// It has finished, or has stopped because it was asked to.
+    Clean,
+    Error(Error),
+    /// It was killed, or it was another scheduler's child.
     Unexplained,
 }
 
@@ -97,6 +103,7 @@ impl std::fmt::Display for QueueEvent {
             Self::Ended(status) => f.write_str(status.name()),
             Self::AtHalving(step) => write!(f, "waits at step {step} to be compared with the other runs"),
             Self::Dropped => f.write_str("dropped, as one of the worse half"),
+            Self::WaitsForDisk(error) => write!(f, "{error}. This is tried again until it works."),
             Self::Failed(error) => f.write_str(error),
         }
     }
@@ -118,19 +125,17 @@ impl Entry {
         let status = record.as_ref().map_or(Status::Stopped, |record| record.status);
         let step = record.as_ref().map_or(0, |record| record.step);
         let has_saved_new_step = step > from_step;
-        // Every exit is counted as a kill here, and one that follows a save is the first of a new series. The count is
-        // looked at only if this exit turns out to be a kill.
-        self.kills = if has_saved_new_step { 1 } else { self.kills + 1 };
+        // Any end but a kill breaks the series of kills.
+        let earlier_kills = std::mem::take(&mut self.kills);
 
         if status == Status::Finished {
             return RecordedExit::leaving(status);
         }
         if mode == SchedulerMode::Stopping {
-            self.kills = 0;
             return self.stay(EntryState::Waiting, QueueEvent::Ended(status));
         }
         if let Exit::Error(error) = exit {
-            return self.fail(error);
+            return self.record_error(&error);
         }
         if status == Status::Stopped
             && let Some(record) = &record
@@ -139,15 +144,14 @@ impl Entry {
         {
             return self.stay(EntryState::AtHalving(halving.index), QueueEvent::AtHalving(step));
         }
-        if matches!(exit, Exit::Success) {
+        if matches!(exit, Exit::Clean) {
             // It has ended cleanly before its last step and any halving, so somebody has asked it to stop.
             return RecordedExit::leaving(status);
         }
 
         // The process has not said why it ended, so only the run's record can. Without a new step, `Stopped` proves
         // nothing: it may be left from an earlier process, or stand for a record that cannot be read.
-        let is_background = mode == SchedulerMode::Background;
-        if status == Status::Stopped && is_background && has_saved_new_step {
+        if status == Status::Stopped && has_saved_new_step {
             // This process has itself saved and stopped, so somebody has stopped it on purpose.
             return RecordedExit::leaving(status);
         }
@@ -155,10 +159,21 @@ impl Entry {
             let error = record.and_then(|record| record.error).unwrap_or_default();
             return self.fail(error);
         }
-        if is_background && self.kills < MAX_KILLS {
+
+        self.kills = if has_saved_new_step { 1 } else { earlier_kills + 1 };
+        if mode == SchedulerMode::Background && self.kills < MAX_KILLS {
             return self.stay(EntryState::Waiting, QueueEvent::Ended(Status::Interrupted));
         }
         self.fail("it was killed, perhaps because memory ran out".into())
+    }
+
+    /// Updates the entry after its process has reported an error, or could not be started. A full disk is no fault of
+    /// this run, and would fail all the others in turn.
+    pub(super) fn record_error(&mut self, error: &Error) -> RecordedExit {
+        if error.is_disk_full() {
+            return self.stay(EntryState::Waiting, QueueEvent::WaitsForDisk(error.headline()));
+        }
+        self.fail(error.headline())
     }
 
     fn stay(&mut self, state: EntryState, event: QueueEvent) -> RecordedExit {
@@ -168,5 +183,61 @@ impl Entry {
 
     fn fail(&mut self, error: String) -> RecordedExit {
         self.stay(EntryState::Failed(error.clone()), QueueEvent::Failed(error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{io, path::Path};
+
+    use super::*;
+    use crate::{
+        error::FileResult,
+        files::write_json,
+        queue::{StopAt, halving::Halving},
+        runs::RECORD,
+        testing::{case, experiment},
+    };
+
+    /// The entry of a run in `folder` that has been stopped at step 2, which is where its grid halves.
+    fn entry_at_halving(folder: &Path) -> Entry {
+        let stored = Record::stored(case("../../format-1/runs/first").as_ref()).unwrap();
+        let record = Record { format: 2, status: Status::Stopped, step: 2, total_steps: 9, ..stored };
+        write_json(&folder.join(RECORD), &record).unwrap();
+
+        let mut point = Point::new("run".into(), &experiment("llama", &[]), folder.into());
+        point.halving = Some(Halving { at: vec![StopAt::Step(2)], file: folder.join("decisions.json") });
+        Entry::waiting(point)
+    }
+
+    #[test]
+    fn a_run_fails_at_its_third_kill_after_a_halving() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut entry = entry_at_halving(folder.path());
+        entry.record_exit(0, Exit::Clean, SchedulerMode::Background);
+        assert_eq!(entry.state, EntryState::AtHalving(0));
+
+        entry.point.halving = None;
+        for expected in ["waiting", "waiting", "failed"] {
+            entry.record_exit(2, Exit::Unexplained, SchedulerMode::Background);
+            assert_eq!(entry.state.name(), expected);
+        }
+    }
+
+    #[test]
+    fn a_full_disk_makes_a_run_wait_and_any_other_error_fails_it() {
+        let folder = tempfile::tempdir().unwrap();
+        for (kind, expected) in [
+            (io::ErrorKind::StorageFull, "waiting"),
+            (io::ErrorKind::QuotaExceeded, "waiting"),
+            (io::ErrorKind::PermissionDenied, "failed"),
+        ] {
+            let error = Err::<(), _>(kind).writing(folder.path()).unwrap_err();
+            let from_child = serde_json::from_value(serde_json::json!(error)).unwrap();
+
+            let mut entry = entry_at_halving(folder.path());
+            entry.record_exit(2, Exit::Error(from_child), SchedulerMode::Foreground);
+            assert_eq!(entry.state.name(), expected);
+        }
     }
 }

@@ -7,6 +7,7 @@
 
 mod axes;
 mod devices;
+mod edit;
 mod entry;
 mod grid;
 mod halving;

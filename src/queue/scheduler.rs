@@ -3,6 +3,8 @@
 //! What has become of a run is read from its folder, so a new scheduler takes over from one that was killed, and waits
 //! for the children that the old one has left. The signals that stop a run are passed on to the children as SIGTERM, so
 //! they save before they stop, and stay queued. SIGHUP is ignored.
+//!
+//! A full disk ends nothing. What cannot be written is kept in memory, and no run is started until there is room.
 
 use std::{
     fs::File,
@@ -17,6 +19,7 @@ use tokio::{
 
 use super::{
     devices::{Devices, Slot},
+    edit::{QueueEdit, UnsavedChanges},
     entry::{Entry, EntryState, Exit, QueueEvent, SchedulerMode},
     halving::Halving,
     point::Point,
@@ -34,6 +37,8 @@ use crate::{
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the scheduler waits for a signal before it looks at its children again.
 const SIGNAL_WAIT: Duration = Duration::from_millis(50);
+/// How long no run is started after one has found the disk full.
+const DISK_WAIT: Duration = Duration::from_secs(10);
 
 struct Scheduler<'a> {
     queue: &'a Queue,
@@ -43,6 +48,11 @@ struct Scheduler<'a> {
     stop_signal: Option<i32>,
     /// The scheduler works for as long as it holds this lock.
     lock: Option<File>,
+    unsaved: UnsavedChanges,
+    /// Whether the last poll could not write something. The user is told once, and not at each poll.
+    is_write_failing: bool,
+    /// No run is started before this time.
+    next_start: Instant,
 }
 
 /// A stop at which some of a grid's runs wait.
@@ -56,7 +66,17 @@ struct ReachedHalving {
 /// returns at once if the queue has a scheduler already.
 pub fn schedule(queue: &Queue, devices: &Devices, on_event: &mut dyn FnMut(&Point, QueueEvent)) -> Result<Option<i32>> {
     let lock = queue.lock_scheduler()?;
-    let mut scheduler = Scheduler { queue, devices, on_event, trainers: Vec::new(), stop_signal: None, lock };
+    let mut scheduler = Scheduler {
+        queue,
+        devices,
+        on_event,
+        trainers: Vec::new(),
+        stop_signal: None,
+        lock,
+        unsaved: UnsavedChanges::default(),
+        is_write_failing: false,
+        next_start: Instant::now(),
+    };
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?;
     runtime.block_on(scheduler.run())?;
@@ -83,8 +103,10 @@ fn catch_stop_signals() -> Result<UnboundedReceiver<i32>> {
 impl Scheduler<'_> {
     async fn run(&mut self) -> Result<()> {
         let mut stop_signals = catch_stop_signals()?;
-        // Catching SIGHUP, and never reading it, is how it is ignored.
+        // Catching a signal, and never reading it, is how it is ignored. A write past the limit on a file's size then
+        // fails as it does on a full disk.
         let _hangups = signal(SignalKind::hangup()).map_err(Error::failure)?;
+        let _oversized_files = signal(SignalKind::from_raw(libc::SIGXFSZ)).map_err(Error::failure)?;
 
         // `poll` gives up the lock once there is nothing more to do, which ends the loop.
         let mut next_poll = Instant::now();
@@ -105,25 +127,56 @@ impl Scheduler<'_> {
 
     /// Brings the queue's file up to date, and gives up the scheduler's lock if there is nothing more to do.
     fn poll(&mut self) -> Result<()> {
-        let queue = self.queue;
-        queue.edit_as_scheduler(|entries| {
-            self.advance(entries)?;
-            // The scheduler's lock is released during an edit, when no entry can be added. Whoever adds the next one
-            // therefore sees that it must start a new scheduler.
-            if self.is_done(entries) {
-                self.lock = None;
+        let mut edit = self.queue.begin_edit()?;
+        edit.redo(std::mem::take(&mut self.unsaved));
+
+        let written = self.advance(&mut edit);
+        if let Err(error) = &written {
+            self.unsaved = edit.unsaved_changes();
+            if !self.is_write_failing
+                && let Some(entry) = edit.entries.iter().find(|entry| entry.is_open())
+            {
+                (self.on_event)(&entry.point, QueueEvent::WaitsForDisk(error.headline()));
             }
-            Ok(())
-        })
+        }
+        self.is_write_failing = written.is_err();
+
+        // The scheduler's lock is released during an edit, when no entry can be added. Whoever adds the next one
+        // therefore sees that it must start a new scheduler.
+        if self.is_done(&edit.entries) {
+            self.lock = None;
+        }
+        Ok(())
     }
 
     fn is_done(&self, entries: &[Entry]) -> bool {
+        // Only a background queue's file is read again. After a stop, the runs' folders say enough.
+        let has_more_to_write = self.is_write_failing && self.mode() == SchedulerMode::Background;
         let has_more_to_start = self.stop_signal.is_none() && entries.iter().any(Entry::is_open);
-        self.trainers.is_empty() && !has_more_to_start
+        self.trainers.is_empty() && !has_more_to_start && !has_more_to_write
     }
 
-    /// Records the runs that have ended, stops those that were cancelled, and starts others.
-    fn advance(&mut self, entries: &mut Vec<Entry>) -> Result<()> {
+    /// Records what has become of the runs, and starts others. It fails only if something cannot be written.
+    fn advance(&mut self, edit: &mut QueueEdit) -> Result<()> {
+        self.supervise_trainers(&mut edit.entries);
+        if self.stop_signal.is_some() {
+            return edit.save();
+        }
+
+        for reached in reached_halvings(&edit.entries) {
+            self.halve(&reached, &mut edit.entries)?;
+        }
+        // Where the queue cannot be written, a run could not be either, so none is started.
+        edit.save()?;
+
+        if Instant::now() >= self.next_start {
+            self.start_waiting(&mut edit.entries);
+        }
+        edit.save()
+    }
+
+    /// Records the runs that have ended, and stops those that were cancelled.
+    fn supervise_trainers(&mut self, entries: &mut Vec<Entry>) {
         // `record_exits` takes out those that still have an entry, so only cancelled ones are left afterwards.
         let mut ended: Vec<_> = self.trainers.extract_if(.., Trainer::has_ended).collect();
         self.record_exits(entries, &mut ended);
@@ -138,14 +191,14 @@ impl Scheduler<'_> {
                 folder::remove_if_never_begun(&trainer.run);
             }
         }
+    }
 
-        if self.stop_signal.is_none() {
-            for reached in reached_halvings(entries) {
-                self.halve(&reached, entries)?;
-            }
-            self.start_waiting(entries);
+    /// Passes on what has become of a process. After a full disk, the next run is not started at once.
+    fn report(&mut self, point: &Point, event: QueueEvent) {
+        if matches!(event, QueueEvent::WaitsForDisk(_)) {
+            self.next_start = Instant::now() + DISK_WAIT;
         }
-        Ok(())
+        (self.on_event)(point, event);
     }
 
     /// Updates the started entries that no process is training any more, and takes their trainers out of `ended`.
@@ -160,7 +213,7 @@ impl Scheduler<'_> {
                 };
 
                 let recorded = entry.record_exit(from_step, exit, self.mode());
-                (self.on_event)(&entry.point, recorded.event);
+                self.report(&entry.point, recorded.event);
                 if !recorded.stays_queued {
                     continue;
                 }
@@ -233,8 +286,8 @@ impl Scheduler<'_> {
                 (self.on_event)(&entry.point, QueueEvent::Started(slot));
             }
             Err(error) => {
-                entry.state = EntryState::Failed(error.to_string());
-                (self.on_event)(&entry.point, QueueEvent::Failed(error.to_string()));
+                let recorded = entry.record_error(&error);
+                self.report(&entry.point, recorded.event);
             }
         }
     }

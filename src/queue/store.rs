@@ -7,9 +7,8 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::{
+    edit::{QueueEdit, Stored},
     entry::{Entry, EntryState, Exit, SchedulerMode},
     grid::Grid,
     point::{Point, Unfinished},
@@ -18,7 +17,7 @@ use crate::{
     config::Experiment,
     engine::detached_command,
     error::{Error, FileResult, Result, bail},
-    files::{file_name, read_json, write_json},
+    files::{file_name, read_json},
     runs::{Worker, has_trainer},
     text::display_path,
     train::{StopAt, folder},
@@ -37,17 +36,6 @@ const FORMAT: u64 = 1;
 #[derive(Clone, Debug)]
 pub struct Queue {
     runs: PathBuf,
-}
-
-/// The contents of the queue's file.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Stored {
-    format: u64,
-    /// The host that trains the runs.
-    host: String,
-    /// Where the queue was, since the entries' paths are absolute.
-    folder: PathBuf,
-    entries: Vec<Entry>,
 }
 
 impl Queue {
@@ -133,31 +121,24 @@ impl Queue {
         File::options().create(true).append(true).open(&path).writing(&path)
     }
 
-    fn edit_stored<T>(&self, edit: impl FnOnce(&mut Stored) -> Result<T>) -> Result<T> {
+    /// Reads the queue in order to change it. No other process can until the result is dropped.
+    pub(super) fn begin_edit(&self) -> Result<QueueEdit> {
         let lock = self.open_lock(EDIT_LOCK)?;
         // Some file systems have no locks.
         let _ = lock.lock();
 
-        let before = self.read()?;
-        let mut stored = before.clone();
-        let result = edit(&mut stored)?;
-        if stored != before {
-            write_json(&self.path(FILE), &stored)?;
-        }
-        Ok(result)
-    }
-
-    /// Changes the entries as they are stored, while no other process can.
-    pub(super) fn edit_as_scheduler<T>(&self, edit: impl FnOnce(&mut Vec<Entry>) -> Result<T>) -> Result<T> {
-        self.edit_stored(|stored| edit(&mut stored.entries))
+        let stored = self.read()?;
+        Ok(QueueEdit { entries: stored.entries.clone(), stored, file: self.path(FILE), _lock: lock })
     }
 
     /// Changes the entries as [`Self::entries`] lists them, while no other process can.
-    fn edit<T>(&self, edit: impl FnOnce(&mut Vec<Entry>) -> Result<T>) -> Result<T> {
-        self.edit_stored(|stored| {
-            self.record_unseen_exits(&mut stored.entries);
-            edit(&mut stored.entries)
-        })
+    fn edit<T>(&self, change: impl FnOnce(&mut Vec<Entry>) -> Result<T>) -> Result<T> {
+        let mut edit = self.begin_edit()?;
+        self.record_unseen_exits(&mut edit.entries);
+
+        let result = change(&mut edit.entries)?;
+        edit.save()?;
+        Ok(result)
     }
 
     /// Appends the points that are not finished, dropped or queued already, and returns how many it has appended.
@@ -284,10 +265,7 @@ impl Queue {
         if self.has_scheduler() || !self.entries()?.iter().any(Entry::is_open) {
             return Ok(());
         }
-        self.edit_stored(|stored| {
-            stored.host = this_host();
-            Ok(())
-        })?;
+        self.begin_edit()?.save_host(this_host())?;
 
         let arguments = ["queue".as_ref(), "schedule".as_ref(), self.runs.as_os_str()];
         let mut command = detached_command(arguments, &self.path(LOG))?;

@@ -19,6 +19,7 @@ use crate::{
     files::this_program,
     model::gpu::VISIBLE,
     runs,
+    train::{RANK_COUNT_VARIABLES, STOP_SIGNALS},
 };
 
 /// A process that is training a point.
@@ -40,6 +41,10 @@ impl Trainer {
 
         let mut command = Command::new(this_program()?);
         command.args(&point.arguments).stdin(Stdio::null()).stderr(log_file);
+        // It trains alone, whatever has started the scheduler.
+        for variable in RANK_COUNT_VARIABLES {
+            command.env_remove(variable);
+        }
         if let Some(halving) = point.next_halving() {
             command.arg(format!("--{STOP_AT_FLAG}={}", halving.at));
         }
@@ -65,12 +70,15 @@ impl Trainer {
 
     /// Waits for the process, and returns how it has ended.
     pub fn wait(mut self) -> Exit {
-        if self.child.wait().is_ok_and(|status| status.success()) {
-            return Exit::Success;
+        // A process that has been killed has no exit status. One that has stopped on a signal adds 128 to its number.
+        if let Some(status) = self.child.wait().ok().and_then(|status| status.code())
+            && (status == 0 || STOP_SIGNALS.contains(&(status - 128)))
+        {
+            return Exit::Clean;
         }
 
         match self.error.read() {
-            Some(error) => Exit::Error(error.headline()),
+            Some(error) => Exit::Error(error),
             None => Exit::Unexplained,
         }
     }

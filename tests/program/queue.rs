@@ -6,11 +6,14 @@ use crate::{support::*, terminal::Terminal};
 
 const ENDLESS: &str = "max_steps: 1000000\nval_rows: 0\nsave_steps: 5";
 
+fn parent_of(pid: u32) -> u32 {
+    let parent = std::process::Command::new("ps").args(["-o", "ppid=", "-p", &pid.to_string()]).output().unwrap();
+    String::from_utf8_lossy(&parent.stdout).trim().parse().unwrap()
+}
+
 /// Kills the scheduler that has started the process `trainer`, and waits until it has gone.
 fn kill_scheduler(project: &Project, trainer: u32) {
-    let parent = std::process::Command::new("ps").args(["-o", "ppid=", "-p", &trainer.to_string()]).output().unwrap();
-    let scheduler = String::from_utf8_lossy(&parent.stdout).trim().parse().unwrap();
-    signal(scheduler, "KILL");
+    signal(parent_of(trainer), "KILL");
     until_true("the scheduler's end", || project.json("queue")["running"] == false);
 }
 
@@ -183,4 +186,48 @@ fn the_workbench_queues_a_grid_while_it_trains_and_the_queue_outlives_it() {
     project.json(&format!("stop {first_run}"));
     until_true("an empty queue", || queued(&project).is_empty());
     assert_eq!(project.record(run_of(&waiting[1]))["step"], 4);
+}
+
+#[test]
+fn a_sweeps_run_that_is_sent_a_signal_counts_as_stopped() {
+    let project = Project::new(ENDLESS);
+    let _stop_on_drop = StopOnDrop(&project);
+    let mut sweep = project.spawn("sweep --grid seed=1");
+    let run = format!("{}/seed=1", project.only_run());
+    project.await_step(&run, 1);
+
+    signal(trainer_of(&project, &json!({"run_dir": run})).unwrap(), "TERM");
+    assert!(sweep.wait().unwrap().success());
+    assert_eq!(project.record(&run)["status"], "stopped");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_scheduler_outlasts_a_time_in_which_it_can_write_nothing() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+    let project = Project::new(ENDLESS);
+    let _stop_on_drop = StopOnDrop(&project);
+    let first = project.json("queue add")["queue"][0].clone();
+    project.await_step(run_of(&first), 1);
+    let second = project.json("queue add --set max_steps=2")["queue"][1].clone();
+
+    let trainer = trainer_of(&project, &first).unwrap();
+    let scheduler = Pid::from_raw(parent_of(trainer) as i32);
+    let no_room = Rlimit { current: Some(0), ..rustix::process::getrlimit(Resource::Fsize) };
+    let usual_limit = prlimit(scheduler, Resource::Fsize, no_room).unwrap();
+    project.json(&format!("stop {}", run_of(&first)));
+    until_true("the scheduler to see the stop", || !std::path::Path::new(&format!("/proc/{trainer}")).exists());
+
+    // An edit waits for that of the scheduler, and survives it.
+    let third = project.json("queue add --set max_steps=1");
+    assert_eq!(third["queue"][0]["state"], "training");
+    assert!(project.record(run_of(&second)).is_null());
+
+    prlimit(scheduler, Resource::Fsize, usual_limit).unwrap();
+    until_true("an empty queue", || queued(&project).is_empty());
+    assert_eq!(project.record(run_of(&first))["status"], "stopped");
+    for entry in [&second, &third["queue"][2]] {
+        assert_eq!(project.record(run_of(entry))["status"], "finished");
+    }
 }
