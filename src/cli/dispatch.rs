@@ -14,7 +14,7 @@ use super::{
     exit::{BAD_INPUT_STATUS, Exit, FAILURE_STATUS},
     export, generate, graph, init,
     output::{Output, ResultFormat},
-    prepare, queue, runs, serve, stop, sweep, targets, train, tune, workbench,
+    prepare, queue, runs, serve, signals, stop, sweep, targets, train, tune, workbench,
 };
 use crate::{
     engine::{ChildError, Socket, Worker},
@@ -89,6 +89,14 @@ enum Command {
     },
 }
 
+impl Command {
+    /// Whether it decides by itself what a signal does.
+    fn catches_signals(&self) -> bool {
+        let trains = matches!(self, Self::Train(_) | Self::Resume(_) | Self::Sweep(_) | Self::Queue(_));
+        trains || matches!(self, Self::Attach(_) | Self::Worker { .. })
+    }
+}
+
 /// Runs the `loradeck` program. It is public only for the binary to call.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
@@ -148,6 +156,10 @@ fn run(cli: Cli, output: &Output) -> Result<Exit> {
     let Some(command) = cli.command else {
         return workbench::run(cli.workbench, output);
     };
+
+    if !command.catches_signals() {
+        signals::clean_up_on_signal()?;
+    }
 
     match command {
         // These decide their own exit status.

@@ -23,6 +23,7 @@ mod queue;
 mod row_file;
 mod runs;
 mod serve;
+mod signals;
 mod stop;
 mod sweep;
 mod table;

@@ -35,6 +35,6 @@ pub use row::{
 pub use source::{
     HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split, own_files,
 };
-pub use template::CHATML;
+pub use template::{CHATML, ENABLE_THINKING, is_thinking_off_by_default};
 pub use tokens::{Batch, Dataset, Encoder, OwnedSequence, Problem, Sample, Sequence, Sides, Stats, TextRun};
 pub use warning::DataWarning;

@@ -1,121 +1,53 @@
 //! Decides whether an export may be written at a path, and puts it there, so that no file of a user's is ever lost.
 //!
 //! Only an earlier export that is still as it was written is replaced. A folder is recognised by its manifest, and a GGUF
-//! file by its metadata. An export can take minutes, so the destination is checked both before it and as it is published.
+//! file by its checksum. An export can take minutes, so the destination is checked both before it and as it is published.
 
 use std::{
-    collections::BTreeMap,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
-use serde::{Deserialize, Serialize};
-
-use super::request::{Format, Provenance, Request};
+use super::{
+    gguf::{Condition, condition_of},
+    manifest::{ensure_folder_is_unchanged, files_under},
+    request::{Format, Request},
+};
 use crate::{
     adapter::file::{EXPORT_MANIFEST, gguf},
     error::{FileResult, Result, bail},
-    files::{Staged, digest, entries, file_name, is_taken, read_json, relative, write_json},
+    files::{Staged, entries, is_taken, move_aside},
     infer::AdaptedModel,
     text::display_path,
 };
-
-/// How much later than the manifest a file may be dated, and still count as written before it.
-const TIMESTAMP_SLACK: Duration = Duration::from_millis(20);
-
-/// The record, in an exported folder, of what it was made from and which files belong to it.
-#[derive(Serialize)]
-struct Manifest<'a> {
-    format: Format,
-    /// Each adapter's name and where it came from.
-    adapters: Vec<(String, String)>,
-    scales: Vec<String>,
-    #[serde(flatten)]
-    provenance: &'a Provenance,
-    #[serde(flatten)]
-    contents: Contents,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Contents {
-    /// The names in the folder.
-    files: Vec<String>,
-    /// The SHA-256 of each file, by its relative path. The first release wrote none.
-    sha256: Option<BTreeMap<PathBuf, String>>,
-}
-
-impl Contents {
-    /// What is in `folder` now.
-    fn of(folder: &Path) -> Result<Self> {
-        let files = entries(folder)?.iter().map(|file| file_name(file)).collect();
-        let mut hashes = BTreeMap::new();
-        for file in files_under(folder)? {
-            hashes.insert(relative(folder, &file), digest([&file])?);
-        }
-        Ok(Self { files, sha256: Some(hashes) })
-    }
-
-    /// Whether the file or folder at `path`, inside the exported `folder`, belongs to the export.
-    fn lists(&self, folder: &Path, path: &Path) -> bool {
-        let name = relative(folder, path);
-        match &self.sha256 {
-            Some(hashes) if !path.is_dir() => hashes.contains_key(&name),
-            // A folder has no hash, and nor has any file in an old manifest. It must be in or under a listed name.
-            _ => self.files.iter().any(|listed| name.starts_with(listed)),
-        }
-    }
-
-    /// Whether the file at `path`, inside the exported `folder`, has been edited since the export.
-    fn is_edited(&self, folder: &Path, path: &Path) -> Result<bool> {
-        if path.is_dir() {
-            return Ok(false);
-        }
-        if let Some(hashes) = &self.sha256 {
-            let hash = digest([path])?;
-            return Ok(hashes.get(&relative(folder, path)) != Some(&hash));
-        }
-
-        // Without hashes, only the dates can tell. The manifest was written last, so a newer file has been edited.
-        let edited_at = modified(path)?;
-        let exported_at = modified(&folder.join(EXPORT_MANIFEST))?;
-        Ok(edited_at > exported_at + TIMESTAMP_SLACK)
-    }
-}
-
-fn modified(path: &Path) -> Result<SystemTime> {
-    path.metadata().and_then(|metadata| metadata.modified()).reading(path)
-}
 
 fn is_empty_folder(path: &Path) -> bool {
     entries(path).is_ok_and(|entries| entries.is_empty())
 }
 
-/// The files in a folder and in its folders, other than the manifest.
-fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in entries(folder)? {
-        if entry.ends_with(EXPORT_MANIFEST) {
-            continue;
-        }
-        if entry.is_dir() && !entry.is_symlink() {
-            files.extend(files_under(&entry)?);
-        } else {
-            files.push(entry);
-        }
-    }
-    Ok(files)
+/// What the file system says of a file or a folder, which a write changes and a rename does not.
+#[derive(PartialEq)]
+struct Stamp {
+    inode: u64,
+    bytes: u64,
+    modified: SystemTime,
 }
 
-/// Writes the manifest into an exported `folder`, listing the files that are in it now.
-pub fn write_manifest(adapted: &AdaptedModel, format: Format, provenance: &Provenance, folder: &Path) -> Result<()> {
-    let manifest = Manifest {
-        format,
-        adapters: adapted.mix.adapters.iter().map(|(name, entry)| (name.clone(), entry.origin())).collect(),
-        scales: adapted.mix.settings(),
-        provenance,
-        contents: Contents::of(folder)?,
-    };
-    write_json(&folder.join(EXPORT_MANIFEST), &manifest)
+/// The stamps of a file, or of a folder and all its files.
+fn stamps_of(export: &Path) -> Result<Vec<Stamp>> {
+    let mut paths = vec![export.to_owned()];
+    if export.is_dir() {
+        paths.extend(files_under(export)?);
+    }
+
+    let mut stamps = Vec::new();
+    for path in paths {
+        let metadata = path.symlink_metadata().reading(&path)?;
+        let modified = metadata.modified().reading(&path)?;
+        stamps.push(Stamp { inode: metadata.ino(), bytes: metadata.len(), modified });
+    }
+    Ok(stamps)
 }
 
 /// Fails if one of the adapters or the base model is at this `canonical` path, or inside it.
@@ -140,7 +72,17 @@ pub struct Destination {
     /// Where to write, which is what `--out` points to if that is a link.
     pub path: PathBuf,
     format: Format,
-    holds_earlier_export: bool,
+    occupant: Occupant,
+}
+
+/// What was at a destination when it was checked.
+enum Occupant {
+    /// Nothing, or an empty folder.
+    None,
+    /// An export that was as it had been written, and had these stamps.
+    Unchanged(Vec<Stamp>),
+    /// An exported file that has no checksum. It may have been edited, so it is kept under another name.
+    Unverifiable,
 }
 
 impl Destination {
@@ -153,7 +95,7 @@ impl Destination {
             bail!("a GGUF export is one file, whose name ends in .gguf, and {} does not", display_path(out));
         }
         if !is_taken(out) {
-            return Ok(Self { path: out.clone(), format, holds_earlier_export: false });
+            return Ok(Self { path: out.clone(), format, occupant: Occupant::None });
         }
 
         let Ok(path) = out.canonicalize() else {
@@ -161,39 +103,42 @@ impl Destination {
         };
         ensure_holds_no_input(adapted, &path)?;
         if !format.is_file() && is_empty_folder(out) {
-            return Ok(Self { path, format, holds_earlier_export: false });
+            return Ok(Self { path, format, occupant: Occupant::None });
         }
 
-        let destination = Self { path, format, holds_earlier_export: true };
-        destination.ensure_is_earlier_export(out)?;
+        let mut destination = Self { path, format, occupant: Occupant::None };
+        destination.occupant = destination.examine(&destination.path)?;
         if !request.force {
             bail!("{} exists; `--force` replaces it", display_path(out));
         }
         Ok(destination)
     }
 
-    /// Fails unless `found`, which is or was at this destination, is an export to which nothing has been done since.
-    fn ensure_is_earlier_export(&self, found: &Path) -> Result<()> {
-        let manifest = found.join(EXPORT_MANIFEST);
-        let is_export = if self.format.is_file() { gguf::is_ours(found) } else { manifest.exists() };
+    /// Reads all of `found`, which is or was at this destination. Fails unless it is an export that shows no edit.
+    fn examine(&self, found: &Path) -> Result<Occupant> {
+        let shown = display_path(&self.path);
+        let is_export = if self.format.is_file() { gguf::is_ours(found) } else { found.join(EXPORT_MANIFEST).exists() };
         if !is_export {
-            bail!("{} exists and is not an earlier export, so it is never replaced", display_path(&self.path));
-        }
-        if self.format.is_file() {
-            return Ok(());
+            bail!("{shown} exists and is not an earlier export, so it is never replaced");
         }
 
-        let contents: Contents = read_json(&manifest)?;
-        let mut inside = files_under(found)?;
-        inside.extend(entries(found)?.into_iter().filter(|entry| entry.is_dir()));
-        for path in inside {
-            let shown = display_path(&self.path.join(relative(found, &path)));
-            if !contents.lists(found, &path) {
-                bail!("{shown} is not part of the earlier export, so its folder is not replaced");
-            }
-            if contents.is_edited(found, &path)? {
-                bail!("{shown} has been edited since the earlier export, so its folder is not replaced");
-            }
+        // The stamps are taken first, so that an edit during the reading changes them.
+        let stamps = stamps_of(found)?;
+        if !self.format.is_file() {
+            ensure_folder_is_unchanged(found, &self.path)?;
+            return Ok(Occupant::Unchanged(stamps));
+        }
+        match condition_of(found)? {
+            Condition::Unchanged => Ok(Occupant::Unchanged(stamps)),
+            Condition::Unknown => Ok(Occupant::Unverifiable),
+            Condition::Edited => bail!("{shown} has been edited since it was exported, so it is not replaced"),
+        }
+    }
+
+    /// Fails unless `found` is still an unchanged export. It is read again only if it no longer has these `stamps`.
+    fn ensure_is_still_unchanged(&self, found: &Path, stamps: &[Stamp]) -> Result<()> {
+        if stamps_of(found)? != stamps && !matches!(self.examine(found)?, Occupant::Unchanged(_)) {
+            bail!("{} has changed during the export, so it is not replaced", display_path(&self.path));
         }
         Ok(())
     }
@@ -203,21 +148,31 @@ impl Destination {
         if self.format.is_file() { Staged::new(&self.path) } else { Staged::folder(&self.path) }
     }
 
-    /// Moves a finished export here, unless something else has come here meanwhile.
-    pub fn publish(&self, staged: Staged) -> Result<()> {
+    /// Moves a finished export here, unless something else has come here meanwhile. If the earlier export has been
+    /// kept, returns its new name.
+    pub fn publish(&self, staged: Staged) -> Result<Option<PathBuf>> {
         if let Ok(old) = self.path.metadata() {
             // The export keeps the permissions of what it replaces, where the file system has any to set.
             let _ = std::fs::set_permissions(staged.path(), old.permissions());
         }
 
-        if self.holds_earlier_export && is_taken(&self.path) {
-            // The old export is checked again once it has been moved aside, and is put back if it has changed.
-            return staged.replace(|old| self.ensure_is_earlier_export(old));
+        let mut backup = None;
+        match &self.occupant {
+            _ if !is_taken(&self.path) => staged.publish_new()?,
+            Occupant::Unchanged(stamps) => {
+                // If this process is killed once the old export has been moved, that is deleted. So it is checked
+                // before the move. It is checked after the move too, and is put back if it has changed in between.
+                self.ensure_is_still_unchanged(&self.path, stamps)?;
+                staged.replace(|old| self.ensure_is_still_unchanged(old, stamps))?;
+            }
+            Occupant::Unverifiable => {
+                backup = Some(move_aside(&self.path)?);
+                staged.publish_new()?;
+            }
+            // A folder can be renamed over an empty one, and over no other.
+            Occupant::None if !self.format.is_file() && is_empty_folder(&self.path) => staged.publish()?,
+            Occupant::None => staged.publish_new()?,
         }
-        // A folder can be renamed over an empty one, and over no other.
-        if !self.format.is_file() && is_empty_folder(&self.path) {
-            return staged.publish();
-        }
-        staged.publish_new()
+        Ok(backup)
     }
 }

@@ -7,23 +7,26 @@ use candle_core::DType;
 
 use super::{
     commands,
-    destination::{Destination, write_manifest},
+    destination::Destination,
     gguf::{self, GgufModelWriter, Plan},
     lora,
+    manifest::write_manifest,
     merged::MergedModelWriter,
-    modelfile::Modelfile,
+    modelfile::{self, Import, Modelfile},
     report::Exported,
     request::{Format, Provenance, Quant, Request},
     verify::{reload_adapter, reload_model},
+    vllm,
 };
 use crate::{
-    adapter::file::CHAT_TEMPLATE,
+    adapter::file::{CHAT_TEMPLATE, gguf_names::architecture},
     config::TemplateChoice,
     data::Encoder,
     error::{Result, bail},
     files::{Staged, write_atomic},
     infer::{AdaptedModel, PromptFormat},
     report::Reporter,
+    text::display_path,
 };
 
 /// The fraction of the mix's weight change that must survive rounding. Below it, a merged model is written in f32, or
@@ -60,8 +63,8 @@ pub struct Written {
 }
 
 impl Written {
-    fn new(reloaded: AdaptedModel, serve: Vec<String>) -> Self {
-        Self { reloaded, serve, warnings: Vec::new(), modelfile: None }
+    fn new(reloaded: AdaptedModel, command: String) -> Self {
+        Self { reloaded, serve: vec![command], warnings: Vec::new(), modelfile: None }
     }
 }
 
@@ -114,14 +117,22 @@ impl Draft {
 
     pub fn write_peft(&self, encoder: &Encoder) -> Result<Written> {
         let AdaptedModel { model, scales, .. } = &self.adapted;
-        let rank = lora::write_peft(model, scales, self.dtype.unwrap_or(DType::F32), &self.path)?;
+        let contents = lora::write_peft(model, scales, self.dtype.unwrap_or(DType::F32), &self.path)?;
         if let Some(template) = encoder.template_source() {
             write_atomic(&self.path.join(CHAT_TEMPLATE), template)?;
         }
 
         let reloaded = reload_adapter(&self.adapted, &self.path)?;
-        let serve = commands::peft(model, encoder, &self.request.out, rank);
-        Ok(Written::new(reloaded, serve))
+        let out = &self.request.out;
+        let Some(obstacle) = vllm::obstacle(model, &contents) else {
+            return Ok(Written::new(reloaded, commands::vllm_with_adapter(model, encoder, out, &contents)));
+        };
+
+        let mut written = Written::new(reloaded, commands::loradeck_with_adapter(model, out));
+        written
+            .warnings
+            .push(format!("vLLM cannot serve this adapter, since {obstacle}: use `--format merged` for that."));
+        Ok(written)
     }
 
     pub fn write_gguf_adapter(&self, encoder: &Encoder) -> Result<Written> {
@@ -129,6 +140,8 @@ impl Draft {
         if model.tokenizer.is_changed() {
             bail!("a GGUF adapter cannot carry a tokenizer of its own: use `--format gguf`");
         }
+        modelfile::check_earlier(&self.destination.path, None)?;
+
         let dtype = self.dtype.unwrap_or(DType::F32);
         let no_whole_modules = [];
         let factors = lora::concatenated_factors(scales, &no_whole_modules, dtype)?;
@@ -149,67 +162,84 @@ impl Draft {
 
         // A warning together with f32 means that 16 bits would lose the mix, so a server must not round it either.
         let needs_f32 = self.rounding_warning.is_some() && self.dtype == Some(DType::F32);
-        let serve = commands::merged(model, &self.request.out, needs_f32);
+        let serve = commands::merged(model, encoder, &self.request.out, needs_f32);
         Ok(Written::new(reload_model(&self.path)?, serve))
     }
 
     pub fn begin_gguf(&self, encoder: &Encoder, quant: Quant, reporter: &dyn Reporter) -> Result<GgufModelWriter> {
         let plan = Plan::new(&self.adapted.model, &self.adapted.scales, encoder, &self.provenance, quant)?;
+        modelfile::check_earlier(&self.destination.path, Some(&self.modelfile(encoder, &plan)?))?;
         GgufModelWriter::create(plan, &self.path, reporter)
+    }
+
+    fn modelfile(&self, encoder: &Encoder, plan: &Plan) -> Result<Modelfile> {
+        let import = Import { architecture: architecture(&self.adapted.model.base_modules)?, adds_bos: plan.adds_bos };
+        Ok(Modelfile::for_file(encoder, &self.destination.path, import))
     }
 
     pub fn finish_gguf(&self, encoder: &Encoder, writer: &GgufModelWriter) -> Result<Written> {
         let plan = &writer.plan;
         let reloaded = AdaptedModel::new(plan.reload(&self.path)?);
-        let serve = commands::gguf(encoder, &self.request.out);
+        let serve = vec![commands::gguf(encoder, &self.request.out)];
 
-        let modelfile = Modelfile::new(encoder, &self.destination.path, plan.adds_bos);
+        let modelfile = self.modelfile(encoder, plan)?;
         let mut warnings = plan.differences.clone();
-        if modelfile.lacks_template {
-            warnings.push(
-                "Its chat template cannot be put into Ollama's syntax, so add a TEMPLATE to the Modelfile.".into(),
-            );
-        }
+        warnings.extend(modelfile.problem.map(String::from));
         Ok(Written { reloaded, serve, warnings, modelfile: Some(modelfile) })
     }
 
     /// Moves the verified export from `staged` to its destination, and returns its report.
     pub fn publish(&self, staged: Staged, written: &Written, max_logit_difference: f32) -> Result<Exported> {
         let format = self.request.format;
-        if !format.is_file() {
+        let modelfile = written.modelfile.as_ref();
+        if format.is_file() {
+            modelfile::check_earlier(&self.destination.path, modelfile)?;
+        } else {
             write_manifest(&self.adapted, format, &self.provenance, &self.path)?;
         }
-        self.destination.publish(staged)?;
+        let mut backups = Vec::new();
+        backups.extend(self.destination.publish(staged)?);
 
-        let mut exported = Exported {
+        let mut modelfile_path = None;
+        if format.is_file() {
+            let replacement = modelfile::replace_earlier(&self.destination.path, modelfile, self.request.force)?;
+            modelfile_path = replacement.path;
+            backups.extend(replacement.backups);
+        }
+
+        let mut serve = written.serve.clone();
+        if let Some(path) = &modelfile_path
+            && modelfile.is_some_and(|modelfile| modelfile.problem.is_none())
+        {
+            serve.push(commands::ollama(&self.adapted.model, path));
+        }
+
+        Ok(Exported {
             path: self.request.out.clone(),
             format,
             quant: self.request.quant(),
-            modelfile: None,
+            modelfile: modelfile_path,
             max_logit_difference,
-            serve: written.serve.clone(),
-            warning: self.warning(written, max_logit_difference),
+            serve,
+            warning: self.warning(written, max_logit_difference, &backups),
             provenance: self.provenance.clone(),
-        };
-        if let Some(modelfile) = &written.modelfile {
-            let path = modelfile.write_beside(&self.destination.path)?;
-            exported.serve.push(commands::ollama(&self.adapted.model, &path));
-            exported.modelfile = Some(path);
-        }
-        Ok(exported)
+        })
     }
 
-    /// All the warnings, each on a line.
-    fn warning(&self, written: &Written, max_logit_difference: f32) -> Option<String> {
+    /// All the warnings, each on a line. `backups` are the new names of earlier files that have been kept.
+    fn warning(&self, written: &Written, max_logit_difference: f32, backups: &[PathBuf]) -> Option<String> {
         let may_have_16_bits = self.dtype != Some(DType::F32) && !self.request.is_quantized();
 
         let mut lines = Vec::new();
         if let Some(warning) = &self.rounding_warning {
-            lines.push(warning.as_str());
+            lines.push(warning.clone());
         } else if may_have_16_bits && max_logit_difference > USUAL_LOGIT_DIFFERENCE {
-            lines.push("Rounding to 16 bits has moved the logits more than is usual. `--dtype f32` keeps them.");
+            lines.push("Rounding to 16 bits has moved the logits more than is usual. `--dtype f32` keeps them.".into());
         }
-        lines.extend(written.warnings.iter().map(String::as_str));
+        lines.extend(written.warnings.iter().cloned());
+        for backup in backups {
+            lines.push(format!("A file of an earlier export has been kept, as {}.", display_path(backup)));
+        }
 
         if lines.is_empty() { None } else { Some(lines.join("\n")) }
     }

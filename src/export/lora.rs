@@ -159,9 +159,17 @@ fn whole_tensors(model: &Model, scales: &Scales, whole: &[&BaseModule], dtype: D
     Ok(tensors)
 }
 
-/// Writes the mix as a PEFT adapter in `folder`, and returns its rank. All factors are zero-padded to the largest rank
-/// and alpha equals that rank, so servers that ignore rsLoRA and rank patterns still scale it correctly.
-pub fn write_peft(model: &Model, scales: &Scales, dtype: DType, folder: &Path) -> Result<usize> {
+/// What has been written as a PEFT adapter.
+pub struct PeftContents {
+    pub rank: usize,
+    /// The modules that have a LoRA.
+    pub targets: Vec<BaseModule>,
+    pub has_whole_modules: bool,
+}
+
+/// Writes the mix as a PEFT adapter in `folder`. All factors are zero-padded to the largest rank and alpha equals that
+/// rank, so servers that ignore rsLoRA and rank patterns still scale it correctly.
+pub fn write_peft(model: &Model, scales: &Scales, dtype: DType, folder: &Path) -> Result<PeftContents> {
     let whole = whole_modules(scales);
     let all_factors = concatenated_factors(scales, &whole, dtype)?;
     let rank = all_factors.iter().map(ModuleFactors::rank).max().unwrap_or(0);
@@ -179,11 +187,11 @@ pub fn write_peft(model: &Model, scales: &Scales, dtype: DType, folder: &Path) -
     let plain = PeftConfig::plain(rank, &model.base_modules, &targets);
     let dropout = None;
     let mut config = plain.for_model(model.name(), model.revision(), dropout);
-    for module in whole {
+    for module in &whole {
         config.modules_to_save.push(module.path.to_string());
     }
 
     model.tokenizer.write_if_changed(folder)?;
     file::save(folder, &config, &tensors)?;
-    Ok(rank)
+    Ok(PeftContents { rank, targets: targets.into_iter().cloned().collect(), has_whole_modules: !whole.is_empty() })
 }

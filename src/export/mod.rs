@@ -8,6 +8,7 @@ mod destination;
 mod draft;
 mod gguf;
 mod lora;
+mod manifest;
 mod merge;
 mod merged;
 mod model_files;
@@ -19,6 +20,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod verify;
+mod vllm;
 
 pub use merged::write_model;
 pub use report::Exported;

@@ -5,9 +5,9 @@ use std::{fs, path::Path};
 use candle_core::DType;
 use serde_json::{Map, Value};
 
-use super::modelfile;
+use super::modelfile::{Import, Modelfile};
 use crate::{
-    adapter::file::CHAT_TEMPLATE,
+    adapter::file::{CHAT_TEMPLATE, gguf_names::architecture},
     data::Encoder,
     error::Result,
     files::{copy, read_json, write_atomic, write_json},
@@ -59,7 +59,16 @@ pub fn write_config_files(
             set_storage(text_config, dtype);
         }
     })?;
-    write_atomic(&folder.join("Modelfile"), modelfile::for_folder(encoder))
+    write_modelfile(model, encoder, folder)
+}
+
+fn write_modelfile(model: &Model, encoder: &Encoder, folder: &Path) -> Result<()> {
+    // When Ollama converts a folder, this key alone decides whether its prompts get a BOS token.
+    let settings = read_json_or_empty(&folder.join("tokenizer_config.json"))?;
+    let adds_bos = settings.get("add_bos_token") == Some(&Value::Bool(true));
+
+    let import = Import { architecture: architecture(&model.base_modules)?, adds_bos };
+    write_atomic(&folder.join("Modelfile"), Modelfile::for_folder(encoder, import).text)
 }
 
 /// Whether a base has a vision or an audio tower. Only then are its layers under a module called `language_model`.
@@ -67,9 +76,13 @@ fn is_multimodal(base: &Base) -> bool {
     base.layer_prefix.is_some_and(|layer_prefix| layer_prefix.contains("language_model"))
 }
 
+fn read_json_or_empty(path: &Path) -> Result<Map<String, Value>> {
+    if path.exists() { read_json(path) } else { Ok(Map::new()) }
+}
+
 /// Changes the object in a JSON file. A file that is missing counts as an empty object.
 fn edit_json(path: &Path, change: impl FnOnce(&mut Map<String, Value>)) -> Result<()> {
-    let mut config = if path.exists() { read_json(path)? } else { Map::new() };
+    let mut config = read_json_or_empty(path)?;
     change(&mut config);
     write_json(path, &config)
 }

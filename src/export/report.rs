@@ -27,8 +27,8 @@ pub struct Exported {
     pub max_logit_difference: f32,
     /// Shell commands that serve the export, such as `vllm serve …`. One that was never run ends in a comment that says so.
     pub serve: Vec<String>,
-    /// Says how much of the mix is lost, or would have been, by rounding a merged model to 16 bits, and where
-    /// llama.cpp differs from the model.
+    /// Says how much of the mix is lost, or would have been, by rounding a merged model to 16 bits, where
+    /// llama.cpp differs from the model, which program cannot serve it, and which earlier files have been kept.
     pub warning: Option<String>,
     #[serde(flatten)]
     pub provenance: Provenance,
@@ -97,7 +97,7 @@ impl fmt::Display for Exported {
         }
 
         if self.format == Format::Merged {
-            writeln!(f, "For llama.cpp or Ollama, `--format gguf` is more reliable.")?;
+            writeln!(f, "For llama.cpp or Ollama, use `--format gguf`.")?;
         }
         write!(f, "To serve it:")?;
         for command in &self.serve {

@@ -10,20 +10,17 @@ use std::{
 };
 
 use serde::Serialize;
-use tempfile::{Builder, TempDir};
 
 use super::{
     disk,
     paths::file_name,
     read::{digest, entries},
+    temporary::{TEMP_PREFIX, TempFolder, hold_off_removal, is_temporary},
 };
 use crate::{
     error::{FileResult, Result, input_error},
     text::display_path,
 };
-
-/// The name of every temporary file or folder begins with this.
-const TEMP_PREFIX: &str = ".partial-";
 
 fn parent_folder(path: &Path) -> &Path {
     match path.parent() {
@@ -35,11 +32,6 @@ fn parent_folder(path: &Path) -> &Path {
 /// Whether anything has this name, even a link that leads nowhere.
 pub fn is_taken(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
-}
-
-/// Whether this is the name of a temporary file or folder.
-pub fn is_temporary(path: &Path) -> bool {
-    file_name(path).starts_with(TEMP_PREFIX)
 }
 
 /// Atomically creates or replaces a file, keeping its permissions. If `path` is a link, the file that it points to is
@@ -95,16 +87,17 @@ pub fn backup_path(path: &Path) -> PathBuf {
     backup
 }
 
-/// Renames something that is in the way, and is not ours to remove, to its [`backup_path`].
-pub fn move_aside(path: &Path) -> Result<()> {
+/// Renames something that is in the way, and is not ours to remove, to its [`backup_path`], and returns that.
+pub fn move_aside(path: &Path) -> Result<PathBuf> {
     let backup = backup_path(path);
-    disk::rename_new(path, &backup).writing(&backup)
+    disk::rename_new(path, &backup).writing(&backup)?;
+    Ok(backup)
 }
 
 /// A file or folder that is being built in a temporary folder beside its destination. If it is dropped without being
 /// published, nothing is left behind.
 pub struct Staged {
-    temp_dir: TempDir,
+    temp_dir: TempFolder,
     destination: PathBuf,
 }
 
@@ -114,7 +107,7 @@ impl Staged {
     pub fn new(destination: &Path) -> Result<Self> {
         let parent = parent_folder(destination);
         let nearest_existing = parent.ancestors().find(|folder| is_taken(folder)).unwrap_or(Path::new("."));
-        let temp_dir = Builder::new().prefix(TEMP_PREFIX).tempdir_in(nearest_existing).writing(destination)?;
+        let temp_dir = TempFolder::inside(nearest_existing, Some(&file_name(destination))).writing(destination)?;
         Ok(Self { temp_dir, destination: destination.into() })
     }
 
@@ -141,8 +134,9 @@ impl Staged {
     fn publish_by(&self, rename: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<()> {
         let parent = parent_folder(&self.destination);
         sync_tree(&self.path()).writing(&self.destination)?;
-        fs::create_dir_all(parent).writing(&self.destination)?;
 
+        let _guard = hold_off_removal();
+        fs::create_dir_all(parent).writing(&self.destination)?;
         rename(&self.path(), &self.destination)?;
         disk::sync(parent).writing(&self.destination)
     }
@@ -164,7 +158,7 @@ impl Staged {
 
     /// Publishes it in place of what is there, provided that `may_replace` allows that. It is asked after the old one
     /// has lost its name, so nothing can be added in between. If it refuses, the old one is put back.
-    pub fn replace(mut self, may_replace: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    pub fn replace(self, may_replace: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let spare = self.temp_dir.path().join(TEMP_PREFIX);
         let mut failed_to_put_back = false;
         let result = self.publish_by(|from, to| {
@@ -180,8 +174,7 @@ impl Staged {
 
         // After a failed exchange, the old one may be in the temporary folder, which must then not be deleted.
         if failed_to_put_back || is_taken(&spare) {
-            self.temp_dir.disable_cleanup(true);
-            let kept = display_path(self.temp_dir.path());
+            let kept = display_path(&self.temp_dir.keep_as(backup_path(&self.destination)));
             return result.map_err(|error| error.note(format_args!("What was there before is now in {kept}.")));
         }
         result

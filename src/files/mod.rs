@@ -10,13 +10,12 @@ mod paths;
 mod read;
 mod repo;
 pub mod run_layout;
+mod temporary;
 mod tensor_writer;
 mod tensors;
 
 pub use append::{append_line, append_whole};
-pub use atomic::{
-    Staged, backup_path, copy, copy_open, is_taken, is_temporary, move_aside, write_atomic, write_json, write_new,
-};
+pub use atomic::{Staged, backup_path, copy, copy_open, is_taken, move_aside, write_atomic, write_json, write_new};
 pub use data_extensions::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS};
 pub use disk::Writer as DiskWriter;
 pub use held_folder::{HeldFolder, is_same_file};
@@ -24,5 +23,6 @@ pub use hub::{HubRepo, Listing};
 pub use paths::{absolute, cache_home, file_name, relative, resolve, this_program};
 pub use read::{digest, entries, hex, read_json, read_text, sha256};
 pub use repo::{Repo, is_dataset_id};
+pub use temporary::{TempFolder, is_temporary, remove_temporaries};
 pub use tensor_writer::{TensorWriter, write_tensors};
 pub use tensors::{Entry, TensorFile};

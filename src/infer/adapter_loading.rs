@@ -9,8 +9,8 @@ use crate::{
         Adapter,
         file::{self, AdapterFiles, Purpose},
     },
-    error::{Error, Result},
-    files::{Repo, file_name},
+    error::Result,
+    files::{Repo, TempFolder, file_name},
     model::Model,
     report::{Reporter, Silent},
     runs::{TrainedOn, adapter_path},
@@ -68,8 +68,7 @@ pub fn frozen_copy(model: &Model, adapter: &Adapter) -> Result<Adapter> {
         tensors.push((parameter.name().to_owned(), parameter.values()?.to_device(&Device::Cpu)?));
     }
 
-    let folder =
-        tempfile::tempdir().map_err(|error| Error::failure(format!("cannot make a temporary folder: {error}")))?;
+    let folder = TempFolder::new()?;
     file::save(folder.path(), config, &tensors)?;
     read_adapter(model, &folder.path().to_string_lossy(), &Silent)
 }

@@ -13,6 +13,7 @@ use crate::{
     config::{Experiment, TemplateChoice, TrainConfig},
     data::{self, Corpus},
     error::{ErrorKind, FileResult, Result, input_error},
+    files::TempFolder,
     model::Model,
     report::Reporter,
     train::Schedule,
@@ -96,7 +97,7 @@ fn whole_warmup_steps(steps: f64) -> u64 {
 }
 
 fn count_rows(mut experiment: Experiment, template: Option<&str>, reporter: &dyn Reporter) -> Result<Counts> {
-    let folder = tempfile::tempdir().writing(&std::env::temp_dir())?;
+    let folder = TempFolder::new()?;
     if let Some(template) = template {
         let file = folder.path().join(TEMPLATE_FILE);
         std::fs::write(&file, template).writing(&file)?;

@@ -5,6 +5,7 @@
 mod cli;
 mod docs;
 mod evaluation;
+mod exports;
 mod families;
 mod gguf;
 #[cfg(feature = "cuda")]

@@ -23,6 +23,9 @@ pub const EXPORT_MARKER_KEY: &str = "general.description";
 /// The text by which an exported file is recognized, so that it may be overwritten.
 pub const EXPORT_MARKER: &str = "A mix exported by loradeck";
 
+/// The metadata key under which an export has its own SHA-256.
+pub const CHECKSUM: &str = "loradeck.sha256";
+
 /// The metadata key under which an export has its base's revision and its prompt format, as JSON.
 pub const PROVENANCE: &str = "loradeck.provenance";
 
@@ -234,4 +237,9 @@ pub fn provenance(path: &Path) -> Option<String> {
 /// Whether an export made this file, be it an adapter or a whole model.
 pub fn is_ours(path: &Path) -> bool {
     GgufFile::open(path).is_ok_and(|file| file.text(EXPORT_MARKER_KEY) == Some(EXPORT_MARKER))
+}
+
+/// Whether a file has the key [`CHECKSUM`].
+pub fn has_checksum(path: &Path) -> bool {
+    GgufFile::open(path).is_ok_and(|file| file.text(CHECKSUM).is_some())
 }

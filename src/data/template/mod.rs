@@ -12,11 +12,13 @@ mod python_strings;
 mod reasoning;
 mod render;
 mod rewrite;
+mod thinking;
 
 #[cfg(test)]
 pub use chat_template::{ChatTemplate, Ending};
 pub use python_json::dumps;
 pub use render::{ChatRenderer, RenderedRow, TextWithSpans};
+pub use thinking::{ENABLE_THINKING, is_thinking_off_by_default};
 
 /// The template that `chat_template: chatml` means.
 pub const CHATML: &str = include_str!("chatml.jinja");

@@ -26,6 +26,7 @@ use crate::{
         shared::{Inbox, SharedState},
     },
     error::{Error, FileResult, Result},
+    files::remove_temporaries,
     train::STOP_SIGNALS,
 };
 
@@ -60,9 +61,10 @@ fn remove_files(socket: &Socket) {
     }
 }
 
-/// Ends the process at once, leaving nothing of a run that has not begun. The caller holds the inbox's lock, so that
-/// run cannot begin meanwhile.
+/// Ends the process at once, leaving nothing of an unfinished export or of a run that has not begun. The caller holds
+/// the inbox's lock, so that run cannot begin meanwhile.
 pub fn exit(socket: &Socket, inbox: &Inbox, status: i32) -> ! {
+    remove_temporaries();
     if let Some(lock) = &inbox.starting {
         lock.release();
     }

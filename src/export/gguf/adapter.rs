@@ -48,7 +48,7 @@ pub fn write_adapter(
     encoder: &Encoder,
     provenance: &Provenance,
 ) -> Result<()> {
-    let mut metadata = Metadata::default();
+    let mut metadata = Metadata::new();
     metadata.set("general.architecture", architecture(base_modules)?);
     metadata.set("general.type", "adapter");
     metadata.set("adapter.type", "lora");
@@ -75,7 +75,7 @@ pub fn write_adapter(
         writer.write(&factor.values.data()?)?;
         writer.pad()?;
     }
-    Ok(())
+    writer.finish()
 }
 
 /// An A and a B for each of the tensors that llama.cpp makes of a module.

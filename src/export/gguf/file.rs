@@ -4,7 +4,7 @@
 
 use std::{
     fs::File,
-    io::{BufReader, Write},
+    io::{BufReader, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
@@ -15,10 +15,13 @@ use candle_core::{
         gguf_file::{Content, TensorInfo},
     },
 };
+use sha2::{Digest, Sha256};
 
+use super::checksum;
 use crate::{
+    adapter::file::gguf::CHECKSUM,
     error::{FileResult, Result, bail},
-    files::DiskWriter,
+    files::{DiskWriter, hex},
     text::quote,
 };
 
@@ -107,13 +110,19 @@ fn append_size(size: usize, bytes: &mut Vec<u8>) {
 }
 
 /// A file's keys and values, as they are stored.
-#[derive(Default)]
 pub struct Metadata {
     count: usize,
     bytes: Vec<u8>,
 }
 
 impl Metadata {
+    /// Begins with a blank checksum, which [`Writer::finish`] fills in.
+    pub fn new() -> Self {
+        let mut metadata = Self { count: 0, bytes: Vec::new() };
+        metadata.set(CHECKSUM, checksum::BLANK);
+        metadata
+    }
+
     /// Adds a key that it does not have yet.
     pub fn set<T: Field>(&mut self, key: &str, value: T) {
         self.count += 1;
@@ -185,12 +194,14 @@ pub struct Writer {
     file: File,
     /// The number of bytes in the file.
     written: usize,
+    /// The hash of those bytes.
+    hash: Sha256,
 }
 
 impl Writer {
     pub fn create(path: &Path, version: Version, metadata: &Metadata, tensors: &[&TensorEntry]) -> Result<Self> {
         let file = File::create(path).writing(path)?;
-        let mut writer = Self { path: path.into(), file, written: 0 };
+        let mut writer = Self { path: path.into(), file, written: 0, hash: Sha256::new() };
         writer.write(&header(version, metadata, tensors))?;
         writer.pad()?;
         Ok(writer)
@@ -199,6 +210,7 @@ impl Writer {
     /// Writes a tensor's bytes, or the next of them.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.written += bytes.len();
+        self.hash.update(bytes);
         DiskWriter(&self.file).write_all(bytes).writing(&self.path)
     }
 
@@ -206,6 +218,13 @@ impl Writer {
     pub fn pad(&mut self) -> Result<()> {
         let padding = self.written.next_multiple_of(ALIGNMENT) - self.written;
         self.write(&[0; ALIGNMENT][..padding])
+    }
+
+    /// Ends the file, by giving it its checksum.
+    pub fn finish(&mut self) -> Result<()> {
+        let checksum = hex(&self.hash.clone().finalize());
+        self.file.seek(SeekFrom::Start(checksum::OFFSET as u64)).writing(&self.path)?;
+        DiskWriter(&self.file).write_all(checksum.as_bytes()).writing(&self.path)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod architecture;
+mod checksum;
 mod conversion;
 mod file;
 mod hyperparameters;
@@ -12,4 +13,5 @@ mod tensors;
 mod tokenizer;
 
 pub use adapter::write_adapter;
+pub use checksum::{Condition, condition_of};
 pub use model::{GgufModelWriter, Plan};

@@ -59,7 +59,7 @@ impl Plan {
             _ => bail!("llama.cpp has no architecture for a model built from graph.yaml: use `--format merged`"),
         };
 
-        let mut metadata = Metadata::default();
+        let mut metadata = Metadata::new();
         let mut differences = Vec::new();
         let architecture = hyperparameters::describe(model, &base, &mut metadata, &mut differences)?;
         metadata.set("general.type", "model");
@@ -132,6 +132,10 @@ impl GgufModelWriter {
         };
         conversion.write(&values, &mut self.file)?;
         self.written += 1;
+
+        if self.is_complete() {
+            self.file.finish()?;
+        }
         Ok(())
     }
 }
