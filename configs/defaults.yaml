@@ -15,6 +15,10 @@ max_seq_length: 1024
 long_rows: null
 # Compute the loss on the prompts too, and not only on the replies.
 train_on_inputs: false
+# Render a conversation `per_reply`, as at inference, or once, and train the replies' whole `turns` (as TRL) or `contents` (as Axolotl).
+conversations: per_reply
+# Tokenise each prompt and reply by itself, as Axolotl and LLaMA-Factory do, so that no token spans both.
+tokenize_apart: false
 # Train on only the first N rows. `null` uses all of them.
 train_rows: null
 # Evaluate on only the first N validation rows. `null` uses all of them, and 0 turns validation off.
@@ -53,6 +57,10 @@ lora:
   r: 16
   # PEFT's `lora_alpha`. The update is scaled by alpha / r.
   alpha: 32.0
+  # Other ranks for some modules, such as `{v_proj: 32}`, as in PEFT.
+  rank_pattern: {}
+  # Other alphas for some modules, written likewise.
+  alpha_pattern: {}
   # The dropout probability on the adapter's input.
   dropout: 0.05
   # Biases to train: `none`, `all`, or `lora_only` (those of the target modules).
@@ -84,6 +92,8 @@ objective: sft
 beta: null
 # The variant of the loss, as in TRL: `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
 loss_type: null
+# What dpo and grpo compare with: the `initial` model, with any `init_adapter`, or the `base` alone.
+reference_model: initial
 # SimPO's target margin between the rewards of the chosen and the rejected reply.
 simpo_gamma: 0.5
 # Turn all dropout off during training. `null` does so for dpo, orpo and simpo, as TRL does.
@@ -192,6 +202,8 @@ save_total_limit: 3
 metric_for_best_model: loss
 # Whether a higher `metric_for_best_model` is better. `null` infers it from the metric.
 greater_is_better: null
+# Whether a run's `adapter/` is its best checkpoint, and not its last.
+load_best_model_at_end: true
 # Prompts on which the Mixer view previews adapters, as texts or `{prompt: …, completion: …}`. With none, it uses validation rows.
 probes: []
 

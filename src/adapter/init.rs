@@ -111,6 +111,11 @@ fn check_rank(lora: &Lora, targets: &[&BaseModule]) -> Result<()> {
             input_error!("`lora.r` is {}, and must be at most {widest}, the width of the widest target module", lora.r);
         return Err(error.at_key("lora.r"));
     }
+    if let Some(rank) = lora.rank_pattern.values().find(|rank| rank.get() > widest) {
+        let error =
+            input_error!("a rank is {rank}, and must be at most {widest}, the width of the widest target module");
+        return Err(error.at_key("lora.rank_pattern"));
+    }
     Ok(())
 }
 

@@ -146,8 +146,12 @@ pub struct RankedTarget<'a> {
 impl PeftConfig {
     /// The config of a LoRA on these modules that is trained with these `lora` settings.
     pub fn new(lora: &Lora, base_modules: &BaseModules, targets: &[&BaseModule]) -> Self {
+        let ranks: IndexMap<_, _> =
+            lora.rank_pattern.iter().map(|(pattern, rank)| (pattern.clone(), rank.get())).collect();
         let config = Self {
             lora_alpha: lora.alpha,
+            rank_pattern: (!ranks.is_empty()).then_some(ranks),
+            alpha_pattern: (!lora.alpha_pattern.is_empty()).then(|| lora.alpha_pattern.clone()),
             bias: lora.bias,
             use_rslora: lora.use_rslora,
             use_dora: lora.use_dora,

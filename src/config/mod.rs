@@ -37,7 +37,9 @@ pub use schema::{
     names::spelled,
     objective::{LossType, ObjectiveName, Reward, RewardKind, ScaleRewards},
     reference::schema,
-    train::{BadRows, Bias, DeviceChoice, LongRows, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
+    train::{
+        BadRows, Bias, Conversations, DeviceChoice, LongRows, Probe, Quantize, Scheduler, TargetModules, TemplateChoice,
+    },
 };
 pub use sweep_hash::sweep_settings;
 pub use watch::Watch;

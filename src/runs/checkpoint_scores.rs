@@ -34,6 +34,13 @@ pub fn scored_checkpoints(run: &Path, record: &Record) -> Vec<ScoredCheckpoint> 
     scored
 }
 
+impl Record {
+    /// Whether the run's `adapter/` has its best checkpoint, once there is one, and not its newest.
+    pub fn keeps_best(&self) -> bool {
+        self.setting("load_best_model_at_end") != false
+    }
+}
+
 impl ScoredCheckpoint {
     /// Its scores on one line. That of the run's `metric_for_best_model` comes first.
     pub fn summary(&self, record: &Record) -> String {

@@ -90,3 +90,45 @@ fn modules_and_layers_can_be_left_out() {
     project.fails("check --set lora.layers_to_transform=[2]", 2, "there is no layer 2: the model's are 0 to 1");
     project.fails("check --set lora.exclude_modules=[dwn]", 2, "no module matches `dwn`");
 }
+
+#[test]
+fn a_run_can_end_with_its_last_checkpoint_and_not_its_best() {
+    // The highest loss counts as the best here, so the best step is the first.
+    let project = Project::new("max_steps: 4\nwarmup_ratio: 0\neval_steps: 1\nval_size: 2\ngreater_is_better: true");
+    project.json("train --run-dir best");
+    project.json("train --run-dir last --set load_best_model_at_end=false --stop-at 2");
+    project.json("resume last");
+
+    let best_step = project.record("best")["best"]["step"].as_u64().unwrap();
+    assert!(best_step < 4);
+    assert_eq!(project.adapter_bytes("best/adapter"), project.adapter_bytes(&format!("best/checkpoint-{best_step}")));
+    assert_eq!(project.adapter_bytes("last/adapter"), project.adapter_bytes("last/checkpoint-4"));
+    assert_eq!(project.record("last")["evaluation"]["step"], 4);
+}
+
+#[test]
+fn dpo_can_compare_a_continued_adapter_with_the_base_alone() {
+    let start = case("adapters/llama-lora");
+    let project = Project::new(&format!("init_adapter: {start}\nobjective: dpo\nmax_steps: 1\nval_rows: 0"));
+    project.write("data/train.jsonl", r#"{"prompt": "A train?", "chosen": "Yes, a train.", "rejected": "No."}"#);
+    project.json("train --run-dir initial");
+    project.json("train --run-dir base --set reference_model=base");
+    assert_eq!(column(&project, "initial", "loss", "reward_margin"), [0.0]);
+    assert!(column(&project, "base", "loss", "reward_margin")[0].abs() > 1e-3);
+}
+
+#[test]
+fn some_modules_can_have_another_rank_and_alpha() {
+    let lora = r"{r: 2, target_modules: [q_proj], rank_pattern: {'layers\.1\..*': 6}, alpha_pattern: {q_proj: 3}}";
+    let project = Project::new(&format!("lora: {lora}\nmax_steps: 1\nval_rows: 0"));
+    assert_eq!(project.json("check")["trained_parameters"], (2 + 6) * 128);
+
+    project.json("train --run-dir run");
+    let saved: serde_json::Value = serde_json::from_str(&project.read("run/adapter/adapter_config.json")).unwrap();
+    assert_eq!(saved["rank_pattern"], json!({r"layers\.1\..*": 6}));
+    assert_eq!(saved["alpha_pattern"], json!({"q_proj": 3.0}));
+    project.json("eval --adapter run --data data/val.jsonl");
+
+    project.configure("lora: {rank_pattern: {q_proj: 999}}");
+    project.fails("check", 2, "must be at most 96");
+}

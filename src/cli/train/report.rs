@@ -82,6 +82,9 @@ fn summary_text(run: &Path, record: &Record) -> String {
     let mut text = format!("{} at step {} of {}", record.status.name(), record.step, record.total_steps);
     if let Some(best) = &record.best {
         text += &format!("; the best eval_{} is {}, at step {}", best.metric, figure(best.value), best.step);
+        if !record.keeps_best() {
+            text += ", and the adapter is the last step's";
+        }
     }
     for remark in record.remarks() {
         text += &format!("\n{remark}");

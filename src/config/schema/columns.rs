@@ -30,6 +30,9 @@ pub struct Columns {
     pub system: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub history: Option<String>,
+    /// Columns to leave unread, such as a `system` that would otherwise be found by its name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ignore: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -35,7 +35,10 @@ use super::{
     eval_set::EvalSets,
     metric::Metric,
     objective::{LossType, ObjectiveName, Reward, ScaleRewards},
-    train::{BadRows, Bias, DeviceChoice, LongRows, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
+    train::{
+        BadRows, Bias, Conversations, DeviceChoice, LongRows, Probe, Quantize, ReferenceModel, Scheduler,
+        TargetModules, TemplateChoice,
+    },
 };
 use crate::config::load::deserialize::by_name;
 
@@ -55,6 +58,10 @@ config_struct! {
         long_rows: Option<LongRows> = "null", changes_tokens;
         /// Compute the loss on the prompts too, and not only on the replies.
         train_on_inputs: bool = "false", changes_tokens;
+        /// Render a conversation `per_reply`, as at inference, or once, and train the replies' whole `turns` (as TRL) or `contents` (as Axolotl).
+        conversations: Conversations = "per_reply", changes_tokens;
+        /// Tokenise each prompt and reply by itself, as Axolotl and LLaMA-Factory do, so that no token spans both.
+        tokenize_apart: bool = "false", changes_tokens;
         /// Train on only the first N rows. `null` uses all of them.
         train_rows: Option<usize> = "null", changes_tokens;
         /// Evaluate on only the first N validation rows. `null` uses all of them, and 0 turns validation off.
@@ -99,6 +106,8 @@ config_struct! {
         beta: Option<f64> = "null";
         /// The variant of the loss, as in TRL: `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
         loss_type: Option<LossType> = "null";
+        /// What dpo and grpo compare with: the `initial` model, with any `init_adapter`, or the `base` alone.
+        reference_model: ReferenceModel = "initial";
         /// SimPO's target margin between the rewards of the chosen and the rejected reply.
         simpo_gamma: f64 = "0.5";
         /// Turn all dropout off during training. `null` does so for dpo, orpo and simpo, as TRL does.
@@ -206,6 +215,8 @@ config_struct! {
         metric_for_best_model: Metric = "loss";
         /// Whether a higher `metric_for_best_model` is better. `null` infers it from the metric.
         greater_is_better: Option<bool> = "null";
+        /// Whether a run's `adapter/` is its best checkpoint, and not its last.
+        load_best_model_at_end: bool = "true";
         /// Prompts on which the Mixer view previews adapters, as texts or `{prompt: …, completion: …}`. With none, it uses validation rows.
         probes: Vec<Probe> = "[]", timing(AtOnce);
     }
@@ -218,6 +229,10 @@ config_struct! {
         r: NonZeroUsize = "16", model_card(1), starter(3);
         /// PEFT's `lora_alpha`. The update is scaled by alpha / r.
         alpha: f64 = "32.0", model_card(1), starter(3);
+        /// Other ranks for some modules, such as `{v_proj: 32}`, as in PEFT.
+        rank_pattern: IndexMap<String, NonZeroUsize> = "{}";
+        /// Other alphas for some modules, written likewise.
+        alpha_pattern: IndexMap<String, f64> = "{}";
         /// The dropout probability on the adapter's input.
         dropout: f64 = "0.05", timing(Live), model_card(1), starter(3);
         /// Biases to train: `none`, `all`, or `lora_only` (those of the target modules).

@@ -6,6 +6,7 @@ use super::{
     names::spelled,
     objective::{LossType, ObjectiveName, Reward, RewardKind, RewardSettings},
     rules::Rules,
+    train::ReferenceModel,
 };
 use crate::text::list;
 
@@ -29,12 +30,20 @@ impl TrainConfig {
         self.disable_dropout.unwrap_or(self.objective.takes_pairs())
     }
 
-    /// Whether the loss compares the model with the one that the run began with.
+    /// Whether the loss compares the model with a frozen reference model.
     pub fn needs_reference(&self) -> bool {
         match self.objective {
             ObjectiveName::Dpo => true,
             ObjectiveName::Grpo => self.beta() > 0.0,
             ObjectiveName::Sft | ObjectiveName::Orpo | ObjectiveName::Simpo => false,
+        }
+    }
+
+    /// The adapter that the reference model has on top of the base, if any.
+    pub fn reference_adapter(&self) -> Option<&str> {
+        match self.reference_model {
+            ReferenceModel::Initial => self.init_adapter.as_deref(),
+            ReferenceModel::Base => None,
         }
     }
 

@@ -43,6 +43,8 @@ macro_rules! choices {
 choices! {
     Bias { None, All, LoraOnly }
     BadRows { Error, Skip }
+    Conversations { PerReply, Turns, Contents }
+    ReferenceModel { Initial, Base }
     LongRows { Cut, Drop, Split, Shorten }
     Quantize { None, Q8, Q4 }
     Scheduler { Linear, Cosine, CosineWithRestarts, Polynomial, InverseSqrt, ConstantWithWarmup, Constant }

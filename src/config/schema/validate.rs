@@ -53,6 +53,9 @@ impl TrainConfig {
             rules.require(value > 0.0, key, format_args!("must be above 0, but is {value}"));
         }
 
+        let has_positive_alphas = self.lora.alpha_pattern.values().all(|alpha| *alpha > 0.0);
+        rules.require(has_positive_alphas, "lora.alpha_pattern", "must have values above 0");
+
         let fractions = [
             ("adam_beta1", self.adam_beta1),
             ("adam_beta2", self.adam_beta2),

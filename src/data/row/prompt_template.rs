@@ -1,4 +1,5 @@
-//! Applies the parts of `columns` that change a record before it is read: `prompt_template`, `system` and `history`.
+//! Applies the parts of `columns` that change a record before it is read: `ignore`, `prompt_template`, `system` and
+//! `history`.
 
 use serde_json::Value;
 
@@ -16,6 +17,7 @@ use crate::{
 /// columns.
 pub fn with_built_columns(mut record: Record, columns: Option<&Columns>) -> Result<Record> {
     let Some(columns) = columns else { return Ok(record) };
+    record.retain(|name, _| !columns.ignore.iter().any(|ignored| same_column_name(name, ignored)));
 
     // These are copied first, because building the prompt removes the columns that it uses.
     let system = NamedCell::copy(&record, columns.system.as_deref())?;

@@ -2,7 +2,10 @@
 //!
 //! Each reply is trained after exactly the prompt that inference would give it, so a conversation is rendered once for
 //! each reply. Measuring prefixes in one rendering of the whole conversation would be wrong for templates that rewrite
-//! earlier turns (Qwen3), move the system prompt (Mistral) or append a closing token (Phi-3).
+//! earlier turns (Qwen3), move the system prompt (Mistral) or append a closing token (Phi-3). Other tools do render it
+//! only once, and `once` gives their results to a config that asks for them.
+
+mod once;
 
 use std::{cmp::Reverse, ops::Range};
 
@@ -15,7 +18,7 @@ use super::{
     reasoning,
 };
 use crate::{
-    config::{TemplateChoice, TrainConfig},
+    config::{Conversations, TemplateChoice, TrainConfig},
     data::row::{REASONING_KEYS, Record, RowIssue, is_trained_reply, message, pair_as_messages},
     error::{Result, bail},
     model::Tokenizer,
@@ -72,6 +75,7 @@ pub struct ChatRenderer {
     /// Added to each conversation that has no system message.
     system_prompt: Option<String>,
     end_of_turn: Option<EndOfTurn>,
+    conversations: Conversations,
 }
 
 /// The special token with which a template ends a reply. Nothing after it is trained.
@@ -111,6 +115,7 @@ impl ChatRenderer {
             dialect: Dialect::of(&template),
             template,
             system_prompt: config.system_prompt.clone(),
+            conversations: config.conversations,
         }))
     }
 
@@ -145,6 +150,9 @@ impl ChatRenderer {
         // A system prompt may have been put before the messages.
         let first_trained = first_trained + messages.len() - given_count;
         let first_tool = tools.and_then(first_function_name);
+        if self.conversations != Conversations::PerReply {
+            return self.render_once(&conversation, first_trained, first_tool, is_too_long);
+        }
 
         let mut row = RenderedRow::default();
         // The messages before this index have been checked for parts that the template omits.
@@ -194,15 +202,7 @@ impl ChatRenderer {
             let with_placeholder = conversation.with_other_reply(index, &message("assistant", REPLY_PLACEHOLDER))?;
             start_of_reply(prompt, &with_reply, &with_placeholder)?
         };
-
-        // A template that writes the same without the last call has dropped it, and perhaps all the others.
-        if let Some(shorter) = without_last_call(reply)
-            && conversation.with_other_reply(index, &shorter).is_ok_and(|text| text == with_reply)
-        {
-            bail!(
-                "the chat template leaves a tool call out of a reply, which would be trained without it; use a template that writes tool calls"
-            );
-        }
+        conversation.ensure_calls_are_written(index)?;
 
         let rendered = self.through_end_of_turn(&with_reply[start..], reply);
         reasoning::complete_reply(prompt, rendered, reply)
@@ -258,6 +258,20 @@ impl Conversation<'_> {
         self.template.render(&self.turns[..=index], self.tools.as_ref(), Ending::LastMessage)
     }
 
+    /// Fails if the template drops a tool call from the reply at `index`.
+    fn ensure_calls_are_written(&self, index: usize) -> Result<()> {
+        let Some(shorter) = without_last_call(&self.messages[index]) else { return Ok(()) };
+        let with_reply = self.through(index)?;
+
+        // A template that writes the same without the last call has dropped it, and perhaps all the others.
+        if self.with_other_reply(index, &shorter).is_ok_and(|text| text == with_reply) {
+            bail!(
+                "the chat template leaves a tool call out of a reply, which would be trained without it; use a template that writes tool calls"
+            );
+        }
+        Ok(())
+    }
+
     /// The text that ends with `reply` in place of the message at `index`.
     fn with_other_reply(&self, index: usize, reply: &Record) -> Result<String> {
         let mut turns = self.turns[..=index].to_vec();
@@ -290,8 +304,7 @@ fn start_of_reply(prompt: &str, with_reply: &str, with_placeholder: &str) -> Res
         Some(at) => &with_placeholder[..at],
         None => with_placeholder,
     };
-    let shared_bytes = with_reply.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count();
-    let start = with_reply.floor_char_boundary(shared_bytes);
+    let start = shared_start(with_reply, before);
 
     // A plain reply follows the prompt, yet this one has changed the prompt's end. That happens when it has reasoning
     // where the prompt has written an empty one.
@@ -299,6 +312,12 @@ fn start_of_reply(prompt: &str, with_reply: &str, with_placeholder: &str) -> Res
         return Err(reasoning::thinking_is_off());
     }
     Ok(start)
+}
+
+/// The number of bytes in the characters with which both texts begin.
+fn shared_start(text: &str, other: &str) -> usize {
+    let shared_bytes = text.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+    text.floor_char_boundary(shared_bytes)
 }
 
 /// The name in the first of a list of tools or tool calls, with or without OpenAI's `function` around it.

@@ -60,6 +60,29 @@ fn each_reply_is_trained_after_the_prompt_that_inference_would_give() {
 }
 
 #[test]
+fn a_conversation_that_is_rendered_once_is_one_sequence() {
+    let template = "{% for m in messages %}{{ m.role[0] }}:{% if loop.last and m.role == 'assistant' %}(){% endif %}\
+        {{ m.content }}<|im_end|>;{% endfor %}{% if add_generation_prompt %}a:{% endif %}";
+    let stable = template.replace("loop.last and ", "");
+    for (template, settings, expected) in [
+        (template, &["conversations=contents"][..], "s:S$;u:1$;a:[2$];u:3$;a:()[5$];"),
+        (template, &["conversations=turns"], "s:S$;u:1$;a:[2$];u:3$;a:[()5$;]"),
+        (template, &["conversations=turns", "train_on_inputs=true"], "s[:S$;u:1$;a:2$;u:3$;a:()5$;]"),
+        (stable.as_str(), &["conversations=turns"], "s:S$;u:1$;a:[()2$;]u:3$;a:[()5$;]"),
+    ] {
+        render_masks(&encoder(Some(template), settings).unwrap(), two_turns()).assert_complete(&[expected]);
+    }
+}
+
+#[test]
+fn no_token_spans_a_prompt_and_a_reply_that_are_tokenized_apart() {
+    let row = json!({"prompt": "a ", "completion": "train"});
+    let texts = |settings: &[&str]| render_masks(&encoder(None, settings).unwrap(), row.clone()).texts;
+    assert_eq!(texts(&["chat_template=none"]), ["<s>a[ train$]"]);
+    assert_eq!(texts(&["chat_template=none", "tokenize_apart=true"]), ["<s>a [train$]"]);
+}
+
+#[test]
 fn tools_reach_the_template_as_python_would_write_them() {
     let template = "{{ strftime_now('%d %b %Y') }} {{ tools | tojson }}{% for m in messages %}{{ m.content.strip() }}\
         {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ 'name' in m }}<|im_end|>{% endfor %}";

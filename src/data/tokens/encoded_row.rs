@@ -161,7 +161,11 @@ impl Encoder {
         let limit = if is_kept_whole { usize::MAX } else { self.max_seq_length };
         let part_length = if encoded.is_split { self.max_seq_length } else { limit };
         for TextWithSpans { text, trained } in rendered.texts {
-            let tokenized = self.tokenize(&text, &trained, specials, limit)?;
+            let tokenized = if self.tokenizes_apart {
+                self.tokenize_apart(&text, &trained, specials, limit)?
+            } else {
+                self.tokenize(&text, &trained, specials, limit)?
+            };
             encoded.cut |= tokenized.cut;
             if self.has_duplicate_bos_or_stop(&tokenized.ids) {
                 encoded.issues.push(RowIssue::DuplicateBosOrStop);

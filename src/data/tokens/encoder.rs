@@ -40,6 +40,7 @@ pub struct Encoder {
     pub(super) max_seq_length: usize,
     pub(super) long_rows: Option<LongRows>,
     pub(super) trains_inputs: bool,
+    pub(super) tokenizes_apart: bool,
     /// The time that the template is told.
     pub(in crate::data) now: DateTime,
     /// The ids of the tokens that end generation: the end-of-turn token first, then the model's own.
@@ -93,6 +94,7 @@ impl Encoder {
             max_seq_length: config.max_seq_length,
             long_rows: config.long_rows,
             trains_inputs: config.train_on_inputs,
+            tokenizes_apart: config.tokenize_apart,
             now,
             stops: stops.into_iter().collect(),
         })
@@ -190,6 +192,34 @@ impl Encoder {
             ids.push(if is_trained && position > 0 { id | TRAINED } else { id });
         }
         Ok(Tokenized { ids, cut })
+    }
+
+    /// Does what [`Self::tokenize`] does, but tokenizes each trained range, and each text between them, by itself.
+    pub(super) fn tokenize_apart(
+        &self,
+        text: &str,
+        trained: &[Range<usize>],
+        specials: SpecialTokens,
+        limit: usize,
+    ) -> Result<Tokenized> {
+        let mut ends: Vec<_> = trained.iter().flat_map(|span| [span.start, span.end]).collect();
+        ends.push(text.len());
+
+        let mut ids = Vec::new();
+        let mut start = 0;
+        for (index, end) in ends.into_iter().enumerate() {
+            let specials = if index == 0 { specials } else { SpecialTokens::Omit };
+            let part = self.tokenize(&text[start..end], &[], specials, limit - ids.len())?;
+
+            // The parts alternate between prompts and replies.
+            let flag = if index % 2 == 1 { TRAINED } else { 0 };
+            ids.extend(part.ids.iter().map(|id| id | flag));
+            if part.cut {
+                return Ok(Tokenized { ids, cut: true });
+            }
+            start = end;
+        }
+        Ok(Tokenized { ids, cut: false })
     }
 
     /// All the tokens of a text, or of a very long one only enough for the first `limit` to be right.

@@ -82,9 +82,11 @@ impl Stats {
             self.sequences += 1;
             self.count_tokens(sequence);
 
+            // With `conversations: turns`, a line break may follow the stop token.
+            let mut last_two = (0..sequence.reply().end).rev().take(2);
+            let is_stopped = last_two.any(|position| encoder.stops.contains(&sequence.id(position)));
             // The parts of a split text are meant to end with no stop token.
-            let last_of_reply = sequence.id(sequence.reply().end - 1);
-            if !encoder.stops.contains(&last_of_reply) && !encoded.is_split {
+            if !is_stopped && !encoded.is_split {
                 self.unstopped += 1;
             }
         }

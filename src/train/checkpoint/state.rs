@@ -26,7 +26,7 @@ pub struct LoopState {
     /// The evaluation before the first step.
     #[serde(default)]
     pub baseline: Option<MetricsRow>,
-    /// The evaluation of the best checkpoint, or without one the latest.
+    /// The evaluation of the best checkpoint if `adapter/` has that, and otherwise the latest.
     #[serde(default)]
     pub evaluation: Option<MetricsRow>,
     /// How many evaluations in a row have not beaten the best by more than `early_stopping_threshold`.

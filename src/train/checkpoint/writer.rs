@@ -55,8 +55,8 @@ impl Save {
     /// Updates run.json and `adapter/`, and only then removes old checkpoints.
     fn write_the_rest(&self, run: &Path) -> Result<()> {
         let best = self.progress.position.best.as_ref();
-        // `adapter/` has the best checkpoint, or the newest while there is no best.
-        let should_publish = best.is_none_or(|best| best.step == self.step());
+        // `adapter/` has the best checkpoint, or the newest while there is no best or none is wanted.
+        let should_publish = !self.record.keeps_best() || best.is_none_or(|best| best.step == self.step());
         let published = if should_publish { publish_adapter(run, self.step(), &self.record) } else { Ok(()) };
 
         // The record is written even if the adapter could not be.

@@ -68,14 +68,14 @@ impl RunPlan {
         Ok(Runner { model: self.model.clone(), attached, compute: Some(self.training_compute()?) })
     }
 
-    /// The adapters of the model as the run began, if the objective compares with that: a frozen copy of
+    /// The adapters of the reference model, if the objective has one: a frozen copy of
     /// `init_adapter`, or none. The base weights are shared.
     pub(in crate::train) fn reference_adapters(&self) -> Result<Option<Arc<Attached>>> {
         let config = &self.experiment.train;
         if !config.needs_reference() {
             return Ok(None);
         }
-        let Some(source) = &config.init_adapter else {
+        let Some(source) = config.reference_adapter() else {
             let mut base = Attached::default();
             base.allows_untrained_tokens = true;
             return Ok(Some(base.into()));

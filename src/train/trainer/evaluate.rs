@@ -166,7 +166,7 @@ impl Trainer {
             position.evaluation = Some(row.clone());
             return Verdict::Best;
         }
-        if position.best.is_none() {
+        if position.best.is_none() || !config.load_best_model_at_end {
             position.evaluation = Some(row.clone());
         }
         Verdict::NotBest

@@ -148,9 +148,9 @@ impl Trainer {
     }
 
     /// Ends a run that has done all its steps. It fails if its last figures are not finite and it has no best
-    /// checkpoint.
+    /// checkpoint to end with.
     fn conclude(&mut self, last_step: LastStep, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let has_best = self.position.best.is_some();
+        let has_best = self.position.best.is_some() && self.experiment.train.load_best_model_at_end;
         match last_step {
             LastStep::Saved => {
                 if !has_best && self.has_non_finite_last_figures() {

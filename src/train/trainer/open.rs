@@ -135,7 +135,10 @@ impl Trainer {
     fn catch_up_with_checkpoint(&self, reporter: &dyn Reporter) -> Result<()> {
         let run = self.folder();
         let best = self.position.best.as_ref();
-        let published_step = best.map_or(self.position.step, |best| best.step);
+        let published_step = match best {
+            Some(best) if self.experiment.train.load_best_model_at_end => best.step,
+            _ => self.position.step,
+        };
         if runs::checkpoint(run, published_step).exists() {
             match checkpoint::damage(run, published_step) {
                 None => checkpoint::publish_adapter(run, published_step, &self.record)?,

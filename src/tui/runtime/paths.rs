@@ -42,7 +42,9 @@ fn checkpoint_items(run: &Path, record: &Record, path_use: PathUse) -> Vec<Picke
     let choose = |path: &Path| DialogAction::UsePath(path_use, path.to_string_lossy().into());
 
     let mut items = Vec::new();
-    if let Some(best) = checkpoints.iter().find(|checkpoint| checkpoint.is_best) {
+    if record.keeps_best()
+        && let Some(best) = checkpoints.iter().find(|checkpoint| checkpoint.is_best)
+    {
         items.push(PickerItem::new(format!("{name} · best"), best.summary(record), choose(run)));
     } else if let Some(newest) = checkpoints.last() {
         items.push(PickerItem::new(format!("{name} · newest"), newest.summary(record), choose(run)));

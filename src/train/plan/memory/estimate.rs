@@ -101,7 +101,7 @@ impl RunSize<'_> {
             count += 3;
         }
         // The reference model has a frozen copy of `init_adapter`.
-        if config.needs_reference() && config.init_adapter.is_some() {
+        if config.needs_reference() && config.reference_adapter().is_some() {
             count += 1;
         }
         count

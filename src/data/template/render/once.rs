@@ -1,0 +1,90 @@
+//! Renders a conversation once, as other tools do, and finds its replies in that one text.
+//!
+//! A row is then always one sequence. An earlier reply is trained as the template writes it in a history, which may not
+//! be what follows its prompt at inference.
+
+use std::ops::Range;
+
+use minijinja::{Value, value::Serde};
+
+use super::{ChatRenderer, Conversation, Ending, REPLY_PLACEHOLDER, RenderedRow, TextWithSpans, shared_start};
+use crate::{
+    config::Conversations,
+    data::row::{is_trained_reply, message},
+    error::Result,
+};
+
+impl ChatRenderer {
+    /// The whole conversation as one text. Its replies are looked for from the message at `first_trained` on, until the
+    /// text before one `is_too_long`.
+    pub(super) fn render_once(
+        &self,
+        conversation: &Conversation,
+        first_trained: usize,
+        first_tool: Option<&str>,
+        mut is_too_long: impl FnMut(&str) -> Result<bool>,
+    ) -> Result<RenderedRow> {
+        let mut row = RenderedRow::default();
+        let Some((last, earlier)) = conversation.messages.split_last() else { return Ok(row) };
+        let text = conversation.through(earlier.len())?;
+
+        let mut trained: Vec<Range<usize>> = Vec::new();
+        for (index, message) in conversation.messages.iter().enumerate().skip(first_trained) {
+            if !is_trained_reply(message) {
+                continue;
+            }
+            conversation.ensure_calls_are_written(index)?;
+
+            let span = self.span_of_reply(conversation, index, &text)?;
+            if is_too_long(&text[..span.start])? {
+                row.cut = true;
+                break;
+            }
+            // A template that moves text between turns can make a span reach back into the one before it.
+            let earliest = trained.last().map_or(0, |before| before.end);
+            trained.push(span.start.max(earliest)..span.end.max(earliest));
+        }
+
+        if !row.cut {
+            row.note_omissions(earlier, last, &text);
+        }
+        if first_tool.is_some_and(|name| !text.contains(name)) {
+            row.omitted_by_template.push("the tools");
+        }
+        row.texts.push(TextWithSpans { text, trained });
+        Ok(row)
+    }
+
+    /// The bytes of the whole conversation's `text` that are trained for the reply at `index`.
+    fn span_of_reply(&self, conversation: &Conversation, index: usize, text: &str) -> Result<Range<usize>> {
+        // An opening reply has no prompt to measure from.
+        if self.conversations == Conversations::Turns && index > 0 {
+            let with_reply = conversation.through(index)?;
+            // If later turns make the template rewrite this one, only its content can still be found.
+            if text.starts_with(&with_reply) {
+                let start = shared_start(&with_reply, &conversation.prompt_for(index)?);
+                return Ok(start..with_reply.len());
+            }
+        }
+
+        let content = content_of_reply(conversation, index, text)?;
+        let after = text[content.end..].trim_start();
+        match &self.end_of_turn {
+            Some(end) if after.starts_with(&end.text) => Ok(content.start..text.len() - after.len() + end.text.len()),
+            _ => Ok(content),
+        }
+    }
+}
+
+/// The bytes of the whole conversation's `text` that change when the reply at `index` is replaced by another.
+fn content_of_reply(conversation: &Conversation, index: usize, text: &str) -> Result<Range<usize>> {
+    let mut turns = conversation.turns.clone();
+    turns[index] = Value::from(Serde(message("assistant", REPLY_PLACEHOLDER)));
+    let other = conversation.template.render(&turns, conversation.tools.as_ref(), Ending::LastMessage)?;
+    let (before, after) = other.split_once(REPLY_PLACEHOLDER).unwrap_or((other.as_str(), ""));
+
+    let start = shared_start(text, before);
+    let from_the_ends = text[start..].chars().rev().zip(after.chars().rev());
+    let shared_end: usize = from_the_ends.take_while(|(a, b)| a == b).map(|(shared, _)| shared.len_utf8()).sum();
+    Ok(start..text.len() - shared_end)
+}
