@@ -160,8 +160,8 @@ fn a_long_text_is_cut_dropped_or_split() {
     assert_eq!(stats("max_seq_length=50 --set long_rows=drop")["sequences"], 1);
 }
 
-/// A hub with the data sets `open/cards`, whose card lists two subsets, and `open/plain`. Each training file has as
-/// many rows as the digit that the commit is made of, times ten.
+/// A hub with the data sets `open/cards`, whose card lists two subsets, `open/table`, whose card has options, and
+/// `open/plain`. Each JSON file for training has as many rows as the digit that the commit is made of, times ten.
 struct Hub {
     address: String,
     state: Arc<Mutex<HubState>>,
@@ -196,30 +196,49 @@ impl HubState {
         if revision == "main" { self.main_digit } else { revision.chars().next_back().unwrap() }
     }
 
-    fn listing(&self, revision: &str, files: &[&str], card: Value) -> Response {
+    /// The summary of a revision. As the hub's does with very many files, it leaves some out.
+    fn summary(&self, name: &str, revision: &str) -> Response {
         let commit = self.digit_of(revision).to_string().repeat(40);
-        let files: Value = files.iter().map(|file| json!({"rfilename": file})).collect();
-        let body = json!({"sha": commit, "siblings": files, "cardData": card});
+        let splits = json!([
+            {"split": "train_sft", "path": "en/sft-*"},
+            {"split": "validation", "path": ["en/held.jsonl"]},
+        ]);
+        let configs = json!([{"config_name": "en", "data_files": splits}, {"config_name": "de", "data_files": "de/*"}]);
+
+        let card = if name == "cards" { json!({"configs": configs}) } else { Value::Null };
+        let body = json!({"sha": commit, "siblings": [{"rfilename": "README.md"}], "cardData": card});
         Response { head: "200 OK".into(), body: body.to_string() }
+    }
+
+    /// A page of the list of files, which has one file.
+    fn page(name: &str, number: usize) -> Response {
+        let files: &[&str] = match name {
+            "cards" => &["README.md", "de/all rows.jsonl", "en/held.jsonl", "en/sft-0.jsonl", "en/sft-1.jsonl"],
+            "table" => &["README.md", "rows.csv"],
+            _ => &["my_test.jsonl", "my_train.jsonl"],
+        };
+
+        let mut head = String::from("200 OK");
+        if number + 1 < files.len() {
+            head += &format!("\r\nlink: </api/datasets/open/{name}/page/{}>; rel=\"next\"", number + 1);
+        }
+        let body = json!([{"type": "directory", "path": "train.jsonl"}, {"type": "file", "path": files[number]}]);
+        Response { head, body: body.to_string() }
     }
 
     fn respond(&self, path: &str) -> Response {
         let parts: Vec<_> = path.split('/').collect();
         match parts[1..] {
-            ["api", "datasets", "open", "cards", "revision", revision] => {
-                let splits = json!([
-                    {"split": "train_sft", "path": "en/sft-*"},
-                    {"split": "validation", "path": ["en/held.jsonl"]},
-                ]);
-                let card = json!({"configs": [
-                    {"config_name": "en", "data_files": splits},
-                    {"config_name": "de", "data_files": "de/*"},
-                ]});
-                let files = ["README.md", "de/all rows.jsonl", "en/held.jsonl", "en/sft-0.jsonl", "en/sft-1.jsonl"];
-                self.listing(revision, &files, card)
+            ["api", "datasets", "open", "limited", ..] => {
+                Response { head: "429 Slow\r\nratelimit: \"api\";r=0;t=9000".into(), body: String::new() }
             }
-            ["api", "datasets", "open", "plain", "revision", revision] => {
-                self.listing(revision, &["my_train.jsonl", "my_test.jsonl"], Value::Null)
+            ["api", "datasets", "open", name, "revision", revision] if name != "absent" => self.summary(name, revision),
+            ["api", "datasets", "open", name, "tree", _] => Self::page(name, 0),
+            ["api", "datasets", "open", name, "page", number] => Self::page(name, number.parse().unwrap()),
+            ["datasets", "open", "table", "resolve", commit, file] => {
+                let card = "---\nconfigs: [{config_name: a, sep: ':', names: [prompt, completion]}]\n---\n";
+                let head = format!("200 OK\r\nx-repo-commit: {commit}\r\netag: {file}");
+                Response { head, body: if file == "README.md" { card } else { "a:b\nc:d\n" }.into() }
             }
             ["datasets", "open", _, "resolve", commit, .., file] => {
                 let count = if file == "held.jsonl" { 3 } else { 10 * self.digit_of(commit).to_digit(10).unwrap() };
@@ -276,6 +295,8 @@ fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
     assert_eq!(row_counts(&project, "[{path: open/cards, subset: de, revision: v3}]"), json!([30, null]));
     assert_eq!(row_counts(&project, "[{path: open/plain, val_split: test}]"), json!([10, 10]));
     assert_eq!(row_counts(&project, "open/plain@v2"), json!([20, null]));
+    project.write("held.jsonl", rows("moves", 3));
+    assert_eq!(row_counts(&project, "[{path: open/table, val_path: held.jsonl}]"), json!([2, 3]));
 
     let commit = "3".repeat(40);
     assert_eq!(project.read("hub/hub/datasets--open--cards/refs/v3"), commit);
@@ -290,6 +311,8 @@ fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
         with_data(&project, data, "");
         project.fails("check", 2, message);
     }
+    with_data(&project, "open/limited", "");
+    project.fails("check", 1, "it takes no more requests for 9001 s");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! `reader` turns those into rows for training, and `prompt_rows` into prompts for prediction.
 
 mod count;
+mod declared;
 mod extension;
 mod json;
 mod parquet;
@@ -13,6 +14,7 @@ mod stream;
 mod table;
 
 pub use count::CountedRows;
+pub use declared::{Declared, Delimited, Syntax, WideRows};
 pub use extension::{data_extension, uncompressed_name};
 pub use json::written_columns;
 pub use prompt_rows::PromptRow;

@@ -9,11 +9,14 @@ use std::{
     io::{BufRead, BufReader},
     ops::ControlFlow,
     path::Path,
+    sync::Arc,
 };
 
+use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{
+    declared::Declared,
     extension::{data_extension, decompressed},
     json, parquet,
     stream::{InspectReader, error_at_line, for_each_line},
@@ -72,11 +75,18 @@ pub struct Reader {
     pub skips: bool,
     /// It decides whether a row may be a preference pair, or a prompt alone.
     pub objective: ObjectiveName,
+    /// What the card of a data set on the hub says of its files.
+    pub declared: Arc<Declared>,
 }
 
 impl Reader {
     pub fn new(config: &TrainConfig) -> Self {
-        Self { columns: config.columns.clone(), skips: config.bad_rows == BadRows::Skip, objective: config.objective }
+        Self {
+            columns: config.columns.clone(),
+            skips: config.bad_rows == BadRows::Skip,
+            objective: config.objective,
+            declared: Arc::default(),
+        }
     }
 
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
@@ -127,7 +137,7 @@ impl Reader {
         let fraction_read = Cell::new(0.0);
 
         let mut result_of_stop = None;
-        let result_of_parser = parse_file(path, wanted, &fraction_read, |line, raw, source_text| {
+        let result_of_parser = parse_file(path, wanted, &self.declared, &fraction_read, |line, raw, source_text| {
             let row = raw.and_then(|raw| convert(raw, line, source_text));
             let row = row.map_err(|error| error_at_line(error, path, line, source_text));
             match on_row(row, fraction_read.get()) {
@@ -157,14 +167,20 @@ fn stop_parser() -> Result<()> {
 fn parse_file(
     path: &Path,
     wanted: Wanted,
+    declared: &Declared,
     fraction_read: &Cell<f64>,
     mut visit: impl FnMut(usize, Result<RawRow>, &str) -> Result<()>,
 ) -> Result<()> {
-    let mut contents = open_text(path, fraction_read)?;
+    let mut contents = open_text(path, declared.encoding, fraction_read)?;
     let Some(extension) = data_extension(path) else { return Err(unsupported_file_error(path)) };
 
-    let mut visit_record =
-        |line, record: Result<Record>, source_text: &str| visit(line, record.map(RawRow::Record), source_text);
+    let mut visit_record = |line, record: Result<Record>, source_text: &str| {
+        let record = record.map(|record| declared.apply(record, path, source_text));
+        visit(line, record.map(RawRow::Record), source_text)
+    };
+    if let Some(syntax) = &declared.syntax {
+        return syntax.read(path, &mut contents, &mut visit_record);
+    }
     match extension {
         "jsonl" | "ndjson" | "json" => json::read(path, &mut contents, &mut visit_record),
         "csv" | "tsv" => table::read(path, &mut contents, wanted, &mut visit_record),
@@ -181,7 +197,7 @@ fn parse_file(
 }
 
 /// A file's text, decompressed and decoded. Reading it keeps `fraction_read` up to date.
-fn open_text(path: &Path, fraction_read: &Cell<f64>) -> Result<impl BufRead> {
+fn open_text(path: &Path, encoding: Option<&'static Encoding>, fraction_read: &Cell<f64>) -> Result<impl BufRead> {
     let file = File::open(path).reading(path)?;
     let size = file.metadata().reading(path)?.len().max(1) as f64;
     let counted = InspectReader {
@@ -190,7 +206,7 @@ fn open_text(path: &Path, fraction_read: &Cell<f64>) -> Result<impl BufRead> {
     };
 
     let bytes = decompressed(path, counted).reading(path)?;
-    let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    let decoded = DecodeReaderBytesBuilder::new().encoding(encoding).utf8_passthru(true).strip_bom(true).build(bytes);
     Ok(BufReader::with_capacity(1 << 16, decoded))
 }
 

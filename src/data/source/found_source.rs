@@ -7,13 +7,14 @@ use std::{
     fs::File,
     ops::ControlFlow,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use indexmap::IndexMap;
 
 use super::{
     holdout::RowDraws,
-    hub_dataset::{self, HubSplits},
+    hub::{self, HubSplits},
     layout::Layout,
     named_splits::{NamedSplits, takes_from},
     shards::{Shards, Split},
@@ -22,7 +23,7 @@ use super::{
 use crate::{
     config::{DataDir, DataSource, Experiment},
     data::{
-        read::{Reader, Replies},
+        read::{Declared, Reader, Replies},
         row::Record,
     },
     error::{Error, FileResult, Result, bail},
@@ -46,6 +47,8 @@ pub(super) struct SourceFiles {
     pub test: Option<Shards>,
     /// Whether some of the training rows are set aside for validation even without `val_size`.
     pub gives_val_rows: bool,
+    /// How the card of a data set on the hub says that its files are read.
+    declared: Arc<Declared>,
     /// The commit of a data set on the hub.
     pub commit: Option<String>,
     /// A warning about files that look like data and are not read.
@@ -85,13 +88,14 @@ impl SourceFiles {
         let config = &experiment.train;
         let wants_val = config.val_rows != Some(0) && config.val_size.is_none() && settings.val_path.is_none();
         let wanted = if wants_val { HubSplits::TrainAndVal } else { HubSplits::Train };
-        let fetched = hub_dataset::fetch(id, settings, wanted, reader, reporter)?;
+        let fetched = hub::fetch(id, settings, wanted, reader, reporter)?;
 
         Ok(Self {
             gives_val_rows: wants_val && fetched.val.is_none(),
             train: fetched.train,
             val: fetched.val,
             test: None,
+            declared: fetched.declared,
             commit: Some(fetched.commit),
             warning: None,
         })
@@ -106,13 +110,21 @@ impl SourceFiles {
             let unread = list(unread_files);
             warning = Some(format!("only the train, val and test files in {place} are read, and not {unread}"));
         }
-        Ok(Self { train, val, test, gives_val_rows: false, commit: None, warning })
+        Ok(Self { train, val, test, gives_val_rows: false, declared: Arc::default(), commit: None, warning })
     }
 
     /// A single file, which must be readable.
     fn one(file: &Path) -> Result<Self> {
         File::open(file).reading(file)?;
-        Ok(Self { train: Shards::one(file), val: None, test: None, gives_val_rows: true, commit: None, warning: None })
+        Ok(Self {
+            train: Shards::one(file),
+            val: None,
+            test: None,
+            gives_val_rows: true,
+            declared: Arc::default(),
+            commit: None,
+            warning: None,
+        })
     }
 
     /// Takes the rows that `split` and `val_split` name, of files on this machine.
@@ -176,7 +188,17 @@ impl FoundSource {
         }
 
         let files = SourceFiles::find(&settings, experiment, &reader, reporter)?;
+        reader.declared = files.declared.clone();
         Ok(Self { settings, reader, files, is_validation: None })
+    }
+
+    /// The reader of a split's files. A data set's card says nothing about the file in `val_path`.
+    pub fn reader_of(&self, split: Split) -> Reader {
+        let mut reader = self.reader.clone();
+        if split == Split::Val && self.settings.val_path.is_some() && !self.shares_files(split) {
+            reader.declared = Arc::default();
+        }
+        reader
     }
 
     /// The files that hold a split's rows, if it has any.
@@ -260,9 +282,10 @@ pub(super) fn reader_for(experiment: &Experiment, path: &Path) -> Reader {
 
 /// The columns of a source's first training row, which show what kind of data it is.
 pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Record> {
-    let reader = Reader { columns: source.columns.clone(), ..Reader::default() };
+    let mut reader = Reader { columns: source.columns.clone(), ..Reader::default() };
     let file = if let Some(id) = source.hub_id() {
-        let mut fetched = hub_dataset::fetch(&id, source, HubSplits::Train, &reader, reporter)?;
+        let mut fetched = hub::fetch(&id, source, HubSplits::Train, &reader, reporter)?;
+        reader.declared = fetched.declared;
         fetched.train.files.remove(0)
     } else if source.path.is_dir() {
         Layout::of(&source.path)?.first_file().into()

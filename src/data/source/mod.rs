@@ -1,6 +1,6 @@
 //! Finds the files of an experiment's data, and decides which of their rows are in each split.
 //!
-//! `layout` and `shards` find the splits in a folder, and `hub_dataset` those of a data set on the hub. `found_source`
+//! `layout` and `shards` find the splits in a folder, and `hub` those of a data set on the hub. `found_source`
 //! holds the result for one source, in which `holdout` may set rows aside for validation. `splits` gathers all of an
 //! experiment's sources, and `split_rows` loads their rows. `eval_set` does the same for the other rows on which a
 //! model is evaluated, and `user_files` notices when any of the files has changed. `slices` and `named_splits` take the
@@ -9,7 +9,7 @@
 mod eval_set;
 mod found_source;
 mod holdout;
-mod hub_dataset;
+mod hub;
 mod layout;
 mod named_splits;
 mod shards;

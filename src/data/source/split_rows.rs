@@ -138,7 +138,7 @@ impl Splits<'_> {
             let loader = SourceLoader {
                 index,
                 shards,
-                reader: &source.reader,
+                reader: &source.reader_of(split),
                 encoder: source_encoder.as_ref().unwrap_or(encoder),
                 workers: config.dataloader_num_workers,
                 limit: limit.unwrap_or(usize::MAX),

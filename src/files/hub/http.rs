@@ -17,7 +17,8 @@ use crate::{
 /// How often a request is repeated. The wait before that doubles from the first, unless the hub names its own.
 pub const RETRIES: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
-const LONGEST_WAIT: Duration = Duration::from_secs(300);
+/// The hub counts requests in windows of five minutes, so it has no reason to ask for more than this.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const MAX_REDIRECTS: usize = 8;
 /// The statuses of a hub that may answer if it is asked again.
 const BUSY_STATUSES: [u16; 6] = [408, 429, 500, 502, 503, 504];
@@ -77,11 +78,43 @@ impl Answer {
         if size == 0 { None } else { Some(size) }
     }
 
+    /// The address of the page that follows in a long list. `url` is that of this page.
+    pub fn next_page(&self, url: &str) -> Option<String> {
+        // The header reads as `<URL>; rel="prev", <URL>; rel="next"`.
+        for link in self.header("link")?.split('<') {
+            if let Some((target, parameters)) = link.split_once('>')
+                && parameters.split([';', ',']).any(|part| part.trim().replace('"', "") == "rel=next")
+            {
+                return Some(redirect_target(url, target));
+            }
+        }
+        None
+    }
+
     /// How long a busy hub asks us to wait.
-    fn retry_after(&self) -> Option<Duration> {
+    fn asked_wait(&self) -> Option<Duration> {
+        if self.status() == 429
+            && let Some(wait) = self.header("ratelimit").and_then(|header| time_until_reset(&header))
+        {
+            return Some(wait);
+        }
         let seconds = self.header("retry-after")?.trim().parse().ok()?;
         Some(Duration::from_secs(seconds))
     }
+}
+
+/// The wait that a `ratelimit` header asks for. It reads as `"api";r=0;t=55` if no request is left for 55 seconds.
+fn time_until_reset(header: &str) -> Option<Duration> {
+    let number_of = |name: &str| {
+        let mut parameters = header.split([';', ',']).filter_map(|part| part.split_once('='));
+        let (_, value) = parameters.find(|(key, _)| key.trim() == name)?;
+        value.trim().parse::<u32>().ok()
+    };
+    if number_of("r")? > 0 {
+        return None;
+    }
+    // The seconds have been rounded down.
+    Some(Duration::from_secs(u64::from(number_of("t")?) + 1))
 }
 
 pub fn network_error(cause: impl std::fmt::Display) -> Error {
@@ -92,7 +125,15 @@ pub fn network_error(cause: impl std::fmt::Display) -> Error {
 pub fn wait_before_retry(retry: u32, asked: Option<Duration>, reporter: &dyn Reporter) -> Result<()> {
     const SLICE: Duration = Duration::from_millis(50);
 
-    let wait = asked.unwrap_or(FIRST_WAIT * 2u32.pow(retry)).min(LONGEST_WAIT);
+    if let Some(asked) = asked {
+        let seconds = asked.as_secs();
+        if asked > LONGEST_WAIT {
+            return Err(network_error(format_args!("it takes no more requests for {seconds} s")));
+        }
+        reporter.note(&format!("the model hub is busy, and asks for a wait of {seconds} s"));
+    }
+
+    let wait = asked.unwrap_or(FIRST_WAIT * 2u32.pow(retry));
     let slices = wait.div_duration_f64(SLICE).ceil() as u32;
     for slice in 0..slices {
         std::thread::sleep(SLICE);
@@ -109,7 +150,7 @@ pub fn request(url: &str, method: Method, if_unanswered: IfUnanswered, reporter:
         let mut asked_wait = None;
         let cause = match follow_redirects(url, method) {
             Ok(answer) if BUSY_STATUSES.contains(&answer.status()) => {
-                asked_wait = answer.retry_after();
+                asked_wait = answer.asked_wait();
                 format!("it answered {}", answer.status())
             }
             Ok(answer) => return Ok(answer),
@@ -232,4 +273,16 @@ fn follow_redirects(url: &str, method: Method) -> Result<Answer, ureq::Error> {
         return Ok(Answer { commit, etag, linked_size, response });
     }
     Err(ureq::Error::TooManyRedirects)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_limit_asks_for_a_wait_only_once_it_is_used_up() {
+        assert_eq!(time_until_reset(r#""api";r=0;t=55"#), Some(Duration::from_secs(56)));
+        assert_eq!(time_until_reset(r#""resolvers"; r = 0; t = 0"#), Some(Duration::from_secs(1)));
+        assert_eq!(time_until_reset(r#""api";r=4;t=55"#), None);
+    }
 }

@@ -15,15 +15,11 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::{
     download::Download,
     http::{self, Answer, IfUnanswered, Method, network_error},
-    listing::Listing,
     settings,
 };
 use crate::{
     error::{Error, ErrorKind, FileResult, Result, bail, input_error},
-    files::{
-        atomic::{write_atomic, write_json},
-        read::read_json,
-    },
+    files::atomic::write_atomic,
     report::Reporter,
     text::quote,
 };
@@ -37,9 +33,9 @@ pub struct HubRepo {
     /// A branch, tag or commit, as the user gave it.
     revision: String,
     /// The commit that `revision` names. It is known from the cache, or else from the first answer.
-    commit: OnceLock<String>,
+    pub(super) commit: OnceLock<String>,
     /// The repository's folder in the cache.
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     /// Whether an earlier process has cached a part of this commit. The rest may be files that it does not have.
     has_cache: bool,
     /// Why the hub could not be asked. After that, only the cache is used.
@@ -64,7 +60,7 @@ fn is_safe_path(path: &str) -> bool {
     path.split('/').all(is_safe_name)
 }
 
-fn is_commit(text: &str) -> bool {
+pub(super) fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.chars().all(|c| c.is_ascii_hexdigit())
 }
 
@@ -120,6 +116,11 @@ impl HubRepo {
             unreachable: OnceLock::new(),
             not_found: Mutex::default(),
         })
+    }
+
+    /// Its `owner/name`, without any folder or revision.
+    pub fn id(&self) -> &str {
+        &self.id
     }
 
     pub fn commit(&self) -> Option<String> {
@@ -256,7 +257,7 @@ impl HubRepo {
     }
 
     /// The error for when the hub does not let us have the repository, with its error code.
-    fn refusal(&self, code: Option<&str>) -> Error {
+    pub(super) fn refusal(&self, code: Option<&str>) -> Error {
         let id = quote(&self.id);
         let local = match self.kind {
             RepoKind::Model => "folder",
@@ -280,7 +281,7 @@ impl HubRepo {
         }
     }
 
-    fn revision_in_url(&self) -> String {
+    pub(super) fn revision_in_url(&self) -> String {
         self.commit().unwrap_or_else(|| self.revision.replace('/', "%2F"))
     }
 
@@ -290,47 +291,9 @@ impl HubRepo {
         format!("{}/resolve/{}/{}{file}", self.page(), self.revision_in_url(), self.subfolder)
     }
 
-    /// What a data set's repository holds. The answer is kept in the cache, where it fixes the revision's commit.
-    pub fn listing(&self, reporter: &dyn Reporter) -> Result<Listing> {
-        if let Some(commit) = self.commit.get()
-            && let Ok(listing) = read_json(&self.listing_path(commit))
-        {
-            return Ok(listing);
-        }
-        if settings::is_offline() {
-            let id = quote(&self.id);
-            bail!("{id} is not a local file or folder, nor a data set in the cache, and HF_HUB_OFFLINE is set");
-        }
-
-        let listing = self.request_listing(reporter)?;
-        write_json(&self.listing_path(&listing.commit), &listing)?;
-        let is_first_answer = self.commit.set(listing.commit.clone()).is_ok();
-        if is_first_answer {
-            write_atomic(&ref_path(&self.folder, &self.revision), &listing.commit)?;
-        }
-        Ok(listing)
-    }
-
-    fn listing_path(&self, commit: &str) -> PathBuf {
-        self.folder.join(".listings").join(format!("{commit}.json"))
-    }
-
-    fn request_listing(&self, reporter: &dyn Reporter) -> Result<Listing> {
-        let url = format!("{}/api/datasets/{}/revision/{}", settings::endpoint(), self.id, self.revision_in_url());
-        let answer = http::request(&url, Method::Get { from: 0 }, IfUnanswered::Retry, reporter).map_err(|error| {
-            let id = quote(&self.id);
-            error.note(format_args!("{id} was looked for on the hub, since it is not a local file or folder."))
-        })?;
-        match answer.status() {
-            200 => {}
-            401 | 403 | 404 => return Err(self.refusal(answer.header("x-error-code").as_deref())),
-            status => return Err(network_error(format_args!("it answered {status} for {}", self.id))),
-        }
-
-        match Listing::parse(answer.response.into_body().into_reader()) {
-            Some(listing) if is_commit(&listing.commit) => Ok(listing),
-            _ => Err(network_error("its list of files cannot be read, so HF_ENDPOINT or a proxy may be wrong")),
-        }
+    /// Makes the cache take `commit` for the branch or tag.
+    pub(super) fn write_ref(&self, commit: &str) -> Result<()> {
+        write_atomic(&ref_path(&self.folder, &self.revision), commit)
     }
 
     /// Downloads a file for which the hub has given this answer, and links it into the commit's snapshot.
@@ -348,7 +311,7 @@ impl HubRepo {
 
         let link = self.link_into_snapshot(file, etag)?;
         if is_first_answer {
-            write_atomic(&ref_path(&self.folder, &self.revision), commit)?;
+            self.write_ref(commit)?;
         }
         Ok(link)
     }
