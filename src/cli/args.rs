@@ -80,7 +80,7 @@ pub struct MixArgs {
     /// Take the adapters and their scales from this file, in place of the experiment's mix.yaml
     #[arg(long, value_name = "FILE")]
     pub mix: Option<PathBuf>,
-    /// Load an adapter: a folder, file, run or hub id, or an experiment for its newest run [default: mix.yaml, else the newest run]
+    /// Load an adapter: a folder, file, run, sweep, experiment or hub id [default: mix.yaml, else the newest run or sweep's winner]
     #[arg(long, value_name = "[NAME=]PATH")]
     pub adapter: Vec<String>,
     /// Set an adapter's scale, as a=0.5; or a further factor for some of its modules, as 'a:*.mlp.*=0'

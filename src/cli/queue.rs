@@ -99,7 +99,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         None => print_queue(&args.place.queue()?, Scheduler::LeftAlone, output)?,
         Some(Command::Add { experiment_args, grid, halve_at }) => {
             let experiment = experiment_args.load()?;
-            let added = Queue::submit(&experiment, &grid, &halve_at)?;
+            let added = Queue::submit(&experiment, &grid, &halve_at, output)?;
             output.note(format_args!("queued {}", plural(added, "run")));
             print_queue(&Queue::of(&experiment.train.output_dir), Scheduler::Started, output)?;
         }

@@ -12,8 +12,8 @@ use crate::{
     error::Result,
     files::file_name,
     runs::{
-        ListedRun, Prefer, RECORD, Record, ScoredCheckpoint, describe_location, differing, find_run,
-        metrics::MetricsRow, runs_at, scored_checkpoints, starting_runs,
+        Criterion, Difference, Groups, ListedRun, Prefer, RECORD, Record, ScoredCheckpoint, SortFigure,
+        describe_location, differences, find_run, metrics::MetricsRow, runs_at, scored_checkpoints, starting_runs,
     },
     text::{clip, display_path, figure},
 };
@@ -50,7 +50,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         output.note(format_args!("{} is loading its model and data", display_path(&run)));
     }
 
-    let listing = list_runs(&runs);
+    let listing = list_runs(&runs, None);
     if runs.is_empty() {
         let text = format!("There is no run in {}.", describe_location(place));
         return output.result(&json!({"runs": listing.json}), text);
@@ -123,56 +123,102 @@ fn checkpoint_json(checkpoint: &ScoredCheckpoint) -> Value {
     json
 }
 
-/// Lists runs in the given order.
-pub fn list_runs(runs: &[ListedRun]) -> Listing {
-    let differing_keys = differing(runs.iter().map(|run| &run.record));
-    let mut sets = IndexSet::new();
-    for run in runs {
-        sets.extend(run.record.set_losses().map(|on_set| on_set.set));
-    }
-
-    let mut heading = ["run", "status", "step", "train loss", "best evaluation"].map(String::from).to_vec();
-    heading.extend(sets.iter().map(|set| format!("eval_{set}_loss")));
-    heading.extend_from_slice(&differing_keys);
-
-    let mut lines = vec![heading];
-    let mut json = Vec::new();
-    for ListedRun { folder, record } in runs {
-        lines.push(run_cells(folder, record, &sets, &differing_keys));
-        json.push(run_json(folder, record, &differing_keys));
-    }
-    Listing { json, text: table(lines) }
+/// What the lines of a table of runs have in common.
+struct Columns<'a> {
+    /// The metric by which the runs are ranked, if that is not what picks their best checkpoints.
+    ranking_metric: Option<&'a Metric>,
+    has_groups: bool,
+    sets: IndexSet<&'a str>,
+    differences: Vec<Difference>,
 }
 
-/// A run's line of the table, which ends with its loss on each of the `sets` and its value for each of the `keys`.
-fn run_cells(run: &Path, record: &Record, sets: &IndexSet<&str>, keys: &[String]) -> Vec<String> {
-    let progress = format!("{}/{}", record.step, record.total_steps);
-    let train_loss = match record.loss {
-        Some(loss) if record.is_judged_by_loss() => figure(loss),
-        _ => String::new(),
+/// Lists runs in the given order. Unless one criterion has `ranked` them all, it shows which can be compared.
+pub fn list_runs(runs: &[ListedRun], ranked: Option<&Criterion>) -> Listing {
+    let records: Vec<_> = runs.iter().map(|run| &run.record).collect();
+    let groups = match ranked {
+        Some(_) => Groups { numbers: vec![Some(1); runs.len()], cause: None },
+        None => Groups::of(&records, SortFigure::Own),
     };
-    let best = match &record.best {
-        Some(best) => format!("eval_{} {} at step {}", best.metric, figure(best.value), best.step),
-        None => String::new(),
-    };
-    let mut cells = vec![display_path(run), record.status.name().into(), progress, train_loss, best];
 
-    for set in sets {
-        match record.set_losses().find(|on_set| on_set.set == *set) {
-            Some(on_set) => cells.push(figure(on_set.loss)),
-            None => cells.push(String::new()),
+    let ranking_metric = match ranked {
+        Some(Criterion::Evaluation(metric)) if records.iter().any(|record| record.metric() != *metric) => Some(metric),
+        _ => None,
+    };
+    let columns = Columns {
+        ranking_metric,
+        has_groups: groups.cause.is_some(),
+        sets: records.iter().flat_map(|record| record.set_losses()).map(|on_set| on_set.set).collect(),
+        differences: differences(&records),
+    };
+
+    let mut lines = vec![columns.heading()];
+    let mut json = Vec::new();
+    for (run, &group) in runs.iter().zip(&groups.numbers) {
+        lines.push(columns.cells(run, group));
+        json.push(run_json(run, group, &columns.differences));
+    }
+
+    let mut text = table(lines);
+    if let Some(cause) = groups.cause {
+        text += &format!("Compare figures only within a group. Groups 1 and 2 are apart since {cause}.\n");
+    }
+    Listing { json, text }
+}
+
+impl Columns<'_> {
+    fn heading(&self) -> Vec<String> {
+        let mut heading = ["run", "status", "step", "train loss", "best evaluation"].map(String::from).to_vec();
+        if self.has_groups {
+            heading.push("group".into());
+        }
+        heading.extend(self.ranking_metric.map(|metric| format!("eval_{metric}")));
+        heading.extend(self.sets.iter().map(|set| format!("eval_{set}_loss")));
+        heading.extend(self.differences.iter().map(ToString::to_string));
+        heading
+    }
+
+    fn cells(&self, ListedRun { folder, record }: &ListedRun, group: Option<usize>) -> Vec<String> {
+        let progress = format!("{}/{}", record.step, record.total_steps);
+        let train_loss = match record.loss {
+            Some(loss) if record.is_judged_by_loss() => figure(loss),
+            _ => String::new(),
+        };
+        let best = match &record.best {
+            Some(best) => format!("eval_{} {} at step {}", best.metric, figure(best.value), best.step),
+            None => String::new(),
+        };
+        let mut cells = vec![display_path(folder), record.status.name().into(), progress, train_loss, best];
+
+        if self.has_groups {
+            cells.push(group.map(|number| number.to_string()).unwrap_or_default());
+        }
+        if let Some(metric) = self.ranking_metric {
+            let value = record.value_of(&Criterion::Evaluation(metric.clone()));
+            cells.push(value.map(figure).unwrap_or_default());
+        }
+        for set in &self.sets {
+            let on_set = record.set_losses().find(|on_set| on_set.set == *set);
+            cells.push(on_set.map(|on_set| figure(on_set.loss)).unwrap_or_default());
+        }
+        for difference in &self.differences {
+            cells.push(clip(&difference.brief_in(record), MAX_SETTING_CHARS).into());
+        }
+        cells
+    }
+}
+
+fn run_json(ListedRun { folder, record }: &ListedRun, group: Option<usize>, differences: &[Difference]) -> Value {
+    let mut settings = json!({});
+    let mut contents = json!({});
+    for &difference in differences {
+        match difference {
+            Difference::Setting(key) => settings[key] = difference.value_in(record),
+            Difference::Contents(key) => contents[key] = difference.value_in(record),
         }
     }
-    for key in keys {
-        cells.push(clip(&record.brief(key), MAX_SETTING_CHARS).into());
-    }
-    cells
-}
 
-fn run_json(run: &Path, record: &Record, keys: &[String]) -> Value {
-    let settings: Value = keys.iter().map(|key| (key.clone(), record.setting(key))).collect();
     json!({
-        "run_dir": run,
+        "run_dir": folder,
         "name": record.name,
         "status": record.status,
         "started": record.started,
@@ -181,8 +227,10 @@ fn run_json(run: &Path, record: &Record, keys: &[String]) -> Value {
         "loss": record.loss,
         "best": record.best,
         "evaluation": record.evaluation,
+        "group": group,
         "stopped_early": record.stopped_early,
         "error": record.error,
         "settings": settings,
+        "contents": contents,
     })
 }

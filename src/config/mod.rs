@@ -5,6 +5,7 @@
 //! experiments, and `Watch` notices when their files are edited.
 
 mod changes;
+mod effects;
 mod experiment;
 mod load;
 mod mix;
@@ -15,6 +16,9 @@ mod tests;
 mod watch;
 
 pub use changes::{Change, changes, flatten};
+pub use effects::{
+    DEFAULT_SETTINGS, acts_only_through_tokens, effective_settings, keys_swaying, may_sway_figures, unmet_need,
+};
 pub use experiment::Experiment;
 pub use load::{
     deserialize::by_name,
@@ -30,6 +34,7 @@ pub use schema::{
     data::{Op, OpName},
     data_source::{DataDir, DataSource},
     declare::Timing,
+    effect::{Aspect, Needs},
     eval_set::{EvalSet, SetSettings},
     graph::{Loop, Map, MergeOp, Part, Ready, Start, Step, steps},
     keys::{self, InjectConfig, Lora, TrainConfig, default_text, description},

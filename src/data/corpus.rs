@@ -5,10 +5,11 @@ use std::{fs::File, path::Path, sync::Arc};
 use indexmap::IndexMap;
 use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{
     source::{FileVersion, HashedSplits, LoadedSet, SetSource, Split, Splits, data_file_versions},
-    tokens::{Dataset, Encoder},
+    tokens::{Dataset, Encoder, RowDigests},
     warning::{DataWarning, RowCount},
 };
 use crate::{
@@ -59,6 +60,18 @@ pub struct Datasets<T> {
 }
 
 impl<T> Datasets<T> {
+    pub fn map<U>(&self, convert: impl Fn(&T) -> U) -> Datasets<U> {
+        let convert_sets = |sets: &IndexMap<String, T>| -> IndexMap<String, U> {
+            sets.iter().map(|(name, value)| (name.clone(), convert(value))).collect()
+        };
+        Datasets {
+            train: convert(&self.train),
+            val: self.val.as_ref().map(&convert),
+            source_sets: convert_sets(&self.source_sets),
+            eval_sets: convert_sets(&self.eval_sets),
+        }
+    }
+
     /// Converts each value, always in the same order.
     pub fn try_map<U>(&self, mut convert: impl FnMut(&T) -> Result<U>) -> Result<Datasets<U>> {
         let train = convert(&self.train)?;
@@ -196,6 +209,17 @@ impl Corpus {
             source_sets: self.source_sets.iter().map(named).collect(),
             eval_sets: self.eval_sets.iter().map(named).collect(),
         }
+    }
+
+    /// The digests of its datasets. `experiment` is the one that a run begins with, which has the noise of its prompts.
+    pub fn digests(&self, experiment: &Experiment) -> Datasets<RowDigests> {
+        let mut digests = self.datasets().map(|data| data.digests(""));
+        if !experiment.inject.ops.is_empty() {
+            let noise = json!([experiment.inject, experiment.train.language]).to_string();
+            digests.train = self.train.digests(&noise);
+            digests.val = self.val.as_ref().map(|val| val.digests(&noise));
+        }
+        digests
     }
 
     /// The sets of the sources, and then those of the config.

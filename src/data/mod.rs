@@ -34,7 +34,10 @@ pub use row::{
 };
 pub use source::{
     HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split, own_files,
+    set_files,
 };
 pub use template::{CHATML, ENABLE_THINKING, is_thinking_off_by_default};
-pub use tokens::{Batch, Dataset, Encoder, OwnedSequence, Problem, Sample, Sequence, Sides, Stats, TextRun};
+pub use tokens::{
+    Batch, Dataset, Encoder, OwnedSequence, Problem, RowDigests, Sample, Sequence, Sides, Stats, TextRun,
+};
 pub use warning::DataWarning;

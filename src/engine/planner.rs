@@ -117,7 +117,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &Arc<SharedState>
         return Accepted::new(setup);
     }
 
-    let adapter = RunPlan::plan_adapter(experiment, &setup.model, &reporter)?;
+    let adapter = RunPlan::plan_adapter(&setup.experiment, &setup.model, &reporter)?;
     publish_unless_running(Event::Planned(AdapterView::of(&experiment.name(), "", &adapter)), shared);
 
     info!("loading the data");

@@ -26,6 +26,7 @@ use crate::{
     model::Model,
     random::Key,
     report::{Reporter, Silent},
+    runs::replace_sweep,
     text::quote,
 };
 
@@ -108,14 +109,16 @@ impl AdaptedModel {
         }
     }
 
-    /// Adds an adapter, from a folder, file, run or hub id, with its slider at 1.
+    /// Adds an adapter, from a folder, file, run, sweep or hub id, with its slider at 1.
     pub fn load(&mut self, name: &str, source: impl AsRef<Path>, reporter: &dyn Reporter) -> Result<()> {
         Mix::check_name(name)?;
         if self.mix.adapters.contains_key(name) {
             bail!("an adapter named {} is already loaded", quote(name));
         }
 
-        let path = Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy());
+        let mut path = Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy());
+        replace_sweep(&mut path)?;
+
         let mut mix = self.mix.clone();
         mix.adapters.insert(name.into(), MixEntry::new(path));
         self.apply(&mix, reporter)

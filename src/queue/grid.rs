@@ -1,28 +1,34 @@
 //! Expands the `--grid` flags into points, and names the folders of the sweep and of each point.
 //!
 //! The names are hashes of the settings and the data, which is how a repeated sweep finds its finished points. Changing
-//! what is hashed would make users' existing sweeps start again.
+//! what is hashed would make users' existing sweeps start again. So the other files that the runs read are not in the
+//! hash: where a run has recorded other digests of them, the sweep takes the next folder.
 
 use std::{
     collections::{BTreeSet, HashMap},
     path::{Path, PathBuf},
 };
 
+use indexmap::IndexMap;
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::{
     axes::combinations,
     halving::Halving,
-    point::{HASH_FLAG, Point, hash_of},
+    point::{HASH_FLAG, INPUTS_FLAG, Point, hash_of, hash_of_inputs},
+    review::{Combination, review},
 };
 use crate::{
-    config::Experiment,
+    config::{Experiment, TrainConfig},
     data::fingerprint,
     error::{Result, bail},
-    files::file_name,
+    files::{file_name, write_json},
     random::short_hash,
-    runs::{self, Record},
-    train::StopAt,
+    report::Reporter,
+    runs::{self, HALVING_PREFIX, LATEST_GRID, LatestGrid, Record, SWEEP_PREFIX},
+    text::{display_path, quote},
+    train::{StopAt, folder::input_digests},
 };
 
 /// The most characters of a point's label that go into its folder's name.
@@ -34,25 +40,43 @@ pub struct Grid {
     pub points: Vec<Point>,
 }
 
+/// What a grid's runs are for.
+#[derive(Clone, Copy)]
+pub enum GridUse<'a> {
+    /// The best is to be found. The worse half is dropped at each of `halve_at`.
+    Ranked { halve_at: &'a [StopAt] },
+    /// Every combination is trained, even if the runs are equal or cannot be compared.
+    Unranked,
+}
+
 impl Grid {
-    /// Builds every combination of `axes`, each of which is `KEY=A,B,…`. Fails if any gives an invalid config.
-    /// The worse half of the points is dropped at each of `halve_at`.
-    pub fn new(experiment: &Experiment, axes: &[String], halve_at: &[StopAt]) -> Result<Self> {
+    /// Builds the combinations of `axes`, each of which is `KEY=A,B,…`. Fails if any gives an invalid config.
+    pub fn new(experiment: &Experiment, axes: &[String], grid_use: GridUse, reporter: &dyn Reporter) -> Result<Self> {
+        let halve_at = match grid_use {
+            GridUse::Ranked { halve_at } => halve_at,
+            GridUse::Unranked => &[],
+        };
         if !halve_at.is_sorted_by(is_before) {
             bail!(
                 "the values to halve at must rise, and be all steps (100,200) or all fractions of the run (0.25,0.5)"
             );
         }
 
-        let mut data_hashes = DataHashes::default();
-        let hash = hash_of(experiment, &data_hashes.of(experiment))?;
-        let name = format!("sweep-{}-{hash}", experiment.name());
+        let experiment = &runs::starting_from_winner(experiment)?;
+        let mut combinations = combinations_over(experiment, axes)?;
+        if let GridUse::Ranked { .. } = grid_use {
+            combinations = review(combinations, reporter)?;
+        }
 
-        let mut folder = experiment.train.output_dir.join(&name);
-        let mut points = points_in(&folder, experiment, axes, &mut data_hashes)?;
-        if would_mix_splits(&points) {
-            folder.set_file_name(format!("{name}-2"));
-            points = points_in(&folder, experiment, axes, &mut data_hashes)?;
+        let mut digests = FileDigests::default();
+        let data_hash = digests.of_data(experiment);
+        let planned = plan_runs(combinations, &data_hash, &mut digests);
+        let name = format!("{SWEEP_PREFIX}{}-{}", experiment.name(), hash_of(experiment, &data_hash)?);
+        let folder = first_fitting_folder(&experiment.train.output_dir, &name, &planned, reporter);
+
+        let mut points = Vec::new();
+        for run in planned {
+            points.push(run.into_point(&folder)?);
         }
 
         if !halve_at.is_empty() {
@@ -71,14 +95,14 @@ impl Grid {
             point.use_copies(&copies);
         }
 
+        let runs: Vec<_> = self.points.iter().map(|point| file_name(&point.run)).collect();
         // All the points have the same halving.
         if let Some(first) = self.points.first()
             && let Some(halving) = &first.halving
         {
-            let runs = self.points.iter().map(|point| file_name(&point.run)).collect();
-            halving.begin(runs)?;
+            halving.begin(runs.clone())?;
         }
-        Ok(())
+        write_json(&self.folder.join(LATEST_GRID), &LatestGrid { asked: Timestamp::now(), runs })
     }
 }
 
@@ -95,49 +119,85 @@ fn is_before(first: &StopAt, second: &StopAt) -> bool {
 fn halving_file_name(halve_at: &[StopAt], points: &[Point]) -> String {
     let runs: BTreeSet<_> = points.iter().map(|point| file_name(&point.run)).collect();
     let hash = short_hash(&json!([halve_at, runs]).to_string());
-    format!(".halving-{hash}.json")
+    format!("{HALVING_PREFIX}{hash}.json")
 }
 
-/// The fingerprints of the data that the points read, each computed once.
-#[derive(Default)]
-struct DataHashes(HashMap<String, String>);
-
-impl DataHashes {
-    /// Unreadable data gets an empty hash, so that only the points that use it fail, when they are trained.
-    fn of(&mut self, experiment: &Experiment) -> String {
-        let cache_key = format!("{:?} {:?}", experiment.train.data_dir, experiment.inputs());
-        self.0.entry(cache_key).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
-    }
-}
-
-/// A point for each combination of `axes`, with its run in `folder`.
-fn points_in(
-    folder: &Path,
-    experiment: &Experiment,
-    axes: &[String],
-    data_hashes: &mut DataHashes,
-) -> Result<Vec<Point>> {
-    let base_data_hash = data_hashes.of(experiment);
-
-    let mut points = Vec::new();
+fn combinations_over(experiment: &Experiment, axes: &[String]) -> Result<Vec<Combination>> {
+    let mut found = Vec::new();
     for mut settings in combinations(axes)? {
         settings.sort_by(|a, b| a.key.cmp(&b.key));
         let spelled_settings: Vec<_> = settings.iter().map(ToString::to_string).collect();
-        let label = spelled_settings.join(",");
-        let resolved = experiment.overridden(settings).map_err(|error| error.within("a point of --grid"))?;
-        let data_hash = data_hashes.of(&resolved);
+
+        let overridden = experiment.overridden(settings.clone()).map_err(|error| error.within("a point of --grid"))?;
+        let experiment = runs::starting_from_winner(&overridden)?;
+        found.push(Combination { label: spelled_settings.join(","), settings, experiment });
+    }
+    Ok(found)
+}
+
+/// The digests of the files that the points read, each computed once.
+#[derive(Default)]
+struct FileDigests {
+    data: HashMap<String, String>,
+    inputs: HashMap<String, IndexMap<String, String>>,
+}
+
+impl FileDigests {
+    /// Unreadable data gets an empty hash, so that only the points that use it fail, when they are trained.
+    fn of_data(&mut self, experiment: &Experiment) -> String {
+        let cache_key = format!("{:?} {:?}", experiment.train.data_dir, experiment.inputs());
+        self.data.entry(cache_key).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
+    }
+
+    fn of_inputs(&mut self, experiment: &Experiment) -> IndexMap<String, String> {
+        let TrainConfig { base_model, tokenizer, init_adapter, eval_sets, chat_template, rewards, .. } =
+            &experiment.train;
+        let cache_key = json!([base_model, tokenizer, init_adapter, eval_sets, chat_template, rewards]).to_string();
+        self.inputs.entry(cache_key).or_insert_with(|| input_digests(experiment)).clone()
+    }
+}
+
+/// A run of the grid, before its sweep has a folder.
+struct PlannedRun {
+    combination: Combination,
+    /// The name of its own folder.
+    name: String,
+    data_hash: String,
+    inputs: IndexMap<String, String>,
+}
+
+impl PlannedRun {
+    fn into_point(self, sweep: &Path) -> Result<Point> {
+        let Combination { label, experiment, .. } = self.combination;
+        let mut point = Point::new(label, &experiment, sweep.join(self.name));
+        point.arguments.push(format!("--{HASH_FLAG}={}", hash_of(&experiment, &self.data_hash)?));
+        point.arguments.push(format!("--{INPUTS_FLAG}={}", hash_of_inputs(&self.inputs)));
+        Ok(point)
+    }
+
+    /// A key whose files the `stored` run of this name has found with other contents.
+    fn changed_input(&self, stored: &Record) -> Option<&str> {
+        let is_changed = |&(key, digest): &(&String, &String)| stored.inputs.get(key).is_some_and(|old| old != digest);
+        self.inputs.iter().find(is_changed).map(|(key, _)| key.as_str())
+    }
+}
+
+/// `base_data_hash` is that of the experiment without the grid.
+fn plan_runs(combinations: Vec<Combination>, base_data_hash: &str, digests: &mut FileDigests) -> Vec<PlannedRun> {
+    let mut planned = Vec::new();
+    for combination in combinations {
+        let label = &combination.label;
+        let data_hash = digests.of_data(&combination.experiment);
+        let inputs = digests.of_inputs(&combination.experiment);
 
         let mut name: String = label.chars().take(MAX_NAME_CHARS).map(safe_in_name).collect();
         // A hash keeps the name unique if the label has been cut or altered, or the point has other data.
-        if name != label || data_hash != base_data_hash {
+        if name != *label || data_hash != base_data_hash {
             name = format!("{name}-{}", short_hash(&format!("{label}{data_hash}")));
         }
-
-        let mut point = Point::new(label, &resolved, folder.join(name));
-        point.arguments.push(format!("--{HASH_FLAG}={}", hash_of(&resolved, &data_hash)?));
-        points.push(point);
+        planned.push(PlannedRun { combination, name, data_hash, inputs });
     }
-    Ok(points)
+    planned
 }
 
 /// The character, or an underscore if it does not belong in a folder's name.
@@ -145,12 +205,36 @@ fn safe_in_name(character: char) -> char {
     if character.is_ascii_alphanumeric() || "=,._-".contains(character) { character } else { '_' }
 }
 
-/// Whether the points that have not begun would be validated on other rows than some that have. They could then not be
-/// compared.
-fn would_mix_splits(points: &[Point]) -> bool {
-    points.iter().any(has_older_split) && !points.iter().all(has_older_split)
+/// The first of `name`, `name-2`, … in `output` whose runs are as the planned ones would be, if it has any.
+fn first_fitting_folder(output: &Path, name: &str, planned: &[PlannedRun], reporter: &dyn Reporter) -> PathBuf {
+    let mut folder = output.join(name);
+    let mut last_misfit = None;
+    let mut number = 1;
+    while let Some(cause) = misfit(&folder, planned) {
+        last_misfit = Some(format!("the runs in {} are not used, since {cause}", display_path(&folder)));
+        number += 1;
+        folder = output.join(format!("{name}-{number}"));
+    }
+
+    if let Some(note) = last_misfit
+        && !folder.exists()
+    {
+        reporter.note(&note);
+    }
+    folder
 }
 
-fn has_older_split(point: &Point) -> bool {
-    Record::stored(&point.run).is_ok_and(|record| runs::has_older_split(&record))
+/// Why the runs that a sweep's folder has cannot stand for the planned ones, if they cannot.
+fn misfit(sweep: &Path, planned: &[PlannedRun]) -> Option<String> {
+    let mut with_older_split = 0;
+    for run in planned {
+        let Ok(stored) = Record::stored(&sweep.join(&run.name)) else { continue };
+        if let Some(key) = run.changed_input(&stored) {
+            return Some(format!("the files of {} have changed", quote(key)));
+        }
+        with_older_split += usize::from(runs::has_older_split(&stored));
+    }
+
+    let would_mix_splits = 0 < with_older_split && with_older_split < planned.len();
+    would_mix_splits.then(|| "new runs are validated on other rows".into())
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     error::Result,
     files::{file_name, read_json, write_json},
-    runs::Record,
+    runs::{Decisions, Ranking, Record},
     train::StopAt,
 };
 
@@ -30,14 +30,6 @@ pub struct HalvingStop {
     /// Its place among the stops.
     pub index: usize,
     pub at: StopAt,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Decisions {
-    /// The names of the grid's runs.
-    runs: Vec<String>,
-    /// For each halving that has been decided, the names of the runs dropped there.
-    dropped: Vec<Vec<String>>,
 }
 
 /// A run that is compared with the others at a halving.
@@ -89,9 +81,13 @@ impl Halving {
 
         let mut ranked: Vec<_> = stopped.iter().filter_map(|run| Candidate::read(run)).collect();
         ranked.extend(self.stopped_early(&decisions));
-        ranked.sort_by(|a, b| a.record.compare(&b.record).then(a.name.cmp(&b.name)));
 
-        let worse = ranked.split_off(ranked.len().div_ceil(2));
+        // The grid was found to have a ranking, but its data on the hub may have changed since. Then all go on.
+        let mut worse = Vec::new();
+        if let Ok(ranking) = Ranking::of_runs(ranked.iter().map(|candidate| &candidate.record)) {
+            ranked.sort_by(|a, b| ranking.compare(&a.record, &b.record).then(a.name.cmp(&b.name)));
+            worse = ranked.split_off(ranked.len().div_ceil(2));
+        }
         decisions.dropped.push(worse.into_iter().map(|candidate| candidate.name).collect());
         // A single run has nothing to be compared with, so it skips the later halvings.
         if ranked.len() <= 1 {

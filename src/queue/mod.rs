@@ -12,6 +12,7 @@ mod entry;
 mod grid;
 mod halving;
 mod point;
+mod review;
 mod scheduler;
 mod store;
 mod trainer;
@@ -19,8 +20,8 @@ mod trainer;
 pub use axes::split_axes;
 pub use devices::Devices;
 pub use entry::{Entry, EntryState, QueueEvent};
-pub use grid::Grid;
-pub use point::{COPIES_FLAG, HASH_FLAG, Point, STOP_AT_FLAG, Unfinished, hash_of};
+pub use grid::{Grid, GridUse};
+pub use point::{COPIES_FLAG, HASH_FLAG, INPUTS_FLAG, Point, STOP_AT_FLAG, Unfinished, hash_of, hash_of_inputs};
 pub use scheduler::schedule;
 pub use store::Queue;
 

@@ -7,6 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -21,6 +22,8 @@ use crate::{
 
 /// The hidden flag by which a run refuses to start unless its settings and its data have the given [`hash_of`].
 pub const HASH_FLAG: &str = "sweep-hash";
+/// The hidden flag by which it refuses unless its other files have the given [`hash_of_inputs`].
+pub const INPUTS_FLAG: &str = "sweep-inputs";
 /// The hidden flag that makes a run read its config files from their copies in a folder.
 pub const COPIES_FLAG: &str = "config-copies";
 pub const STOP_AT_FLAG: &str = "stop-at";
@@ -41,6 +44,11 @@ pub struct Point {
 pub fn hash_of(experiment: &Experiment, data_hash: &str) -> Result<String> {
     let hashed = json!([sweep_settings(experiment)?, data_hash]);
     Ok(short_hash(&hashed.to_string()))
+}
+
+/// A hash of an experiment's `input_digests`.
+pub fn hash_of_inputs(inputs: &IndexMap<String, String>) -> String {
+    short_hash(&json!(inputs).to_string())
 }
 
 impl Point {

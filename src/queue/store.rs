@@ -10,7 +10,7 @@ use std::{
 use super::{
     edit::{QueueEdit, Stored},
     entry::{Entry, EntryState, Exit, SchedulerMode},
-    grid::Grid,
+    grid::{Grid, GridUse},
     point::{Point, Unfinished},
 };
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
     engine::detached_command,
     error::{Error, FileResult, Result, bail},
     files::{file_name, read_json},
+    report::Reporter,
     runs::{Worker, has_trainer},
     text::display_path,
     train::{StopAt, folder},
@@ -160,7 +161,12 @@ impl Queue {
 
     /// Queues an experiment as it is now, or with `axes` a grid over it, and starts training in the background. Returns
     /// how many runs that adds.
-    pub fn submit(experiment: &Experiment, axes: &[String], halve_at: &[StopAt]) -> Result<usize> {
+    pub fn submit(
+        experiment: &Experiment,
+        axes: &[String],
+        halve_at: &[StopAt],
+        reporter: &dyn Reporter,
+    ) -> Result<usize> {
         let queue = Self::of(&experiment.train.output_dir);
         // A queue that cannot be read is reported before any folder is made.
         queue.read()?;
@@ -171,7 +177,7 @@ impl Queue {
         let points = if axes.is_empty() {
             vec![queue.reserve_point(experiment)?]
         } else {
-            let mut grid = Grid::new(experiment, axes, halve_at)?;
+            let mut grid = Grid::new(experiment, axes, GridUse::Ranked { halve_at }, reporter)?;
             grid.create_folder(experiment)?;
             grid.points
         };

@@ -10,9 +10,11 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    LOCK, ListedRun, RECORD, Record, Status, Worker, adapter_path,
+    LOCK, ListedRun, RECORD, Record, Status, Worker,
+    default_run::{default_run, put_default_first},
     listing::{FoundRun, list, starting, without_record},
     runs_of,
+    sweep::has_adapter,
 };
 use crate::{
     config::{Experiment, find_here, root_of},
@@ -136,42 +138,56 @@ pub fn runs_at(location: Option<&Path>, reporter: &dyn Reporter) -> Result<Vec<L
     Ok(runs)
 }
 
-/// The runs among which an adapter is chosen when the user names `location`, newest first. For an experiment, they are
-/// those that it would take itself.
-pub fn runs_with_adapters_at(location: &Path, reporter: &dyn Reporter) -> Result<Vec<ListedRun>> {
+/// The runs among which an adapter is chosen when the user names `location`. For an experiment, they are those that it
+/// would take itself.
+fn candidates_at(location: &Path, reporter: &dyn Reporter) -> Result<Vec<ListedRun>> {
     if !location.join(RECORD).exists()
         && let Ok(experiment) = Experiment::load(location)
     {
         ensure_newest_is_readable(&experiment)?;
-        return Ok(with_adapters(runs_of(&experiment)));
+        return Ok(runs_of(&experiment));
     }
-    Ok(with_adapters(runs_at(Some(location), reporter)?))
+    runs_at(Some(location), reporter)
 }
 
-fn with_adapters(mut runs: Vec<ListedRun>) -> Vec<ListedRun> {
-    runs.retain(|run| adapter_path(&run.folder.to_string_lossy()).is_ok());
-    runs
+/// The runs at `location` that have an adapter: the one that would be meant, and then the others, newest first.
+pub fn runs_with_adapters_at(location: &Path, reporter: &dyn Reporter) -> Result<Vec<ListedRun>> {
+    let mut runs = candidates_at(location, reporter)?;
+    put_default_first(&mut runs);
+    runs.retain(has_adapter);
+    Ok(runs)
 }
 
 /// The run whose adapter is meant when the user names `location`.
 pub fn adapter_run_at(location: &Path, reporter: &dyn Reporter) -> Result<PathBuf> {
-    match runs_with_adapters_at(location, reporter)?.into_iter().next() {
-        Some(run) => Ok(run.folder),
+    let mut runs = candidates_at(location, reporter)?;
+    // A run that is named is meant, even one that its sweep has dropped.
+    if location.join(RECORD).exists()
+        && let Some(named) = runs.pop_if(|run| has_adapter(run))
+    {
+        return Ok(named.folder);
+    }
+
+    match default_run(&runs)? {
+        Some(default) => Ok(default.run.folder),
         None => bail!("there is no run with an adapter in {}", describe_location(Some(location))),
     }
 }
 
-/// The run whose adapter an experiment uses when nothing else is said.
-pub fn adapter_run_of(experiment: &Experiment) -> Option<ListedRun> {
-    with_adapters(runs_of(experiment)).into_iter().next()
-}
-
-/// The run that the workbench shows for an experiment: one that is running, or else the newest.
+/// The run that the workbench shows for an experiment: one that is running, or else the newest or its sweep's winner.
 pub fn run_to_show(experiment: &Experiment) -> Option<ListedRun> {
     experiment.train_file()?;
-    let mut runs = runs_of(experiment);
-    retain_if_any(&mut runs, |run| run.record.status == Status::Running);
-    runs.into_iter().next()
+    let runs = runs_of(experiment);
+    if let Some(running) = runs.iter().find(|run| run.record.status == Status::Running) {
+        return Some(running.clone());
+    }
+
+    // A run that is newer than the default one has no adapter, and the user will want to see why.
+    let newest = runs.first()?;
+    match default_run(&runs) {
+        Ok(Some(default)) if default.since >= newest.record.started => Some(default.run),
+        _ => Some(newest.clone()),
+    }
 }
 
 /// Fails if a run in `output_dir` cannot be read, and may be the experiment's newest.

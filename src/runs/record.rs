@@ -1,9 +1,6 @@
 //! The record of a run, stored as run.json: what the run is, how far it has come, and which process trains it.
 
-use std::{
-    cmp::Ordering,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use jiff::{Timestamp, civil::DateTime};
@@ -18,8 +15,8 @@ use super::{
     worker::{Worker, is_alive},
 };
 use crate::{
-    config::{Metric, ObjectiveName, TrainConfig, show},
-    data::Datasets,
+    config::{Metric, ObjectiveName, TrainConfig},
+    data::{Datasets, RowDigests},
     error::{Result, bail, input_error},
     files::{file_name, read_json, relative, resolve},
     model::kernel_check::KernelsUsed,
@@ -82,6 +79,12 @@ pub struct Record {
     pub data_hash: String,
     /// The hashes that name the files of its rows. A run that is still in an older format has none.
     pub rows: Option<Datasets<String>>,
+    /// What the figures of each dataset are measured on. Some stored runs lack this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub row_digests: Option<Datasets<RowDigests>>,
+    /// For each key that names other files than the data, a digest of them as the run began.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub inputs: IndexMap<String, String>,
     /// Its reward programs as they were when it began, or when a resume accepted a change. Some stored runs lack this.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reward_programs: Vec<RewardProgram>,
@@ -119,14 +122,6 @@ pub struct Best {
     pub step: usize,
     pub metric: Metric,
     pub value: f64,
-}
-
-/// Runs whose values can be compared with each other. The fields are in the order by which groups are sorted.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct RankingGroup<'a> {
-    has_failed: bool,
-    is_unevaluated: bool,
-    metric: Option<&'a Metric>,
 }
 
 /// A run's loss on one evaluation set.
@@ -186,29 +181,6 @@ impl Record {
     /// The value of a dotted config key, or null if the run has no such key.
     pub fn setting(&self, key: &str) -> Value {
         self.settings.get(key).cloned().unwrap_or_default()
-    }
-
-    /// Orders runs from best to worst. Failed runs come last, and runs are grouped by the metric that judges them.
-    pub fn compare(&self, other: &Self) -> Ordering {
-        let by_group = self.ranking_group().cmp(&other.ranking_group());
-        let by_value = self.sort_value().total_cmp(&other.sort_value());
-        by_group.then(by_value)
-    }
-
-    fn ranking_group(&self) -> RankingGroup<'_> {
-        RankingGroup {
-            has_failed: self.status == Status::Failed,
-            is_unevaluated: self.best.is_none(),
-            metric: self.best.as_ref().map(|best| &best.metric),
-        }
-    }
-
-    /// A number for which lower is better: the best metric, or without one the last loss, or else infinity.
-    fn sort_value(&self) -> f64 {
-        match &self.best {
-            Some(best) => self.as_cost(&best.metric, best.value),
-            None => self.loss.unwrap_or(f64::INFINITY),
-        }
     }
 
     /// A value of the metric that picks the best checkpoint, negated if higher is better.
@@ -280,16 +252,6 @@ impl Record {
         self.baseline.as_ref()?.set_losses.get(set).copied()
     }
 
-    /// A setting as short text: an absolute path is cut to its file name.
-    pub fn brief(&self, key: &str) -> String {
-        let value = show(&self.setting(key));
-        if crate::config::keys::holds_path(key) && Path::new(&value).is_absolute() {
-            file_name(value.as_ref())
-        } else {
-            value
-        }
-    }
-
     /// For a run in progress, replaces the checkpoint's step and loss with those of the newest metrics row.
     pub(super) fn with_latest_step(mut self, run: &Path) -> Self {
         if self.status == Status::Running
@@ -359,21 +321,6 @@ fn is_same_file(path: &Path, other: &Path) -> bool {
         return false;
     };
     other.canonicalize().is_ok_and(|other| path == other)
-}
-
-/// The config keys whose values are not the same in all of `records`.
-pub fn differing<'a>(records: impl Iterator<Item = &'a Record> + Clone) -> Vec<String> {
-    let Some(first) = records.clone().next() else {
-        return Vec::new();
-    };
-
-    let mut keys = Vec::new();
-    for (key, value) in &first.settings {
-        if records.clone().any(|other| other.settings.get(key) != Some(value)) {
-            keys.push(key.clone());
-        }
-    }
-    keys
 }
 
 /// The number of optimiser steps in a run with this config: `max_steps` if that is set, or else enough for

@@ -1,7 +1,7 @@
 //! Decides which experiment and which mix the user means.
 //!
 //! Flags come first. What they leave open is taken from the folder: the experiment from its train file, and the mix
-//! from mix.yaml or else from the newest run. No weights are read here.
+//! from mix.yaml or else from the newest run or sweep. No weights are read here.
 
 use std::path::{Path, PathBuf};
 
@@ -15,8 +15,8 @@ use crate::{
     files::{Repo, absolute},
     model::{Model, may_bring_vocabulary},
     report::{Reporter, Silent},
-    runs::{self, adapter_path},
-    text::{display_path, quote},
+    runs::{self, DefaultRun, ListedRun, Merit, Status, adapter_path, run_of},
+    text::{display_path, quote, shell_word},
 };
 
 /// What the user has said about the experiment and the mix.
@@ -60,12 +60,12 @@ pub struct Selection {
 /// Where a mix is from.
 enum MixOrigin {
     Flags,
-    /// The experiment's mix.yaml. `newer_run` has begun since that was saved.
+    /// The experiment's mix.yaml. `newer_run` has been trained since that was saved, and is not in it.
     Saved {
         newer_run: Option<PathBuf>,
     },
-    /// The experiment's newest run that has an adapter, or nothing if there is none.
-    NewestRun,
+    /// The experiment's default run, for this reason. The mix is empty if there is none, or if a sweep has no winner.
+    DefaultRun(Result<Option<Merit>>),
 }
 
 impl Selection {
@@ -73,7 +73,7 @@ impl Selection {
     /// mix.yaml.
     pub fn resolve(choice: &Choice, reporter: &dyn Reporter) -> Result<Option<Self>> {
         let mut mix = match &choice.mix_file {
-            Some(file) => Mix::load(&absolute(file))?,
+            Some(file) => runs::with_winners(Mix::load(&absolute(file))?)?,
             None => Mix::default(),
         };
         for adapter in &choice.adapters {
@@ -108,24 +108,27 @@ impl Selection {
         Ok(Some(selection))
     }
 
-    /// An experiment with its mix.yaml, or else with the adapter of its newest run that has one, or else with none.
+    /// An experiment with its mix.yaml, or else with the adapter of its default run, or else with none.
     pub fn of_experiment(experiment: Experiment) -> Result<Self> {
-        let newest = runs::adapter_run_of(&experiment);
+        let default = runs::default_run(&runs::runs_of(&experiment));
 
-        if let Some(mix) = experiment.saved_mix()? {
-            let file = experiment.mix_file();
-            let saved_at = file.metadata().and_then(|metadata| metadata.modified()).reading(&file)?;
-            let newer = newest.filter(|run| Timestamp::try_from(saved_at).is_ok_and(|at| at < run.record.started));
-            let origin = MixOrigin::Saved { newer_run: newer.map(|run| run.folder) };
-            return Ok(Self { experiment, mix, origin });
+        if let Some(mix) = runs::saved_mix(&experiment)? {
+            let mut newer_run = None;
+            if let Ok(Some(default)) = default
+                && is_missing_from(&mix, &experiment.mix_file(), &default)?
+            {
+                newer_run = Some(default.run.folder);
+            }
+            return Ok(Self { experiment, mix, origin: MixOrigin::Saved { newer_run } });
         }
 
         let mut mix = Mix::default();
-        if let Some(run) = newest {
+        if let Ok(Some(default)) = &default {
             let name = if Mix::check_name(&experiment.name()).is_ok() { experiment.name() } else { "run".into() };
-            mix.adapters.insert(name, MixEntry::new(run.folder.to_string_lossy()));
+            mix.adapters.insert(name, MixEntry::new(default.run.folder.to_string_lossy()));
         }
-        Ok(Self { experiment, mix, origin: MixOrigin::NewestRun })
+        let merit = default.map(|default| default.map(|default| default.merit));
+        Ok(Self { experiment, mix, origin: MixOrigin::DefaultRun(merit) })
     }
 
     /// A run with its adapter, if it has saved one. Its experiment is the one that it was made from, or if those files are
@@ -144,28 +147,44 @@ impl Selection {
         Ok(Self { experiment, mix, origin: MixOrigin::Flags })
     }
 
-    /// Tells the user where the mix is from, if they have not said. Fails if a run that cannot be read may be the one meant.
+    /// Tells the user where the mix is from, if they have not said. Fails if they may well mean another.
     pub fn explain_mix(&self, reporter: &dyn Reporter) -> Result<()> {
+        let mix_file = display_path(&self.experiment.mix_file());
         match &self.origin {
             MixOrigin::Flags => {}
-            MixOrigin::Saved { newer_run } => {
-                reporter.note(&format!("using the mix in {}", display_path(&self.experiment.mix_file())));
-                if let Some(run) = newer_run {
-                    reporter.warn(&format!("{} is newer than that file; `--adapter` takes it", display_path(run)));
-                }
+            MixOrigin::Saved { newer_run: None } => reporter.note(&format!("using the mix in {mix_file}")),
+            MixOrigin::Saved { newer_run: Some(run) } => {
+                let run = display_path(run);
+                let error = input_error!("{run} is newer than {mix_file} and is not in it, so either could be meant");
+                return Err(error.note(format_args!(
+                    "Say which, with `--adapter {}` or `--mix {}`. Saving the mix again, or removing it, settles this.",
+                    shell_word(&run),
+                    shell_word(&mix_file)
+                )));
             }
-            MixOrigin::NewestRun => {
-                let has_train_file = self.experiment.train_file().is_some();
-                if has_train_file {
-                    runs::ensure_newest_is_readable(&self.experiment)?;
-                }
-                if let Some((name, entry)) = self.mix.adapters.first() {
-                    let run = display_path(entry.path.as_ref());
-                    reporter.note(&format!("using the adapter of the newest run, {run}, as {}", quote(name)));
-                } else if has_train_file {
-                    reporter.note("this experiment has no run with an adapter yet, so this is the base model alone");
-                }
-            }
+            MixOrigin::DefaultRun(merit) => self.explain_default_run(merit.clone()?, reporter)?,
+        }
+        Ok(())
+    }
+
+    fn explain_default_run(&self, merit: Option<Merit>, reporter: &dyn Reporter) -> Result<()> {
+        let has_train_file = self.experiment.train_file().is_some();
+        if has_train_file {
+            runs::ensure_newest_is_readable(&self.experiment)?;
+        }
+
+        if let Some(merit) = merit
+            && let Some((name, entry)) = self.mix.adapters.first()
+        {
+            let which = match merit {
+                Merit::Newest => "the newest run",
+                Merit::Winner => "the newest sweep's winner",
+                Merit::Leader => "the best run so far of an unfinished sweep",
+            };
+            let run = display_path(entry.path.as_ref());
+            reporter.note(&format!("using the adapter of {which}, {run}, as {}", quote(name)));
+        } else if has_train_file {
+            reporter.note("this experiment has no run with an adapter yet, so this is the base model alone");
         }
         Ok(())
     }
@@ -189,12 +208,23 @@ impl Selection {
     }
 }
 
+/// Whether a run has been trained since the mix was saved in `file`, and the mix has no checkpoint of it.
+fn is_missing_from(mix: &Mix, file: &Path, default: &DefaultRun) -> Result<bool> {
+    let ListedRun { folder, record } = &default.run;
+    let saved_at = file.metadata().and_then(|metadata| metadata.modified()).reading(file)?;
+    let is_newer = Timestamp::try_from(saved_at).is_ok_and(|saved_at| saved_at < record.started);
+
+    let is_in_mix = mix.adapters.values().any(|entry| run_of(entry.path.as_ref()).as_ref() == Some(folder));
+    Ok(is_newer && record.status != Status::Running && !is_in_mix)
+}
+
 fn set_scale(mix: &mut Mix, setting: &str) -> Result<()> {
     let ScaleSetting { slider, value } = Selector::parse_setting(setting)?;
     mix.set(&slider, value)
 }
 
-/// Adds an adapter that the user has named. An experiment's folder stands for its newest run.
+/// Adds an adapter that the user has named. An experiment's folder stands for its default run, and a sweep's for its
+/// winner.
 fn add_adapter(mix: &mut Mix, adapter: &NamedPath, reporter: &dyn Reporter) -> Result<()> {
     let mut path = Repo::resolve(".".as_ref(), &adapter.path);
     let name = adapter.name.clone().unwrap_or_else(|| mix.name_for(&path));
@@ -206,6 +236,7 @@ fn add_adapter(mix: &mut Mix, adapter: &NamedPath, reporter: &dyn Reporter) -> R
     if is_experiment {
         path = runs::adapter_run_at(folder, reporter)?.to_string_lossy().into();
     }
+    runs::replace_sweep(&mut path)?;
 
     if mix.adapters.contains_key(&name) {
         bail!("two adapters are named {}", quote(&name));

@@ -10,6 +10,7 @@ use crate::{
     error::Result,
     model::{Model, device::Placement},
     report::Reporter,
+    runs::starting_from_winner,
     train::{PlanParts, RunPlan},
 };
 
@@ -27,6 +28,7 @@ pub struct Setup {
 impl Setup {
     /// Opens the experiment's model, or shares that of `last`. The result has no plan: [`Self::plan_run`] makes one.
     pub fn of_model(experiment: &Experiment, last: Option<&Self>, reporter: &dyn Reporter) -> Result<Self> {
+        let experiment = &starting_from_winner(experiment)?;
         if let Some(last) = last
             && let Some(model) = last.model_for(experiment)?
         {

@@ -128,7 +128,7 @@ impl<'a> RunStart<'a> {
 /// The plan of a new run, with whatever of `loaded` is valid for it. Planning changes nothing but prepared data.
 pub fn plan_new_run(experiment: &Experiment, loaded: Option<&Setup>, reporter: &dyn Reporter) -> Result<RunPlan> {
     let setup = Setup::of_model(experiment, loaded, reporter)?;
-    let adapter = RunPlan::plan_adapter(experiment, &setup.model, reporter)?;
+    let adapter = RunPlan::plan_adapter(&setup.experiment, &setup.model, reporter)?;
     setup.plan_run(adapter, loaded, reporter)
 }
 

@@ -17,7 +17,7 @@ pub struct StartOptions {
     pub mix: Mix,
     /// The mix came from flags, so it replaces the mix of a worker that is already running.
     pub overrides_shared_mix: bool,
-    /// The run to show. With `None`, the experiment's running or newest run is shown.
+    /// The run to show. With `None`, the experiment's running or default run is shown.
     pub run: Option<PathBuf>,
     pub theme: Theme,
     /// If given, this example is offered when the model hub cannot be reached.

@@ -119,7 +119,8 @@ fn init_check_train_and_generate_follow_from_a_users_own_table() {
     assert!(printed.contains("using the adapter of the newest run"));
     project.json("tune mine --rows 1 --save");
     project.json("train mine --set max_steps=1");
-    project.fails("targets mine", 0, "is newer than that file");
+    project.fails("targets mine", 2, "is newer than mine/mix.yaml and is not in it");
+    project.json("targets mine --mix mine/mix.yaml");
 
     project.write("desk.csv", "Ticket #,Notes,Our Reply,Customer Message\n1,late,Sorry.,Where is it\n");
     project.fails(

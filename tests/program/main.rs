@@ -29,6 +29,7 @@ mod serve;
 mod slurm;
 mod sources;
 mod support;
+mod sweeps;
 mod terminal;
 mod training_keys;
 mod vocabulary;

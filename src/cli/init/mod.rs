@@ -39,7 +39,7 @@ pub struct Args {
     /// A YAML recipe for Axolotl, LLaMA-Factory or TRL to translate
     #[arg(long, value_name = "RECIPE", conflicts_with = "data")]
     from: Option<PathBuf>,
-    /// Train an earlier adapter further, with its model and prompts: a run, a checkpoint, or an experiment's newest run
+    /// Train an earlier adapter further, with its model and prompts: a run, a checkpoint, a sweep or an experiment
     #[arg(long, value_name = "RUN", requires = "data", conflicts_with_all = ["model", "from"])]
     start_from: Option<PathBuf>,
 }

@@ -25,8 +25,8 @@ const INHERITED_KEYS: [&str; 6] =
 /// The values that differ from the defaults, by key. Paths are absolute.
 pub type Settings = IndexMap<&'static str, Value>;
 
-/// The settings that train an earlier adapter further. `place` is a checkpoint, a run, or an experiment, which stands for
-/// its newest run.
+/// The settings that train an earlier adapter further. `place` is a checkpoint, a run, or a sweep or an experiment,
+/// which stands for its default run.
 pub fn settings_after(place: &Path, output: &Output) -> Result<Settings> {
     let place = absolute(place);
     if !place.exists() {

@@ -23,8 +23,8 @@ use super::{
 };
 use crate::{
     error::{FileResult, Result},
-    queue::{Devices, Grid, Point, Queue, QueueEvent, Unfinished, schedule},
-    runs::{ListedRun, Record},
+    queue::{Devices, Grid, GridUse, Point, Queue, QueueEvent, Unfinished, schedule},
+    runs::{ListedRun, Record, Standings},
     text::{display_path, list, plural},
     train::StopAt,
 };
@@ -47,6 +47,9 @@ pub struct Args {
     /// Drop the worse half of the runs at each of these steps, or fractions of the run
     #[arg(long, value_name = "0.25,0.5", value_delimiter = ',', conflicts_with_all = ["slurm", "dry_run"])]
     halve_at: Vec<StopAt>,
+    /// Train every combination, even if the runs are equal or cannot be compared
+    #[arg(long, conflicts_with = "halve_at")]
+    unranked: bool,
     /// Submit the runs as a Slurm job array
     #[arg(long)]
     slurm: bool,
@@ -68,7 +71,8 @@ struct Failure {
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let experiment = args.experiment_args.load()?;
-    let mut grid = Grid::new(&experiment, &args.grid, &args.halve_at)?;
+    let grid_use = if args.unranked { GridUse::Unranked } else { GridUse::Ranked { halve_at: &args.halve_at } };
+    let mut grid = Grid::new(&experiment, &args.grid, grid_use, output)?;
     if !args.dry_run {
         grid.create_folder(&experiment)?;
     }
@@ -121,7 +125,7 @@ fn train_here(points: &[Point], folder: &Path, devices: &Devices, output: &Outpu
     })?;
     queue.remove();
 
-    print_ranking(points, &failures, output)?;
+    print_ranking(points, folder, &failures, output)?;
     match stop_signal {
         Some(signal) => Ok(Exit::Signal(signal)),
         None if failures.is_empty() => Ok(Exit::Success),
@@ -129,17 +133,26 @@ fn train_here(points: &[Point], folder: &Path, devices: &Devices, output: &Outpu
     }
 }
 
-/// Prints the runs from best to worst, and then the points that have failed or been dropped.
-fn print_ranking(points: &[Point], failures: &[Failure], output: &Output) -> Result<()> {
-    let mut ranked = Vec::new();
+/// Prints the runs from best to worst, the winner, and then the points that have failed or been dropped.
+fn print_ranking(points: &[Point], folder: &Path, failures: &[Failure], output: &Output) -> Result<()> {
+    let mut runs = Vec::new();
     for point in points {
         if let Ok(record) = Record::read(&point.run) {
-            ranked.push(ListedRun { folder: point.run.clone(), record });
+            runs.push(ListedRun { folder: point.run.clone(), record });
         }
     }
-    ranked.sort_by(|a, b| a.record.compare(&b.record));
+    let standings = Standings::of(folder, runs);
+    let criterion = standings.ranking.as_ref().ok().map(|ranking| &ranking.criterion);
+    let winner = standings.winner(folder).map(|run| &run.folder);
 
-    let Listing { json, mut text } = list_runs(&ranked);
+    let Listing { json, mut text } = list_runs(&standings.runs, criterion);
+    match &winner {
+        Ok(run) => {
+            let by = criterion.map(|criterion| format!(" by {criterion}")).unwrap_or_default();
+            text += &format!("The best{by} is {}.\n", display_path(run));
+        }
+        Err(error) => text += &format!("{}.\n", error.headline()),
+    }
     for Failure { point, error } in failures {
         text += &format!("{point} failed: {error}\n");
     }
@@ -148,7 +161,11 @@ fn print_ranking(points: &[Point], failures: &[Failure], output: &Output) -> Res
     if !dropped.is_empty() {
         text += &format!("Halving has dropped {}. `loradeck resume RUN` finishes one.", list(&dropped));
     }
-    output.result(&json!({"runs": json, "failed": failures, "dropped": dropped}), text)
+
+    let ranked_by = criterion.map(ToString::to_string);
+    let result =
+        json!({"runs": json, "ranked_by": ranked_by, "winner": winner.ok(), "failed": failures, "dropped": dropped});
+    output.result(&result, text)
 }
 
 /// Locks a sweep's folder, after waiting for any equal sweep that has it. Where the file system has no locks, each

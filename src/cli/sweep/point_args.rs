@@ -8,7 +8,8 @@ use crate::{
     config::Experiment,
     data::fingerprint,
     error::{Result, input_error},
-    queue::{COPIES_FLAG, HASH_FLAG, hash_of},
+    queue::{COPIES_FLAG, HASH_FLAG, INPUTS_FLAG, hash_of, hash_of_inputs},
+    train::folder::input_digests,
 };
 
 #[derive(clap::Args)]
@@ -16,6 +17,9 @@ pub struct SweepPointArgs {
     /// Refuse to start unless the settings and the data have this hash
     #[arg(long = HASH_FLAG, hide = true)]
     hash: Option<String>,
+    /// Refuse to start unless the other files that the settings name have this hash
+    #[arg(long = INPUTS_FLAG, hide = true)]
+    inputs_hash: Option<String>,
     /// Read the config files from their copies in this folder
     #[arg(long = COPIES_FLAG, hide = true)]
     copies: Option<PathBuf>,
@@ -30,17 +34,20 @@ impl SweepPointArgs {
         }
     }
 
-    /// Refuses a point that would be trained on other settings or data than its folder is named for.
+    /// Refuses a point that would be trained on other settings or files than the sweep began with.
     pub fn ensure_unchanged(&self, experiment: &Experiment) -> Result<()> {
         let Some(expected_hash) = &self.hash else { return Ok(()) };
 
         let data_hash = fingerprint(experiment).unwrap_or_default();
-        if hash_of(experiment, &data_hash)? == *expected_hash {
+        let has_same_inputs =
+            self.inputs_hash.as_ref().is_none_or(|expected| hash_of_inputs(&input_digests(experiment)) == *expected);
+        if hash_of(experiment, &data_hash)? == *expected_hash && has_same_inputs {
             return Ok(());
         }
 
-        let error =
-            input_error!("the config or the data has changed since the sweep began, so this run is not trained");
+        let error = input_error!(
+            "the config or a file that it names has changed since the sweep began, so this run is not trained"
+        );
         Err(error.note("Undo the change to finish this sweep, or run the sweep again to begin a new one."))
     }
 }

@@ -173,9 +173,12 @@ fn run_request(args: &Args, experiment: &Experiment, output: &Output) -> Result<
 /// Repeating the command that started a run must continue it as it is. So edits made while it ran are kept, and so are
 /// its own values where the config files have changed since. A note names the keys that are kept.
 fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Result<Vec<Setting>> {
+    let stored = runs::experiment(run)?;
+    let experiment = &with_stored_winner(experiment, &stored)?;
+
     let mut changed = Vec::new();
     let mut kept_keys = Vec::new();
-    for change in changes(&runs::experiment(run)?, experiment) {
+    for change in changes(&stored, experiment) {
         if is_overridden(experiment, &change.key) {
             changed.push(change);
         } else {
@@ -197,6 +200,18 @@ fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Re
         output.warn(&format!("the run keeps its own {}; `loradeck resume --set` changes a run", list(kept_keys)));
     }
     Ok(changed.iter().map(|change| change.setting()).collect())
+}
+
+/// If the experiment's `init_adapter` is a sweep, replaces it by the winner from which the `stored` one has started.
+fn with_stored_winner(experiment: &Experiment, stored: &Experiment) -> Result<Experiment> {
+    if let Some(given) = &experiment.train.init_adapter
+        && let Some(used) = &stored.train.init_adapter
+        && Path::new(used).parent() == Some(given.as_ref())
+        && runs::is_sweep(given.as_ref())
+    {
+        return experiment.overridden([Setting::new("init_adapter", used.as_str())]);
+    }
+    Ok(experiment.clone())
 }
 
 fn is_overridden(experiment: &Experiment, key: &str) -> bool {

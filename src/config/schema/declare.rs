@@ -3,6 +3,8 @@
 
 use std::path::{Path, PathBuf};
 
+use super::effect::{Aspect, Needs};
+
 /// The config files whose keys have defaults. No key is in two of them, so a key alone names a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum File {
@@ -67,6 +69,10 @@ pub struct Properties {
     pub changes_tokens: bool,
     /// The base model's weights in memory depend on it.
     pub changes_weights: bool,
+    /// Runs that differ in it may differ in these, and so have figures that cannot be compared.
+    pub sways: Vec<Aspect>,
+    /// Without this it has no effect, and a grid over it is refused.
+    pub needs: Needs,
     /// It sets the total number of steps.
     pub sets_run_length: bool,
     /// Its value is text that `--set` does not parse as YAML. That is also true of `path` and `path_or_hub_id`.

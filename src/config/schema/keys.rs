@@ -32,6 +32,7 @@ use super::{
         Timing::{self, AtOnce, Live},
         config_struct,
     },
+    effect::{Aspect, Needs},
     eval_set::EvalSets,
     metric::Metric,
     objective::{LossType, ObjectiveName, Reward, ScaleRewards},
@@ -47,97 +48,97 @@ config_struct! {
     pub struct TrainConfig {
         #[section = "model and data"]
         /// A hub id (`owner/name`, or `owner/name@revision`) or a folder. Required unless there is a graph.yaml.
-        base_model: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights;
+        base_model: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights, sways([Aspect::Tokens, Aspect::Reference]);
         /// The data's language code. It goes on the model card, and picks the word lists with which inject.yaml adds noise to clean sentences.
         language: String = "en", changes_tokens;
         /// The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
-        data_dir: Option<DataDir> = "null", data_paths, changes_tokens;
+        data_dir: Option<DataDir> = "null", data_paths, changes_tokens, sways([Aspect::Rows]);
         /// The most tokens in a row, with its prompt and its reply together.
-        max_seq_length: usize = "1024", changes_tokens, model_card(7), starter(2);
+        max_seq_length: usize = "1024", changes_tokens, model_card(7), starter(2), sways([Aspect::Tokens]);
         /// For a row over `max_seq_length`: `cut` its end, `drop` it, `split` plain text, or `shorten` prompt and reply. `null` allows only a few.
-        long_rows: Option<LongRows> = "null", changes_tokens;
+        long_rows: Option<LongRows> = "null", changes_tokens, sways([Aspect::Tokens]);
         /// Compute the loss on the prompts too, and not only on the replies.
-        train_on_inputs: bool = "false", changes_tokens;
+        train_on_inputs: bool = "false", changes_tokens, sways([Aspect::Prompts]);
         /// Render a conversation `per_reply`, as at inference, or once, and train the replies' whole `turns` (as TRL) or `contents` (as Axolotl).
-        conversations: Conversations = "per_reply", changes_tokens;
+        conversations: Conversations = "per_reply", changes_tokens, sways([Aspect::Tokens]);
         /// Tokenise each prompt and reply by itself, as Axolotl and LLaMA-Factory do, so that no token spans both.
-        tokenize_apart: bool = "false", changes_tokens;
+        tokenize_apart: bool = "false", changes_tokens, sways([Aspect::Tokens]);
         /// Train on only the first N rows. `null` uses all of them.
-        train_rows: Option<usize> = "null", changes_tokens;
+        train_rows: Option<usize> = "null", changes_tokens, sways([Aspect::TrainingLoss]);
         /// Evaluate on only the first N validation rows. `null` uses all of them, and 0 turns validation off.
-        val_rows: Option<usize> = "null", changes_tokens, starter(6);
+        val_rows: Option<usize> = "null", changes_tokens, starter(6), sways([Aspect::Rows]);
         /// About what fraction of the rows to hold out for validation, when the data is one file or a hub data set with no validation split.
-        val_share: f64 = "0.1", changes_tokens;
+        val_share: f64 = "0.1", changes_tokens, sways([Aspect::Rows]);
         /// Hold out exactly this number of training rows, or this fraction of them. It overrides `val_share` and any validation files.
-        val_size: Option<Amount> = "null", changes_tokens;
+        val_size: Option<Amount> = "null", changes_tokens, sways([Aspect::Rows]);
         /// More data sets to evaluate on, as `{NAME: PATH}`. The loss on each is logged as `eval_NAME_loss`.
         eval_sets: EvalSets = "{}", named_paths, changes_tokens, resumable(5);
         /// The system message for rows that have none of their own.
-        system_prompt: Option<String> = "null", free_text, changes_tokens, model_card(10), starter(1);
+        system_prompt: Option<String> = "null", free_text, changes_tokens, model_card(10), starter(1), sways([Aspect::Prompts]);
         /// The chat template: `auto` (the model's own), `chatml`, `none` (prompt and reply are joined as they are), or the path of a Jinja file.
         #[schemars(with = "String")]
-        chat_template: TemplateChoice = "auto", path, changes_tokens;
+        chat_template: TemplateChoice = "auto", path, changes_tokens, sways([Aspect::Tokens, Aspect::Prompts]);
         /// Keyword arguments for the chat template, as `apply_chat_template` takes them, such as `{enable_thinking: false}`.
-        template_args: serde_json::Map<String, serde_json::Value> = "{}", changes_tokens;
+        template_args: serde_json::Map<String, serde_json::Value> = "{}", changes_tokens, sways([Aspect::Prompts]);
         /// An adapter or model whose tokenizer and vocabulary size to use. `null` uses those of `init_adapter`, or else of the base model.
-        tokenizer: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights;
+        tokenizer: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights, sways([Aspect::Tokens]);
         /// Ordinary tokens to add to the tokenizer, which appear in decoded replies. The embeddings of new tokens are trained.
-        added_tokens: Vec<String> = "[]", changes_tokens, changes_weights;
+        added_tokens: Vec<String> = "[]", changes_tokens, changes_weights, sways([Aspect::Tokens]);
         /// Special tokens to add, which decoded replies leave out, such as a chat template's markers. The embeddings of new tokens are trained.
-        special_tokens: Vec<String> = "[]", changes_tokens, changes_weights;
+        special_tokens: Vec<String> = "[]", changes_tokens, changes_weights, sways([Aspect::Tokens]);
         /// The end-of-sequence token, in place of the tokenizer's. It is added to the vocabulary if it is new.
-        eos_token: Option<String> = "null", free_text, changes_tokens, changes_weights;
+        eos_token: Option<String> = "null", free_text, changes_tokens, changes_weights, sways([Aspect::Tokens]);
         /// Which columns of the data to read, such as `{prompt: …, completion: …}`, `{text: …}` or `{messages: …}`. `null` detects the usual names.
-        columns: Option<Columns> = "null", changes_tokens;
+        columns: Option<Columns> = "null", changes_tokens, sways([Aspect::Rows]);
         /// What to do with a malformed row: stop with an `error`, or `skip` it and report how many were skipped.
         bad_rows: BadRows = "error", changes_tokens;
         /// How many extra threads tokenise the data as it is loaded. 0 is none, and `null` uses every core.
-        dataloader_num_workers: Option<usize> = "null", resumable(4);
+        dataloader_num_workers: Option<usize> = "null", resumable(4), needs(Needs::Impossible);
 
         #[section = "the adapter"]
         lora: Lora;
         /// Continue training this PEFT LoRA adapter: a folder, a run or a hub id. Its own config then replaces the `lora` settings.
-        init_adapter: Option<String> = "null", path_or_hub_id;
+        init_adapter: Option<String> = "null", path_or_hub_id, sways([Aspect::Reference]);
 
         #[section = "the objective"]
         /// The training method: `sft` (supervised fine-tuning), `dpo`, `orpo` or `simpo` (on chosen and rejected replies), or `grpo` (on rewards).
-        objective: ObjectiveName = "sft", changes_tokens;
+        objective: ObjectiveName = "sft", changes_tokens, sways([Aspect::Objective]);
         /// TRL's beta: the KL penalty for dpo and grpo, the odds-ratio weight for orpo, the reward scale for simpo. `null` is 0.1, or 0 for grpo.
-        beta: Option<f64> = "null";
+        beta: Option<f64> = "null", sways([Aspect::LossScale]);
         /// The variant of the loss, as in TRL: `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
-        loss_type: Option<LossType> = "null";
+        loss_type: Option<LossType> = "null", sways([Aspect::LossScale]);
         /// What dpo and grpo compare with: the `initial` model, with any `init_adapter`, or the `base` alone.
-        reference_model: ReferenceModel = "initial";
+        reference_model: ReferenceModel = "initial", sways([Aspect::Reference]), needs(Needs::InitialReference);
         /// SimPO's target margin between the rewards of the chosen and the rejected reply.
-        simpo_gamma: f64 = "0.5";
+        simpo_gamma: f64 = "0.5", sways([Aspect::LossScale]), needs(Needs::Simpo);
         /// Turn all dropout off during training. `null` does so for dpo, orpo and simpo, as TRL does.
-        disable_dropout: Option<bool> = "null";
+        disable_dropout: Option<bool> = "null", sways([Aspect::TrainingLoss]);
 
         #[section = "grpo"]
         /// GRPO's reward functions, such as `[exact_match, {type: length, weight: 0.5}]`. Their weighted sum is a reply's reward.
-        rewards: Vec<Reward> = "[]", listed_paths;
+        rewards: Vec<Reward> = "[]", listed_paths, sways([Aspect::Reward]);
         /// One weight for each item of `rewards`. It overrides the weights that are given there.
-        reward_weights: Vec<f64> = "[]", timing(Live);
+        reward_weights: Vec<f64> = "[]", timing(Live), sways([Aspect::Reward]), needs(Needs::Grpo);
         /// How many replies GRPO samples for each prompt. `train_batch_size` counts these replies, and not prompts.
-        num_generations: usize = "8";
+        num_generations: usize = "8", needs(Needs::Grpo);
         /// The most tokens in a reply that GRPO samples.
-        max_completion_length: NonZeroUsize = "512";
+        max_completion_length: NonZeroUsize = "512", sways([Aspect::LengthReward]), needs(Needs::Grpo);
         /// GRPO's sampling temperature. The probabilities in its loss use the same temperature.
-        temperature: f64 = "1.0";
+        temperature: f64 = "1.0", needs(Needs::Grpo);
         /// GRPO samples only from the likeliest tokens that together have this probability (nucleus sampling).
-        top_p: f64 = "1.0";
+        top_p: f64 = "1.0", needs(Needs::Grpo);
         /// GRPO samples only from this many of the likeliest tokens. 0 means no limit.
-        top_k: usize = "0";
+        top_k: usize = "0", needs(Needs::Grpo);
         /// How many optimiser steps GRPO takes on each batch of sampled replies.
-        num_iterations: NonZeroUsize = "1";
+        num_iterations: NonZeroUsize = "1", needs(Needs::Grpo);
         /// GRPO clips a token's probability ratio below at 1 - `epsilon`, as PPO does. It matters only if `num_iterations` is above 1.
-        epsilon: f64 = "0.2";
+        epsilon: f64 = "0.2", needs(Needs::ReusedReplies);
         /// GRPO clips a token's probability ratio above at 1 + `epsilon_high`. `null` uses `epsilon`.
-        epsilon_high: Option<f64> = "null";
+        epsilon_high: Option<f64> = "null", needs(Needs::ReusedReplies);
         /// GRPO divides advantages by the standard deviation of the rewards in each `group` or in the whole `batch`. `none` does not divide.
-        scale_rewards: ScaleRewards = "group";
+        scale_rewards: ScaleRewards = "group", needs(Needs::Grpo);
         /// Leave a sampled reply out of GRPO's loss if it was cut off at `max_completion_length`.
-        mask_truncated_completions: bool = "false";
+        mask_truncated_completions: bool = "false", needs(Needs::Grpo);
 
         #[section = "the optimiser"]
         /// The peak learning rate.
@@ -145,11 +146,11 @@ config_struct! {
         /// AdamW's weight decay. It is not applied to biases and norms.
         weight_decay: f64 = "0.0", timing(Live), model_card(5);
         /// The fraction of the steps over which the learning rate rises from 0 to its peak.
-        warmup_ratio: f64 = "0.05", timing(Live), model_card(4);
+        warmup_ratio: f64 = "0.05", timing(Live), model_card(4), needs(Needs::WarmupByRatio);
         /// The number of warm-up steps. It overrides `warmup_ratio`.
-        warmup_steps: Option<usize> = "null", timing(Live);
+        warmup_steps: Option<usize> = "null", timing(Live), needs(Needs::Warmup);
         /// The learning rate at which a `linear`, `cosine` or `polynomial` schedule ends.
-        min_learning_rate: f64 = "0.0", timing(Live);
+        min_learning_rate: f64 = "0.0", timing(Live), needs(Needs::Decay);
         /// LoRA+: the B matrices, and vectors such as biases, use the learning rate times this ratio. `null` turns it off.
         loraplus_lr_ratio: Option<f64> = "null";
         /// Gradients are clipped to this global norm. 0 turns clipping off.
@@ -161,7 +162,7 @@ config_struct! {
         /// Adam's epsilon, which is added to the denominator of its update.
         adam_epsilon: f64 = "1.0e-8", timing(Live);
         /// How many passes to make over the training rows. It may be fractional.
-        num_epochs: f64 = "3.0", timing(Live), sets_run_length, starter(4);
+        num_epochs: f64 = "3.0", timing(Live), sets_run_length, starter(4), needs(Needs::Epochs);
         /// Train for exactly this many optimiser steps. It overrides `num_epochs`, unless it is `null` or -1.
         #[serde(deserialize_with = "steps_or_unset")]
         #[schemars(with = "Option<i64>")]
@@ -171,7 +172,7 @@ config_struct! {
         /// Rows in a training batch, in total and not per device. For dpo, orpo and simpo it counts pairs, and for grpo sampled replies.
         train_batch_size: NonZeroUsize = "8", resumable(2), model_card(6), starter(4);
         /// Rows in an evaluation batch. It affects only speed and memory.
-        eval_batch_size: NonZeroUsize = "8", timing(Live);
+        eval_batch_size: NonZeroUsize = "8", timing(Live), needs(Needs::Impossible);
         /// How many batches are accumulated for each optimiser step.
         gradient_accumulation_steps: NonZeroUsize = "1", resumable(2), model_card(6), starter(4);
         /// Shuffle the training rows for each epoch.
@@ -182,43 +183,43 @@ config_struct! {
         #[section = "device, precision and memory"]
         /// Where to compute: `auto` (the GPU with the most free memory, or else the CPU), `cpu`, `cuda` or `cuda:N`.
         #[schemars(with = "String")]
-        device: DeviceChoice = "auto", changes_weights, resumable(3);
+        device: DeviceChoice = "auto", changes_weights, resumable(3), needs(Needs::Impossible);
         /// Compute in bfloat16. `null` does so on a GPU that supports it. With `true`, a CPU trains with bfloat16 products if that is faster.
         bf16: Option<bool> = "null", changes_weights, resumable(3);
         /// Compute in float16 on a GPU, with loss scaling.
-        fp16: bool = "false", changes_weights, resumable(3);
+        fp16: bool = "false", changes_weights, resumable(3), needs(Needs::Gpu);
         /// Let float32 matrix multiplications on a GPU use TensorFloat-32, which is faster and less precise.
-        tf32: bool = "false", changes_weights, resumable(3);
+        tf32: bool = "false", changes_weights, resumable(3), needs(Needs::Gpu);
         /// Save memory by keeping only each layer's input, and recomputing its other activations in the backward pass.
-        gradient_checkpointing: bool = "false", resumable(1), starter(7);
+        gradient_checkpointing: bool = "false", resumable(1), starter(7), needs(Needs::Impossible);
         /// Quantise the base model's frozen linear layers to save memory: `q8` or `q4` (llama.cpp's Q8_0 or Q4_1), or `none`.
         quantize: Quantize = "none", changes_weights, resumable(1), model_card(8);
 
         #[section = "bookkeeping"]
         /// The folder in which each new run gets a folder of its own.
-        output_dir: PathBuf = "runs", path;
+        output_dir: PathBuf = "runs", path, needs(Needs::Impossible);
         /// Log the training metrics after every N steps.
-        logging_steps: NonZeroUsize = "1", timing(Live);
+        logging_steps: NonZeroUsize = "1", timing(Live), needs(Needs::Impossible);
         /// Evaluate every N steps, every `epoch`, or every fraction of the run such as 0.25, and also at the end. `null` is only at the end.
-        eval_steps: Option<Interval> = "50", timing(Live), starter(5);
+        eval_steps: Option<Interval> = "50", timing(Live), starter(5), needs(Needs::EarlyStopping);
         /// Evaluate before the first step too, so that each curve starts from the model as the run began.
-        eval_on_start: bool = "true";
+        eval_on_start: bool = "true", needs(Needs::Impossible);
         /// Stop the run after N evaluations in a row that do not improve `metric_for_best_model`. `null` never stops early.
-        early_stopping_patience: Option<NonZeroUsize> = "null", timing(Live);
+        early_stopping_patience: Option<NonZeroUsize> = "null", timing(Live), needs(Needs::Evaluations);
         /// For early stopping, an evaluation counts as an improvement only if it beats the best so far by more than this.
-        early_stopping_threshold: f64 = "0.0", timing(Live);
+        early_stopping_threshold: f64 = "0.0", timing(Live), needs(Needs::EarlyStopping);
         /// How often to save a checkpoint, written like `eval_steps`. The last step and each new best are always saved, even with `null`.
-        save_steps: Option<Interval> = "50", timing(Live);
+        save_steps: Option<Interval> = "50", timing(Live), needs(Needs::Impossible);
         /// Keep at most N checkpoints, but always the newest and the best. `null` keeps all of them.
-        save_total_limit: Option<NonZeroUsize> = "3", timing(Live);
+        save_total_limit: Option<NonZeroUsize> = "3", timing(Live), needs(Needs::Impossible);
         /// What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, `NAME_loss` of a set, `reward_accuracy`, `reward_margin` or `reward`.
-        metric_for_best_model: Metric = "loss";
+        metric_for_best_model: Metric = "loss", sways([Aspect::Metric]);
         /// Whether a higher `metric_for_best_model` is better. `null` infers it from the metric.
-        greater_is_better: Option<bool> = "null";
+        greater_is_better: Option<bool> = "null", sways([Aspect::Metric]);
         /// Whether a run's `adapter/` is its best checkpoint, and not its last.
         load_best_model_at_end: bool = "true";
         /// Prompts on which the Mixer view previews adapters, as texts or `{prompt: …, completion: …}`. With none, it uses validation rows.
-        probes: Vec<Probe> = "[]", timing(AtOnce);
+        probes: Vec<Probe> = "[]", timing(AtOnce), needs(Needs::Impossible);
     }
 }
 
@@ -234,7 +235,7 @@ config_struct! {
         /// Other alphas for some modules, written likewise.
         alpha_pattern: IndexMap<String, f64> = "{}";
         /// The dropout probability on the adapter's input.
-        dropout: f64 = "0.05", timing(Live), model_card(1), starter(3);
+        dropout: f64 = "0.05", timing(Live), model_card(1), starter(3), sways([Aspect::TrainingLoss]), needs(Needs::Dropout);
         /// Biases to train: `none`, `all`, or `lora_only` (those of the target modules).
         bias: Bias = "none", model_card(1);
         /// The modules to adapt: a list of names, a regular expression for the whole path, or `all-linear` (all but the head, routers and experts).
@@ -260,11 +261,11 @@ config_struct! {
 config_struct! {
     pub struct DataConfig {
         /// A file of prompt and reply pairs, or of clean sentences, which `loradeck prepare` splits into the files in `data_dir`.
-        seed_path: Option<PathBuf> = "null", path, changes_tokens;
+        seed_path: Option<PathBuf> = "null", path, changes_tokens, sways([Aspect::Rows]);
         /// The fractions of the rows of `seed_path` that go to each split. They must sum to 1, and one that is left out is 0.
-        splits: Splits = "{train: 0.8, val: 0.1, test: 0.1}", changes_tokens;
+        splits: Splits = "{train: 0.8, val: 0.1, test: 0.1}", changes_tokens, sways([Aspect::Rows]);
         /// The random seed for the data: which rows are held out, and the noise that inject.yaml adds.
-        random_seed: u64 = "42", changes_tokens;
+        random_seed: u64 = "42", changes_tokens, sways([Aspect::Rows]);
     }
 }
 
@@ -274,7 +275,7 @@ config_struct! {
         sampling: Sampling;
         /// The kinds of noise that turn clean sentences from `seed_path` into prompts, each with its weight, such as `{filler: 4, typo: 1}`.
         #[serde(deserialize_with = "by_name")]
-        ops: IndexMap<OpName, Op> = "{}", changes_tokens;
+        ops: IndexMap<OpName, Op> = "{}", changes_tokens, sways([Aspect::Rows]);
     }
 }
 
@@ -282,9 +283,9 @@ config_struct! {
 config_struct! {
     pub struct Sampling {
         /// The fewest kinds of noise that are drawn from `ops` for a sentence.
-        ops_per_example_min: usize = "1", changes_tokens;
+        ops_per_example_min: usize = "1", changes_tokens, sways([Aspect::Rows]);
         /// The most kinds of noise that are drawn from `ops` for a sentence.
-        ops_per_example_max: usize = "3", changes_tokens;
+        ops_per_example_max: usize = "3", changes_tokens, sways([Aspect::Rows]);
     }
 }
 

@@ -8,6 +8,7 @@ pub mod columns;
 pub mod data;
 pub mod data_source;
 pub mod declare;
+pub mod effect;
 pub mod eval_set;
 pub mod graph;
 pub mod keys;

@@ -86,6 +86,10 @@ pub struct RewardSettings {
 pub struct Reward(pub RewardSettings);
 
 impl ObjectiveName {
+    pub fn default_beta(self) -> f64 {
+        if self == Self::Grpo { 0.0 } else { 0.1 }
+    }
+
     /// Whether it trains on pairs of a chosen and a rejected reply.
     pub fn takes_pairs(self) -> bool {
         matches!(self, Self::Dpo | Self::Orpo | Self::Simpo)

@@ -17,8 +17,7 @@ const SECONDS_IN_A_DAY: f64 = 86_400.0;
 
 impl TrainConfig {
     pub fn beta(&self) -> f64 {
-        let default = if self.objective == ObjectiveName::Grpo { 0.0 } else { 0.1 };
-        self.beta.unwrap_or(default)
+        self.beta.unwrap_or(self.objective.default_beta())
     }
 
     pub fn loss_type(&self) -> LossType {

@@ -8,7 +8,7 @@ use std::{
 
 use jiff::civil::DateTime;
 
-use super::{shards::Split, splits::Splits, user_files::own_files};
+use super::{layout::Layout, shards::Split, splits::Splits, user_files::own_files};
 use crate::{
     config::{DataDir, EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
     data::{
@@ -182,6 +182,20 @@ impl SetSource {
             }
         }
         Ok(None)
+    }
+}
+
+/// The files on this machine from which a set's rows may come. Those of an experiment include its config files.
+pub fn set_files(set: &EvalSet) -> Vec<PathBuf> {
+    let path = set.settings().path;
+    if is_experiment(&path) {
+        let Ok(experiment) = Experiment::load(&path) else { return Vec::new() };
+        return [experiment.watched(), own_files(&experiment)].concat();
+    }
+
+    match Layout::of(&path) {
+        Ok(layout) if path.is_dir() => layout.files().cloned().collect(),
+        _ => vec![path],
     }
 }
 

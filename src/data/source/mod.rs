@@ -18,7 +18,7 @@ mod split_rows;
 mod splits;
 mod user_files;
 
-pub use eval_set::{LoadedSet, SetSource};
+pub use eval_set::{LoadedSet, SetSource, set_files};
 pub use found_source::first_record;
 pub use layout::Layout;
 pub use shards::{FilePart, Shards, Split};

@@ -7,6 +7,7 @@ use crate::{
     eval::total_loss,
     infer::AdaptedModel,
     report::{Recorder, Reporter},
+    runs::saved_mix,
     text::display_path,
 };
 
@@ -21,7 +22,7 @@ pub fn save_unless_worse(
 ) -> Result<bool> {
     let file = experiment.mix_file();
     let name = display_path(&file);
-    let saved = experiment.saved_mix().ok().flatten();
+    let saved = saved_mix(experiment).ok().flatten();
 
     let mut rival_losses = Vec::new();
     // A saved mix that can no longer be loaded is no better than any other.

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use jiff::Timestamp;
 
+use super::input_digests::input_digests;
 use crate::{
     data::Datasets,
     error::Result,
@@ -30,6 +31,8 @@ pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Result<
         weights_checksum: plan.model.weights_checksum(),
         data_hash: plan.corpus.origin.hash.clone(),
         rows: Some(rows),
+        row_digests: Some(plan.corpus.digests(&plan.experiment)),
+        inputs: input_digests(&plan.experiment),
         reward_programs: digest_programs(&plan.experiment.train)?,
         template_time: plan.corpus.origin.now,
         origin: run.into(),

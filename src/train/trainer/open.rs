@@ -58,6 +58,7 @@ impl Trainer {
             worker: Some(Worker::this(socket)),
             weights_checksum: plan.model.weights_checksum(),
             rows: Some(with_retries(|| folder::write_rows(&plan, &lock.folder))?),
+            row_digests: Some(plan.corpus.digests(&runs::experiment(&lock.folder.location())?)),
             reward_programs: digest_programs(&plan.experiment.train)?,
             ..old_record
         };

@@ -22,6 +22,7 @@ use crate::{
     error::{Error, Result, input_error},
     files::{absolute, append_line},
     queue::{Queue, StopAt},
+    report::Silent,
     runs::{self, ListedRun, Record},
     serve,
     text::display_path,
@@ -120,7 +121,7 @@ fn pick_checkpoint(
     path_use: PathUse,
     leading_items: Vec<PickerItem>,
 ) -> Message {
-    let runs = match run {
+    let mut runs = match run {
         Some(folder) => match Record::read(&folder) {
             Ok(record) => vec![ListedRun { folder, record }],
             // An unreadable run is left out, as it is among all runs. The picker still takes a typed path.
@@ -128,6 +129,7 @@ fn pick_checkpoint(
         },
         None => runs::readable_runs(&experiment.train.output_dir),
     };
+    runs::put_default_first(&mut runs);
     Message::ShowDialog(paths::checkpoint_picker(runs, path_use, leading_items))
 }
 
@@ -135,7 +137,7 @@ fn enqueue_in_background(workbench: &Workbench, axes: Vec<String>, halve_at: Vec
     let experiment = workbench.state.experiment.clone();
     let wakeups = workbench.wakeups.clone();
     std::thread::spawn(move || {
-        let added = Queue::submit(&experiment, &axes, &halve_at);
+        let added = Queue::submit(&experiment, &axes, &halve_at, &Silent);
         let _ = wakeups.send(Wakeup::Message(Message::Enqueued(added)));
     });
 }

@@ -113,7 +113,7 @@ fn resolve_set(path: &Path) -> Message {
 fn resolve_mix_file(side: Side, path: &Path) -> Message {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let name = clip(&stem, MAX_MODEL_NAME_CHARS).into_owned();
-    match Mix::load(path) {
+    match Mix::load(path).and_then(runs::with_winners) {
         Ok(mix) => Message::MixChosen(side, Scored::Other(name, mix.into())),
         Err(error) => refusal(error),
     }

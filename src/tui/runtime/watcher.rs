@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, path::PathBuf};
 use crate::{
     config::{DataDir, Watch},
     data::own_files,
+    runs::saved_mix,
     tui::{message::Message, state::State, theme::Theme},
 };
 
@@ -54,7 +55,7 @@ impl FileWatcher {
             messages.push(Message::ConfigLoaded(Box::new(experiment.reload())));
         }
         if changed.contains(&experiment.mix_file()) {
-            messages.push(Message::MixLoaded(experiment.saved_mix()));
+            messages.push(Message::MixLoaded(saved_mix(experiment)));
         }
         if any_changed(&theme.files) {
             messages.push(Message::ThemeLoaded(Theme::load(&theme.name)));

@@ -40,7 +40,7 @@ pub struct Workbench {
 impl Workbench {
     /// Chooses the run to show, connects to a worker and sends it the config.
     ///
-    /// The run is `run`, or else the experiment's running or newest one. If a process on this host is training it, that
+    /// The run is `run`, or else the experiment's running or default one. If a process on this host is training it, that
     /// is the worker.
     pub fn open_experiment(&mut self, run: Option<PathBuf>, mix: MixOnConnect) {
         let state = &mut self.state;
@@ -61,7 +61,7 @@ impl Workbench {
         state.preload_weights = !is_training_elsewhere;
         state.has_offline_example = self.make_offline_example.is_some();
         state.connection = ConnectionState::Connecting { is_own: socket.is_none(), mix };
-        state.history.saved = state.experiment.saved_mix().unwrap_or(None);
+        state.history.saved = runs::saved_mix(&state.experiment).unwrap_or(None);
 
         self.connect(socket);
         let experiment = Box::new(self.state.experiment.clone());

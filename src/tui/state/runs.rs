@@ -1,12 +1,12 @@
 //! The runs that the workbench shows: the worker's, one that is followed from its files, and those of the Runs view.
 
-use std::{cmp::Ordering, path::PathBuf};
+use std::{cmp::Reverse, path::PathBuf};
 
 use super::State;
 use crate::{
     engine::protocol::{Phase, RunView},
     queue::Entry,
-    runs::{ListedRun, Record, Status},
+    runs::{ListedRun, Record, SortFigure, Status, best_first},
     tui::{action::View, message::RunQuery},
 };
 
@@ -62,15 +62,19 @@ impl RunOrder {
         }
     }
 
-    fn compare(self, a: &ListedRun, b: &ListedRun) -> Ordering {
-        let loss = |run: &ListedRun| run.record.loss.unwrap_or(f64::INFINITY);
+    fn sort(self, mut runs: Vec<&ListedRun>) -> Vec<&ListedRun> {
         match self {
-            Self::Newest => b.record.started.cmp(&a.record.started),
-            Self::Best => a.record.compare(&b.record),
-            Self::Loss => loss(a).total_cmp(&loss(b)),
-            Self::Status => a.record.status.cmp(&b.record.status),
-            Self::Name => a.record.name.cmp(&b.record.name).then_with(|| a.folder.cmp(&b.folder)),
+            Self::Newest => runs.sort_by_key(|run| Reverse(run.record.started)),
+            Self::Best | Self::Loss => runs = best_first(&runs, self.figure()),
+            Self::Status => runs.sort_by_key(|run| run.record.status),
+            Self::Name => runs.sort_by(|a, b| a.record.name.cmp(&b.record.name).then_with(|| a.folder.cmp(&b.folder))),
         }
+        runs
+    }
+
+    /// The figure by which the Runs view says which runs can be compared.
+    pub fn figure(self) -> SortFigure {
+        if self == Self::Loss { SortFigure::TrainingLoss } else { SortFigure::Own }
     }
 }
 
@@ -114,9 +118,7 @@ impl State {
     /// The runs that the Runs view lists, in the chosen order.
     pub fn sorted_runs(&self) -> Vec<&ListedRun> {
         let Some(runs) = &self.runs else { return Vec::new() };
-        let mut sorted: Vec<_> = runs.iter().collect();
-        sorted.sort_by(|a, b| self.run_order.compare(a, b));
-        sorted
+        self.run_order.sort(runs.iter().collect())
     }
 
     /// The run that is selected in the Runs view.

@@ -46,6 +46,21 @@ fn each_view_looks_as_it_should_small_and_large() {
 }
 
 #[test]
+fn the_runs_view_says_when_runs_have_other_data_and_takes_a_missing_key_for_its_default() {
+    let mut state = training();
+    state.view = View::Runs;
+    let runs = state.runs.as_mut().unwrap();
+    runs[1].record.settings = runs[0].record.settings.clone();
+    runs[0].record.settings.insert("train_on_inputs".into(), false.into());
+    assert!(screen(&state, (200, 36)).contains("Their configs and their data are the same."));
+
+    state.runs.as_mut().unwrap()[0].record.data_hash = "abcdef0123".into();
+    let shown = screen(&state, (200, 36));
+    assert!(shown.contains("cannot be compared: they are scored on different rows"), "{shown}");
+    assert!(shown.contains("data_dir contents=abcdef") && shown.contains("[2]"), "{shown}");
+}
+
+#[test]
 fn the_train_view_shows_how_evenly_experts_are_used() {
     let mut state = training();
     state.view = View::Train;

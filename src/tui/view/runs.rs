@@ -16,7 +16,7 @@ use super::{
 use crate::{
     config::Metric,
     files::file_name,
-    runs::{ListedRun, LossOnSet, Record, differing},
+    runs::{self, Conditions, Difference, Groups, ListedRun, LossOnSet, Record, Unlike},
     text::{figure, plural},
     tui::{
         state::State,
@@ -57,7 +57,14 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 }
 
 fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], compared: &[&ListedRun]) {
-    let note = format!("{}, sorted by {}", plural(runs.len(), "run"), state.run_order.name());
+    let records: Vec<_> = runs.iter().map(|run| &run.record).collect();
+    let groups = Groups::of(&records, state.run_order.figure());
+    let has_groups = groups.cause.is_some();
+
+    let mut note = format!("{}, sorted by {}", plural(runs.len(), "run"), state.run_order.name());
+    if has_groups {
+        note += "; compare within a [group]";
+    }
     let inside = painter.pane(area, "Runs", vec![painter.span(Role::Quiet, note)]);
     if runs.is_empty() {
         let has_been_listed = state.runs.is_some();
@@ -90,12 +97,13 @@ fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], 
         state,
         compared,
         widths,
-        differing_keys: differing(runs.iter().map(|run| &run.record)),
+        differences: runs::differences(&records),
         names_metric_in_rows: common_metric.is_none(),
     };
     painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
         let ListedRun { folder, record } = runs[index];
-        table.draw_row(painter, line, folder, record);
+        let group = if has_groups { groups.numbers[index] } else { None };
+        table.draw_row(painter, line, folder, record, group);
     });
 }
 
@@ -124,14 +132,14 @@ struct Table<'a> {
     state: &'a State,
     compared: &'a [&'a ListedRun],
     widths: [u16; 7],
-    /// The settings that are not the same in all runs.
-    differing_keys: Vec<String>,
+    /// What is not the same in all runs.
+    differences: Vec<Difference>,
     /// Whether each row names the metric of its best evaluation.
     names_metric_in_rows: bool,
 }
 
 impl Table<'_> {
-    fn draw_row(&self, painter: &mut Painter, line: Rect, folder: &Path, record: &Record) {
+    fn draw_row(&self, painter: &mut Painter, line: Rect, folder: &Path, record: &Record, group: Option<usize>) {
         let [mark_cell, name_cell, status_cell, step_cell, loss_cell, best_cell, settings_cell] =
             columns(line, self.widths);
 
@@ -168,7 +176,12 @@ impl Table<'_> {
             }
             painter.line(best_cell, spans);
         }
-        painter.line(settings_cell, self.set_losses_and_settings(painter, record));
+
+        let mut spans = self.set_losses_and_settings(painter, record);
+        if let Some(number) = group {
+            spans.insert(0, painter.span(Role::Text, format_args!("[{number}]  ")));
+        }
+        painter.line(settings_cell, spans);
     }
 
     fn set_losses_and_settings(&self, painter: &Painter, record: &Record) -> Spans {
@@ -176,8 +189,8 @@ impl Table<'_> {
         for LossOnSet { set, loss, .. } in record.set_losses() {
             spans.push(painter.span(Role::Text, format_args!("{set} {}  ", figure(loss))));
         }
-        for key in &self.differing_keys {
-            spans.push(painter.span(Role::Quiet, format_args!("{key}={} ", record.brief(key))));
+        for difference in &self.differences {
+            spans.push(painter.span(Role::Quiet, format_args!("{difference}={} ", difference.brief_in(record))));
         }
         spans
     }
@@ -232,16 +245,29 @@ fn differences(painter: &mut Painter, area: Rect, compared: &[&ListedRun]) {
         return;
     }
 
-    let keys = differing(compared.iter().map(|run| &run.record));
-    if keys.is_empty() {
-        painter.placeholder(inside, "Their configs are the same.");
-        return;
-    }
     let mut lines = Vec::new();
-    for key in &keys {
-        lines.extend(wrap(values_of_key(painter, key, compared), inside.width.into()));
+    if let Some(cause) = unlike(compared) {
+        let warning = painter.span(Role::Warning, format_args!("Their figures cannot be compared: {cause}."));
+        lines.extend(wrap(vec![warning], inside.width.into()));
     }
-    painter.lines(inside, lines);
+    let records: Vec<_> = compared.iter().map(|run| &run.record).collect();
+    for difference in runs::differences(&records) {
+        lines.extend(wrap(sides_of(painter, difference, compared), inside.width.into()));
+    }
+
+    if lines.is_empty() {
+        painter.placeholder(inside, "Their configs and their data are the same.");
+    } else {
+        painter.lines(inside, lines);
+    }
+}
+
+/// Why the runs' figures cannot be compared, if they cannot. GRPO's rewards can, though they rank no runs.
+fn unlike(compared: &[&ListedRun]) -> Option<Unlike> {
+    let (first, others) = compared.split_first()?;
+    let first = Conditions::of(&first.record);
+    let mut causes = others.iter().filter_map(|other| first.unlike(&Conditions::of(&other.record)));
+    causes.find(|cause| *cause != Unlike::GrpoWithoutValidation)
 }
 
 /// What a run's evaluations have shown: its loss on each set, and any remarks.
@@ -257,13 +283,13 @@ fn findings(record: &Record) -> Vec<String> {
     findings
 }
 
-/// A setting's key, and its value in each run after that run's letter.
-fn values_of_key(painter: &Painter, key: &str, compared: &[&ListedRun]) -> Spans {
-    let mut spans = vec![painter.span(Role::Title, key)];
+/// What differs, and its value in each run after that run's letter.
+fn sides_of(painter: &Painter, difference: Difference, compared: &[&ListedRun]) -> Spans {
+    let mut spans = vec![painter.span(Role::Title, difference)];
     for (index, run) in compared.iter().enumerate() {
         let CurveLabel { letter, role } = CurveLabel::nth(index);
         spans.push(painter.span(role, format_args!("  {letter} ")));
-        spans.push(painter.span(Role::Text, run.record.brief(key)));
+        spans.push(painter.span(Role::Text, difference.brief_in(&run.record)));
     }
     spans
 }
