@@ -15,6 +15,8 @@ mod point;
 mod review;
 mod scheduler;
 mod store;
+#[cfg(test)]
+mod tests;
 mod trainer;
 
 pub use axes::split_axes;

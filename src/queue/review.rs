@@ -17,11 +17,11 @@ use crate::{
         flatten, keys, may_sway_figures, unmet_need,
     },
     data::{self, Corpus, Datasets, RowDigests},
-    error::{Error, Result, input_error},
+    error::{Result, input_error},
     files::sha256,
     model::Model,
     report::{Reporter, Silent},
-    runs::{Conditions, NoRanking, Ranking, Unlike},
+    runs::{Conditions, Criterion, NoRanking, Ranking, Unlike},
     text::{list, quote},
     train::folder::input_digests,
 };
@@ -184,21 +184,19 @@ fn ensure_rankable(all: &[Reviewed]) -> Result<()> {
         }
     }
 
-    match Ranking::of(&conditions) {
-        Ok(_) => Ok(()),
-        Err(NoRanking { index, cause }) => Err(unranked_error(labels[0], labels[index], cause)),
-    }
+    let Err(NoRanking { index, cause }) = Ranking::of(&conditions) else { return Ok(()) };
+    let error = input_error!("{} and {} cannot be ranked, since {cause}", quote(labels[0]), quote(labels[index]));
+    Err(error.note(advice(cause, &conditions[0].own_criterion())).note(UNRANKED_HINT))
 }
 
-fn unranked_error(first: &str, other: &str, cause: Unlike) -> Error {
-    let advice = match cause {
-        Unlike::GrpoWithoutValidation | Unlike::In(Aspect::TrainingLoss) => "Give them some, as with `val_size`.",
+/// How to give a common measure to runs whose values of `criterion` are unlike.
+fn advice(cause: Unlike, criterion: &Criterion) -> &'static str {
+    match cause {
+        _ if *criterion == Criterion::TrainingLoss => "Give them all the same validation rows, as with `val_size`.",
         Unlike::In(Aspect::Metric) => "Give them all one `metric_for_best_model`, and rows to measure it on.",
         Unlike::In(Aspect::Rows) => {
             "Rank them on one file that none is trained on: `eval_sets: {held: FILE}` with `metric_for_best_model: held_loss`."
         }
-        Unlike::In(_) => "Rank them by their replies: set `metric_for_best_model` to `chrf` or `exact_match`.",
-    };
-    let error = input_error!("{} and {} cannot be ranked, since {cause}", quote(first), quote(other));
-    error.note(advice).note(UNRANKED_HINT)
+        _ => "Rank them by their replies: set `metric_for_best_model` to `chrf` or `exact_match`.",
+    }
 }

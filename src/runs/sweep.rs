@@ -58,7 +58,10 @@ pub fn is_sweep(folder: &Path) -> bool {
     if !file_name(folder).starts_with(SWEEP_PREFIX) || folder.join(RECORD).exists() {
         return false;
     }
-    entries(folder).unwrap_or_default().iter().any(|inner| inner.join(RECORD).exists())
+
+    // A user's own folder of runs may have such a name too. Only a sweep names its runs `KEY=VALUE`.
+    let inside = entries(folder).unwrap_or_default();
+    inside.iter().any(|inner| file_name(inner).contains('=') && inner.join(RECORD).exists())
 }
 
 /// The names of the runs that any halving in the sweep's folder has dropped.

@@ -53,6 +53,13 @@ fn the_newest_sweeps_winner_is_the_default_until_a_newer_run_begins() {
 }
 
 #[test]
+fn an_output_folder_that_is_named_like_a_sweep_is_none() {
+    let project = Project::new("max_steps: 1\nval_rows: 1\noutput_dir: sweep-results");
+    project.json("train --run-dir sweep-results/first");
+    project.fails("targets", 0, "using the adapter of the newest run");
+}
+
+#[test]
 fn a_sweeps_folder_stands_for_its_winner_wherever_an_adapter_is_named() {
     let project = Project::new("max_steps: 4\nval_rows: 2");
     let result = project.json(HALVED);
