@@ -32,22 +32,14 @@ const OPTIONS: [(&str, Value); 6] = [
     ("scale_attn_weights", Value::Bool(true)),
 ];
 
-/// Pairs of another spelling of a key, and the name used here.
-const KEY_ALIASES: [(&str, &str); 13] = [
-    ("n_embd", "hidden_size"),
-    ("n_layer", "num_hidden_layers"),
-    ("n_head", "num_attention_heads"),
-    ("n_inner", "intermediate_size"),
-    ("block_ff_dim", "intermediate_size"),
-    ("layer_norm_epsilon", "rms_norm_eps"),
-    ("norm_eps", "rms_norm_eps"),
-    ("activation_function", "hidden_act"),
-    ("hidden_activation", "hidden_act"),
-    ("tie_embedding", "tie_word_embeddings"),
-    ("layers_block_type", "layer_types"),
-    ("num_local_experts", "num_experts"),
-    ("top_k_experts", "num_experts_per_tok"),
-];
+/// A family's own spelling of a key. It overrides the usual one, even if only the family's defaults have it.
+pub struct Alias {
+    pub spelling: &'static str,
+    pub usual: &'static str,
+}
+
+pub const LOCAL_EXPERTS: Alias = Alias { spelling: "num_local_experts", usual: "num_experts" };
+pub const HIDDEN_ACTIVATION: Alias = Alias { spelling: "hidden_activation", usual: "hidden_act" };
 
 /// The keys of config.json that several families read, under their Llama names.
 #[derive(Clone, Deserialize)]
@@ -61,7 +53,6 @@ pub struct Config {
     pub head_dim: Option<usize>,
     pub rms_norm_eps: f32,
     hidden_act: String,
-    pub n_positions: Option<usize>,
     pub max_position_embeddings: Option<usize>,
     pub query_pre_attn_scalar: Option<f32>,
     #[serde(default)]
@@ -154,19 +145,19 @@ fn ensure_implemented(given: &Map<String, Value>, implemented: &[&str]) -> Resul
     Ok(())
 }
 
-/// Gives each key that has another spelling the name used here.
-fn rename_aliases(given: &mut Map<String, Value>) {
-    for (alias, key) in KEY_ALIASES {
-        if let Some(value) = given.remove(alias)
+/// Gives each key that has another spelling its usual name.
+fn rename_aliases(keys: &mut Map<String, Value>, aliases: &[Alias]) {
+    for Alias { spelling, usual } in aliases {
+        if let Some(value) = keys.remove(*spelling)
             && !value.is_null()
         {
-            given.insert(key.to_owned(), value);
+            keys.insert((*usual).to_owned(), value);
         }
     }
 }
 
 /// The keys of the JSON text `defaults`, overridden by `given`.
-fn with_defaults(given: Map<String, Value>, defaults: &str) -> Result<Value> {
+fn with_defaults(given: Map<String, Value>, defaults: &str) -> Result<Map<String, Value>> {
     let mut all: Map<_, _> = serde_json::from_str(defaults).map_err(Error::failure)?;
     // `rope_parameters` takes precedence over `rope_scaling`, so a default one would hide the config's own scaling.
     if given.get("rope_scaling").is_some_and(|scaling| !scaling.is_null()) {
@@ -180,20 +171,27 @@ fn with_defaults(given: Map<String, Value>, defaults: &str) -> Result<Value> {
             all.insert(key, value);
         }
     }
-    Ok(Value::Object(all))
+    Ok(all)
 }
 
 impl Config {
     /// Parses and checks `given`, taking missing keys from the JSON text `defaults`. The family implements `options`.
-    pub fn parse(defaults: &str, options: &'static [&'static str], mut given: Map<String, Value>) -> Result<Self> {
+    pub fn parse(
+        defaults: &str,
+        aliases: &[Alias],
+        options: &'static [&'static str],
+        mut given: Map<String, Value>,
+    ) -> Result<Self> {
         // Attention that is bidirectional only among an image's tokens is causal for text.
         if given.get("use_bidirectional_attention").is_some_and(|value| value == "vision") {
             given.shift_remove("use_bidirectional_attention");
         }
         ensure_implemented(&given, options)?;
-        rename_aliases(&mut given);
 
-        let all = with_defaults(given, defaults)?;
+        let mut keys = with_defaults(given, defaults)?;
+        rename_aliases(&mut keys, aliases);
+
+        let all = Value::Object(keys);
         let mut config: Self = read_keys(&all)?;
         config.all = Arc::new(all);
         config.options = options;

@@ -1,6 +1,6 @@
 //! What a model family must provide. Each family's file defines one [`Family`] constant for each of its model types.
 
-use super::config::Config;
+use super::config::{Alias, Config};
 use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
 /// A pretrained architecture.
@@ -9,6 +9,8 @@ pub struct Family {
     pub(super) model_type: &'static str,
     /// What transformers assumes for the keys that a config.json leaves out, as JSON.
     pub(super) defaults: &'static str,
+    /// The keys that it spells otherwise than Llama. Other families ignore those spellings, as in transformers.
+    pub(super) aliases: &'static [Alias],
     /// The options that it implements, of those that the other families refuse.
     pub(super) options: &'static [&'static str],
     pub(super) build: fn(&Config) -> Result<Graph>,

@@ -2,7 +2,7 @@
 
 use super::{
     Config, Family,
-    config::{LayerType, SOFT_CAP},
+    config::{HIDDEN_ACTIVATION, LayerType, SOFT_CAP},
     llama,
     parts::{Biases, Layer, OuterModules},
 };
@@ -17,11 +17,13 @@ use crate::{
 pub const FAMILY: Family = Family {
     model_type: "gemma3_text",
     defaults: r#"{
-        "rms_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": true,
-        "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+        "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-6, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "head_dim": 256,
         "query_pre_attn_scalar": 256, "rope_theta": 1000000, "rope_local_base_freq": 10000,
         "sliding_window": 4096, "sliding_window_pattern": 6
     }"#,
+    aliases: &[HIDDEN_ACTIVATION],
     options: &[SOFT_CAP],
     build,
     gguf: GgufArchitecture::named("gemma3"),

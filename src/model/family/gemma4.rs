@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{
     Config, Family,
-    config::{LayerType, SOFT_CAP, Size},
+    config::{Alias, HIDDEN_ACTIVATION, LayerType, SOFT_CAP, Size},
     llama,
     parts::{Biases, ExpertsForm, Layer, OuterModules},
     size,
@@ -23,14 +23,16 @@ use crate::{
 pub const FAMILY: Family = Family {
     model_type: "gemma4_text",
     defaults: r#"{
-        "rms_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": true, "vocab_size": 262144,
-        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 512,
+        "vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-6, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "head_dim": 256,
+        "sliding_window": 512, "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256,
         "rope_parameters": {
             "sliding_attention": {"rope_theta": 10000},
             "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000000}
-        },
-        "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256
+        }
     }"#,
+    aliases: &[HIDDEN_ACTIVATION, Alias { spelling: "top_k_experts", usual: "num_experts_per_tok" }],
     options: &[SOFT_CAP],
     build,
     gguf: GgufArchitecture::named("gemma4"),
@@ -41,8 +43,14 @@ pub const FAMILY: Family = Family {
 pub const UNIFIED: Family = Family {
     model_type: "gemma4_unified_text",
     defaults: r#"{
-        "rms_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": true, "head_dim": 256,
-        "sliding_window": 1024
+        "vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-6, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "head_dim": 256,
+        "sliding_window": 1024,
+        "rope_parameters": {
+            "sliding_attention": {"rope_theta": 10000},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000000}
+        }
     }"#,
     ..FAMILY
 };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Config, Family, Layout,
+    config::Alias,
     parts::{Layer, OuterModules},
     size,
 };
@@ -17,7 +18,20 @@ use crate::{
 
 pub const FAMILY: Family = Family {
     model_type: "gpt2",
-    defaults: r#"{"rms_norm_eps": 1e-5, "hidden_act": "gelu_new", "n_positions": 1024, "tie_word_embeddings": true}"#,
+    defaults: r#"{
+        "vocab_size": 50257, "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
+        "max_position_embeddings": 1024, "layer_norm_epsilon": 1e-5, "activation_function": "gelu_new",
+        "tie_word_embeddings": true
+    }"#,
+    aliases: &[
+        Alias { spelling: "n_embd", usual: "hidden_size" },
+        Alias { spelling: "n_layer", usual: "num_hidden_layers" },
+        Alias { spelling: "n_head", usual: "num_attention_heads" },
+        Alias { spelling: "n_inner", usual: "intermediate_size" },
+        Alias { spelling: "n_positions", usual: "max_position_embeddings" },
+        Alias { spelling: "layer_norm_epsilon", usual: "rms_norm_eps" },
+        Alias { spelling: "activation_function", usual: "hidden_act" },
+    ],
     options: &[],
     build,
     layer_prefix: "transformer.h",
@@ -27,7 +41,7 @@ pub const FAMILY: Family = Family {
 
 fn build(config: &Config) -> Result<Graph> {
     let width = config.hidden_size;
-    let position_count = size("`n_positions`", config.n_positions)?;
+    let position_count = size("`n_positions`", config.max_position_embeddings)?;
     let positions = Positions(Embedding::new("transformer.wpe", position_count, width));
 
     let outer = OuterModules {

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{
     Config, Family, Layout,
-    config::LayerType,
+    config::{LOCAL_EXPERTS, LayerType},
     definition::Rename,
     llama,
     parts::{Biases, ExpertsForm, Layer, OuterModules},
@@ -19,11 +19,14 @@ use crate::{
 pub const FAMILY: Family = Family {
     model_type: "gpt_oss",
     defaults: r#"{
-        "rms_norm_eps": 1e-5, "hidden_act": "silu", "attention_bias": true, "head_dim": 64, "num_key_value_heads": 8,
+        "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5, "hidden_act": "silu", "attention_bias": true, "head_dim": 64,
         "sliding_window": 128, "num_experts": 128, "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7,
         "rope_theta": 150000,
         "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096}
     }"#,
+    aliases: &[LOCAL_EXPERTS],
     build,
     gguf: GgufArchitecture::named("gpt-oss"),
     layout: Layout {

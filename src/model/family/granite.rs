@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{
     Config, Family, Layout,
-    config::{LayerType, Size},
+    config::{Alias, LOCAL_EXPERTS, LayerType, Size},
     definition::Rename,
     llama,
     parts::{Biases, ExpertsForm, Layer, OuterModules},
@@ -24,6 +24,8 @@ use crate::{
 pub const FAMILY: Family = Family {
     model_type: "granite",
     defaults: r#"{
+        "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000,
         "embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
         "num_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024,
@@ -37,6 +39,7 @@ pub const FAMILY: Family = Family {
 
 pub const HYBRID: Family = Family {
     model_type: "granitemoehybrid",
+    aliases: &[LOCAL_EXPERTS, Alias { spelling: "layers_block_type", usual: "layer_types" }],
     build: build_hybrid,
     gguf: GgufArchitecture::permuted("granitehybrid"),
     layout: Layout {

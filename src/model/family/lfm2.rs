@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{
     Config, Family,
-    config::{LayerType, Size},
+    config::{Alias, LayerType, Size},
     llama,
     parts::{Biases, Layer, OuterModules},
     size,
@@ -20,10 +20,17 @@ use crate::{
 pub const FAMILY: Family = Family {
     model_type: "lfm2",
     defaults: r#"{
-        "rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 1000000, "tie_word_embeddings": true,
-        "num_key_value_heads": 8, "conv_bias": false, "conv_L_cache": 3, "block_auto_adjust_ff_dim": true,
+        "vocab_size": 65536, "hidden_size": 2560, "intermediate_size": 12288, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 128000,
+        "norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 1000000, "tie_word_embeddings": true,
+        "conv_bias": false, "conv_L_cache": 3, "block_auto_adjust_ff_dim": true,
         "block_ffn_dim_multiplier": 1, "block_multiple_of": 256
     }"#,
+    aliases: &[
+        Alias { spelling: "block_ff_dim", usual: "intermediate_size" },
+        Alias { spelling: "norm_eps", usual: "rms_norm_eps" },
+        Alias { spelling: "tie_embedding", usual: "tie_word_embeddings" },
+    ],
     build,
     gguf: GgufArchitecture::named("lfm2"),
     ..llama::FAMILY

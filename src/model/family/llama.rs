@@ -8,7 +8,12 @@ use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
 pub const FAMILY: Family = Family {
     model_type: "llama",
-    defaults: r#"{"rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000}"#,
+    defaults: r#"{
+        "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000
+    }"#,
+    aliases: &[],
     options: &[],
     build,
     layer_prefix: LAYERS,

@@ -12,8 +12,9 @@ use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 pub const FAMILY: Family = Family {
     model_type: "mistral",
     defaults: r#"{
-        "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000,
-        "num_key_value_heads": 8, "sliding_window": 4096
+        "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000, "sliding_window": 4096
     }"#,
     build,
     ..llama::FAMILY
@@ -24,7 +25,9 @@ pub const MINISTRAL: Family = Family { model_type: "ministral", ..FAMILY };
 pub const MINISTRAL_3: Family = Family {
     model_type: "ministral3",
     defaults: r#"{
-        "rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 10000, "num_key_value_heads": 8, "head_dim": 128,
+        "vocab_size": 131072, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 34,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 10000, "head_dim": 128,
         "rope_parameters": {
             "rope_type": "yarn", "rope_theta": 1000000, "factor": 16, "original_max_position_embeddings": 16384,
             "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1

@@ -21,6 +21,8 @@ mod qwen3;
 mod qwen3_5;
 mod rope_config;
 mod smollm3;
+#[cfg(test)]
+mod tests;
 
 use candle_core::DType;
 pub use config::{Config, read_keys, size};
@@ -152,7 +154,7 @@ pub fn build(whole: Map<String, Value>, has_own_head: impl FnOnce() -> Option<bo
     let dtype = whole_dtype.or(stored_dtype(&keys));
     let caveats = caveats(&keys);
 
-    let mut config = Config::parse(family.defaults, family.options, keys)?;
+    let mut config = Config::parse(family.defaults, family.aliases, family.options, keys)?;
     config.layer_prefix = layer_prefix;
     let graph = (family.build)(&config)?;
 

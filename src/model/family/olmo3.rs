@@ -18,6 +18,8 @@ pub const FAMILY: Family = Family {
     model_type: "olmo3",
     // With a base frequency of their own, the sliding layers are left out of `rope_scaling`.
     defaults: r#"{
+        "vocab_size": 50304, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 500000, "rope_local_base_freq": 500000,
         "sliding_window": 4096
     }"#,

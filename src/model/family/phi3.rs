@@ -10,7 +10,11 @@ use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
 pub const FAMILY: Family = Family {
     model_type: "phi3",
-    defaults: r#"{"rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 10000, "original_max_position_embeddings": 4096}"#,
+    defaults: r#"{
+        "vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 10000, "original_max_position_embeddings": 4096
+    }"#,
     options: &[PARTIAL_ROTARY],
     build,
     gguf: GgufArchitecture::named("phi3"),

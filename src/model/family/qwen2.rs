@@ -11,6 +11,8 @@ use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 pub const FAMILY: Family = Family {
     model_type: "qwen2",
     defaults: r#"{
+        "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000,
         "sliding_window": 4096, "max_window_layers": 28
     }"#,

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{
     Config, Family,
-    config::Size,
+    config::{LOCAL_EXPERTS, Size},
     parts::{Biases, ExpertsForm, Layer, OuterModules},
     qwen2, size,
 };
@@ -13,6 +13,8 @@ use crate::{adapter::GgufArchitecture, error::Result, graph::Graph, nn::Attentio
 pub const FAMILY: Family = Family {
     model_type: "qwen3",
     defaults: r#"{
+        "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000, "head_dim": 128,
         "sliding_window": 4096, "max_window_layers": 28
     }"#,
@@ -24,7 +26,11 @@ pub const FAMILY: Family = Family {
 /// For text, its three axes of rotary positions are equal, and so act as one.
 pub const VL: Family = Family {
     model_type: "qwen3_vl_text",
-    defaults: r#"{"rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 500000, "head_dim": 128}"#,
+    defaults: r#"{
+        "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 128000,
+        "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 500000, "head_dim": 128
+    }"#,
     gguf: GgufArchitecture::named("qwen3vl"),
     ..FAMILY
 };
@@ -32,10 +38,13 @@ pub const VL: Family = Family {
 pub const MOE: Family = Family {
     model_type: "qwen3_moe",
     defaults: r#"{
-        "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000, "num_key_value_heads": 4,
+        "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000,
         "sliding_window": 4096, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
         "decoder_sparse_step": 1, "norm_topk_prob": false
     }"#,
+    aliases: &[LOCAL_EXPERTS],
     build: build_sparse,
     gguf: GgufArchitecture::named("qwen3moe"),
     ..FAMILY

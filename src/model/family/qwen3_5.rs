@@ -24,10 +24,11 @@ use crate::{
 pub const FAMILY: Family = Family {
     model_type: "qwen3_5_text",
     defaults: r#"{
+        "vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
+        "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000, "partial_rotary_factor": 0.25, "head_dim": 256,
         "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
-        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512
+        "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32
     }"#,
     options: &[PARTIAL_ROTARY],
     build: |config| build(config, dense_mlp),
@@ -37,6 +38,14 @@ pub const FAMILY: Family = Family {
 
 pub const MOE: Family = Family {
     model_type: "qwen3_5_moe_text",
+    defaults: r#"{
+        "vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40,
+        "num_attention_heads": 16, "num_key_value_heads": 2, "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000, "partial_rotary_factor": 0.25, "head_dim": 256,
+        "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512
+    }"#,
     build: |config| build(config, experts),
     gguf: GgufArchitecture::named("qwen35moe"),
     ..FAMILY
@@ -53,7 +62,7 @@ struct Keys {
     linear_value_head_dim: Size,
     linear_num_key_heads: Size,
     linear_num_value_heads: Size,
-    shared_expert_intermediate_size: Size,
+    shared_expert_intermediate_size: Option<usize>,
 }
 
 type BuildMlp = fn(&Layer, &Keys) -> Result<Arc<dyn Module>>;
@@ -117,8 +126,9 @@ fn dense_mlp(layer: &Layer, _: &Keys) -> Result<Arc<dyn Module>> {
 fn experts(layer: &Layer, keys: &Keys) -> Result<Arc<dyn Module>> {
     let inner = size("`moe_intermediate_size`", layer.config.moe_intermediate_size)?;
     let routed = layer.experts(&EXPERTS, inner);
+    let shared_inner = size("`shared_expert_intermediate_size`", keys.shared_expert_intermediate_size)?;
     let shared = Gated {
-        body: layer.gated_mlp_at("mlp.shared_expert", keys.shared_expert_intermediate_size.get()).into_module()?,
+        body: layer.gated_mlp_at("mlp.shared_expert", shared_inner).into_module()?,
         gate: layer.linear_without_bias("mlp.shared_expert_gate", layer.config.hidden_size, 1).into(),
     };
     FlowBuilder::new().path(layer.path("mlp")).split(modules![routed, shared]).merge(Merge::Add).into_module()

@@ -141,7 +141,7 @@ impl RopeKeys {
                 let factor = need_positive("factor", settings.factor.or(Some(1.0)))?;
                 Ok(Rope::new(theta, head_size).proportional(rotary_dim / 2).linear(factor))
             }
-            Some("llama3") => llama3(plain(), &settings),
+            Some("llama3") => llama3(plain(), &settings, self.original(&settings)?),
             // Early Phi-3 models call LongRoPE `su` or `yarn`. Only its `short_factor` tells it from the real YaRN.
             Some("yarn") if settings.short_factor.is_none() => self.yarn(plain(), &settings),
             Some("longrope" | "su" | "yarn") => self.longrope(plain(), &settings, rotary_dim / 2),
@@ -175,10 +175,9 @@ impl RopeKeys {
     }
 }
 
-fn llama3(plain: Rope, settings: &RopeConfig) -> Result<Rope> {
+fn llama3(plain: Rope, settings: &RopeConfig, original: f32) -> Result<Rope> {
     let low = need_positive("low_freq_factor", settings.low_freq_factor)?;
     let high = need_positive("high_freq_factor", settings.high_freq_factor)?;
-    let original = need_positive("original_max_position_embeddings", settings.original_max_position_embeddings)?;
     let factor = need_positive("factor", settings.factor)?;
     Ok(plain.llama3(factor, Cycles { slow: low, fast: high }, original))
 }

@@ -17,8 +17,10 @@ use crate::{
 pub const FAMILY: Family = Family {
     model_type: "smollm3",
     defaults: r#"{
+        "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36,
+        "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 2000000, "tie_word_embeddings": true,
-        "num_key_value_heads": 4, "no_rope_layer_interval": 4
+        "no_rope_layer_interval": 4
     }"#,
     build,
     gguf: GgufArchitecture::permuted("smollm3"),
