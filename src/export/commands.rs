@@ -92,9 +92,10 @@ pub fn merged(model: &Model, encoder: &Encoder, out: &Path, needs_f32: bool) -> 
     format!("vllm serve {}{dtype}{arguments}{UNTRIED}", path_word(out))
 }
 
-pub fn gguf(encoder: &Encoder, out: &Path) -> String {
+pub fn gguf(encoder: &Encoder, out: &Path, context_limit: Option<usize>) -> String {
+    let context = context_limit.map(|tokens| format!(" --ctx-size {tokens}")).unwrap_or_default();
     let arguments = arguments_flag("--chat-template-kwargs", &template_arguments(encoder));
-    format!("llama-server --model {} --jinja{arguments}", path_word(out))
+    format!("llama-server --model {} --jinja{context}{arguments}", path_word(out))
 }
 
 /// For a GGUF model's Modelfile. Ollama has its own code for some architectures, and has been run with these two.

@@ -26,7 +26,7 @@ use crate::{
     files::{Staged, write_atomic},
     infer::{AdaptedModel, PromptFormat},
     report::Reporter,
-    text::display_path,
+    text::{display_path, quote},
 };
 
 /// The fraction of the mix's weight change that must survive rounding. Below it, a merged model is written in f32, or
@@ -163,7 +163,16 @@ impl Draft {
         // A warning together with f32 means that 16 bits would lose the mix, so a server must not round it either.
         let needs_f32 = self.rounding_warning.is_some() && self.dtype == Some(DType::F32);
         let serve = commands::merged(model, encoder, &self.request.out, needs_f32);
-        Ok(Written::new(reload_model(&self.path)?, serve))
+        let mut written = Written::new(reload_model(&self.path)?, serve);
+
+        if let Some(token) = model.tokenizer.token_garbled_by_transformers() {
+            written.warnings.push(format!(
+                "For this family, `AutoTokenizer` and vLLM garble an added token such as {} when they decode it. \
+                 `PreTrainedTokenizerFast` and `--format gguf` do not.",
+                quote(&token)
+            ));
+        }
+        Ok(written)
     }
 
     pub fn begin_gguf(&self, encoder: &Encoder, quant: Quant, reporter: &dyn Reporter) -> Result<GgufModelWriter> {
@@ -173,14 +182,18 @@ impl Draft {
     }
 
     fn modelfile(&self, encoder: &Encoder, plan: &Plan) -> Result<Modelfile> {
-        let import = Import { architecture: architecture(&self.adapted.model.base_modules)?, adds_bos: plan.adds_bos };
+        let import = Import {
+            architecture: architecture(&self.adapted.model.base_modules)?,
+            adds_bos: plan.adds_bos,
+            context_limit: plan.context_limit,
+        };
         Ok(Modelfile::for_file(encoder, &self.destination.path, import))
     }
 
     pub fn finish_gguf(&self, encoder: &Encoder, writer: &GgufModelWriter) -> Result<Written> {
         let plan = &writer.plan;
         let reloaded = AdaptedModel::new(plan.reload(&self.path)?);
-        let serve = vec![commands::gguf(encoder, &self.request.out)];
+        let serve = vec![commands::gguf(encoder, &self.request.out, plan.context_limit)];
 
         let modelfile = self.modelfile(encoder, plan)?;
         let mut warnings = plan.differences.clone();

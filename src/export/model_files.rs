@@ -67,7 +67,7 @@ fn write_modelfile(model: &Model, encoder: &Encoder, folder: &Path) -> Result<()
     let settings = read_json_or_empty(&folder.join("tokenizer_config.json"))?;
     let adds_bos = settings.get("add_bos_token") == Some(&Value::Bool(true));
 
-    let import = Import { architecture: architecture(&model.base_modules)?, adds_bos };
+    let import = Import { architecture: architecture(&model.base_modules)?, adds_bos, context_limit: None };
     write_atomic(&folder.join("Modelfile"), Modelfile::for_folder(encoder, import).text)
 }
 

@@ -105,7 +105,7 @@ fn hidden_names(project: &Project) -> Vec<String> {
 #[test]
 fn an_interrupted_export_leaves_nothing_and_a_killed_one_only_until_the_next() {
     let project = project_with_slow_model();
-    for (name, number) in [("TERM", 15), ("USR1", 10), ("KILL", 9)] {
+    for (name, number) in [("TERM", libc::SIGTERM), ("USR1", libc::SIGUSR1), ("KILL", libc::SIGKILL)] {
         let mut child = project.spawn(SLOW_EXPORT);
         let _pipe = File::create(project.path("model/tokenizer.model")).unwrap();
         project.json(&format!("{EXPORT} --format peft --out other --force"));
@@ -238,4 +238,30 @@ fn gemma_4_gets_the_renderer_of_ollama_that_writes_its_prompts_or_none() {
     assert!(!commands(&exported).contains("ollama"));
     assert!(exported["warning"].as_str().unwrap().contains("Ollama ignores every template for Gemma 4"));
     assert!(project.read("Modelfile").contains("RENDERER none") && !project.read("Modelfile").contains("TEMPLATE"));
+}
+
+#[test]
+fn the_commands_limit_the_context_to_where_llama_cpp_is_right() {
+    let project = Project::empty();
+    copy_tree(case("models/mistral"), project.path("model"));
+    let export = "export --model ./model --format gguf --out a.gguf --force";
+
+    project.edit_json("model/config.json", |config| config["sliding_window"] = 256.into());
+    assert!(commands(&project.json(export)).contains(" --ctx-size 256\n"));
+    assert!(project.read("Modelfile").contains("PARAMETER num_ctx 256\n"));
+
+    project.edit_json("model/config.json", |config| config["max_position_embeddings"] = 256.into());
+    let exported = project.json(export);
+    assert!(!commands(&exported).contains("--ctx-size") && exported["warning"].is_null(), "{exported}");
+}
+
+#[test]
+fn what_ollama_or_transformers_cannot_do_with_an_export_is_named() {
+    let project = Project::empty();
+    let exported = project.json(&format!("export --model {} --format gguf --out a.gguf", family("qwen3vl")));
+    assert!(!commands(&exported).contains("ollama"));
+    assert!(exported["warning"].as_str().unwrap().contains("vision tower"));
+
+    let exported = project.json("export --model @models/qwen2 --set added_tokens=[Rückgabe] --format merged --out out");
+    assert!(exported["warning"].as_str().unwrap().contains("`Rückgabe`"));
 }

@@ -31,6 +31,7 @@ mod sources;
 mod support;
 mod sweeps;
 mod terminal;
+mod tokenizers;
 mod training_keys;
 mod vocabulary;
 mod workbench;

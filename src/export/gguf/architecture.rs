@@ -8,6 +8,8 @@ pub struct Architecture {
     /// A factor on the norm of q, which makes up for an attention scale that llama.cpp cannot be told.
     pub query_factor: f64,
     pub constants: Vec<Constant>,
+    /// The largest context with which llama.cpp computes what the model does, if that is below the model's own.
+    pub context_limit: Option<usize>,
 }
 
 /// A tensor that is no parameter of the model.

@@ -43,6 +43,8 @@ pub struct Plan {
     pub differences: Vec<String>,
     /// Whether llama.cpp and Ollama put a BOS token before every prompt.
     pub adds_bos: bool,
+    /// The largest context with which they compute what the model does, if that is below the model's own.
+    pub context_limit: Option<usize>,
 }
 
 impl Plan {
@@ -73,7 +75,15 @@ impl Plan {
         let unties_head = untied_head(model, scales).is_some();
         let conversions = tensors::plan(model, &architecture, unties_head, quant)?;
         let head_tying = if unties_head { HeadTying::Untied } else { HeadTying::Unchanged };
-        Ok(Self { base, metadata, conversions, head_tying, differences, adds_bos })
+        Ok(Self {
+            base,
+            metadata,
+            conversions,
+            head_tying,
+            differences,
+            adds_bos,
+            context_limit: architecture.context_limit,
+        })
     }
 
     /// The model that the file at `path` holds, which reads each weight from there when it is used.

@@ -27,20 +27,26 @@ pub struct Import<'a> {
     pub architecture: &'a str,
     /// Whether it puts a BOS token before every prompt.
     pub adds_bos: bool,
+    /// The largest context with which it computes what the model does, if that is below the model's own.
+    pub context_limit: Option<usize>,
 }
 
 /// The text of a Modelfile.
 #[derive(Clone)]
 pub struct Modelfile {
     pub text: String,
-    /// A sentence that says why Ollama would not prompt the model as it was trained, if that is so.
+    /// A sentence that says why Ollama would not run the model as it was trained, if that is so.
     pub problem: Option<&'static str>,
 }
 
 impl Modelfile {
     /// For the GGUF file at `gguf`, beside which it will be.
     pub fn for_file(encoder: &Encoder, gguf: &Path, import: Import) -> Self {
-        Self::new(from_line(gguf), encoder, import)
+        let mut modelfile = Self::new(from_line(gguf), encoder, import);
+        if import.architecture == "qwen3vl" {
+            modelfile.problem = Some("Ollama 0.24 cannot load Qwen3-VL without its vision tower: use llama.cpp.");
+        }
+        modelfile
     }
 
     /// For the merged model's folder in which it will be.
@@ -63,6 +69,9 @@ impl Modelfile {
         for &id in &encoder.stops {
             let stop = encoder.tokenizer.decode_with_special_tokens(&[id]);
             text += &format!("PARAMETER stop {}\n", quoted(&stop));
+        }
+        if let Some(tokens) = import.context_limit {
+            text += &format!("PARAMETER num_ctx {tokens}\n");
         }
         // Ollama's default penalty would harm a model that was trained to copy from its prompt.
         text += "PARAMETER repeat_penalty 1\n";

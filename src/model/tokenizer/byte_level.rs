@@ -40,6 +40,7 @@ impl Tokenizer {
             stops: vec![EOS_ID],
             files: Vec::new(),
             changed: None,
+            model_type: String::new(),
             compatible: Arc::default(),
         })
     }

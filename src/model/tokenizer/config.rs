@@ -1,120 +1,12 @@
-//! Changes a tokenizer that was read from tokenizer.json as transformers does, by the settings in the files beside it.
-//!
-//! transformers adds the tokens that only those files list. For some classes of tokenizer it also builds the pipeline
-//! anew, and keeps only the vocabulary and the post-processor of tokenizer.json.
+//! Adds the tokens that only the files beside tokenizer.json list, as transformers does, and checks its post-processor.
 
 use serde_json::{Map, Value, json};
-use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
+use tokenizers::AddedToken;
 
 use crate::{
     error::{Error, Result, bail},
     text::quote,
 };
-
-/// The model types whose tokenizer.json transformers uses as it is, whatever class their config names.
-const TYPES_READ_AS_STORED: [&str; 7] =
-    ["mistral", "mistral3", "ministral3", "phi3", "granite", "granitemoehybrid", "olmo3"];
-const QWEN2_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-/// A stage of the pipeline from its JSON, which is null for none.
-fn parse_stage<T: serde::de::DeserializeOwned>(description: Value) -> Result<Option<T>> {
-    serde_json::from_str(&description.to_string()).map_err(Error::failure)
-}
-
-/// Gives the tokenizer the normalizer, pre-tokenizer and decoder of its class. `settings` is tokenizer_config.json.
-pub fn rebuild_pipeline(
-    tokenizer: &mut tokenizers::Tokenizer,
-    settings: &Map<String, Value>,
-    model_type: &str,
-) -> Result<()> {
-    if TYPES_READ_AS_STORED.contains(&model_type) {
-        return Ok(());
-    }
-
-    let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
-    // A stage may be nested in a sequence of them, so their JSON is searched.
-    let stages = json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]);
-    let is_byte_level = stages.to_string().contains("ByteLevel");
-    let pipeline = match class.trim_end_matches("Fast") {
-        "LlamaTokenizer" if !is_byte_level => Pipeline::llama(settings),
-        "GPT2Tokenizer" if is_byte_level && model_type != "qwen2" => Pipeline::gpt2(settings),
-        "Qwen2Tokenizer" if is_byte_level => Pipeline::qwen2(settings),
-        _ => return Ok(()),
-    };
-
-    if let Some(decoder) = pipeline.decoder {
-        tokenizer.with_decoder(parse_stage::<DecoderWrapper>(decoder)?);
-    }
-    tokenizer.with_normalizer(parse_stage::<NormalizerWrapper>(pipeline.normalizer)?).map_err(Error::failure)?;
-    tokenizer.with_pre_tokenizer(parse_stage::<PreTokenizerWrapper>(pipeline.pre_tokenizer)?);
-    Ok(())
-}
-
-/// The stages that a class of tokenizer sets, as tokenizer.json would describe them.
-struct Pipeline {
-    /// Null stands for no normalizer.
-    normalizer: Value,
-    pre_tokenizer: Value,
-    /// Without one, the stored decoder stays.
-    decoder: Option<Value>,
-}
-
-impl Pipeline {
-    fn llama(settings: &Map<String, Value>) -> Self {
-        // With `legacy`, the text after each special token gets a leading space too.
-        let adds_space = flag(settings, "add_prefix_space").unwrap_or(true);
-        let scheme = if !adds_space {
-            "never"
-        } else if flag(settings, "legacy") == Some(true) {
-            "always"
-        } else {
-            "first"
-        };
-
-        let mut decoders = vec![
-            json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
-            json!({"type": "ByteFallback"}),
-            json!({"type": "Fuse"}),
-        ];
-        if adds_space {
-            decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
-        }
-
-        Self {
-            normalizer: Value::Null,
-            pre_tokenizer: json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}),
-            decoder: Some(json!({"type": "Sequence", "decoders": decoders})),
-        }
-    }
-
-    fn gpt2(settings: &Map<String, Value>) -> Self {
-        Self { normalizer: Value::Null, pre_tokenizer: byte_level(settings), decoder: None }
-    }
-
-    fn qwen2(settings: &Map<String, Value>) -> Self {
-        let words =
-            json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
-        let mut bytes = byte_level(settings);
-        bytes["use_regex"] = Value::Bool(false);
-
-        Self {
-            normalizer: json!({"type": "NFC"}),
-            pre_tokenizer: json!({"type": "Sequence", "pretokenizers": [words, bytes]}),
-            decoder: None,
-        }
-    }
-}
-
-/// The byte-level pre-tokenizer, which also splits words as GPT-2 does.
-fn byte_level(settings: &Map<String, Value>) -> Value {
-    let add_prefix_space = flag(settings, "add_prefix_space").unwrap_or(false);
-    json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": true})
-}
-
-fn flag(settings: &Map<String, Value>, name: &str) -> Option<bool> {
-    settings.get(name)?.as_bool()
-}
 
 /// What makes a token special.
 #[derive(Clone, Copy, PartialEq)]

@@ -8,6 +8,10 @@ use std::{
 
 use serde_json::{Map, Value, json};
 
+use super::{
+    added_text::garbled_tokens,
+    class::{AS_STORED, CLASS_KEY, Rule},
+};
 use crate::{
     error::{Error, FileResult, Result},
     files::{self, read_json, write_atomic, write_json},
@@ -31,6 +35,8 @@ pub struct Tokenizer {
     pub stops: Vec<u32>,
     /// The files that it came from, which an export copies, by their names in the repository.
     pub(in crate::model) files: Vec<(String, PathBuf)>,
+    /// The `model_type` of its model, which can decide its pipeline. It is empty if there is none.
+    pub(in crate::model) model_type: String,
     /// If its tokens have been changed from those in its files, the settings for its new tokenizer_config.json.
     pub(in crate::model) changed: Option<Map<String, Value>>,
     /// The adapters' tokenizers that have been found to add nothing to this one.
@@ -117,6 +123,15 @@ impl Tokenizer {
         self.changed.is_some()
     }
 
+    /// An added token that transformers would garble in a model's folder, because it puts its own decoder in place of the
+    /// stored one.
+    pub fn token_garbled_by_transformers(&self) -> Option<String> {
+        if !matches!(Rule::of(&self.model_type), Rule::Always(_)) {
+            return None;
+        }
+        garbled_tokens(&self.inner).into_iter().next()
+    }
+
     /// Whether both are known to be the same, given that they are of one base model.
     pub fn is_same_as(&self, other: &Self) -> bool {
         std::ptr::eq(self, other) || (!self.is_changed() && !other.is_changed())
@@ -165,6 +180,8 @@ impl Tokenizer {
         let by_id = added.iter().map(|(id, token)| (id.to_string(), json!(token))).collect();
         settings.insert("added_tokens_decoder".into(), by_id);
         settings.extend(self.specials.clone());
+        // The file has the pipeline that is in use. The base's class could build another, where no config.json overrides it.
+        settings.insert(CLASS_KEY.into(), AS_STORED.into());
 
         self.write_with_settings(folder, &settings)
     }

@@ -10,8 +10,10 @@ use serde_json::{Map, Value};
 
 use super::{
     TOKENIZER_CONFIG, TOKENIZER_JSON, Tokenizer,
+    added_text::keep_added_text,
     chat_templates::{EXTRA_TEMPLATES, named_templates, read_template},
-    config::{add_tokens, check_post_processor, rebuild_pipeline},
+    class::Class,
+    config::{add_tokens, check_post_processor},
     id_count,
 };
 use crate::{
@@ -25,12 +27,22 @@ use crate::{
 impl Tokenizer {
     /// Loads the tokenizer of `repo`, for a model whose vocabulary has `size` ids.
     pub fn open(repo: &Repo, size: usize, reporter: &dyn Reporter) -> Result<Self> {
+        Self::open_as(repo, size, "", reporter)
+    }
+
+    /// Loads it as [`Self::open`] does. If `repo` has no model, as an adapter's has not, it is for one of `model_type`.
+    pub(in crate::model) fn open_as(
+        repo: &Repo,
+        size: usize,
+        model_type: &str,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         let path = repo.get(TOKENIZER_JSON, reporter)?;
         let mut inner = read_tokenizer_json(&path)?;
 
         let mut finder = FileFinder { repo, reporter, found: vec![(TOKENIZER_JSON.to_owned(), path)] };
         let token_map = finder.read_json("special_tokens_map.json")?;
-        let config = finder.read_json(TOKENIZER_CONFIG)?;
+        let mut config = finder.read_json(TOKENIZER_CONFIG)?;
         let added_tokens = if has_token_list(&config) { Map::new() } else { finder.read_json("added_tokens.json")? };
         let template_file = finder.find(CHAT_TEMPLATE)?;
         let tool_template_file = finder.find(&format!("{EXTRA_TEMPLATES}/tool_use.jinja"))?;
@@ -39,9 +51,15 @@ impl Tokenizer {
         let model = read_json_if_found(repo.find("config.json", reporter)?)?;
         let configs = ModelConfigs { model, generation };
 
+        let model_type = model_type_in(repo, &configs.model)?.unwrap_or(model_type.into());
+        if let Some(class) = Class::of(&inner, &config, &configs.model, &model_type) {
+            class.fill_in_tokens(&mut config, &inner);
+            class.rebuild(&mut inner, &config)?;
+        }
+
         let mut settings = merged_settings(config, token_map);
-        rebuild_pipeline(&mut inner, &settings, configs.model_type())?;
         add_tokens(&mut inner, &settings, &added_tokens)?;
+        keep_added_text(&mut inner)?;
         inner.set_encode_special_tokens(settings.get("split_special_tokens") == Some(&Value::Bool(true)));
 
         let templates = Templates::read(settings.remove("chat_template"), template_file, tool_template_file)?;
@@ -73,6 +91,7 @@ impl Tokenizer {
             unknown_template,
             specials,
             files: finder.found,
+            model_type,
             changed: None,
             compatible: Arc::default(),
         })
@@ -88,6 +107,24 @@ fn read_tokenizer_json(path: &Path) -> Result<tokenizers::Tokenizer> {
 
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::failure)?;
     Ok(tokenizer)
+}
+
+/// The type of the model in `repo`, whose config.json is `config`. A model from a graph.yaml has the type of its base,
+/// which is described one `base/` deeper.
+fn model_type_in(repo: &Repo, config: &Map<String, Value>) -> Result<Option<String>> {
+    let type_of = |config: &Map<String, Value>| Some(config.get("model_type")?.as_str()?.to_owned());
+    let mut model_type = type_of(config);
+
+    if let Repo::Folder(folder) = repo {
+        let mut folder = folder.clone();
+        while folder.join("graph.yaml").exists() {
+            folder.push("base");
+            if folder.join("config.json").exists() {
+                model_type = type_of(&read_json(&folder.join("config.json"))?);
+            }
+        }
+    }
+    Ok(model_type)
 }
 
 /// Looks for a tokenizer's optional files, and lists those that exist.
@@ -127,10 +164,6 @@ struct ModelConfigs {
 }
 
 impl ModelConfigs {
-    fn model_type(&self) -> &str {
-        self.model.get("model_type").and_then(Value::as_str).unwrap_or_default()
-    }
-
     /// The token ids that they give for `key`, alone or in a list. Those of the text tower come last.
     fn ids(&self, key: &str) -> Vec<u32> {
         let of_text_tower = self.model.get("text_config").and_then(|text| text.get(key));

@@ -53,7 +53,7 @@ impl AdapterVocabulary {
         }
 
         let no_size_limit = usize::MAX;
-        let tokenizer = Tokenizer::open(&repo, no_size_limit, reporter)?;
+        let tokenizer = Tokenizer::open_as(&repo, no_size_limit, &model_tokenizer.model_type, reporter)?;
         let recorded_rows = tokenizer.recorded_rows()?;
         let rows = rows.or(recorded_rows);
         let has_other_eos = tokenizer.eos().is_some_and(|eos| Some(eos) != model_tokenizer.eos());

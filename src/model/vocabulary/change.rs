@@ -16,7 +16,7 @@ use crate::{
     files::Repo,
     model::{
         Base, Tokenizer,
-        tokenizer::{TOKENIZER_JSON, id_count},
+        tokenizer::{TOKENIZER_JSON, id_count, keep_added_text},
     },
     report::Reporter,
 };
@@ -107,6 +107,7 @@ impl Tokenizer {
             }
         }
         self.inner.add_tokens(missing).map_err(Error::failure)?;
+        keep_added_text(&mut self.inner)?;
 
         if let Some(eos) = &config.eos_token {
             self.specials.insert("eos_token".into(), eos.clone().into());

@@ -83,12 +83,10 @@ impl<'a> KeyWriter<'a> {
         Ok(())
     }
 
-    /// For a family in which llama.cpp applies no sliding window, tells the user if the model has one.
+    /// For a family in which llama.cpp applies no sliding window, limits the context to any that the model has.
     fn leave_out_window(&mut self, window: Option<usize>) {
         if let Some(window) = window {
-            self.differences.push(format!(
-                "llama.cpp has no sliding window for this family, so it differs beyond {window} tokens."
-            ));
+            self.limit_context(window, "llama.cpp has no sliding window for this family");
         }
         // Phi-3's files have the key all the same, with 0 for no window.
         if self.is(&["phi3"]) {

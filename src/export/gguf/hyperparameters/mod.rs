@@ -79,7 +79,8 @@ pub fn describe(
     }
 
     metadata.set("general.architecture", name);
-    let architecture = Architecture { name, layers, vocabulary, query_factor: 1.0, constants: Vec::new() };
+    let architecture =
+        Architecture { name, layers, vocabulary, query_factor: 1.0, constants: Vec::new(), context_limit: None };
     let keys = config.keys::<Keys>()?;
     let mut writer = KeyWriter { model, architecture, keys, attention, width, metadata, differences };
 
@@ -149,6 +150,15 @@ impl KeyWriter<'_> {
         } else {
             let list: Vec<_> = values.iter().map(|&value| value as i32).collect();
             self.set(key, list);
+        }
+    }
+
+    /// Limits the context to `tokens`, for a `reason` that the user is told, unless the model's own is no larger.
+    fn limit_context(&mut self, tokens: usize, reason: &str) {
+        let limit = self.architecture.context_limit.or(self.model.context());
+        if limit.is_none_or(|limit| tokens < limit) {
+            self.architecture.context_limit = Some(tokens);
+            self.differences.push(format!("{reason}, so its context must be at most {tokens} tokens."));
         }
     }
 

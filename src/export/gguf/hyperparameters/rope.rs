@@ -158,10 +158,10 @@ impl KeyWriter<'_> {
 
         self.add_constant("rope_factors_long", long.into());
         self.add_constant("rope_factors_short", short.into());
-        self.differences.push(format!(
-            "llama.cpp picks LongRoPE's factors by its context size, not by the text's length. \
-             For texts of up to {original} tokens, give it `--ctx-size {original}`."
-        ));
+        self.limit_context(
+            original,
+            "llama.cpp picks LongRoPE's factors by its context size and not by the text's length",
+        );
         Ok(())
     }
 
