@@ -226,7 +226,7 @@ impl BaseModules {
     }
 
     /// Whether the model is multimodal, with a vision or an audio tower beside the one for text.
-    pub(super) fn has_towers(&self) -> bool {
+    pub fn has_towers(&self) -> bool {
         self.linears().any(|module| module.path.starts_with("model.language_model."))
     }
 

@@ -4,12 +4,15 @@ use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use super::{
-    axolotl_data, axolotl_steps,
+    axolotl_data, axolotl_steps, differences,
     import::{Import, TEMPLATE_FILE},
+    loaded::Loaded,
+    other_kinds,
     section::{Given, Section},
+    targets::{ALL_LINEAR, Targets},
     trainer_arguments::{
         DEFAULT_INTERVAL, Dialect, read_bitsandbytes, read_interval, read_shared, read_simpo, set_default_targets,
-        set_preference_loss,
+        set_preference_loss, settle_best_checkpoint,
     },
 };
 use crate::{
@@ -25,24 +28,78 @@ const DIALECT: Dialect = Dialect {
 };
 
 pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
+    other_kinds::refuse_for_axolotl(import)?;
     import.copy_model("base_model", "revision_of_model")?;
     // The data's reader looks at the objective and the template, so those come before it.
     read_objective(import)?;
     read_template(import);
-    axolotl_data::read(import)?;
+    axolotl_data::read(import, reporter)?;
     import.copy_number("sequence_len", "max_seq_length", Some(512.0))?;
     read_tokens(import)?;
-    read_adapter(import)?;
+    let targets = read_adapter(import)?;
 
     read_shared(import, &DIALECT)?;
     let epochs = import.copy_number("num_epochs", "num_epochs", Some(1.0))?.unwrap_or(1.0);
     read_batch_sizes(import)?;
-    import.copy_number("early_stopping_patience", "early_stopping_patience", None)?;
     read_intervals(import, epochs)?;
+    read_best_checkpoint(import)?;
     read_plugins(import);
 
-    // This loads the experiment to count its rows, so it needs all the other settings.
-    axolotl_steps::read(import, reporter)
+    // The experiment is loaded from here on, so all the other settings come before.
+    let loaded = Loaded::open(import, reporter)?;
+    if let Some(loaded) = &loaded {
+        targets.fit(import, loaded)?;
+        differences::report(import, loaded)?;
+    }
+    read_end_of_turn(import, loaded.as_ref());
+    axolotl_steps::read(import, loaded.as_ref(), reporter)
+}
+
+/// Axolotl ends with the best checkpoint only in supervised training, and only if each save follows an evaluation.
+fn read_best_checkpoint(import: &mut Import) -> Result<()> {
+    let is_supervised = import.setting("objective").is_null();
+    if is_supervised {
+        import.copy_number("early_stopping_patience", "early_stopping_patience", None)?;
+    } else {
+        let patience = import.take("early_stopping_patience");
+        import.not_needed(&patience, "it is only for supervised training");
+    }
+
+    let given = import.take("load_best_model_at_end");
+    // Axolotl's default is false, but it takes an empty value for true.
+    let is_asked_for = given.is_true()
+        || import.recipe.is_null("load_best_model_at_end")
+        || !import.setting("early_stopping_patience").is_null();
+    let has_held_out_rows = import.setting("val_rows") != 0 || !import.setting("eval_sets").is_null();
+    let saves_after_evaluations = match (import.setting("save_steps").as_f64(), import.setting("eval_steps").as_f64()) {
+        (Some(save_steps), Some(eval_steps)) => save_steps % eval_steps == 0.0,
+        _ => false,
+    };
+
+    let keeps_best = is_supervised && is_asked_for && has_held_out_rows && saves_after_evaluations;
+    import.set(&given, "load_best_model_at_end", keeps_best);
+    settle_best_checkpoint(import, &given);
+    Ok(())
+}
+
+/// Axolotl trains the token that ends a reply only if it is EOS, or is in `eot_tokens`.
+fn read_end_of_turn(import: &mut Import, loaded: Option<&Loaded>) {
+    let given = import.take("eot_tokens");
+    if import.setting("conversations") == "contents"
+        && let Some(loaded) = loaded
+        && let Some(ends) = loaded.row_ends()
+    {
+        let tokenizer = &loaded.model.tokenizer;
+        let mut trained = given.items();
+        trained.extend(tokenizer.eos().map(String::from));
+
+        let is_special = tokenizer.inner.get_added_tokens_decoder().contains_key(&ends.last);
+        if is_special && !trained.iter().any(|token| loaded.token_id(Some(token)) == Some(ends.last)) {
+            import.not_supported(&given, "the token that ends a reply is trained, though it is neither EOS nor listed");
+            return;
+        }
+    }
+    import.not_needed(&given, "the token that ends a turn is found in the template");
 }
 
 fn read_batch_sizes(import: &mut Import) -> Result<()> {
@@ -98,7 +155,7 @@ fn read_plugins(import: &mut Import) {
 fn read_objective(import: &mut Import) -> Result<()> {
     let rl = import.take("rl");
     let Some(name) = rl.text() else {
-        import.copy("train_on_inputs", "train_on_inputs");
+        import.copy_flag("train_on_inputs", "train_on_inputs");
         return Ok(());
     };
 
@@ -117,7 +174,10 @@ fn read_objective(import: &mut Import) -> Result<()> {
         }
     }
 
-    let beta = import.recipe.take_any(&["rl_beta", "dpo_beta", "orpo_alpha"]);
+    let mut trl = import.take("trl").section()?;
+    let beta =
+        if trl.has("beta") { trl.take("beta") } else { import.recipe.take_any(&["rl_beta", "dpo_beta", "orpo_alpha"]) };
+    import.report_rest(trl);
     import.set(&beta, "beta", beta.number()?.unwrap_or(0.1));
 
     let train_on_inputs = import.take("train_on_inputs");
@@ -133,7 +193,9 @@ fn read_template(import: &mut Import) {
     let name = import.take("chat_template");
     let jinja = import.take("chat_template_jinja");
 
-    if let Some(path_or_text) = jinja.text() {
+    if let Some(path_or_text) = jinja.text()
+        && name.text().is_none_or(|name| name == "jinja")
+    {
         if let Some(file) = import.find(path_or_text) {
             import.set(&jinja, "chat_template", json!(import.written_path(&file)));
         } else {
@@ -142,6 +204,7 @@ fn read_template(import: &mut Import) {
         }
         import.not_needed(&name, "`chat_template_jinja` gives the template");
     } else if let Some(text) = name.text() {
+        import.not_needed(&jinja, "`chat_template` is not `jinja`");
         match text {
             "chatml" => import.set(&name, "chat_template", "chatml"),
             "tokenizer_default" => import.set(&name, "chat_template", "auto"),
@@ -149,8 +212,16 @@ fn read_template(import: &mut Import) {
         }
     }
 
-    import.copy("chat_template_kwargs", "template_args");
-    import.copy("default_system_message", "system_prompt");
+    if import.setting("objective").is_null() {
+        import.copy("chat_template_kwargs", "template_args");
+    } else {
+        let arguments = import.take("chat_template_kwargs");
+        import.not_needed(&arguments, "Axolotl does not pass them on for pairs");
+    }
+
+    // It replaces a sentence in Axolotl's ChatML, which no longer has that sentence.
+    let system = import.take("default_system_message");
+    import.not_needed(&system, "Axolotl adds it to no row; `system_prompt` would");
 }
 
 fn read_tokens(import: &mut Import) -> Result<()> {
@@ -172,9 +243,6 @@ fn read_tokens(import: &mut Import) -> Result<()> {
         import.put("special_tokens", tokens);
     }
     import.report_rest(special);
-
-    let end_of_turn = import.take("eot_tokens");
-    import.not_needed(&end_of_turn, "the token that ends a turn is found in the template");
     Ok(())
 }
 
@@ -209,7 +277,7 @@ fn read_named_tokens(import: &mut Import, special: &mut Section) -> IndexSet<Str
     added.iter().filter_map(Given::text).map(String::from).collect()
 }
 
-fn read_adapter(import: &mut Import) -> Result<()> {
+fn read_adapter(import: &mut Import) -> Result<Targets> {
     let adapter = import.take("adapter");
     match adapter.text() {
         Some("lora" | "qlora") => import.not_needed(&adapter, "a LoRA is always trained"),
@@ -221,10 +289,12 @@ fn read_adapter(import: &mut Import) -> Result<()> {
     import.copy_number("lora_alpha", "lora.alpha", None)?;
     import.copy_number("lora_dropout", "lora.dropout", Some(0.0))?;
     import.copy_number("loraplus_lr_ratio", "loraplus_lr_ratio", None)?;
-    read_target_modules(import, &adapter);
+    import.copy("lora_rank_pattern", "lora.rank_pattern");
+    import.copy("lora_alpha_pattern", "lora.alpha_pattern");
+    let targets = read_target_modules(import, &adapter);
 
-    import.copy("peft_use_dora", "lora.use_dora");
-    import.copy("peft_use_rslora", "lora.use_rslora");
+    import.copy_flag("peft_use_dora", "lora.use_dora");
+    import.copy_flag("peft_use_rslora", "lora.use_rslora");
     import.copy("lora_modules_to_save", "lora.modules_to_save");
     import.copy("peft_layers_to_transform", "lora.layers_to_transform");
     if import.recipe.peek("peft_trainable_token_indices").is_array() {
@@ -235,23 +305,21 @@ fn read_adapter(import: &mut Import) -> Result<()> {
     let initial = import.take("lora_model_dir");
     if let Some(name) = initial.text() {
         import.set_repository(&initial, "init_adapter", name, None);
+        if import.setting("objective") == "dpo" {
+            import.not_supported(&initial, "Axolotl does not load it for DPO; remove `init_adapter` to do the same");
+        }
     }
-    Ok(())
+    Ok(targets)
 }
 
-fn read_target_modules(import: &mut Import, adapter: &Given) {
+fn read_target_modules(import: &mut Import, adapter: &Given) -> Targets {
     let all_linear = import.take("lora_target_linear");
     let names = import.take("lora_target_modules");
 
     if all_linear.is_true() {
-        import.set(&all_linear, "lora.target_modules", "all-linear");
-        if names.items().iter().any(|name| name == "embed_tokens" || name == "lm_head") {
-            let what_happens = "`all-linear` has no embedding or head; list every name in `lora.target_modules`";
-            import.not_supported(&names, what_happens);
-        } else {
-            import.not_needed(&names, "`lora_target_linear` has them all");
-        }
-        return;
+        import.set(&all_linear, "lora.target_modules", ALL_LINEAR);
+        import.carried_if_present(&names, "with the linear layers");
+        return Targets { given: all_linear, besides_linear: names.items() };
     }
 
     import.not_needed(&all_linear, "it is off");
@@ -260,4 +328,5 @@ fn read_target_modules(import: &mut Import, adapter: &Given) {
     } else if adapter.is_present() {
         set_default_targets(import, &names);
     }
+    Targets::of(names)
 }

@@ -3,18 +3,15 @@
 //! Axolotl trains for ⌈rows · epochs / batch⌉ steps, where the Trainer would round up each epoch, and it rounds the warm-up
 //! down. So the rows are counted, and the steps are written as numbers.
 
-use std::sync::Arc;
-
 use super::{
-    import::{Import, TEMPLATE_FILE, number},
+    import::{Import, number},
+    loaded::Loaded,
     section::Given,
 };
 use crate::{
-    config::{Experiment, TemplateChoice, TrainConfig},
+    config::TrainConfig,
     data::{self, Corpus},
-    error::{ErrorKind, FileResult, Result, input_error},
-    files::TempFolder,
-    model::Model,
+    error::{ErrorKind, Result, input_error},
     report::Reporter,
     train::Schedule,
 };
@@ -32,7 +29,8 @@ struct Counts {
     our_steps: usize,
 }
 
-pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
+/// `loaded` is `None` if the model could not be opened.
+pub fn read(import: &mut Import, loaded: Option<&Loaded>, reporter: &dyn Reporter) -> Result<()> {
     let warmup_steps = import.take("warmup_steps");
     let warmup_ratio = import.take("warmup_ratio");
     let fixed_warmup = warmup_steps.number()?;
@@ -46,9 +44,11 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
         import.not_needed(&warmup_ratio, "`warmup_steps` is set");
     }
 
-    // If the settings have a mistake, `Import::finish` reports it.
-    let Ok(experiment) = import.experiment() else { return Ok(()) };
-    let counts = match count_rows(experiment.clone(), import.template.as_deref(), reporter) {
+    let counts = match loaded {
+        Some(loaded) => count_rows(loaded, reporter),
+        None => Err(input_error!("there is no tokenizer")),
+    };
+    let counts = match counts {
         Ok(counts) => counts,
         Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
         Err(error) => {
@@ -57,16 +57,15 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
             }
             let cause = error.headline();
             let why = format!("the rows could not be counted, so each epoch and the warm-up are rounded up: {cause}");
-            import.not_supported(&Given { key: "the number of steps".into(), value: None }, why);
+            import.not_supported(&Given::absent("the number of steps"), why);
             return Ok(());
         }
     };
 
-    let config = &experiment.train;
+    let config = &import.experiment()?.train;
     let their_steps = (counts.their_rows as f64 * config.num_epochs / config.rows_in_a_step() as f64).ceil();
     if config.max_steps.is_none() && their_steps != counts.our_steps as f64 {
-        let given = Given { key: "max_steps".into(), value: None };
-        import.set(&given, "max_steps", number(their_steps));
+        import.set(&Given::absent("max_steps"), "max_steps", number(their_steps));
     }
 
     if fixed_warmup.is_none() {
@@ -96,16 +95,9 @@ fn whole_warmup_steps(steps: f64) -> u64 {
     if steps == 1 { 2 } else { steps }
 }
 
-fn count_rows(mut experiment: Experiment, template: Option<&str>, reporter: &dyn Reporter) -> Result<Counts> {
-    let folder = TempFolder::new()?;
-    if let Some(template) = template {
-        let file = folder.path().join(TEMPLATE_FILE);
-        std::fs::write(&file, template).writing(&file)?;
-        experiment.train.chat_template = TemplateChoice::File(file);
-    }
-
-    let tokenizer = Arc::clone(&Model::plan(&experiment, reporter)?.tokenizer);
-    let corpus = Corpus::load(&experiment, &tokenizer, data::now(), reporter)?;
+fn count_rows(loaded: &Loaded, reporter: &dyn Reporter) -> Result<Counts> {
+    let experiment = &loaded.experiment;
+    let corpus = Corpus::load(experiment, &loaded.model.tokenizer, data::now(), reporter)?;
 
     // Axolotl drops long rows before it sets any aside.
     let all_rows = corpus.train.len() + corpus.val.as_ref().map_or(0, |val| val.len());

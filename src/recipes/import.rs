@@ -28,7 +28,7 @@ pub struct Import {
     model: Option<String>,
     /// Our settings by dotted key.
     settings: IndexMap<&'static str, Value>,
-    /// The text of a chat template that the recipe holds.
+    /// The text of a chat template that the recipe holds or names.
     pub template: Option<String>,
     report: Report,
 }
@@ -62,6 +62,10 @@ impl Import {
         }
     }
 
+    pub fn tool(&self) -> Tool {
+        self.report.tool
+    }
+
     pub fn take(&mut self, name: &str) -> Given {
         self.recipe.take(name)
     }
@@ -88,6 +92,17 @@ impl Import {
         let given = self.take(theirs);
         if let Some(value) = &given.value {
             self.set(&given, ours, value.clone());
+        }
+    }
+
+    /// Gives one of our flags the value of one of the recipe's, if it has that.
+    pub fn copy_flag(&mut self, theirs: &str, ours: &'static str) {
+        let given = self.take(theirs);
+        match (given.flag(), &given.value) {
+            (Some(is_on), _) => self.set(&given, ours, is_on),
+            // Loading the experiment will refuse it.
+            (None, Some(other)) => self.set(&given, ours, other.clone()),
+            (None, None) => {}
         }
     }
 
@@ -202,7 +217,7 @@ impl Import {
 
         match self.model.take() {
             Some(model) => self.set_repository(&name, "base_model", &model, None),
-            None => self.set_repository(&name, "base_model", name.required_text()?, revision.text()),
+            None => self.set_repository(&name, "base_model", name.required_text()?, revision.name().as_deref()),
         }
         self.carried_if_present(&revision, "in base_model");
         Ok(())

@@ -43,11 +43,11 @@ const HARMLESS: &[(&str, &str)] = &[
          precompute_ref_* eval_accumulation_steps",
         "it only saves memory or time",
     ),
+    ("data_seed shuffle_dataset", "`seed` draws the order of the rows"),
     ("local_rank ddp_* env device_map", "one process trains, unless mpirun starts several"),
     (
-        "strict do_train do_eval loss_watchdog_* eval_table_size eval_max_new_tokens compute_accuracy predict_with_generate \
-         load_best_model_at_end",
-        "a run trains and evaluates, and its adapter/ has the best checkpoint",
+        "strict do_train do_eval loss_watchdog_* eval_table_size eval_max_new_tokens compute_accuracy predict_with_generate",
+        "a run trains and evaluates",
     ),
     ("bnb_4bit_* use_bnb_nested_quant quantization_method quantization_type double_quantization", "see `quantize`"),
 ];
@@ -65,6 +65,7 @@ const FEATURES: &[(&str, &str)] = &[
         "the step count is for one device, so multiply `train_batch_size` by the number that you used",
     ),
     ("streaming dataset_streaming", "all the data is read before training"),
+    ("router_aux_loss_coef moe_aux_loss_coef", "no load-balancing loss of routers is added"),
     ("mask_history", "every reply of a conversation is trained"),
     ("resume_from_checkpoint", "training starts at step 0; `init_adapter` can start from that checkpoint's weights"),
     (

@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     config::{Columns, DataSource},
+    data::Layout,
     error::{Result, input_error},
     files::read_json,
     text::{display_path, quote},
@@ -41,6 +42,13 @@ pub enum Rows {
     Prompted,
 }
 
+/// Whether any of a recipe's data sets has a column of tools.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tools {
+    Present,
+    Absent,
+}
+
 /// A dataset_info.json.
 struct DatasetInfo {
     file: PathBuf,
@@ -48,7 +56,7 @@ struct DatasetInfo {
     entries: Map<String, Value>,
 }
 
-pub fn read(import: &mut Import, row_kind: Rows) -> Result<()> {
+pub fn read(import: &mut Import, row_kind: Rows) -> Result<Tools> {
     let info = read_info(import)?;
 
     let max_samples = import.take("max_samples");
@@ -58,13 +66,13 @@ pub fn read(import: &mut Import, row_kind: Rows) -> Result<()> {
     let dataset = import.take("dataset");
     let eval_dataset = import.take("eval_dataset");
     let mut sources = read_named(import, &dataset, &info, row_kind)?;
-    let eval_sources = read_named(import, &eval_dataset, &info, row_kind)?;
+    let mut eval_sources = read_named(import, &eval_dataset, &info, row_kind)?;
     if sources.is_empty() {
         return Err(input_error!("the recipe names no `dataset`").at_key("dataset"));
     }
 
     if let Some(most) = most_rows {
-        for source in &mut sources {
+        for source in sources.iter_mut().chain(&mut eval_sources) {
             let wanted = source.rows.unwrap_or(most);
             source.rows = Some(wanted.min(most));
         }
@@ -74,9 +82,28 @@ pub fn read(import: &mut Import, row_kind: Rows) -> Result<()> {
     import.expect(&mix_strategy, &["concat".into()], "the data sets are joined, and each may have a `weight`");
 
     let val_size = read_val_size(import, "val_size")?;
+    let rows_of_eval_sources: Vec<_> = eval_sources.iter().map(|source| source.rows).collect();
     let held_out = eval_sources.into_iter().map(|source| HeldOut { given: eval_dataset.clone(), source }).collect();
     set_data(import, sources, held_out, val_size);
-    Ok(())
+    limit_val_rows(import, &eval_dataset, &rows_of_eval_sources);
+
+    let names_tools = |name: &String| info.entries[name]["columns"]["tools"].is_string();
+    Ok(if dataset.items().iter().any(names_tools) { Tools::Present } else { Tools::Absent })
+}
+
+/// Keeps the `limits` on the rows of the sources that are evaluated. Validation rows have only one limit for all.
+fn limit_val_rows(import: &mut Import, eval_dataset: &Given, limits: &[Option<NonZeroUsize>]) {
+    let has_val_rows = import.setting("val_rows").is_null();
+    if !has_val_rows || limits.iter().all(Option::is_none) {
+        return;
+    }
+
+    match limits {
+        [Some(rows)] => import.put("val_rows", rows.get()),
+        _ => {
+            import.not_supported(eval_dataset, "all the validation rows are evaluated, and not only the first of each");
+        }
+    }
 }
 
 fn read_info(import: &mut Import) -> Result<DatasetInfo> {
@@ -127,6 +154,9 @@ fn read_dataset(import: &mut Import, mut entry: Section, folder: &Path, row_kind
     let place = read_place(import, &mut entry, folder)?;
     let mut sources = locate(import, &place)?;
     let columns = read_columns(import, &mut entry, row_kind)?;
+    if sources.iter().any(|source| has_held_out_files(&source.path)) {
+        import.not_supported(&place.path, "the folder's validation and test files are not trained on");
+    }
 
     let samples = entry.take("num_samples");
     if samples.is_present() {
@@ -140,6 +170,12 @@ fn read_dataset(import: &mut Import, mut entry: Section, folder: &Path, row_kind
     }
     import.report_rest(entry);
     Ok(sources)
+}
+
+/// Whether a path is a folder with files that are held out here. LLaMA-Factory trains on every file of a folder.
+fn has_held_out_files(path: &Path) -> bool {
+    let is_local_folder = path.is_absolute() && path.is_dir();
+    is_local_folder && Layout::of(path).is_ok_and(|layout| layout.val.is_some() || layout.test.is_some())
 }
 
 fn read_place(import: &mut Import, entry: &mut Section, folder: &Path) -> Result<Place> {
@@ -205,7 +241,18 @@ fn read_columns(import: &mut Import, entry: &mut Section, row_kind: Rows) -> Res
         }
     }
 
-    import.expect(&names.take("tools"), &["tools".into()], "a column named `tools` is read");
+    // LLaMA-Factory reads only the columns that an entry names. A prompt template sees to that by itself.
+    let tools = names.take("tools");
+    import.expect(&tools, &["tools".into()], "a column named `tools` is read");
+    if columns.prompt_template.is_none() && columns.text.is_none() {
+        if columns.system.is_none() {
+            columns.ignore.push("system".into());
+        }
+        if !tools.is_present() {
+            columns.ignore.push("tools".into());
+        }
+    }
+
     for (key, values) in USUAL_TAGS {
         let values: Vec<Value> = values.iter().map(|&value| value.into()).collect();
         import.expect(&tags.take(key), &values, "ShareGPT's and OpenAI's names are read");
@@ -216,11 +263,11 @@ fn read_columns(import: &mut Import, entry: &mut Section, row_kind: Rows) -> Res
     Ok(columns)
 }
 
-/// The templates for rows whose `query` column, where it is filled, follows their `prompt` column on a new line.
+/// The templates for rows whose `query` column follows their `prompt` column on a new line, where both are filled.
 fn alpaca_templates(prompt: &str, query: Option<&str>) -> Vec<String> {
     let prompt = placeholder(prompt);
     match query {
-        Some(query) => vec![format!("{prompt}\n{}", placeholder(query)), prompt],
+        Some(query) => vec![format!("{prompt}\n{}", placeholder(query)), placeholder(query), prompt],
         None => vec![prompt],
     }
 }

@@ -3,20 +3,31 @@
 //! A tool's reader takes keys out of the recipe as it translates them, and fills in that tool's defaults. Every key ends in
 //! one of the report's three lists. One that no reader takes, and that is not known to be harmless, counts as not supported,
 //! so nothing that changes the numbers is dropped in silence.
+//!
+//! What a tool does also depends on the model. So each reader ends by opening that, to fit the `targets` to it and to
+//! report the `differences` that no key shows.
 
 mod axolotl;
 mod axolotl_data;
+mod axolotl_pairs;
+mod axolotl_prompts;
 mod axolotl_steps;
+mod differences;
 mod import;
 mod leftovers;
 mod llama_factory;
 mod llama_factory_data;
+mod llama_factory_template;
+mod loaded;
+mod other_kinds;
 mod report;
 mod section;
 mod sources;
+mod targets;
 mod train_file;
 mod trainer_arguments;
 mod trl;
+mod trl_data;
 
 use std::path::Path;
 
@@ -34,7 +45,7 @@ use crate::{
 /// Reads the recipe in `file`, for an experiment whose train.yaml will be in `folder`. `model` replaces the recipe's.
 pub fn import(file: &Path, folder: &Path, model: Option<String>, reporter: &dyn Reporter) -> Result<Imported> {
     let source = Source::read(file)?;
-    let recipe = match source.value()? {
+    let recipe = match source.value_in_python()? {
         Value::Object(keys) => keys,
         _ => Map::new(),
     };
@@ -48,7 +59,7 @@ pub fn import(file: &Path, folder: &Path, model: Option<String>, reporter: &dyn 
     let mut import = Import::new(tool, recipe, file, folder, model);
     let outcome = match tool {
         Tool::Axolotl => axolotl::read(&mut import, reporter),
-        Tool::LlamaFactory => llama_factory::read(&mut import),
+        Tool::LlamaFactory => llama_factory::read(&mut import, reporter),
         Tool::Trl => trl::read(&mut import, reporter),
     };
     outcome.map_err(|error| source.locate(error))?;

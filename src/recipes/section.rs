@@ -89,6 +89,11 @@ impl Section {
 }
 
 impl Given {
+    /// Something for the report that no key of the recipe gives.
+    pub fn absent(key: &str) -> Self {
+        Self { key: key.into(), value: None }
+    }
+
     /// Whether the recipe has this key.
     pub fn is_present(&self) -> bool {
         self.value.is_some()
@@ -98,19 +103,33 @@ impl Given {
         self.value.as_ref()?.as_str()
     }
 
+    /// Its value as a name, which YAML has taken for a number if it has only digits.
+    pub fn name(&self) -> Option<String> {
+        self.value.as_ref().map(show)
+    }
+
+    /// Its value as a flag. The tools also take one in quotes, and 0 or 1.
+    pub fn flag(&self) -> Option<bool> {
+        match self.name()?.to_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Some(true),
+            "false" | "no" | "off" | "0" => Some(false),
+            _ => None,
+        }
+    }
+
     pub fn is_true(&self) -> bool {
-        self.value == Some(Value::Bool(true))
+        self.flag() == Some(true)
     }
 
     pub fn is_false(&self) -> bool {
-        self.value == Some(Value::Bool(false))
+        self.flag() == Some(false)
     }
 
     /// Its value, which must be a number if there is one. The tools also take a number in quotes.
     pub fn number(&self) -> Result<Option<f64>> {
         let number = match &self.value {
             None => return Ok(None),
-            Some(Value::String(text)) => text.parse().ok(),
+            Some(Value::String(text)) => text.replace('_', "").parse().ok().filter(|number: &f64| number.is_finite()),
             Some(other) => other.as_f64(),
         };
         if number.is_none() {

@@ -1,9 +1,6 @@
 //! Builds `data_dir` from a recipe's data sets.
 
-use std::{
-    num::NonZeroUsize,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, json};
 
@@ -13,9 +10,10 @@ use super::{
 };
 use crate::{
     config::{Columns, DataSource},
-    data::{Layout, data_extension},
-    error::{Error, Result, input_error},
+    data::{Layout, Record, data_extension, first_record},
+    error::{Error, ErrorKind, Result, input_error},
     files::HubRepo,
+    report::Reporter,
     text::quote,
 };
 
@@ -27,14 +25,6 @@ pub struct Place {
     pub split: Given,
     pub revision: Given,
     pub data_files: Given,
-}
-
-/// What a split such as `train[:1000]` selects.
-struct Split {
-    /// The split's name, unless it is `train`.
-    name: Option<String>,
-    /// The number of rows in its slice.
-    rows: Option<NonZeroUsize>,
 }
 
 /// Rows that a recipe evaluates on, with the key that names them.
@@ -63,18 +53,19 @@ impl Place {
     }
 }
 
-/// The sources that a place means. There are several if it lists files on this machine.
+/// The sources that a place means. There are several if it lists subsets, or files on this machine.
 pub fn locate(import: &mut Import, place: &Place) -> Result<Vec<DataSource>> {
     let path = place.path.required_text()?;
-    let split = read_split(import, &place.split);
+    let split = place.split.name().filter(|split| split != "train");
+    import.carried_if_present(&place.split, "in data_dir");
     import.carried(&place.path, "in data_dir");
 
     let names_a_format = ["json", "csv", "parquet", "text"].contains(&path) && !place.data_files.items().is_empty();
     if names_a_format {
-        return local_sources(import, place, None, &split);
+        return local_sources(import, place, None, split);
     }
     if let Some(found) = import.find(path) {
-        return local_sources(import, place, Some(found), &split);
+        return local_sources(import, place, Some(found), split);
     }
 
     // A path such as `data/rows.json` has the form of a hub id, but is a missing file.
@@ -82,24 +73,42 @@ pub fn locate(import: &mut Import, place: &Place) -> Result<Vec<DataSource>> {
     if !is_hub_id {
         return Err(not_found(&place.path, path));
     }
-    for given in [&place.subset, &place.split, &place.revision, &place.data_files] {
+    for given in [&place.subset, &place.revision, &place.data_files] {
         import.carried_if_present(given, "in data_dir");
     }
-    Ok(vec![DataSource {
+
+    let source = DataSource {
         path: path.into(),
-        subset: place.subset.text().map(String::from),
-        split: split.name,
-        revision: place.revision.text().map(String::from),
-        rows: split.rows,
-        data_files: place.data_files.items(),
+        split,
+        revision: place.revision.name(),
+        data_files: data_files(&place.data_files)?,
         ..DataSource::default()
-    }])
+    };
+    let subsets = place.subset.items();
+    if subsets.is_empty() {
+        return Ok(vec![source]);
+    }
+    Ok(subsets.into_iter().map(|subset| DataSource { subset: Some(subset), ..source.clone() }).collect())
+}
+
+/// The files that `data_files` names.
+fn data_files(given: &Given) -> Result<Vec<String>> {
+    if given.value.as_ref().is_some_and(|value| value.is_object()) {
+        let error = input_error!("`{}` gives files by split, which is not read; list the training files", given.key);
+        return Err(error.at_key(&given.key));
+    }
+    Ok(given.items())
 }
 
 /// The sources of a place on this machine. `found` is the file or folder at its path, unless that names a format.
-fn local_sources(import: &mut Import, place: &Place, found: Option<PathBuf>, split: &Split) -> Result<Vec<DataSource>> {
+fn local_sources(
+    import: &mut Import,
+    place: &Place,
+    found: Option<PathBuf>,
+    split: Option<String>,
+) -> Result<Vec<DataSource>> {
     let mut paths = Vec::new();
-    for file in place.data_files.items() {
+    for file in data_files(&place.data_files)? {
         let inside = found.as_ref().map(|folder| folder.join(&file));
         let path = match inside {
             Some(inside) if inside.exists() => inside,
@@ -109,29 +118,17 @@ fn local_sources(import: &mut Import, place: &Place, found: Option<PathBuf>, spl
     }
     import.carried_if_present(&place.data_files, "in data_dir");
 
-    let mut file_of_split = None;
-    if let Some(folder) = &found
-        && let Some(name) = &split.name
-    {
-        file_of_split = split_file(folder, name);
+    if split.is_some() && paths.len() > 1 {
+        import.not_supported(&place.split, "it is taken of each file, and not of all of them together");
     }
-    if split.name.is_some() && file_of_split.is_none() {
-        import.not_supported(&place.split, "the training rows of this path are read");
-    } else {
-        import.carried_if_present(&place.split, "in data_dir");
-    }
+    import.expect(&place.subset, &["default".into()], "a folder on this machine has no subsets here");
+    import.not_needed(&place.revision, "the data is not on the hub");
 
-    for given in [&place.subset, &place.revision] {
-        import.expect(given, &["default".into()], "the data is not on the hub");
+    // Without `data_files`, the source is the path itself.
+    if paths.is_empty() {
+        paths.extend(found);
     }
-
-    // Without `data_files`, the source is the split's file, or else the path itself.
-    if paths.is_empty()
-        && let Some(path) = file_of_split.or(found)
-    {
-        paths.push(path);
-    }
-    Ok(paths.into_iter().map(|path| DataSource { path, rows: split.rows, ..DataSource::default() }).collect())
+    Ok(paths.into_iter().map(|path| DataSource { path, split: split.clone(), ..DataSource::default() }).collect())
 }
 
 fn not_found(given: &Given, name: &str) -> Error {
@@ -139,27 +136,18 @@ fn not_found(given: &Given, name: &str) -> Error {
         .at_key(&given.key)
 }
 
-fn read_split(import: &mut Import, given: &Given) -> Split {
-    let mut name = given.text().unwrap_or("train");
-    let mut rows = None;
-
-    if let Some((before, slice)) = name.split_once('[') {
-        name = before;
-        rows = leading_rows(slice);
-        if rows.is_none() {
-            let what_happens = "the slice is ignored; to read only the first N rows, give the source `rows: N`";
-            import.not_supported(given, what_happens);
+/// The first row of a source, which `given` names. It is empty if it cannot be read, and the report then says so.
+pub fn first_row(import: &mut Import, given: &Given, source: &DataSource, reporter: &dyn Reporter) -> Result<Record> {
+    match first_record(source, reporter) {
+        Ok(row) => Ok(row),
+        Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
+        Err(error) => {
+            let cause = error.headline();
+            let why = format!("its first row could not be read, so see with `check` what is trained: {cause}");
+            import.not_supported(given, why);
+            Ok(Record::new())
         }
     }
-
-    let name = if name == "train" { None } else { Some(name.into()) };
-    Split { name, rows }
-}
-
-/// The N of a slice that is `:N]` or `0:N]` after its opening bracket.
-fn leading_rows(slice: &str) -> Option<NonZeroUsize> {
-    let end = slice.trim_start_matches('0').strip_prefix(':')?;
-    end.strip_suffix(']')?.parse().ok()
 }
 
 /// The file of a folder's validation or test split, if that is one file.
@@ -212,21 +200,22 @@ pub fn set_data(import: &mut Import, mut sources: Vec<DataSource>, held_out: Vec
 fn assign_held_out(import: &mut Import, sources: &mut [DataSource], held_out: Vec<HeldOut>, val_size: ValSize) {
     let mut eval_sets = Map::new();
     for HeldOut { given, source: held } in held_out {
-        let is_local = held.hub_id().is_none();
+        let local_path = local_path_of(&held);
         // `val_size` overrides a source's validation files, so with it no source takes these rows.
-        let validating_source = match val_size {
-            ValSize::Set => None,
-            ValSize::Unset => sources.iter_mut().find(|source| can_validate_on(source, &held)),
-        };
+        let may_take =
+            |source: &DataSource| val_size == ValSize::Unset && !has_val_rows(source) && source.columns == held.columns;
 
-        match validating_source {
-            Some(source) if is_local => source.val_path = Some(held.path),
-            Some(source) => source.val_split = Some(held.split.unwrap_or("train".into())),
-            None if is_local => {
-                let set = json!({"path": import.written_path(&held.path), "columns": held.columns, "rows": held.rows});
-                eval_sets.insert(format!("held_out_{}", eval_sets.len() + 1), set);
-            }
-            None => import.not_supported(&given, "a data set on the hub is evaluated only if it is trained on too"),
+        if let Some(file) = local_path.as_ref().filter(|path| path.is_file())
+            && let Some(source) = sources.iter_mut().find(|source| may_take(source))
+        {
+            source.val_path = Some(file.clone());
+        } else if let Some(source) = sources.iter_mut().find(|source| may_take(source) && is_split_of(&held, source)) {
+            source.val_split = Some(held.split.clone().unwrap_or("train".into()));
+        } else if let Some(path) = local_path {
+            let set = json!({"path": import.written_path(&path), "columns": held.columns, "rows": held.rows});
+            eval_sets.insert(format!("held_out_{}", eval_sets.len() + 1), set);
+        } else {
+            import.not_supported(&given, "such a split is evaluated only if its data set is trained on too");
         }
     }
 
@@ -235,15 +224,21 @@ fn assign_held_out(import: &mut Import, sources: &mut [DataSource], held_out: Ve
     }
 }
 
-/// Whether the rows of `held` can be written as the `val_path` or the `val_split` of `source`.
-fn can_validate_on(source: &DataSource, held: &DataSource) -> bool {
-    if has_val_rows(source) || held.rows.is_some() || source.columns != held.columns {
-        return false;
+/// The file or folder on this machine that has just the rows of a source, if there is one.
+fn local_path_of(source: &DataSource) -> Option<PathBuf> {
+    if source.hub_id().is_some() {
+        return None;
     }
-    if held.hub_id().is_none() {
-        return held.path.is_file();
+    match &source.split {
+        Some(split) if split.contains(['[', '+']) => None,
+        Some(split) => split_file(&source.path, split),
+        None => Some(source.path.clone()),
     }
-    source.path == held.path && source.subset == held.subset && held.data_files.is_empty()
+}
+
+/// Whether the rows of `held` can be written as the `val_split` of `source`.
+fn is_split_of(held: &DataSource, source: &DataSource) -> bool {
+    source.path == held.path && source.subset == held.subset && source.data_files == held.data_files
 }
 
 fn has_val_rows(source: &DataSource) -> bool {
@@ -262,4 +257,9 @@ pub fn placeholder(column: &str) -> String {
 /// Columns with these prompt templates, of which the last is for rows that fit no other.
 pub fn templated(templates: Vec<String>) -> Columns {
     Columns { prompt_template: serde_json::from_value(templates.into()).ok(), ..Columns::default() }
+}
+
+/// Text as it is written in a prompt template, in which a single brace would begin a column's name.
+pub fn literal(text: &str) -> String {
+    text.replace('{', "{{").replace('}', "}}")
 }

@@ -12,6 +12,9 @@ use crate::error::Result;
 /// The steps between the Trainer's logs, and between its saves, if it is not told.
 pub const DEFAULT_INTERVAL: f64 = 500.0;
 
+/// The modules that PEFT adapts if it is given none.
+pub const DEFAULT_TARGETS: &str = r".*\.(q_proj|v_proj|attn\.c_attn)";
+
 /// The names and the defaults of the Trainer's arguments in which the tools differ.
 pub struct Dialect {
     pub optimizer_key: &'static str,
@@ -37,18 +40,18 @@ pub fn read_shared(import: &mut Import, dialect: &Dialect) -> Result<()> {
         import.copy_number(key, key, None)?;
     }
     for key in ["fp16", "eval_on_start", "greater_is_better"] {
-        import.copy(key, key);
+        import.copy_flag(key, key);
     }
 
     for key in ["bf16", "tf32"] {
         let given = import.take(key);
-        match given.value {
-            Some(Value::Bool(is_on)) => import.set(&given, key, is_on),
-            _ => import.expect(&given, &["auto".into()], "the device decides"),
+        match given.flag() {
+            Some(is_on) => import.set(&given, key, is_on),
+            None => import.expect(&given, &["auto".into()], "the device decides"),
         }
     }
 
-    let checkpointing = import.take("gradient_checkpointing");
+    let checkpointing = import.recipe.take_any(&["gradient_checkpointing", "activation_checkpointing"]);
     if checkpointing.is_present() {
         import.set(&checkpointing, "gradient_checkpointing", !checkpointing.is_false());
     }
@@ -100,10 +103,17 @@ fn read_min_learning_rate(import: &mut Import, peak_rate: f64) -> Result<()> {
     if let Some(rate) = least.number()? {
         import.set(&least, "min_learning_rate", rate);
     }
-    for given in [arguments.take("min_lr_rate"), import.take("cosine_min_lr_ratio")] {
-        if let Some(share) = given.number()? {
-            import.set(&given, "min_learning_rate", share * peak_rate);
+    let least_share = arguments.take("min_lr_rate");
+    if let Some(share) = least_share.number()? {
+        import.set(&least_share, "min_learning_rate", share * peak_rate);
+    }
+
+    let cosine_share = import.take("cosine_min_lr_ratio");
+    match cosine_share.number()? {
+        Some(share) if import.setting("lr_scheduler_type") == "cosine" => {
+            import.set(&cosine_share, "min_learning_rate", share * peak_rate);
         }
+        _ => import.not_needed(&cosine_share, "the schedule is not `cosine`"),
     }
 
     import.report_rest(arguments);
@@ -132,7 +142,40 @@ pub fn read(import: &mut Import, default_learning_rate: f64) -> Result<()> {
     read_interval(import, "eval_steps", &eval_strategy, Some("no"), logging_steps)?;
 
     let save_strategy = import.take("save_strategy");
-    read_interval(import, "save_steps", &save_strategy, None, DEFAULT_INTERVAL)
+    read_interval(import, "save_steps", &save_strategy, None, DEFAULT_INTERVAL)?;
+
+    let load_best = import.take("load_best_model_at_end");
+    import.set(&load_best, "load_best_model_at_end", load_best.is_true());
+    let saves_at_default_interval = !save_strategy.is_present() && import.setting("save_steps").is_null();
+    if load_best.is_true() && saves_at_default_interval {
+        import.put("save_steps", number(DEFAULT_INTERVAL));
+    }
+    settle_best_checkpoint(import, &load_best);
+    Ok(())
+}
+
+/// Makes the evaluations that pick the best checkpoint, or stop the run early, those of the Trainer, or else says how
+/// they differ. `load_best` is the key that asks for the best.
+pub fn settle_best_checkpoint(import: &mut Import, load_best: &Given) {
+    let keeps_best = import.setting("load_best_model_at_end") == true;
+    let save_steps = import.setting("save_steps");
+    if keeps_best && !save_steps.is_null() && save_steps != import.setting("eval_steps") {
+        import.not_supported(load_best, "any evaluated step can be the best, and not only one at `save_steps`");
+    }
+
+    let Some(sets) = import.setting("eval_sets").as_object() else { return };
+    if !keeps_best && import.setting("early_stopping_patience").is_null() {
+        return;
+    }
+    // The Trainer takes one loss over all the held-out rows.
+    if sets.len() == 1
+        && let Some(only) = sets.keys().next().cloned()
+        && import.setting("val_rows") == 0
+    {
+        import.put("metric_for_best_model", format!("{only}_loss"));
+    } else {
+        import.not_supported(load_best, "the rows in `eval_sets` do not count towards the validation loss");
+    }
 }
 
 fn read_warmup(import: &mut Import) -> Result<()> {
@@ -164,7 +207,7 @@ pub fn read_interval(
 ) -> Result<()> {
     let steps = import.take(key);
     let count = steps.number()?;
-    // YAML 1.1 reads `no` as false.
+    // YAML 1.1 reads a plain `no` as false.
     let name = if strategy.is_false() { Some("no") } else { strategy.text().or(default_strategy) };
 
     if let Some(name) = name
@@ -248,7 +291,11 @@ pub fn read_simpo(import: &mut Import) -> Result<()> {
     Ok(())
 }
 
-/// Sets the modules that PEFT adapts if it is given none.
+/// Sets the modules of a recipe that names none. If it names parameters, PEFT adapts only those in most sparse models.
 pub fn set_default_targets(import: &mut Import, given: &Given) {
-    import.set(given, "lora.target_modules", r".*\.(q_proj|v_proj|attn\.c_attn)");
+    if import.recipe.get("lora_target_parameters").items().is_empty() {
+        import.set(given, "lora.target_modules", DEFAULT_TARGETS);
+    } else {
+        import.set(given, "lora.target_modules", Value::Array(Vec::new()));
+    }
 }

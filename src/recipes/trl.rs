@@ -1,4 +1,4 @@
-//! Reads the arguments of TRL's command line as YAML, by the rules of its version 1.20.
+//! Reads the arguments of TRL's command line as YAML, by the rules of its version 1.21.
 //!
 //! Such a file does not say which trainer it is for, and what TRL trains depends on the data's columns. So the first row is
 //! read too.
@@ -6,170 +6,69 @@
 use serde_json::{Value, json};
 
 use super::{
+    differences,
     import::Import,
+    loaded::Loaded,
+    other_kinds::{self, is_named_for},
     section::Given,
-    sources::{HeldOut, Place, locate, set_data, split_file},
-    trainer_arguments::{self, read_bitsandbytes, read_simpo, read_val_size, set_default_targets, set_preference_loss},
+    targets::{ALL_LINEAR, Targets},
+    trainer_arguments::{
+        self, DEFAULT_TARGETS, read_bitsandbytes, read_simpo, set_default_targets, set_preference_loss,
+    },
+    trl_data::{Data, Shape},
 };
-use crate::{
-    config::{Columns, DataSource},
-    data::{Record, first_record},
-    error::{ErrorKind, Result, input_error},
-    files::file_name,
-    report::Reporter,
-};
+use crate::{data::Record, error::Result, report::Reporter};
 
 /// A length at which no row is cut.
 const NO_LIMIT: u64 = 1_000_000;
-
-/// The data that a recipe names.
-struct Data {
-    /// The key that names it.
-    given: Given,
-    /// There is at least one.
-    sources: Vec<DataSource>,
-    held_out: Option<HeldOut>,
-}
+/// The keys that only the trainer for supervised training has.
+const SUPERVISED_KEYS: [&str; 4] = ["dataset_text_field", "packing", "assistant_only_loss", "completion_only_loss"];
 
 pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
-    let keys_of_other_trainers = ["reward_funcs", "reward_model_name_or_path", "num_generations", "desirable_weight"];
-    for key in keys_of_other_trainers {
-        if import.recipe.has(key) {
-            return Err(input_error!("only recipes for supervised training, DPO, ORPO and SimPO are read").at_key(key));
-        }
-    }
+    other_kinds::refuse_for_trl(import)?;
     import.copy_model("model_name_or_path", "model_revision")?;
 
-    let mut data = read_places(import)?;
-    let text_field = import.take("dataset_text_field");
-    let first_row = read_first_row(import, &data, &text_field, reporter)?;
-    read_text_column(import, &mut data.sources, &text_field, &first_row);
+    let data = Data::read(import, reporter)?;
+    let given = data.given.clone();
+    other_kinds::refuse_trl_rows(&data.first_row, &given.key)?;
 
-    let mut held_out = Vec::new();
-    if let Some(mut held) = data.held_out {
-        held.source.columns = data.sources[0].columns.clone();
-        held_out.push(held);
-    }
-    let val_size = read_val_size(import, "test_split_size")?;
-    set_data(import, data.sources, held_out, val_size);
-    read_template(import, &data.given, &first_row);
-
-    let has_pairs = trains_on_pairs(import, &first_row);
+    let has_pairs = trains_on_pairs(import, &data.first_row);
+    let shape = if has_pairs { Shape::Pairs } else { Shape::of_supervised(import, &data.first_row) };
     if has_pairs {
-        read_preference_objective(import, &data.given)?;
+        read_preference_objective(import, &given)?;
     } else {
         let loss = import.take("loss_type");
         import.expect(&loss, &["nll".into(), "chunked_nll".into()], "the loss is the cross-entropy");
-        read_loss_mask(import, &first_row);
+        read_loss_mask(import, shape);
     }
+    read_template(import, &data, shape);
+    data.set(import, shape)?;
 
     read_max_length(import)?;
-    read_adapter(import)?;
+    let targets = read_adapter(import)?;
     let default_learning_rate = if has_pairs { 1e-6 } else { 2e-5 };
-    trainer_arguments::read(import, default_learning_rate)
+    trainer_arguments::read(import, default_learning_rate)?;
+
+    let Some(loaded) = Loaded::open(import, reporter)? else { return Ok(()) };
+    targets.fit(import, &loaded)?;
+    // Gemma 4 is the one sparse model whose default targets PEFT keeps beside parameters.
+    if !targets.given.is_present() && loaded.config.model_type.starts_with("gemma4") {
+        import.put("lora.target_modules", DEFAULT_TARGETS);
+    }
+    differences::report(import, &loaded)
 }
 
-fn read_places(import: &mut Import) -> Result<Data> {
-    let mixture = import.take("datasets");
-    let mut sources = Vec::new();
-    for mut dataset in mixture.sections()? {
-        let place = Place::take_from(&mut dataset);
-        sources.extend(locate(import, &place)?);
-        import.report_rest(dataset);
-    }
-    if !sources.is_empty() {
-        return Ok(Data { given: mixture, sources, held_out: None });
-    }
-
-    let place = Place {
-        path: import.take("dataset_name"),
-        subset: import.take("dataset_config"),
-        split: import.take("dataset_train_split"),
-        revision: import.take("dataset_revision"),
-        data_files: import.take("data_files"),
-    };
-    let sources = locate(import, &place)?;
-    let held_out = read_test_split(import, &sources[0]);
-    Ok(Data { given: place.path, sources, held_out })
-}
-
-/// The split of the `trained` data set on which the recipe evaluates, if it does.
-fn read_test_split(import: &mut Import, trained: &DataSource) -> Option<HeldOut> {
-    let given = import.take("dataset_test_split");
-    let is_on = |key: &str| import.recipe.peek(key).as_str().is_some_and(|strategy| strategy != "no");
-    if !is_on("eval_strategy") && !is_on("evaluation_strategy") {
-        import.not_needed(&given, "nothing is evaluated");
-        return None;
-    }
-
-    let split = given.text().unwrap_or("test");
-    let mut source = DataSource { rows: None, ..trained.clone() };
-    if source.hub_id().is_some() {
-        source.split = Some(split.into());
-    } else if let Some(file) = split_file(&source.path, split) {
-        source.path = file;
-    } else {
-        import.not_supported(&given, "the data has no one file for this split, so nothing is evaluated");
-        return None;
-    }
-
-    import.carried(&given, "the validation rows");
-    Some(HeldOut { given, source })
-}
-
-/// The first row of the first source. It is empty if it cannot be read, and the report then says so.
-fn read_first_row(import: &mut Import, data: &Data, text_field: &Given, reporter: &dyn Reporter) -> Result<Record> {
-    let source = DataSource { columns: text_field.text().map(text_columns), ..data.sources[0].clone() };
-
-    match first_record(&source, reporter) {
-        Ok(first_row) => Ok(first_row),
-        Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
-        Err(error) => {
-            let why =
-                format!("its first row could not be read, so see with `check` what is trained: {}", error.headline());
-            import.not_supported(&data.given, why);
-            Ok(Record::new())
-        }
-    }
-}
-
-fn text_columns(name: &str) -> Columns {
-    Columns { text: Some(name.into()), ..Columns::default() }
-}
-
-fn holds_messages(row: &Record) -> bool {
-    let columns = ["messages", "conversations", "prompt", "chosen"];
-    columns.iter().any(|name| row.get(*name).is_some_and(Value::is_array))
-}
-
-/// Gives each source its column of text, if the first row is plain text.
-fn read_text_column(import: &mut Import, sources: &mut [DataSource], text_field: &Given, first_row: &Record) {
-    let has_text = text_field.text().is_some() || first_row.contains_key("text");
-    let has_replies =
-        holds_messages(first_row) || first_row.contains_key("rejected") || first_row.contains_key("prompt");
-    if !has_text || has_replies {
-        import.not_needed(text_field, "the rows are not plain text");
-        return;
-    }
-
-    import.carried(text_field, "in columns");
-    let name = text_field.text().unwrap_or("text");
-    for source in sources {
-        source.columns = Some(text_columns(name));
-    }
-}
-
-/// TRL applies the chat template only to rows that hold messages.
-fn read_template(import: &mut Import, data: &Given, first_row: &Record) {
+/// TRL applies the chat template only to rows that hold messages, and renders each of them once.
+fn read_template(import: &mut Import, data: &Data, shape: Shape) {
     import.copy("eos_token", "eos_token");
 
     let given = import.take("chat_template_path");
-    let may_hold_messages = holds_messages(first_row) || first_row.is_empty();
-    if !may_hold_messages {
-        import.set(data, "chat_template", "none");
+    if !data.may_hold_messages(shape) {
+        import.set(&data.given, "chat_template", "none");
         import.not_needed(&given, "the rows hold no messages");
         return;
     }
+    import.put("conversations", "turns");
 
     let Some(path) = given.text() else { return };
     match import.find(path) {
@@ -178,34 +77,54 @@ fn read_template(import: &mut Import, data: &Given, first_row: &Record) {
     }
 }
 
-/// Whether the recipe's file name or its `output_dir` has this word, which is in lower case.
-fn is_named_for(import: &Import, word: &str) -> bool {
-    let names = format!("{} {}", file_name(&import.file), import.recipe.peek("output_dir"));
-    names.to_lowercase().contains(word)
+/// Whether the recipe's keys or names show that it is for DPO, ORPO or SimPO.
+fn is_for_preferences(import: &Import) -> bool {
+    other_kinds::has_preference_keys(import) || is_named_for_preferences(import)
 }
 
-/// Whether the rows are pairs. If the first row could not be read, the recipe's keys and names decide.
+fn is_named_for_preferences(import: &Import) -> bool {
+    ["dpo", "orpo", "simpo"].iter().any(|word| is_named_for(import, word))
+}
+
+/// Whether the rows are trained as pairs. If the first row could not be read, the recipe's keys and names decide.
 fn trains_on_pairs(import: &Import, first_row: &Record) -> bool {
-    if !first_row.is_empty() {
-        return first_row.contains_key("rejected");
+    let has_supervised_loss = matches!(import.recipe.peek("loss_type").as_str(), Some("nll" | "chunked_nll" | "dft"));
+    if has_supervised_loss || SUPERVISED_KEYS.iter().any(|key| import.recipe.has(key)) {
+        return false;
     }
-    import.recipe.has("beta") || ["dpo", "orpo", "simpo"].iter().any(|word| is_named_for(import, word))
+    if first_row.is_empty() {
+        return is_for_preferences(import) || is_named_for(import, "reward");
+    }
+
+    // Some sets of pairs repeat the chosen side in a column for supervised training.
+    let has_supervised_column = first_row.contains_key("messages") || first_row.contains_key("text");
+    let is_for_that_column = has_supervised_column && is_named_for(import, "sft") && !is_for_preferences(import);
+    first_row.contains_key("rejected") && !is_for_that_column
 }
 
 fn read_preference_objective(import: &mut Import, data: &Given) -> Result<()> {
+    let has_sign_of_trainer = is_for_preferences(import);
+    if !is_named_for_preferences(import) && import.recipe.peek("loss_type") != "simpo" {
+        other_kinds::refuse_trl_pairs(import, &data.key)?;
+    }
+
     let loss = import.take("loss_type");
     if loss.is_present() {
         set_preference_loss(import, &loss, &loss.items().join("+"));
     } else if is_named_for(import, "orpo") {
         import.put("objective", "orpo");
         import.carried(data, "objective: orpo, since the recipe's name or `output_dir` says so");
-    } else {
+    } else if has_sign_of_trainer {
         import.put("objective", "dpo");
         import.carried(data, "objective: dpo, since the rows are pairs; change that if it is for ORPOTrainer");
+    } else {
+        import.put("objective", "dpo");
+        let what_happens = "DPO is a guess: a recipe for ORPO, KTO or a reward model could look the same";
+        import.not_supported(&Given::absent("the trainer"), what_happens);
     }
 
     import.copy_number("beta", "beta", Some(0.1))?;
-    import.copy("disable_dropout", "disable_dropout");
+    import.copy_flag("disable_dropout", "disable_dropout");
     if loss.text() == Some("simpo") {
         read_simpo(import)?;
     }
@@ -213,11 +132,17 @@ fn read_preference_objective(import: &mut Import, data: &Given) -> Result<()> {
 }
 
 /// TRL trains on all of a conversation, and on only the completion of a prompt, unless it is told otherwise.
-fn read_loss_mask(import: &mut Import, first_row: &Record) {
+fn read_loss_mask(import: &mut Import, shape: Shape) {
     let completion_only = import.take("completion_only_loss");
     let assistant_only = import.take("assistant_only_loss");
 
-    if first_row.contains_key("prompt") && !assistant_only.is_true() {
+    if assistant_only.is_true() {
+        let what_happens =
+            "each reply's whole turn is trained, whatever the `generation` marks of TRL's template cover";
+        import.not_supported(&assistant_only, what_happens);
+    }
+
+    if shape == Shape::PromptAndCompletion && !assistant_only.is_true() {
         import.set(&completion_only, "train_on_inputs", completion_only.is_false());
         import.not_needed(&assistant_only, "it is off");
     } else {
@@ -237,12 +162,13 @@ fn read_max_length(import: &mut Import) -> Result<()> {
         import.set(&length, "max_seq_length", tokens as u64);
     }
 
+    import.put("long_rows", "cut");
     let truncation = import.take("truncation_mode");
     import.expect(&truncation, &["keep_start".into()], "a long row loses its end");
     Ok(())
 }
 
-fn read_adapter(import: &mut Import) -> Result<()> {
+fn read_adapter(import: &mut Import) -> Result<Targets> {
     let use_peft = import.take("use_peft");
     if use_peft.is_true() {
         import.not_needed(&use_peft, "a LoRA is always trained");
@@ -253,26 +179,26 @@ fn read_adapter(import: &mut Import) -> Result<()> {
     import.copy_number("lora_r", "lora.r", Some(16.0))?;
     import.copy_number("lora_alpha", "lora.alpha", Some(32.0))?;
     import.copy_number("lora_dropout", "lora.dropout", Some(0.05))?;
-    import.copy("use_rslora", "lora.use_rslora");
-    import.copy("use_dora", "lora.use_dora");
-    read_target_modules(import);
+    import.copy_flag("use_rslora", "lora.use_rslora");
+    import.copy_flag("use_dora", "lora.use_dora");
+    let targets = read_target_modules(import);
     import.copy_items("lora_modules_to_save", "lora.modules_to_save");
     import.copy_items("lora_target_parameters", "lora.target_parameters");
 
     read_bitsandbytes(import);
     let dtype = import.recipe.take_any(&["dtype", "torch_dtype"]);
     import.not_needed(&dtype, "weights are read as they are stored, and `bf16` sets the precision");
-    Ok(())
+    Ok(targets)
 }
 
-fn read_target_modules(import: &mut Import) {
+fn read_target_modules(import: &mut Import) -> Targets {
     let given = import.take("lora_target_modules");
     let items = given.items();
 
     if items.is_empty() {
         set_default_targets(import, &given);
-    } else if items == ["all-linear"] {
-        import.set(&given, "lora.target_modules", "all-linear");
+    } else if items == [ALL_LINEAR] {
+        import.set(&given, "lora.target_modules", ALL_LINEAR);
     } else if let Some(pattern) = given.text()
         && pattern.contains(['*', '|', '\\'])
     {
@@ -282,4 +208,5 @@ fn read_target_modules(import: &mut Import) {
         let names: Vec<_> = items.iter().flat_map(|item| item.split(' ')).collect();
         import.set(&given, "lora.target_modules", names);
     }
+    Targets::of(given)
 }

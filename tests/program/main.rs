@@ -18,6 +18,7 @@ mod precision;
 mod predict;
 mod queue;
 mod ranks;
+mod recipe_rules;
 mod recipes;
 mod reference;
 mod released;

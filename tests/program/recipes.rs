@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// The sum of in + out over a layer's linear layers, and over q_proj and v_proj alone.
-const ALL_WIDTHS: u64 = 2 * 128 + 2 * 96 + 3 * 160;
-const Q_AND_V_WIDTHS: u64 = 128 + 96;
+pub const ALL_WIDTHS: u64 = 2 * 128 + 2 * 96 + 3 * 160;
+pub const Q_AND_V_WIDTHS: u64 = 128 + 96;
 
-fn project_with(file: &str, count: usize, row: impl Fn(String) -> Value) -> Project {
+pub fn project_with(file: &str, count: usize, row: impl Fn(String) -> Value) -> Project {
     let project = Project::empty();
     copy_tree(case("models/llama"), project.path("model"));
     let rows = (0..count).map(|index| row(format!("noon {index}")));
@@ -17,19 +17,19 @@ fn project_with(file: &str, count: usize, row: impl Fn(String) -> Value) -> Proj
     project
 }
 
-fn conversation(text: String) -> Value {
+pub fn conversation(text: String) -> Value {
     json!({"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "green"}]})
 }
 
-struct Imported {
+pub struct Imported {
     /// What `init --from` has printed.
-    report: Value,
+    pub report: Value,
     /// What `check` says of the new experiment.
-    check: Value,
+    pub check: Value,
 }
 
 /// Imports a recipe into `folder`, and asserts that the report lists each of its top-level keys.
-fn import(project: &Project, folder: &str, recipe: &str) -> Imported {
+pub fn import(project: &Project, folder: &str, recipe: &str) -> Imported {
     project.write("recipes/recipe.yaml", recipe);
     let report = project.json(&format!("init {folder} --from recipes/recipe.yaml"));
 
@@ -46,7 +46,7 @@ fn import(project: &Project, folder: &str, recipe: &str) -> Imported {
     Imported { report, check: project.json(&format!("check {folder}")) }
 }
 
-fn keys(report: &Value, list: &str) -> Vec<String> {
+pub fn keys(report: &Value, list: &str) -> Vec<String> {
     report[list].as_array().unwrap().iter().map(|line| line["key"].as_str().unwrap().into()).collect()
 }
 
@@ -129,7 +129,7 @@ fn axolotls_prompt_formats_and_pairs_are_read() {
 }
 
 /// A project with three data sets, and the dataset_info.json that describes them to LLaMA-Factory.
-fn llama_factory_project() -> Project {
+pub fn llama_factory_project() -> Project {
     let project = project_with(
         "data/asks.jsonl",
         70,
@@ -232,10 +232,10 @@ fn trls_arguments_train_what_trl_would_for_the_kind_of_rows() {
 #[test]
 fn a_key_that_is_partly_carried_over_is_in_one_list() {
     let project = project_with("chat/train.jsonl", 4, conversation);
-    let recipe = "model_name_or_path: model\nuse_peft: true\ndataset_name: chat\ndataset_train_split: train[:50%]";
+    let recipe = "model_name_or_path: model\nuse_peft: true\ndataset_name: chat\nassistant_only_loss: true";
     let report = import(&project, "a", recipe).report;
-    assert_eq!(keys(&report, "not_supported"), ["dataset_train_split"]);
-    assert!(report["not_supported"][0]["note"].as_str().unwrap().starts_with("in data_dir, but the slice is ignored"));
+    assert_eq!(keys(&report, "not_supported"), ["assistant_only_loss"]);
+    assert!(report["not_supported"][0]["note"].as_str().unwrap().starts_with("train_on_inputs: false, but each reply"));
 }
 
 #[test]

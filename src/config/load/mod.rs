@@ -2,12 +2,13 @@
 //!
 //! `config_files` finds an experiment's files. A `source` is the text of one, which `yaml` parses into a tree of values.
 //! `layers` puts those trees and each `setting` over the defaults, and `deserialize` turns the result into the types of
-//! the schema.
+//! the schema. `python_yaml` parses other tools' recipes.
 
 pub mod config_files;
 pub mod deserialize;
 pub mod layers;
 pub mod other_tools;
+mod python_yaml;
 pub mod setting;
 pub mod source;
 pub mod train_file;

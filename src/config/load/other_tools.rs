@@ -48,7 +48,7 @@ impl Tool {
 
 /// Fails if a train file is another tool's recipe, which would otherwise give an error for nearly every line.
 pub(super) fn refuse_recipe(file: &Source) -> Result<()> {
-    let Ok(Value::Object(keys)) = file.value() else { return Ok(()) };
+    let Ok(Value::Object(keys)) = file.value_in_python() else { return Ok(()) };
     // A file with our `data_dir` is taken for a train file, whatever other keys it has.
     if keys.contains_key("data_dir") {
         return Ok(());
@@ -79,6 +79,8 @@ const EQUIVALENTS: &[(&str, &str)] = &[
     ("tokenizer_config", "tokenizer"),
     ("lora_r lora_rank lora.rank lora.lora_r", "lora.r"),
     ("lora_alpha lora.lora_alpha", "lora.alpha"),
+    ("lora_rank_pattern", "lora.rank_pattern"),
+    ("lora_alpha_pattern", "lora.alpha_pattern"),
     ("lora_dropout lora.lora_dropout", "lora.dropout"),
     ("lora_target lora_target_modules lora_target_linear target_modules", "lora.target_modules"),
     ("lora_target_parameters", "lora.target_parameters"),

@@ -13,6 +13,7 @@ use yamlpath::{Component, Document, Route};
 
 use super::{
     deserialize::deserialize,
+    python_yaml,
     yaml::{self, SyntaxError},
 };
 use crate::{
@@ -47,6 +48,12 @@ impl Source {
     /// The file as a tree of JSON values. A syntax error is shown at its line.
     pub fn value(&self) -> Result<Value> {
         let parsed = yaml::parse(&self.text).map_err(|syntax| self.explain_syntax(&syntax))?;
+        yaml::to_json(parsed, "").map_err(|error| self.locate(error))
+    }
+
+    /// The file as [`Self::value`] gives it, but read as a tool in Python reads it.
+    pub fn value_in_python(&self) -> Result<Value> {
+        let parsed = python_yaml::parse(&self.text).map_err(|syntax| self.explain_syntax(&syntax))?;
         yaml::to_json(parsed, "").map_err(|error| self.locate(error))
     }
 

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The largest size of a file with its aliases expanded.
-const MAX_EXPANDED_BYTES: usize = 16 << 20;
+pub(super) const MAX_EXPANDED_BYTES: usize = 16 << 20;
 /// What each value counts towards that size, besides its text.
 const BYTES_PER_VALUE: usize = 16;
 /// The parser's time grows with the square of the brackets that are open at once.
@@ -51,7 +51,7 @@ pub fn parse(text: &str) -> Result<Yaml, SyntaxError> {
 }
 
 /// Fails at the first bracket that opens more than [`MAX_OPEN_BRACKETS`] at once.
-fn check_open_brackets(text: &str) -> Result<(), SyntaxError> {
+pub(super) fn check_open_brackets(text: &str) -> Result<(), SyntaxError> {
     let mut open = 0usize;
     for (offset, byte) in text.bytes().enumerate() {
         match byte {
@@ -108,8 +108,8 @@ fn child_key(parent: &str, name: impl fmt::Display) -> String {
 /// Walks a document without keeping it. It fails when aliases expand too far, and on a repeated key, where the
 /// parser's own check would blame the start of the mapping.
 #[derive(Clone, Copy)]
-struct Budget<'a> {
-    bytes_left: &'a Cell<usize>,
+pub(super) struct Budget<'a> {
+    pub bytes_left: &'a Cell<usize>,
 }
 
 /// Reads one key of a mapping, and fails if it is in the set of that mapping's earlier keys.
@@ -120,7 +120,7 @@ struct KeySeed<'a, 'b> {
 
 impl Budget<'_> {
     /// Takes the cost of one value, with `text_bytes` of text, from the bytes that are left.
-    fn spend<E: de::Error>(self, text_bytes: usize) -> Result<(), E> {
+    pub fn spend<E: de::Error>(self, text_bytes: usize) -> Result<(), E> {
         let Some(left) = self.bytes_left.get().checked_sub(BYTES_PER_VALUE + text_bytes) else {
             return Err(E::custom("its aliases expand to more than 16 MiB"));
         };
