@@ -9,8 +9,8 @@ base_model: null
 language: en
 # The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
 data_dir: null
-# The most tokens in a row, with its prompt and its reply together.
-max_seq_length: 1024
+# The most tokens in a row, with its prompt and its reply together. `null` fits the data, up to the model's context and the memory.
+max_seq_length: null
 # For a row over `max_seq_length`: `cut` its end, `drop` it, `split` plain text, or `shorten` prompt and reply. `null` allows only a few.
 long_rows: null
 # Compute the loss on the prompts too, and not only on the replies.

@@ -4,7 +4,6 @@
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 data_dir: data # made from seed.txt, as data.yaml and inject.yaml say
 system_prompt: Clean up the dictated text.
-max_seq_length: 128
 
 lora:
   r: 16

@@ -22,7 +22,9 @@ use crate::{
 impl Adapter {
     /// Creates a LoRA whose parameters have shapes but no values. A `[r, in]` will start uniform in ±1/√in, and B
     /// `[out, r]` at zero. For an embedding A starts at zero and B is normal, as in PEFT.
-    pub fn plan(base_modules: &BaseModules, lora: &Lora) -> Result<Self> {
+    ///
+    /// The tokens in `token_rows` get rows of their own in each table that is not trained in another way.
+    pub fn plan(base_modules: &BaseModules, lora: &Lora, token_rows: &[u32]) -> Result<Self> {
         let targets = select_targets(base_modules, lora)?;
         check_rank(lora, &targets)?;
         check_modules_to_save(lora, base_modules)?;
@@ -33,7 +35,7 @@ impl Adapter {
             let saved = base_modules.all().filter(|module| config.saves(module));
             config.modules_to_save = saved.map(|module| module.path.to_string()).collect();
         }
-        config.trainable_token_indices = token_indices(&config, &targets, base_modules, lora)?;
+        config.trainable_token_indices = token_indices(&config, &targets, base_modules, lora, token_rows)?;
 
         config.build_lora(base_modules, &mut |name, shape| Ok(planned_parameter(name, shape)))
     }
@@ -160,40 +162,46 @@ fn select_targets<'a>(base_modules: &'a BaseModules, lora: &Lora) -> Result<Vec<
     Ok(targets)
 }
 
-/// The tokens to train: those that the config lists, and any new ones unless the embedding or the head is trained in
-/// another way. A new token needs its row in an untied head too, or it could never be generated.
+/// The tokens to train: those that the config lists, those in `token_rows`, and any new ones unless the embedding or the
+/// head is trained in another way. All but the listed ones need rows in an untied head too, or they could never be
+/// generated.
 fn token_indices(
     config: &PeftConfig,
     targets: &[&BaseModule],
     base_modules: &BaseModules,
     lora: &Lora,
+    token_rows: &[u32],
 ) -> Result<Option<TokenIndices>> {
     let Some(embedding) = base_modules.embedding() else { return Ok(None) };
     let Some(head) = base_modules.head() else { return Ok(None) };
     let adapts_embedding = config.saves(embedding) || embedding.is_among(targets);
     let adapts_head = config.saves(head) || head.is_among(targets);
 
-    let listed = &lora.trainable_token_indices;
-    let new_tokens: &[u32] = if adapts_embedding || adapts_head { &[] } else { &base_modules.new_tokens };
-    let mut ids = listed.clone();
-    ids.extend(new_tokens.iter().filter(|id| !listed.contains(id)));
-    if ids.is_empty() {
-        return Ok(None);
+    let mut unlearned = IndexSet::<u32>::new();
+    if !adapts_embedding && !adapts_head {
+        unlearned.extend(&base_modules.new_tokens);
     }
+    unlearned.extend(token_rows);
 
+    let mut of_embedding = lora.trainable_token_indices.clone();
     let adapts_embedding_weight = adapts_embedding || (adapts_head && head.is_tied_head());
-    if adapts_embedding_weight {
+    if !adapts_embedding_weight {
+        of_embedding.extend(unlearned.iter().filter(|id| !lora.trainable_token_indices.contains(id)));
+    } else if !of_embedding.is_empty() {
         let error =
             input_error!("single tokens cannot be trained in an embedding that has a LoRA or is in `modules_to_save`");
         return Err(error.at_key("lora.trainable_token_indices"));
     }
-    let head_needs_rows = !new_tokens.is_empty() && !head.is_tied_head();
+
+    let head_needs_rows = !unlearned.is_empty() && !adapts_head && !head.is_tied_head();
     if !head_needs_rows {
-        return Ok(Some(TokenIndices::OfEmbedding(ids)));
+        return Ok(if of_embedding.is_empty() { None } else { Some(TokenIndices::OfEmbedding(of_embedding)) });
     }
 
     let mut by_module = IndexMap::new();
-    by_module.insert(embedding.leaf().to_owned(), ids);
-    by_module.insert(head.leaf().to_owned(), new_tokens.to_vec());
+    if !of_embedding.is_empty() {
+        by_module.insert(embedding.leaf().to_owned(), of_embedding);
+    }
+    by_module.insert(head.leaf().to_owned(), unlearned.into_iter().collect());
     Ok(Some(TokenIndices::ByModule(by_module)))
 }

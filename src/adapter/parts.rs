@@ -3,7 +3,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::{BaseModule, NativeScale, delta::Bias, peft_config::PeftConfig};
+use super::{BaseModule, BaseModules, NativeScale, delta::Bias, peft_config::PeftConfig};
 use crate::{
     graph::Parameter,
     nn::Delta,
@@ -65,6 +65,16 @@ impl Adapter {
     /// Whether it changes an embedding or the output head.
     pub fn changes_tables(&self) -> bool {
         self.parts.iter().any(|part| part.module.is_head || part.module.is_embedding)
+    }
+
+    /// Whether it can change a token's row in `table`, which is the embedding or the head.
+    pub fn trains_token(&self, id: u32, table: &BaseModule, base_modules: &BaseModules) -> bool {
+        if let Some(lora) = &self.lora
+            && let Some(ids) = lora.trained_tokens(table, base_modules).or(lora.shared_tokens(table, base_modules))
+        {
+            return ids.contains(&id);
+        }
+        self.parts.iter().any(|part| part.module.id == table.id && !part.is_bias)
     }
 
     /// A warning if its file has tensors that are not used. `name` says which adapter it is.

@@ -16,7 +16,7 @@ use super::{
     unfinished::{ReplyInputs, UnfinishedMarker},
 };
 use crate::{
-    data::{Encoder, PromptRow, Reader, Record},
+    data::{Encoder, PromptRow, Reader, Record, own_columns},
     error::{ErrorKind, Result, bail, input_error},
     files::absolute,
     infer::{AdaptedModel, Finish, Reply, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
@@ -151,7 +151,7 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
 
 /// Reads every row first, so that a bad one is found before any time is spent.
 fn read_rows(data: &Path, session: &Session, encoder: &Encoder, output: &Output) -> Result<Vec<PromptRow>> {
-    let reader = Reader::new(&session.experiment.train);
+    let reader = Reader { columns: own_columns(&session.experiment), ..Reader::new(&session.experiment.train) };
     let max_tokens = session.model.context().unwrap_or(MAX_PROMPT_TOKENS);
 
     let mut rows = Vec::new();

@@ -57,7 +57,7 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
     }
     let starting_mix = with_weights(&session.mix, &args.weight, &sets).map_err(|error| error.within("--weight"))?;
 
-    let mut adapted = session.load()?;
+    let mut adapted = session.load_to_tune()?;
     adapted.apply(&starting_mix, output)?;
     let batch_size = session.experiment.train.eval_batch_size.get();
     let options = TuningOptions { batch_size, layer_groups: args.layers.map(usize::from) };

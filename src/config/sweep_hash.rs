@@ -9,7 +9,11 @@ use super::{
     changes::flatten,
     experiment::Experiment,
     load::setting::Setting,
-    schema::retired::{RETIRED_KEYS, RetiredKey},
+    schema::{
+        keys::TrainConfig,
+        retired::{RETIRED_KEYS, RetiredKey},
+        train::LongRows,
+    },
 };
 use crate::error::Result;
 
@@ -33,6 +37,7 @@ pub fn sweep_settings(experiment: &Experiment) -> Result<IndexMap<String, Value>
     let defaults = Experiment::bare(&experiment.root, vec![Setting::new("base_model", "none")])?;
 
     let mut settings = flatten(experiment);
+    keep_spelling_of_length(&mut settings, &experiment.train);
     for key in &RETIRED_KEYS {
         if let Some(value) = retired_value(experiment, key)
             && value != key.default
@@ -41,6 +46,17 @@ pub fn sweep_settings(experiment: &Experiment) -> Result<IndexMap<String, Value>
         }
     }
     Ok(select_hashed(settings, &flatten(&defaults)))
+}
+
+/// Spells the limit on a row's length as the folders of stored sweeps have it: an unset limit as 1024, and `cut` as the
+/// default, since a limit that is set cuts without it too.
+fn keep_spelling_of_length(settings: &mut IndexMap<String, Value>, config: &TrainConfig) {
+    if config.max_seq_length.is_none() {
+        settings.insert("max_seq_length".into(), 1024.into());
+    }
+    if config.long_rows == Some(LongRows::Cut) {
+        settings.insert("long_rows".into(), Value::Null);
+    }
 }
 
 /// The value that a `--set` or the train file gives a retired key.
@@ -81,6 +97,7 @@ mod tests {
     /// The experiment's settings, as a version with one more key would have them.
     fn with_later_key(value: i32) -> IndexMap<String, Value> {
         let mut settings = flatten(&experiment());
+        keep_spelling_of_length(&mut settings, &experiment().train);
         settings.shift_insert(0, "later".into(), value.into());
         settings
     }

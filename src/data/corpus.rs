@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
+    reading::Reading,
     source::{FileVersion, HashedSplits, LoadedSet, SetSource, Split, Splits, data_file_versions},
     tokens::{Dataset, Encoder, RowDigests},
     warning::{DataWarning, RowCount},
@@ -48,6 +49,8 @@ pub struct CorpusOrigin {
     pub revisions: IndexMap<usize, String>,
     /// The time that the chat template was told.
     pub now: DateTime,
+    /// The most tokens in a training row, if the config sets no limit.
+    pub fitted_length: Option<usize>,
 }
 
 /// One value for each of a corpus's datasets. The sets are by name.
@@ -115,9 +118,10 @@ impl Corpus {
         reporter: &dyn Reporter,
     ) -> Result<Self> {
         let encoder = Arc::new(Encoder::new(tokenizer, &experiment.train, now)?);
+        let no_lower_limit = None;
         // The versions are taken first, so that a file that is saved while it is read counts as changed.
         let file_versions = Some(data_file_versions(experiment));
-        let corpus = Self::from_splits(Splits::find(experiment, reporter)?, encoder, reporter)?;
+        let corpus = Self::from_splits(Splits::find(experiment, reporter)?, encoder, no_lower_limit, reporter)?;
         Ok(Self { file_versions, ..corpus })
     }
 
@@ -126,10 +130,23 @@ impl Corpus {
         self.file_versions.as_ref().is_some_and(|versions| *versions == data_file_versions(experiment))
     }
 
-    /// Encodes the rows of these splits, and of their experiment's evaluation sets.
-    pub fn from_splits(splits: Splits, encoder: Arc<Encoder>, reporter: &dyn Reporter) -> Result<Self> {
+    /// Encodes the rows of these splits, and of their experiment's evaluation sets. `train_limit` is a lower limit than
+    /// the encoder's, for the training rows alone.
+    pub fn from_splits(
+        splits: Splits,
+        encoder: Arc<Encoder>,
+        train_limit: Option<usize>,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         let experiment = splits.experiment;
-        let Some(mut train) = splits.load(Split::Train, &encoder, reporter)? else {
+        let mut train_encoder = encoder.clone();
+        if let Some(limit) = train_limit {
+            let mut limited = encoder.for_config(&experiment.train)?;
+            limited.max_seq_length = limit;
+            train_encoder = Arc::new(limited);
+        }
+
+        let Some(mut train) = splits.load(Split::Train, &train_encoder, reporter)? else {
             return Err(input_error!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"));
         };
         let mut val = splits.load_val(&encoder, reporter)?;
@@ -141,8 +158,12 @@ impl Corpus {
         }
 
         let hashed = if val.whole.is_some() { HashedSplits::TrainAndVal } else { HashedSplits::Train };
-        let hash = splits.hash(hashed)?;
-        let origin = CorpusOrigin { hash, revisions: splits.revisions.clone(), now: encoder.now };
+        let origin = CorpusOrigin {
+            hash: splits.hash(hashed)?,
+            revisions: splits.revisions.clone(),
+            now: encoder.now,
+            fitted_length: experiment.train.max_seq_length.is_none().then_some(train_encoder.max_seq_length),
+        };
         splits.ensure_unchanged()?;
 
         let prepared = open_prepared_files(&splits)?;
@@ -167,6 +188,9 @@ impl Corpus {
             prepared,
             file_versions: None,
         };
+        if corpus.encoder.reading == Reading::Careful {
+            corpus.leave_out_trained_rows();
+        }
         corpus.warn_of_rows();
         Ok(corpus)
     }
@@ -189,15 +213,37 @@ impl Corpus {
         corpus
     }
 
+    /// Makes sure that no row is both trained on and scored. A split that has only such rows is gone.
+    fn leave_out_trained_rows(&mut self) {
+        let trained_ids = self.train.sorted_row_ids();
+        if let Some(val) = self.val.take() {
+            self.val = val.without_trained_rows(&trained_ids).map(Arc::new);
+            if self.val.is_none() {
+                self.warnings.push(DataWarning::NoValidationLeft(val.stats.rows));
+            }
+        }
+
+        for mut set in std::mem::take(&mut self.source_sets) {
+            if let Some(data) = set.data.without_trained_rows(&trained_ids) {
+                set.data = Arc::new(data);
+                self.source_sets.push(set);
+            }
+        }
+        for set in &mut self.eval_sets {
+            set.leave_out_trained_rows(&trained_ids);
+        }
+    }
+
     /// Adds the warnings that follow from the rows themselves.
     fn warn_of_rows(&mut self) {
         self.warnings.extend(self.train.stats.data_warnings("train"));
 
+        let trained_ids = self.train.sorted_row_ids();
         if let Some(val) = &self.val {
-            self.warnings.extend(held_out_warnings(Split::Val.name(), val, &self.train));
+            self.warnings.extend(held_out_warnings(Split::Val.name(), val, &trained_ids));
         }
         for set in &self.eval_sets {
-            self.warnings.extend(held_out_warnings(&set.name, &set.data, &self.train));
+            self.warnings.extend(held_out_warnings(&set.name, &set.data, &trained_ids));
         }
     }
 
@@ -300,12 +346,17 @@ fn source_sets(
     Ok(sets)
 }
 
-/// The warnings about rows that are evaluated on.
-fn held_out_warnings(name: &str, data: &Dataset, train: &Dataset) -> Vec<DataWarning> {
+/// The warnings about rows that are evaluated on. `trained_ids` are sorted.
+fn held_out_warnings(name: &str, data: &Dataset, trained_ids: &[u64]) -> Vec<DataWarning> {
+    let rows = |count| RowCount { count, split: name.into() };
     let mut warnings = data.stats.data_warnings(name);
-    let count = data.overlap(train);
-    if count > 0 {
-        warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: name.into() }));
+    if data.stats.also_in_train > 0 {
+        warnings.push(DataWarning::NotScored(rows(data.stats.also_in_train)));
+    }
+
+    let scored = data.count_among(trained_ids);
+    if scored > 0 {
+        warnings.push(DataWarning::AlsoInTrain(rows(scored)));
     }
     warnings
 }

@@ -17,6 +17,7 @@ mod clock;
 mod corpus;
 mod noise;
 mod read;
+mod reading;
 mod row;
 mod source;
 mod template;
@@ -29,12 +30,11 @@ pub use clock::now;
 pub use corpus::{Corpus, CorpusOrigin, Datasets, load_eval_set};
 pub use noise::{SplitSizes, prepare};
 pub use read::{PromptRow, Reader, data_extension};
-pub use row::{
-    Content, DataRow, MAX_LABEL_BYTES, MAX_LABELS, Record, describe_labels, label_columns, message, parse_messages,
-};
+pub use reading::Reading;
+pub use row::{Content, DataRow, MAX_LABEL_BYTES, MAX_LABELS, Record, describe_labels, message, parse_messages};
 pub use source::{
-    HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split, own_files,
-    set_files,
+    HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split,
+    implied_columns, is_training_file, own_columns, own_files, set_files,
 };
 pub use template::{CHATML, ENABLE_THINKING, is_thinking_off_by_default};
 pub use tokens::{

@@ -33,7 +33,11 @@ pub enum DataWarning {
     LengthBias { rows: RowCount, pairs: usize, is_chosen_longer: bool },
     /// The source of this name gives no training row.
     UnusedSource(String),
-    /// Evaluation rows are in the training split too.
+    /// Held-out rows are in the training split too, and so have been left out.
+    NotScored(RowCount),
+    /// All of this many validation rows are in the training split too.
+    NoValidationLeft(usize),
+    /// Rows that are scored are in the training split too.
     AlsoInTrain(RowCount),
     /// A warning about the data's files. It is only text, because `prepare` stores its warnings in its manifest.
     Files(String),
@@ -91,6 +95,12 @@ impl fmt::Display for DataWarning {
             Self::UnusedSource(name) => write!(
                 f,
                 "the source {name} gives no training row; if `train_rows` is the cause, give each source its own `rows`"
+            ),
+            Self::NotScored(rows) => write!(f, "{rows} also in train, and so not scored"),
+            Self::NoValidationLeft(rows) => write!(
+                f,
+                "{} also in train, which leaves none to score; `val_size` sets training rows aside instead",
+                plural(*rows, "val row")
             ),
             Self::AlsoInTrain(rows) => write!(f, "{rows} also in train"),
             Self::Files(text) => f.write_str(text),

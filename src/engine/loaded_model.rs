@@ -18,7 +18,7 @@ use crate::{
     eval::{SetList, SetLoader},
     infer::{AdaptedModel, Probe},
     report::Reporter,
-    runs::warn_of_repeated_adapters,
+    runs::{turn_off_included_adapters, warn_of_repeated_adapters},
     session::with_prompt_of,
 };
 
@@ -86,6 +86,7 @@ impl LoadedModel {
     /// to one that may work, and returns the error.
     pub fn apply_mix(&mut self, mix: &Mix, shared: &Arc<SharedState>) -> Result<()> {
         let reporter = shared.reporter(Event::Loading);
+        let applies_others = !mix.applied().map(|(name, _)| name).eq(self.adapted.mix.applied().map(|(name, _)| name));
         if !self.adapted.has_applied(mix)
             && let Err(error) = without_panic(|| self.adapted.apply(mix, &reporter))
         {
@@ -106,9 +107,11 @@ impl LoadedModel {
         if !is_published {
             self.published_registry = Some(registry.clone());
             info!("the mix has the adapters {:?}", mix.adapters.keys());
-            warn_of_repeated_adapters(mix, &reporter);
             shared.publish(Event::Adapters(AdapterView::all(&self.adapted)));
             shared.publish(Event::Reports(self.adapted.reports.clone()));
+        }
+        if !is_published || applies_others {
+            turn_off_repeated_adapters(mix, shared, &reporter);
         }
         Ok(())
     }
@@ -215,5 +218,21 @@ impl LoadedModel {
         let format_of = self.prompts.decided_by.clone();
         self.row_probe = Some(ChosenRow { row: row.clone(), format_of, probe: probe.clone() });
         Ok(probe)
+    }
+}
+
+/// Moves to 0 the slider of each adapter that another includes, and warns of any that still counts more than once.
+fn turn_off_repeated_adapters(mix: &Mix, shared: &SharedState, reporter: &dyn Reporter) {
+    let mut adjusted = mix.clone();
+    turn_off_included_adapters(&mut adjusted, reporter);
+    warn_of_repeated_adapters(&adjusted, reporter);
+
+    if adjusted != *mix {
+        shared.edit_mixer_state(|state| {
+            // A viewer may have sent a newer mix meanwhile.
+            if state.mix == *mix {
+                state.mix = adjusted;
+            }
+        });
     }
 }

@@ -4,7 +4,7 @@
 //! all at once.
 
 use crate::{
-    data::{LoadedSet, Sequence},
+    data::LoadedSet,
     error::Result,
     graph::Pause,
     infer::{LossSum, MAX_ROWS, ReplyStream, Request, Runner, Sampling, SharedDecoder},
@@ -206,7 +206,7 @@ impl Evaluation {
         while self.requested < self.sequences.len() {
             let place = self.requested;
             if self.outcomes[place].reply.is_none() {
-                let request = self.request_for(self.set.data.sequence(self.sequences[place]));
+                let request = self.request_for(self.sequences[place]);
                 let Some(stream) = decoder.try_add(&self.runner.model, &request) else {
                     return;
                 };
@@ -216,11 +216,11 @@ impl Evaluation {
         }
     }
 
-    /// The request for a sequence's last reply, which is limited to twice its reference's length plus 16 tokens.
-    fn request_for(&self, sequence: Sequence) -> Request {
-        let reference = sequence.reply();
-        let prompt = sequence.ids()[..reference.start].into();
-        let sampling = Sampling::greedy(2 * reference.len() + 16);
+    /// The request for the last reply of the sequence with this index in the set.
+    fn request_for(&self, index: usize) -> Request {
+        let sequence = self.set.data.sequence(index);
+        let prompt = sequence.ids()[..sequence.reply().start].into();
+        let sampling = Sampling::greedy(self.set.data.reply_limit(index, &self.set.encoder));
         Request::new(prompt, self.runner.attached.clone(), &self.set.encoder.stops, sampling)
     }
 

@@ -26,7 +26,7 @@ use crate::{
     model::Model,
     random::Key,
     report::{Reporter, Silent},
-    runs::replace_sweep,
+    runs::{replace_sweep, turn_off_included_adapters},
     text::quote,
 };
 
@@ -109,7 +109,7 @@ impl AdaptedModel {
         }
     }
 
-    /// Adds an adapter, from a folder, file, run, sweep or hub id, with its slider at 1.
+    /// Adds an adapter, from a folder, file, run, sweep or hub id, with its slider at 1. One that another includes goes to 0.
     pub fn load(&mut self, name: &str, source: impl AsRef<Path>, reporter: &dyn Reporter) -> Result<()> {
         Mix::check_name(name)?;
         if self.mix.adapters.contains_key(name) {
@@ -121,6 +121,7 @@ impl AdaptedModel {
 
         let mut mix = self.mix.clone();
         mix.adapters.insert(name.into(), MixEntry::new(path));
+        turn_off_included_adapters(&mut mix, reporter);
         self.apply(&mix, reporter)
     }
 

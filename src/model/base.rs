@@ -85,7 +85,8 @@ impl Base {
         // The real tokenizer needs the size of the vocabulary, which only the graph gives.
         let placeholder = Arc::new(Tokenizer::bytes()?);
         let mut base = Self::describe(name, &graph_source, placeholder, &repo, NO_EDIT)?;
-        base.tokenizer = Arc::new(Tokenizer::open(&repo, base.vocabulary(), reporter)?);
+        let tokenizer = Tokenizer::open(&repo, base.vocabulary(), reporter)?;
+        base.tokenizer = Arc::new(Tokenizer { context: base.context, ..tokenizer });
         base.repo = repo;
         Ok(base)
     }

@@ -131,7 +131,7 @@ impl Model {
     }
 
     fn of(graph: Graph, base: Option<Arc<Base>>, graph_source: Option<String>) -> Result<Self> {
-        let tokenizer = match &base {
+        let mut tokenizer = match &base {
             Some(base) => base.tokenizer.clone(),
             None => Arc::new(Tokenizer::bytes()?),
         };
@@ -150,6 +150,9 @@ impl Model {
         let recurrent_layers = graph.modules_of::<CausalConv>().count();
         let cached_per_token = graph.modules_of::<Attention>().map(|layer| layer.cached_values()).sum();
         let positions = learned_positions(&graph);
+        if positions.is_some() && positions != tokenizer.context {
+            Arc::make_mut(&mut tokenizer).context = positions;
+        }
         let rope_switch_length = graph.modules_of::<Attention>().find_map(|attention| attention.rope_switch_length());
 
         Ok(Self {

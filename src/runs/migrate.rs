@@ -7,7 +7,6 @@ use std::{
     fs::File,
     io::{BufRead, BufReader},
     path::Path,
-    sync::Arc,
 };
 
 use indexmap::IndexMap;
@@ -21,7 +20,7 @@ use super::{
 };
 use crate::{
     config::{BadRows, Experiment},
-    data::{Corpus, Encoder, HashedSplits, Splits},
+    data::{Corpus, Encoder, HashedSplits, Reading, Splits},
     error::{Error, FileResult, Result, input_error},
     files::hex,
     random::Key,
@@ -154,16 +153,19 @@ fn skipping_bad_rows(experiment: &Experiment) -> Experiment {
 pub(super) fn read_corpus(
     record: &Record,
     experiment: &Experiment,
-    encoder: Arc<Encoder>,
+    encoder: &Encoder,
     reporter: &dyn Reporter,
 ) -> Result<Corpus> {
     let Some(format_1) = &record.format_1 else {
         return Err(input_error!("the run's record does not say which rows it has"));
     };
     let lenient = skipping_bad_rows(experiment);
-    let mut splits = Splits::find(&lenient, reporter)?;
+    let mut splits = Splits::find_for(Reading::Literal, &lenient, reporter)?;
     restore_split(&mut splits, record)?;
-    let corpus = Corpus::from_splits(splits, encoder, reporter)?;
+
+    let mut literal_encoder = encoder.for_config(&experiment.train)?;
+    literal_encoder.reading = Reading::Literal;
+    let corpus = Corpus::from_splits(splits, literal_encoder.into(), record.fitted.max_seq_length, reporter)?;
 
     // Restoring a split by position has checked the files.
     let has_same_files = format_1.splits_by_position || corpus.origin.hash == record.data_hash;
@@ -206,7 +208,7 @@ pub(super) fn trained_row_ids(run: &Path, record: &Record, reporter: &dyn Report
     }
 
     let experiment = skipping_bad_rows(&portable_experiment(run).ok()?);
-    let mut splits = Splits::find(&experiment, reporter).ok()?;
+    let mut splits = Splits::find_for(Reading::Literal, &experiment, reporter).ok()?;
     restore_split(&mut splits, record).ok()?;
     splits.train_row_ids().ok()
 }

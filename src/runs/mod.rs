@@ -36,12 +36,12 @@ pub use find::{
     Prefer, adapter_run_at, describe_location, ensure_newest_is_readable, find_run, find_run_to_stop, run_to_show,
     runs_at, runs_with_adapters_at, starting_runs,
 };
-pub use lineage::warn_of_repeated_adapters;
+pub use lineage::{ensure_no_repeated_start, turn_off_included_adapters, warn_of_repeated_adapters};
 pub use listing::{ListedRun, folders, readable_runs, runs_of, starting};
 pub use migrate::{has_older_split, needs_data_files, record_of_unhashed_card};
 pub use objective_figures::{ObjectiveFigures, step_figure};
 pub use ranking::{Groups, NoRanking, Ranking, SortFigure, best_first};
-pub use record::{Best, FORMAT, LossOnSet, Record, Status, total_steps};
+pub use record::{Best, FORMAT, Fitted, LossOnSet, Record, Status, total_steps};
 pub use reward_program::{RewardProgram, first_changed_file};
 pub use rows::{START_AGAIN, corpus_to_resume, own_split, rows_file, trained_row_ids, training_stats};
 pub use stored_config::{experiment, portable_experiment};

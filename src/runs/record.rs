@@ -68,6 +68,8 @@ pub struct Record {
     pub bf16_products: bool,
     /// The kernels that the latest training process used. Some stored runs lack this field.
     pub kernels: Option<KernelsUsed>,
+    #[serde(default)]
+    pub fitted: Fitted,
     /// The commit of the base model, if it came from the hub.
     pub model_revision: Option<String>,
     /// The commit of each data set that came from the hub, by its index in `data_dir`.
@@ -114,6 +116,16 @@ pub struct Record {
     pub worker: Option<Worker>,
     /// Every setting, live edits included, so that runs can be listed from this file alone.
     pub settings: IndexMap<String, Value>,
+}
+
+/// What was chosen for a run as it began, because its config leaves that open.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Fitted {
+    /// The most tokens in a training row, if the config sets no limit.
+    pub max_seq_length: Option<usize>,
+    /// The ids of the tokens whose rows are trained because the base model has not learned them.
+    pub token_rows: Vec<u32>,
 }
 
 /// The best evaluation so far.

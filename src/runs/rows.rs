@@ -43,12 +43,13 @@ fn read_dataset(run: &Path, hash: &str) -> Result<Arc<Dataset>> {
 /// that is damaged would otherwise end all those runs.
 fn read_from_data_files(
     hashes: &Datasets<String>,
+    fitted_length: Option<usize>,
     experiment: &Experiment,
     encoder: &Arc<Encoder>,
     reporter: &dyn Reporter,
 ) -> Option<Datasets<Arc<Dataset>>> {
     let splits = Splits::find(experiment, reporter).ok()?;
-    let datasets = Corpus::from_splits(splits, encoder.clone(), reporter).ok()?.datasets();
+    let datasets = Corpus::from_splits(splits, encoder.clone(), fitted_length, reporter).ok()?.datasets();
 
     let found = datasets.try_map(|data| Ok(sha256(&data.to_bytes()?))).ok()?;
     if found == *hashes { Some(datasets) } else { None }
@@ -66,11 +67,12 @@ pub fn corpus_to_resume(
     reporter: &dyn Reporter,
 ) -> Result<Corpus> {
     let Some(hashes) = &record.rows else {
-        return migrate::read_corpus(record, experiment, encoder, reporter);
+        return migrate::read_corpus(record, experiment, &encoder, reporter);
     };
+    let fitted_length = record.fitted.max_seq_length;
     let mut datasets = match hashes.try_map(|hash| read_dataset(run, hash)) {
         Ok(datasets) => datasets,
-        Err(damage) => read_from_data_files(hashes, experiment, &encoder, reporter).ok_or(damage)?,
+        Err(damage) => read_from_data_files(hashes, fitted_length, experiment, &encoder, reporter).ok_or(damage)?,
     };
 
     let mut eval_sets = IndexMap::new();
@@ -83,7 +85,9 @@ pub fn corpus_to_resume(
             continue;
         }
 
-        let data = load_eval_set(name, set, experiment, &encoder, reporter)?.data;
+        let mut loaded = load_eval_set(name, set, experiment, &encoder, reporter)?;
+        loaded.leave_out_trained_rows(&datasets.train.sorted_row_ids());
+        let data = loaded.data;
         if stored_set.is_some_and(|stored| stored.token_hash() != data.token_hash()) {
             accept_changed_set(name, experiment, reporter)?;
         }
@@ -95,6 +99,7 @@ pub fn corpus_to_resume(
         hash: record.data_hash.clone(),
         revisions: record.data_revisions.clone(),
         now: record.template_time,
+        fitted_length,
     };
     Ok(Corpus::from_datasets(datasets, encoder, origin))
 }

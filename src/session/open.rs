@@ -14,7 +14,7 @@ use crate::{
     infer::AdaptedModel,
     model::{Model, ModelForMix, device::Placement},
     report::Reporter,
-    runs::warn_of_repeated_adapters,
+    runs::{ensure_no_repeated_start, turn_off_included_adapters, warn_of_repeated_adapters},
     text::display_path,
 };
 
@@ -40,7 +40,10 @@ impl<'a> Session<'a> {
             reporter.note(&format!("using the vocabulary of {}", display_path(source.as_ref())));
         }
         let experiment = adjusted_experiment.unwrap_or_else(|| experiment.clone());
-        Ok(Self { experiment, model: model.into(), mix: mix.clone(), reporter })
+
+        let mut mix = mix.clone();
+        turn_off_included_adapters(&mut mix, reporter);
+        Ok(Self { experiment, model: model.into(), mix, reporter })
     }
 
     /// Loads the mix's adapters and sets their scales. This does not load the model's weights.
@@ -53,6 +56,12 @@ impl<'a> Session<'a> {
 
     /// Loads the model's weights onto the configured device, and then the mix's adapters.
     pub fn load(&self) -> Result<AdaptedModel> {
+        ensure_no_repeated_start(&self.mix)?;
+        self.load_to_tune()
+    }
+
+    /// Loads as [`Self::load`] does, for a search that chooses the scales itself.
+    pub fn load_to_tune(&self) -> Result<AdaptedModel> {
         let placement = Placement::choose(&self.experiment.train, self.reporter)?;
         load_weights(&self.model, &self.experiment, &placement, self.reporter)?;
         self.load_adapters()
@@ -61,6 +70,7 @@ impl<'a> Session<'a> {
     /// Loads the mix's adapters, for a pass or two on the CPU. Each of the model's weights is read when it is used, so the
     /// model never has to fit in memory.
     pub fn load_on_demand(&self) -> Result<AdaptedModel> {
+        ensure_no_repeated_start(&self.mix)?;
         self.model.bind_on_demand(self.experiment.train.seed, self.reporter)?;
         self.load_adapters()
     }

@@ -11,7 +11,7 @@ use crate::{
     model::{Model, device::Placement},
     report::Reporter,
     runs::starting_from_winner,
-    train::{PlanParts, RunPlan},
+    train::{PlanParts, RunPlan, memory},
 };
 
 /// An accepted config, with its model, tokenizer and data. The weights may or may not be loaded yet.
@@ -64,7 +64,12 @@ impl Setup {
         };
 
         let Self { experiment, model, placement, .. } = self;
-        RunPlan::from_parts(PlanParts { experiment, model, adapter, corpus, placement })
+        let mut plan = RunPlan::from_parts(PlanParts { experiment, model, adapter, corpus, placement })?;
+        plan.choose_token_rows()?;
+        match memory::estimate(&plan).free {
+            Some(free) => memory::fit_row_length(plan, free, reporter),
+            None => Ok(plan),
+        }
     }
 
     /// Whether any of these dotted config keys has a different value in `other`.

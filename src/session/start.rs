@@ -84,7 +84,7 @@ impl<'a> RunStart<'a> {
     /// Plans the run. It takes from `loaded` whatever is still valid, so that weights and tokens are not loaded twice.
     pub fn plan(&self, loaded: Option<&Setup>, memory_check: MemoryCheck) -> Result<RunPlan> {
         self.reporting(|reporter| {
-            let plan = match &self.request {
+            let mut plan = match &self.request {
                 RunRequest::New { experiment, .. } => plan_new_run(experiment, loaded, reporter)?,
                 RunRequest::Resume { run, overrides, changed_rewards } => {
                     let plan = plan_resume(run, overrides, loaded, reporter)?;
@@ -95,15 +95,23 @@ impl<'a> RunStart<'a> {
                 }
             };
 
+            let is_new = matches!(self.request, RunRequest::New { .. });
+            if is_new {
+                plan.ensure_trains_as_meant()?;
+            }
+            if let MemoryCheck::Refuse(way_to_insist) = memory_check {
+                memory::ensure_fits(&plan, way_to_insist)?;
+            }
+            // This may download the weights, so it waits until nothing else can refuse the run.
+            if is_new {
+                plan.settle_token_rows(reporter)?;
+            }
+
             let is_on_cpu = plan.placement.ordinal.is_none();
             if is_on_cpu && let Some(notice) = single_core_notice() {
                 reporter.note(&notice);
             }
             plan.report_concerns(reporter);
-
-            if let MemoryCheck::Refuse(way_to_insist) = memory_check {
-                memory::ensure_fits(&plan, way_to_insist)?;
-            }
             Ok(plan)
         })
     }

@@ -217,7 +217,7 @@ fn each_key_changes_what_is_trained_and_no_other_does() {
         assert!(trained_adapter(&project, &format!("same{number}"), same) == seen[0], "{same}");
     }
 
-    let changes = "max_seq_length=40,train_rows=9,system_prompt=Tidy,chat_template=none val_rows=0,\
+    let changes = "max_seq_length=40 long_rows=cut,train_rows=9,system_prompt=Tidy,chat_template=none val_rows=0,\
         chat_template=plain.jinja,chat_template=plain.jinja template_args.lead=x,lora.r=3,lora.alpha=5,\
         lora.dropout=0.5,lora.target_modules=.*q_proj,lora.use_rslora=true,lora.use_dora=true,learning_rate=0.02,\
         weight_decay=0.5,warmup_ratio=0.5,max_grad_norm=0.01,adam_beta1=0.5,adam_beta2=0.5,adam_epsilon=0.01,\

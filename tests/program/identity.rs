@@ -182,29 +182,3 @@ fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
     }
     assert_ne!(eval("--adapter run --set chat_template=auto"), expected);
 }
-
-#[test]
-fn check_shows_labels_and_an_untrained_stop_token_and_init_names_the_columns() {
-    let project = Project::empty();
-    project.write(
-        "rows.csv",
-        (0..30).fold("text,label\n".to_owned(), |text, row| {
-            text + &format!("Ticket {row},{}\n", ["card", "refund", "card"][row % 3])
-        }),
-    );
-    copy_tree(case("models/llama"), project.path("model"));
-    project.json("init . --model ./model --data rows.csv");
-    let check = project.json("check --set val_rows=0");
-    assert_eq!(check["train"]["labels"], json!({"card": 20, "refund": 10}));
-    assert!(!check["warnings"].to_string().contains("untrained"));
-    let warnings = project.json("check --set val_rows=0 --set columns=null")["warnings"].to_string();
-    assert!(warnings.contains("card 20, refund 10") && warnings.contains("completion: \\\"label"), "{warnings}");
-
-    // The first three tokens are the special ones.
-    project.edit_rows("model", "model.embed_tokens.weight", |row, values| {
-        if row < 3 {
-            values.fill(0.3);
-        }
-    });
-    assert!(project.json("check")["warnings"].to_string().contains("`<|im_end|>` looks untrained"));
-}

@@ -3,6 +3,7 @@
 //! `support` and `terminal` hold the shared helpers, and every other module holds tests.
 
 mod cli;
+mod defaults;
 mod docs;
 mod evaluation;
 mod exports;

@@ -85,7 +85,7 @@ fn tuning_weighs_several_sets_and_the_saved_mix_works_anywhere() {
     );
     let mean = (sets[0]["after"].as_f64().unwrap() + 3.0 * sets[1]["after"].as_f64().unwrap()) / 4.0;
     assert_close(&both["held_out"]["after"], &mean.into(), 1e-9, "the weighted mean");
-    assert!(both["warnings"][0].as_str().unwrap().contains("too few rows") && both["saved"] == true);
+    assert!(both["warnings"].to_string().contains("too few rows") && both["saved"] == true);
     assert!(project.read("mix.yaml").contains("losses:"));
 
     // The other experiment reads its rows with its own columns and system prompt, as the set did.

@@ -244,7 +244,7 @@ impl HubState {
                 let count = if file == "held.jsonl" { 3 } else { 10 * self.digit_of(commit).to_digit(10).unwrap() };
                 let etag = format!("{commit}{}", file.replace(['.', '%'], "-"));
                 let head = format!("200 OK\r\nx-repo-commit: {commit}\r\netag: \"{etag}\"");
-                Response { head, body: rows(&file[..3], count as usize) }
+                Response { head, body: rows(&file[..5], count as usize) }
             }
             _ => Response { head: "404 Not Found".into(), body: String::new() },
         }

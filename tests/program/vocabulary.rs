@@ -15,7 +15,7 @@ const MORE_THAN_FIT: &str = "special_tokens: [<a>, <b>, <c>, <ask>, <call>]";
 fn project_on(model: &str, lines: &str) -> Project {
     let project = Project::empty();
     project.write("data/train.jsonl", ROWS.repeat(2));
-    project.write("data/val.jsonl", ROWS);
+    project.write("data/val.jsonl", ROWS.replace("Noon", "Noon,"));
     let settings = "learning_rate: 0.03\nmax_steps: 6\neval_steps: null";
     project.write("train.yaml", format!("base_model: {model}\ndata_dir: data\n{settings}\n{lines}"));
     project
@@ -74,7 +74,8 @@ fn only_the_new_rows_are_trained_and_a_gguf_file_has_them() {
     let count = |flags: &str| project.json(&format!("check {flags}"))["trained_parameters"].as_u64().unwrap();
     assert_eq!(count("--set special_tokens=[<ask>,<call>,<|im_end|>]") - count(""), 2 * 2 * 64);
     let report = project.json("check --set special_tokens=[<ask>] --set lora.modules_to_save=[lm_head]");
-    assert!(report["warnings"].to_string().contains("not trained in embed_tokens"));
+    let with_head = count("--set lora.modules_to_save=[lm_head]");
+    assert_eq!(report["trained_parameters"], with_head + 64);
     project.json("train --run-dir known --set special_tokens=[<|im_end|>]");
     project.json("export --set special_tokens=[<|im_end|>] --adapter known --format gguf-adapter --out known.gguf");
     project.fails("check --set lora.trainable_token_indices=[999]", 2, "has 999, and the vocabulary has 387 tokens");

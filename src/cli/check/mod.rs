@@ -1,7 +1,7 @@
 //! `loradeck check`: does everything that training would do before it loads the weights, and reports the result.
 //!
 //! The report covers the data, the loss mask of one row, the adapter's targets, the number of steps and a memory
-//! estimate. The command fails, after printing it, if the run would not fit in memory.
+//! estimate. The command fails, after printing it, if `train` would refuse the run.
 
 mod loss_mask;
 mod report;
@@ -42,5 +42,6 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 
     let report = CheckReport::of(&experiment, output).map_err(|error| experiment.locate(error))?;
     output.result(&report.json(), report.text())?;
+    report.plan.ensure_trains_as_meant().map_err(|error| experiment.locate(error))?;
     memory::ensure_fits(&report.plan, "`train --ignore-memory`")
 }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     cli::table::Facts,
     config::{Experiment, Metric, ObjectiveName, TrainConfig, spelled},
-    data::{Dataset, Sample, Split, Splits, Stats, describe_labels, has_test_split},
+    data::{DataWarning, Dataset, Sample, Split, Splits, Stats, describe_labels, has_test_split},
     error::Result,
     eval::MIN_INTERVAL_ROWS,
     report::{Recorder, Reporter},
@@ -104,16 +104,13 @@ impl CheckReport {
 
     /// How many val rows are also in the train split, or `None` if there is no val split.
     fn val_overlap(&self) -> Option<usize> {
-        let val = self.plan.corpus.val.as_ref()?;
-        Some(val.overlap(&self.plan.corpus.train))
-    }
-
-    /// The text of the first token that ends a reply.
-    fn stop_token(&self) -> String {
-        match self.plan.corpus.encoder.stops.first() {
-            Some(&id) => self.plan.model.tokenizer.decode_with_special_tokens(&[id]),
-            None => "a stop token".into(),
+        let corpus = &self.plan.corpus;
+        for warning in &corpus.warnings {
+            if let DataWarning::NoValidationLeft(rows) = warning {
+                return Some(*rows);
+            }
         }
+        Some(corpus.val.as_ref()?.stats.also_in_train)
     }
 
     /// Whether at least one train sequence ends with a stop token.
@@ -169,7 +166,7 @@ impl CheckReport {
 
     fn describe_stopping(&self) -> String {
         let config = &self.plan.experiment.train;
-        let stop_token = self.stop_token();
+        let stop_token = self.plan.stop_token();
         if config.objective == ObjectiveName::Grpo {
             format!("a sampled reply ends at {stop_token}, or after {} tokens", config.max_completion_length)
         } else if self.learns_to_stop() {
@@ -204,30 +201,23 @@ impl CheckReport {
         let mut warnings = self.concerns.clone();
         if let Some(test) = &self.test {
             warnings.extend(test.stats.warnings("test"));
-            let shared_rows = test.overlap(&corpus.train);
+            let shared_rows = test.count_among(&corpus.train.sorted_row_ids());
             if shared_rows > 0 {
-                warnings.push(format!("{} also in train", plural(shared_rows, "test row")));
+                warnings.push(format!("{} also in train, and so not scored", plural(shared_rows, "test row")));
             }
         }
 
-        let Stats { unstopped, sequences, duplicates, .. } = *self.train_stats();
-        if unstopped > 0 {
-            warnings.push(format!(
-                "{unstopped} of {} do not end with {}, and teach nothing about stopping",
-                plural(sequences, "train sequence"),
-                self.stop_token()
-            ));
-        }
+        let duplicates = self.train_stats().duplicates;
         if duplicates > 0 {
             warnings.push(format!("{} repeat an earlier one", plural(duplicates, "train row")));
         }
 
         if let Some(val) = &corpus.val
-            && (1..MIN_INTERVAL_ROWS).contains(&val.stats.rows)
+            && (1..MIN_INTERVAL_ROWS).contains(&val.stats.rows_kept())
         {
             warnings.push(format!(
                 "with only {}, a result is mostly chance; `val_size` sets more rows aside",
-                plural(val.stats.rows, "validation row")
+                plural(val.stats.rows_kept(), "validation row")
             ));
         }
         let is_judged_on_a_set = matches!(self.plan.experiment.train.metric_for_best_model, Metric::SetLoss(_));

@@ -64,7 +64,8 @@ impl Sizes {
         model.report_caveats(&notes);
         notes.note(&format!(
             "{reason}; so the data was not checked, and the memory is for batches of {} rows of {} tokens",
-            config.train_batch_size, config.max_seq_length
+            config.train_batch_size,
+            config.assumed_row_length()
         ));
 
         Ok(Self { model, adapter, placement, estimate, warnings: notes.texts() })

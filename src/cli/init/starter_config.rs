@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     cli::output::Output,
     config::{self, Columns, ObjectiveName, keys},
-    data::{Layout, Reader, label_columns},
+    data::{Layout, Reader, implied_columns},
     error::{Result, bail},
     files::{absolute, relative},
     runs::{self, run_by_name},
@@ -19,8 +19,7 @@ use crate::{
 };
 
 /// The keys that a new experiment takes from the run that it starts from, since that run's adapter depends on them.
-const INHERITED_KEYS: [&str; 6] =
-    ["base_model", "system_prompt", "chat_template", "template_args", "max_seq_length", "quantize"];
+const INHERITED_KEYS: [&str; 5] = ["base_model", "system_prompt", "chat_template", "template_args", "quantize"];
 
 /// The values that differ from the defaults, by key. Paths are absolute.
 pub type Settings = IndexMap<&'static str, Value>;
@@ -73,8 +72,8 @@ struct Guess {
 fn guess_settings(data: &Path, output: &Output) -> Result<Guess> {
     let file = if data.is_dir() { Layout::of(data)?.first_file().to_owned() } else { data.to_owned() };
 
-    let error = match read_first_row(&file, &Reader::default()) {
-        Ok(()) => return guess_for_readable_file(&file, output),
+    let error = match guess_for_readable_file(&file, output) {
+        Ok(guess) => return Ok(guess),
         Err(error) => error,
     };
 
@@ -92,16 +91,17 @@ fn guess_settings(data: &Path, output: &Output) -> Result<Guess> {
     }
 
     output.note(format_args!(
-        "its columns have none of the usual names, so `columns` is a guess, which you should check: {}",
+        "the names of its columns do not say what to train, so `columns` is a guess, which you should check: {}",
         json!(columns)
     ));
     Ok(Guess { columns: Some(columns), objective: ObjectiveName::Sft })
 }
 
-/// The guess for a file that can be read as it is. Only texts with labels need `columns`, since they would otherwise be
-/// trained as plain text.
+/// The guess for a file that can be read as it is. The `columns` of texts with labels are written out, so that the
+/// user sees them.
 fn guess_for_readable_file(file: &Path, output: &Output) -> Result<Guess> {
-    let columns = label_columns(file)?;
+    read_first_row(file, &Reader::default())?;
+    let columns = implied_columns(file)?;
     if let Some(columns) = &columns {
         let shown = json!(columns);
         output.note(format_args!("its rows are texts with labels, so the labels will be trained: {shown}"));

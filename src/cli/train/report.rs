@@ -16,7 +16,7 @@ use crate::{
 /// Says what is about to be trained, and where.
 pub fn print_start(plan: &RunPlan, steps_done: usize, run: &Path, output: &Output) {
     let parameters = count(plan.trained_values());
-    let rows = plural(plan.corpus.train.stats.rows, "row");
+    let rows = plural(plan.corpus.train.rows_in_use().count(), "row");
 
     let mut text = format!("training {parameters} parameters on {rows} on {}", plan.device());
     if steps_done > 0 {

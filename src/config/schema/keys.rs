@@ -53,8 +53,8 @@ config_struct! {
         language: String = "en", changes_tokens;
         /// The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
         data_dir: Option<DataDir> = "null", data_paths, changes_tokens, sways([Aspect::Rows]);
-        /// The most tokens in a row, with its prompt and its reply together.
-        max_seq_length: usize = "1024", changes_tokens, model_card(7), starter(2), sways([Aspect::Tokens]);
+        /// The most tokens in a row, with its prompt and its reply together. `null` fits the data, up to the model's context and the memory.
+        max_seq_length: Option<usize> = "null", changes_tokens, model_card(7), sways([Aspect::Tokens]);
         /// For a row over `max_seq_length`: `cut` its end, `drop` it, `split` plain text, or `shorten` prompt and reply. `null` allows only a few.
         long_rows: Option<LongRows> = "null", changes_tokens, sways([Aspect::Tokens]);
         /// Compute the loss on the prompts too, and not only on the replies.
@@ -408,6 +408,11 @@ impl TrainConfig {
     /// How many sequences of one data row a batch counts. Only GRPO has several, which are its sampled replies.
     pub fn samples_of_a_row(&self) -> usize {
         if self.objective == ObjectiveName::Grpo { self.num_generations.max(1) } else { 1 }
+    }
+
+    /// The length of a row, for an estimate that has no data at hand.
+    pub fn assumed_row_length(&self) -> usize {
+        self.max_seq_length.unwrap_or(1024)
     }
 
     /// Whether it lists tokens to add to the tokenizer.

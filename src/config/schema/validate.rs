@@ -69,7 +69,7 @@ impl TrainConfig {
 
         rules.require((0.0..=1.0).contains(&self.warmup_ratio), "warmup_ratio", "is a share of the steps, from 0 to 1");
         rules.require(
-            self.max_seq_length >= 2,
+            self.max_seq_length.is_none_or(|length| length >= 2),
             "max_seq_length",
             "must be 2 or more: a row's first token is never trained",
         );

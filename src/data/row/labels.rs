@@ -1,12 +1,12 @@
 //! Notices when the completions are a small set of labels, or when texts come with labels that nothing would train.
 
-use std::{cmp::Reverse, collections::BTreeMap, ops::ControlFlow, path::Path};
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{
     columns::is_one_of,
     data_row::{Content, DataRow, MAX_LABEL_BYTES, PossibleLabel},
 };
-use crate::{config::Columns, data::read::Reader, error::Result, text::list};
+use crate::text::list;
 
 /// The most different values that count as a set of labels.
 pub const MAX_LABELS: usize = 200;
@@ -15,7 +15,7 @@ const MAX_COLUMNS: usize = 32;
 /// Values are labels if each has this many rows on average.
 const MIN_ROWS_PER_LABEL: usize = 3;
 /// The last words of the names of columns that hold labels, and of those that hold other facts about a text.
-const LABEL_NAMES: [&str; 12] = [
+const LABEL_NAMES: [&str; 13] = [
     "label",
     "labels",
     "category",
@@ -28,10 +28,11 @@ const LABEL_NAMES: [&str; 12] = [
     "tag",
     "rating",
     "spam",
+    "polarity",
 ];
-const METADATA_NAMES: [&str; 16] = [
-    "id", "source", "url", "lang", "language", "split", "date", "author", "license", "title", "dump", "dataset",
-    "domain", "site", "file", "year",
+const METADATA_NAMES: [&str; 19] = [
+    "id", "idx", "index", "unnamed:", "source", "url", "lang", "language", "split", "date", "author", "license",
+    "title", "dump", "dataset", "domain", "site", "file", "year",
 ];
 
 /// How many rows have each value.
@@ -73,31 +74,55 @@ fn are_labels(counts: &LabelCounts) -> bool {
 }
 
 /// Whether a word of a column's name is one of `names`.
-fn is_named_like(column: &str, names: &[&str]) -> bool {
+pub fn is_named_like(column: &str, names: &[&str]) -> bool {
     column.split([' ', '_', '-']).any(|word| is_one_of(word, names))
 }
 
-/// Whether a column is named like one of labels, or has few values and is not named like any other fact.
-fn may_hold_labels(column: &str, counts: &LabelCounts) -> bool {
-    is_named_like(column, &LABEL_NAMES) || (are_labels(counts) && !is_named_like(column, &METADATA_NAMES))
+/// Whether a column is named like a fact about a text. A table's index often has no name.
+pub fn is_named_like_metadata(column: &str) -> bool {
+    column.is_empty() || is_named_like(column, &METADATA_NAMES)
 }
 
-/// Whether any of the values is not a number.
-fn has_words(counts: &LabelCounts) -> bool {
-    counts.keys().any(|value| value.parse::<f64>().is_err())
+pub fn is_named_like_labels(column: &str) -> bool {
+    is_named_like(column, &LABEL_NAMES) && !is_named_like_metadata(column)
 }
 
-/// How good a column of labels is. Ranks are compared by their first field, and then by the second.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct ColumnRank {
-    is_named_like_labels: bool,
-    /// A label's name is of more use to a language model than its number.
-    has_words: bool,
+/// A column beside the texts that may hold their labels.
+pub struct LabelColumn<'a> {
+    pub name: &'a str,
+    counts: &'a LabelCounts,
 }
 
-impl ColumnRank {
-    fn of(column: &str, counts: &LabelCounts) -> Self {
-        Self { is_named_like_labels: is_named_like(column, &LABEL_NAMES), has_words: has_words(counts) }
+impl LabelColumn<'_> {
+    /// Whether it is named like labels, or has few values and is not named like any other fact.
+    fn may_hold_labels(&self) -> bool {
+        is_named_like(self.name, &LABEL_NAMES) || (are_labels(self.counts) && !is_named_like_metadata(self.name))
+    }
+
+    /// Whether any of its values is not a number.
+    pub fn has_words(&self) -> bool {
+        self.counts.keys().any(|value| value.parse::<f64>().is_err())
+    }
+
+    /// Whether it is meant to be trained, if it is named like labels and this many rows were counted. One that has gaps,
+    /// or has long or very many values, may be only a fact about a text that is itself meant to be trained.
+    pub fn is_surely_trained(&self, rows: usize) -> bool {
+        if self.counts.keys().any(|value| value.trim().is_empty()) {
+            return false;
+        }
+        let is_always_short = self.counts.values().sum::<usize>() == rows;
+        is_named_like(self.name, &["label", "labels"]) || (is_always_short && self.counts.len() <= MAX_LABELS)
+    }
+
+    /// Whether its values are as frequent as those of `other`, as they are if both spell the same labels.
+    pub fn groups_rows_like(&self, other: &Self) -> bool {
+        self.sorted_frequencies() == other.sorted_frequencies()
+    }
+
+    fn sorted_frequencies(&self) -> Vec<usize> {
+        let mut frequencies: Vec<_> = self.counts.values().copied().collect();
+        frequencies.sort_unstable();
+        frequencies
     }
 }
 
@@ -128,45 +153,20 @@ impl LabelCounter {
             return Labels { counts: self.completions, unread_column: None };
         }
 
-        let candidates = self.columns.into_iter().filter(|(column, counts)| may_hold_labels(column, counts));
-        // `max_by_key` takes the last of equals, so reversing makes it the first.
-        let best = candidates.rev().max_by_key(|(column, counts)| ColumnRank::of(column, counts));
-        match best {
-            Some((column, counts)) => Labels { counts, unread_column: Some(column) },
+        match self.label_columns().first() {
+            Some(best) => Labels { counts: best.counts.clone(), unread_column: Some(best.name.into()) },
             None => Labels::default(),
         }
     }
-}
 
-/// If a file's first rows are texts with labels, the `columns` that train the labels.
-pub fn label_columns(file: &Path) -> Result<Option<Columns>> {
-    const ROWS: usize = 2000;
-
-    let mut counter = LabelCounter::default();
-    let mut rows = 0;
-    Reader::default().read(file, &mut |row, _| {
-        if let Ok(row) = row {
-            counter.add(&row);
-        }
-        rows += 1;
-        if rows < ROWS { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
-    })?;
-
-    let Labels { counts, unread_column: Some(column) } = counter.finish() else { return Ok(None) };
-    if !surely_holds_labels(&column, &counts, rows) {
-        return Ok(None);
+    /// The columns that may hold labels, the likeliest first. A label's name is of more use to a language model than its
+    /// number.
+    pub fn label_columns(&self) -> Vec<LabelColumn<'_>> {
+        let mut columns: Vec<_> = self.columns.iter().map(|(name, counts)| LabelColumn { name, counts }).collect();
+        columns.retain(LabelColumn::may_hold_labels);
+        columns.sort_by_key(|column| Reverse((is_named_like_labels(column.name), column.has_words())));
+        columns
     }
-    Ok(Some(Columns { prompt: Some("text".into()), completion: Some(column), ..Columns::default() }))
-}
-
-/// Whether a column is meant to be trained. One of numbers, or one that never repeats in so many `rows`, is more likely
-/// a fact about a text that is itself meant to be trained.
-fn surely_holds_labels(column: &str, counts: &LabelCounts, rows: usize) -> bool {
-    if is_named_like(column, &["label", "labels"]) {
-        return true;
-    }
-    let repeats = counts.len() < rows;
-    repeats && (is_named_like(column, &LABEL_NAMES) || has_words(counts))
 }
 
 /// The commonest labels with their counts, for a message.

@@ -20,7 +20,10 @@ pub use cells::Record;
 pub use columns::{RowFormat, Wanted, same_column_name};
 pub use data_row::{Content, DataRow, MAX_LABEL_BYTES};
 pub use issue::RowIssue;
-pub use labels::{LabelCounter, LabelCounts, MAX_LABELS, describe_labels, label_columns};
+pub use labels::{
+    LabelColumn, LabelCounter, LabelCounts, MAX_LABELS, describe_labels, is_named_like, is_named_like_labels,
+    is_named_like_metadata,
+};
 pub use messages::{
     CONTENT_KEYS, REASONING_KEYS, arguments_mut, is_trained_reply, message, pair_as_messages, parse_arguments,
     parse_messages,

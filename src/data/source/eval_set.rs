@@ -1,14 +1,15 @@
 //! Loads the rows on which a model is evaluated: a split of the experiment, a file, or another experiment's rows.
 
 use std::{
-    ops::ControlFlow,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use jiff::civil::DateTime;
 
-use super::{layout::Layout, shards::Split, splits::Splits, user_files::own_files};
+use super::{
+    implied_columns::can_read_first_row, layout::Layout, shards::Split, splits::Splits, user_files::own_files,
+};
 use crate::{
     config::{DataDir, EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
     data::{
@@ -49,6 +50,16 @@ pub struct LoadedSet {
     pub name: String,
     pub data: Arc<Dataset>,
     pub encoder: Arc<Encoder>,
+}
+
+impl LoadedSet {
+    /// Leaves out the rows that have one of these sorted ids. A user who names a set of nothing else means those rows, so
+    /// it stays whole.
+    pub fn leave_out_trained_rows(&mut self, trained_ids: &[u64]) {
+        if let Some(data) = self.data.without_trained_rows(trained_ids) {
+            self.data = Arc::new(data);
+        }
+    }
 }
 
 /// The values of the config keys on which tokens depend, as one text.
@@ -228,13 +239,4 @@ fn fits_only_usual_columns(path: &Path, experiment: &Experiment) -> bool {
         return false;
     }
     can_read_first_row(&Reader { columns: None, ..reader }, path)
-}
-
-fn can_read_first_row(reader: &Reader, path: &Path) -> bool {
-    let mut is_good = false;
-    let outcome = reader.read(path, &mut |row, _| {
-        is_good = row.is_ok();
-        Ok(ControlFlow::Break(()))
-    });
-    outcome.is_ok() && is_good
 }

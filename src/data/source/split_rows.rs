@@ -4,11 +4,12 @@ use std::{ops::ControlFlow, path::Path};
 
 use super::{
     found_source::{FoundSource, reader_for},
+    implied_columns::columns_for_file,
     shards::{Shards, Split},
     splits::Splits,
 };
 use crate::{
-    config::{Experiment, TrainConfig},
+    config::{Experiment, ObjectiveName, TrainConfig},
     data::{
         row::{DataRow, LabelCounter},
         tokens::{Dataset, DatasetBuilder, Encoder, SourceLoader, Weight},
@@ -174,7 +175,7 @@ impl Splits<'_> {
     pub(in crate::data) fn source_encoder(&self, source: usize, usual: &Encoder) -> Result<Option<Encoder>> {
         let Some(system_prompt) = self.sources[source].settings.system_prompt.clone() else { return Ok(None) };
         let config = TrainConfig { system_prompt, ..self.experiment.train.clone() };
-        Encoder::new(&usual.tokenizer, &config, usual.now).map(Some)
+        usual.for_config(&config).map(Some)
     }
 }
 
@@ -187,10 +188,15 @@ impl Dataset {
         encoder: &Encoder,
         reporter: &dyn Reporter,
     ) -> Result<Self> {
+        let mut reader = reader_for(experiment, path);
+        if reader.columns.is_none() && reader.objective != ObjectiveName::Grpo {
+            reader.columns = columns_for_file(path, experiment)?;
+        }
+
         let loader = SourceLoader {
             index: 0,
             shards: &Shards::one(path),
-            reader: &reader_for(experiment, path),
+            reader: &reader,
             encoder,
             workers: experiment.train.dataloader_num_workers,
             limit: limit.unwrap_or(usize::MAX),

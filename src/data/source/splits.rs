@@ -9,11 +9,16 @@ use std::{
 };
 
 use indexmap::IndexMap;
+use serde_json::json;
 
-use super::{found_source::FoundSource, holdout::RowDraws};
+use super::{found_source::FoundSource, holdout::RowDraws, implied_columns::implied_columns};
+
 use crate::{
-    config::{Amount, DataDir, DataSource, Experiment},
-    data::noise::{PreparedFolder, prepare},
+    config::{Amount, DataDir, DataSource, Experiment, ObjectiveName},
+    data::{
+        noise::{PreparedFolder, prepare},
+        reading::Reading,
+    },
     error::{Result, bail, input_error},
     files::digest,
     report::Reporter,
@@ -44,6 +49,11 @@ pub struct Splits<'a> {
 impl<'a> Splits<'a> {
     /// Finds the splits in `data_dir`. With a seed file, this writes them there if they are missing or stale.
     pub fn find(experiment: &'a Experiment, reporter: &dyn Reporter) -> Result<Self> {
+        Self::find_for(Reading::Careful, experiment, reporter)
+    }
+
+    /// Finds the splits as [`Self::find`] does, for either way of reading them.
+    pub fn find_for(reading: Reading, experiment: &'a Experiment, reporter: &dyn Reporter) -> Result<Self> {
         let data_dir = experiment.data_dir()?;
         let mut splits = Self {
             experiment,
@@ -66,8 +76,11 @@ impl<'a> Splits<'a> {
         for (index, settings) in data_dir.sources().into_iter().enumerate() {
             splits.add_source(settings, reporter).map_err(|error| error.at_key(source_key(data_dir, index)))?;
         }
-        // The stamps are taken before rows are set aside, since that is the first reading of the files.
+        // The stamps are taken before the first reading of the files.
         splits.stamps = splits.files().map(|file| (file.clone(), FileStamp::of(file))).collect();
+        if reading == Reading::Careful && experiment.train.objective == ObjectiveName::Sft {
+            splits.find_labels()?;
+        }
         splits.set_rows_aside(reporter)?;
         Ok(splits)
     }
@@ -91,6 +104,25 @@ impl<'a> Splits<'a> {
             self.warnings.push(warning.clone());
         }
         self.sources.push(source);
+        Ok(())
+    }
+
+    /// Gives the columns that its first file implies to each source for which the config names none.
+    fn find_labels(&mut self) -> Result<()> {
+        for source in &mut self.sources {
+            if source.reader.columns.is_some() {
+                continue;
+            }
+            let Some(file) = source.files.train.files.first() else { continue };
+            let Some(columns) = implied_columns(file)? else { continue };
+
+            self.warnings.push(format!(
+                "{} is read as texts with labels, by `columns: {}`",
+                display_path(&source.settings.path),
+                json!(columns)
+            ));
+            source.reader.columns = Some(columns);
+        }
         Ok(())
     }
 

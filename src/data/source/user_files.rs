@@ -1,6 +1,9 @@
 //! Lists and hashes the data files that a user supplies, so that a change to them can be noticed without loading them.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::{
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
 
 use super::layout::Layout;
 use crate::{
@@ -64,6 +67,13 @@ pub fn has_test_split(experiment: &Experiment) -> bool {
         }
     }
     false
+}
+
+/// Whether the experiment takes training rows from this file, which is on this machine.
+pub fn is_training_file(experiment: &Experiment, file: &Path) -> bool {
+    let has_file =
+        |folder: &Path| Layout::of(folder).is_ok_and(|layout| layout.train.files.iter().any(|shard| shard == file));
+    local_source_paths(experiment).iter().any(|path| path == file || has_file(path))
 }
 
 fn sources(experiment: &Experiment) -> Vec<DataSource> {

@@ -124,8 +124,14 @@ fn a_messages_other_fields_are_honoured_or_reported() {
 
     let issues = |content| encoder.encode(&content).unwrap().issues;
     assert_eq!(issues(pair("a", " ")), [RowIssue::EmptyReply]);
-    assert_eq!(issues(Content::Text("<s>a".into())), [RowIssue::DuplicateBosOrStop]);
-    assert_eq!(issues(pair("a", "b<|im_end|>")), [RowIssue::DuplicateBosOrStop]);
+}
+
+#[test]
+fn a_bos_or_stop_token_that_a_row_has_already_is_not_added_again() {
+    let plain = encoder(None, &["chat_template=none"]).unwrap();
+    assert_eq!(render_masks(&plain, json!({"text": "<s>1<|im_end|>"})).texts, ["<s>[1$]"]);
+    assert_eq!(render_masks(&plain, json!({"prompt": "1", "completion": "2<|im_end|>"})).texts, ["<s>1[2$]"]);
+    assert_eq!(plain.encode(&pair("<s>1", "2")).unwrap().issues, [RowIssue::DuplicateBosOrStop]);
 }
 
 #[test]

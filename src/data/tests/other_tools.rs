@@ -10,7 +10,7 @@ use parquet::{
 use serde_json::{Value, json};
 
 use super::{encoder, error_text, pair, read, render_masks};
-use crate::data::{Content, DataRow, Layout, label_columns};
+use crate::data::{Content, DataRow, Layout, implied_columns};
 
 const TEMPLATE: &str = "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}{% for m in messages %}{{ m.role[0] }}:\
     {% if m.thinking %}({{ m.thinking }}){% endif %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}\
@@ -158,22 +158,51 @@ fn parquet_has_json_any_timestamp_and_the_limit_on_a_row() {
     assert!(read_parquet(&"1".repeat(17 << 20)).unwrap_err().to_string().contains("larger than the limit"));
 }
 
-/// The column that is taken for labels, in a table of texts beside one other column.
-fn label_column(header: &str, value: impl Fn(usize) -> String) -> Option<String> {
+/// The prompt's and the label's column that a table of 30 rows implies. In `cells`, `N` stands for a row's number, `F`
+/// for one of a few numbers, and `G` for one of a few others.
+fn implied(header: &str, cells: &str) -> crate::Result<Option<[String; 2]>> {
+    let mut text = format!("{header}\n");
+    for row in 0..30 {
+        let cells = cells.replace('N', &row.to_string()).replace('F', &(row % 3).to_string());
+        text += &format!("{}\n", cells.replace('G', &(row % 2).to_string()));
+    }
+
     let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
-    let rows: String = (0..30).map(|row| format!("text {row},{}\n", value(row))).collect();
-    std::fs::write(&file, format!("Text,{header}\n{rows}")).unwrap();
-    label_columns(file.path()).unwrap()?.completion
+    std::fs::write(&file, text).unwrap();
+    let columns = implied_columns(file.path())?;
+    Ok(columns.map(|columns| [columns.prompt.unwrap(), columns.completion.unwrap()]))
 }
 
 #[test]
-fn labels_beside_a_text_are_found_by_name_or_by_being_few() {
-    let few = |row: usize| format!("k{}", row % 3);
-    let many = |row: usize| format!("k{row}");
-    assert_eq!(label_column("Queue", few).as_deref(), Some("Queue"));
-    assert_eq!(label_column("label", many).as_deref(), Some("label"));
-    assert_eq!(label_column("source", few), None);
-    assert_eq!(label_column("Queue", many), None);
+fn labels_beside_a_text_are_trained_and_a_doubtful_column_is_refused() {
+    for (header, cells, expected) in [
+        ("Text,label", "tN,kN", ["text", "label"]),
+        ("text,category,source", "tN,kF,sG", ["text", "category"]),
+        ("text,label,label_text", "tN,F,kF", ["text", "label_text"]),
+        ("idx,sentence,label", "N,tN,G", ["sentence", "label"]),
+        ("sentiment,review", "kG,tN", ["review", "sentiment"]),
+    ] {
+        assert_eq!(implied(header, cells).unwrap().unwrap(), expected, "{header}");
+    }
+
+    for (header, cells) in [
+        ("text,source", "tN,kF"),
+        ("text,Queue", "tN,kN"),
+        ("text,words,quality", "tN,N,F"),
+        ("text,question,response", "tN,qN,rN"),
+        ("premise,hypothesis,label", "tN,hN,F"),
+    ] {
+        assert_eq!(implied(header, cells).unwrap(), None, "{header}");
+    }
+
+    for (header, cells) in [
+        ("text,Queue", "tN,kF"),
+        ("text,toxic", "tN,G"),
+        ("text,category,sentiment", "tN,kF,sG"),
+        ("text,summary", "tN,sN"),
+    ] {
+        assert!(implied(header, cells).unwrap_err().to_string().contains("not clear what to train"), "{header}");
+    }
 }
 
 #[test]

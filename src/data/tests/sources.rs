@@ -74,7 +74,7 @@ fn val_lines(corpus: &Corpus) -> Vec<usize> {
 fn one_file_gives_a_seeded_share_to_validation_and_rows_are_counted() {
     let corpus = load_one_file(&["val_share=0.2"]);
     assert_eq!(corpus.train.stats.rows, 16);
-    assert_eq!(corpus.val.as_ref().unwrap().overlap(&corpus.train), 0);
+    assert_eq!(corpus.val.as_ref().unwrap().stats.also_in_train, 0);
     assert_eq!(val_lines(&corpus).len(), 4);
 
     let lines = val_lines(&load_one_file(&[]));

@@ -89,16 +89,16 @@ impl DatasetBuilder {
 
     fn add_row(&mut self, LoadedRow { row, encoded }: &LoadedRow, encoder: &Encoder) {
         let data = &mut self.data;
-        // This row is not counted yet, so the count is its index.
-        let row_index = data.stats.rows as u32;
-        for sequence in &encoded.sequences {
-            data.tokens.extend(sequence);
-            data.sequence_ends.push(data.tokens.len() as u64);
-            data.sequence_rows.push(row_index);
+        for (&index, whole) in &encoded.whole_replies {
+            data.whole_replies.insert(data.sequence_ends.len() + index, whole.clone());
         }
-        if let Some(rejected) = &encoded.rejected {
-            data.rejected_tokens.extend(rejected);
-            data.rejected_ends.push(data.rejected_tokens.len() as u64);
+        // This row is not counted yet, so the count is its index.
+        let row_index = data.stats.rows;
+        for sequence in encoded.sequences() {
+            data.push_sequence(sequence, row_index);
+        }
+        if let Some(rejected) = encoded.rejected() {
+            data.push_rejected(rejected);
         }
         data.lines.push(row.line as u32);
         data.row_ids.push(row.id());
@@ -218,7 +218,7 @@ fn empty_dataset_error(data: &Dataset) -> Error {
 
     if stats.cut + stats.too_long > 0 {
         let error = input_error!("{file}: `max_seq_length` cuts all that would be trained from its {rows}; raise it");
-        return error.at_key("max_seq_length");
+        return error.note("If it is not set, it is the model's context.").at_key("max_seq_length");
     }
     if stats.rows > 0 {
         return input_error!("{file} has nothing to train: its {rows} have no assistant turn");

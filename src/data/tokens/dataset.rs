@@ -4,6 +4,7 @@
 //! `builder` makes a dataset.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     hash::{DefaultHasher, Hash, Hasher},
     ops::Range,
     path::PathBuf,
@@ -12,7 +13,7 @@ use std::{
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{sample::Sample, sequence::Sequence, source_rows::Problem, stats::Stats};
+use super::{reference::WholeReply, sample::Sample, sequence::Sequence, source_rows::Problem, stats::Stats};
 use crate::{
     data::read::Reader,
     files::hex,
@@ -42,6 +43,8 @@ pub struct Dataset {
     /// sides.
     pub(super) rejected_tokens: Vec<u32>,
     pub(super) rejected_ends: Vec<u64>,
+    /// The replies that have been cut, by the index in `sequence_ends` of the sequence that has their start.
+    pub(super) whole_replies: BTreeMap<usize, WholeReply>,
     /// The line of the first row that is not a pair, if there is one.
     pub first_unpaired_line: Option<usize>,
     /// The line of the first row whose reply is empty, if there is one.
@@ -59,7 +62,7 @@ pub struct Dataset {
 }
 
 /// The rows of a dataset that come from one source. `loradeck check --json` prints the counts.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct SourcePart {
     /// The source's file, folder or id on the hub.
     pub path: PathBuf,
@@ -102,7 +105,7 @@ impl Dataset {
             Some(part) => format!("{part} row"),
             None => "row".into(),
         };
-        format!("{} of {}", plural(self.stats.rows, &noun), display_path(&self.path))
+        format!("{} of {}", plural(self.rows_in_use().count(), &noun), display_path(&self.path))
     }
 
     /// Each row's [`DataRow::id`](crate::data::DataRow::id).
@@ -110,9 +113,38 @@ impl Dataset {
         &self.row_ids
     }
 
-    /// How many of its rows have one of these ids, which are sorted.
-    pub fn count_among(&self, ids: &[u64]) -> usize {
-        self.row_ids.iter().filter(|id| ids.binary_search(id).is_ok()).count()
+    /// The indices of the rows that give an epoch a sequence, in order.
+    pub fn rows_in_use(&self) -> impl Iterator<Item = usize> {
+        let is_first_of_row = |&index: &usize| index == 0 || self.row_of(index - 1) != self.row_of(index);
+        (0..self.len()).filter(is_first_of_row).map(|index| self.row_of(index))
+    }
+
+    /// Those of the `candidates` that are in one of its replies, in order.
+    pub fn reply_tokens_among(&self, candidates: &BTreeSet<u32>) -> Vec<u32> {
+        let (Some(&lowest), Some(&highest)) = (candidates.first(), candidates.last()) else { return Vec::new() };
+        let mut is_in_a_reply = vec![false; (highest - lowest) as usize + 1];
+
+        let all = Sequence(&self.tokens);
+        for position in (0..all.len()).filter(|&position| all.is_in_reply(position)) {
+            let id = all.id(position);
+            if (lowest..=highest).contains(&id) {
+                is_in_a_reply[(id - lowest) as usize] = true;
+            }
+        }
+        candidates.iter().copied().filter(|id| is_in_a_reply[(id - lowest) as usize]).collect()
+    }
+
+    /// Adds a sequence of the row with this index.
+    pub(super) fn push_sequence(&mut self, Sequence(tokens): Sequence, row: usize) {
+        self.tokens.extend(tokens);
+        self.sequence_ends.push(self.tokens.len() as u64);
+        self.sequence_rows.push(row as u32);
+    }
+
+    /// Adds the rejected side of the last sequence.
+    pub(super) fn push_rejected(&mut self, Sequence(tokens): Sequence) {
+        self.rejected_tokens.extend(tokens);
+        self.rejected_ends.push(self.rejected_tokens.len() as u64);
     }
 
     /// Adds its tokens, their loss mask and the ends of its sequences to a hash. Runs store the result.
@@ -135,7 +167,7 @@ impl Dataset {
     }
 
     /// The index in `sequence_ends` of the sequence with this index in an epoch.
-    fn stored_index(&self, index: usize) -> usize {
+    pub(super) fn stored_index(&self, index: usize) -> usize {
         match &self.weighted {
             Some(weighted) => weighted[index] as usize,
             None => index,
@@ -184,12 +216,6 @@ impl Dataset {
 
     pub(super) fn line_of_row(&self, row: usize) -> usize {
         self.lines[row] as usize
-    }
-
-    /// How many of its rows are also in `other`.
-    pub fn overlap(&self, other: &Self) -> usize {
-        let sorted_others = other.row_hashes();
-        self.row_hashes().iter().filter(|hash| sorted_others.binary_search(hash).is_ok()).count()
     }
 
     /// A hash of the tokens of each row that has any, sorted, for finding duplicates. These are never stored.

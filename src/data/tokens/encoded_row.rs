@@ -3,17 +3,21 @@
 //! The chat template makes a conversation into text with its trained spans. Here that text is tokenized and cut to
 //! `max_seq_length`, and a token is trained if it overlaps one of the spans.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use super::{
     cached_tokenizer::SpecialTokens,
     encoder::Encoder,
+    reference::WholeReply,
     sequence::{FLAGS, INPUT, Sequence, TRAINED},
     shorten::{shorten_sides, shorten_turns},
 };
 use crate::{
     config::LongRows,
     data::{
+        reading::Reading,
         row::{Content, DataRow, Record, RowIssue, message, pair_as_messages},
         template::{RenderedRow, TextWithSpans},
     },
@@ -27,6 +31,8 @@ pub struct EncodedRow {
     pub(super) sequences: Vec<Vec<u32>>,
     /// For a preference pair, which has one sequence, the rejected side's.
     pub(super) rejected: Option<Vec<u32>>,
+    /// The replies that have been cut, by the index of the sequence that has their start.
+    pub(super) whole_replies: BTreeMap<usize, WholeReply>,
     /// Whether the row was truncated at `max_seq_length`.
     pub cut: bool,
     /// Whether it is a long text, whose sequences follow one another.
@@ -67,20 +73,18 @@ impl Encoder {
 
     /// Encodes a preference pair. If either side has nothing to train, the pair has no sequence.
     fn encode_pair(&self, chosen: &Content, rejected: &Content) -> Result<EncodedRow> {
-        let mut encoded = self.encode_unshortened(chosen)?;
-        let mut rejected_side = self.encode_unshortened(rejected)?;
+        let mut encoded = self.encode_uncut(chosen)?;
+        let mut rejected_side = self.encode_uncut(rejected)?;
         if encoded.sequences.len() > 1 || rejected_side.sequences.len() > 1 {
             bail!("each side of a pair must be one reply, and the chat template makes several of this one");
         }
         encoded.cut |= rejected_side.cut;
 
-        let (Some(mut chosen_tokens), Some(mut rejected_tokens)) =
-            (encoded.sequences.pop(), rejected_side.sequences.pop())
-        else {
-            return Ok(encoded);
-        };
+        let Some(whole_chosen) = encoded.sequences.pop() else { return Ok(encoded) };
+        let Some(mut rejected_tokens) = rejected_side.sequences.pop() else { return Ok(encoded) };
+        let mut chosen_tokens = whole_chosen.clone();
         if chosen_tokens.len().max(rejected_tokens.len()) > self.max_seq_length {
-            shorten_sides([&mut chosen_tokens, &mut rejected_tokens], self.max_seq_length);
+            self.cut_sides([&mut chosen_tokens, &mut rejected_tokens]);
             encoded.cut = true;
         }
         if !has_trained_token(&chosen_tokens) || !has_trained_token(&rejected_tokens) {
@@ -91,35 +95,68 @@ impl Encoder {
             let issue = if encoded.cut && rejected != chosen { RowIssue::EqualAfterCut } else { RowIssue::EqualSides };
             encoded.issues.push(issue);
         }
-        encoded.sequences.push(chosen_tokens);
+        self.keep_sequence(&mut encoded, chosen_tokens, &whole_chosen);
         encoded.rejected = Some(rejected_tokens);
         Ok(encoded)
     }
 
+    fn cut_sides(&self, sides: [&mut Vec<u32>; 2]) {
+        if self.shortens() {
+            return shorten_sides(sides, self.max_seq_length);
+        }
+        for side in sides {
+            side.truncate(self.max_seq_length);
+        }
+    }
+
     /// Encodes the content of a row that is no preference pair.
     pub fn encode(&self, content: &Content) -> Result<EncodedRow> {
-        let mut encoded = self.encode_unshortened(content)?;
-        let Some(first_long) = encoded.sequences.iter().position(|tokens| tokens.len() > self.max_seq_length) else {
-            return Ok(encoded);
-        };
+        let mut encoded = self.encode_uncut(content)?;
+        for whole in std::mem::take(&mut encoded.sequences) {
+            if whole.len() <= self.max_seq_length {
+                encoded.sequences.push(whole);
+                continue;
+            }
 
-        // Any later sequence is a later reply of the same conversation, for which no room is left.
-        let shortened = shorten_turns(&encoded.sequences[first_long], self.max_seq_length);
-        encoded.sequences.truncate(first_long);
-        if has_trained_token(&shortened) {
-            encoded.sequences.push(shortened);
+            encoded.cut = true;
+            if self.shortens() {
+                self.keep_sequence(&mut encoded, shorten_turns(&whole, self.max_seq_length), &whole);
+                // Any later sequence is a later reply of the same conversation, for which no room is left.
+                break;
+            }
+            self.keep_sequence(&mut encoded, whole[..self.max_seq_length].into(), &whole);
         }
-        encoded.cut = true;
         Ok(encoded)
     }
 
-    /// Whether `long_rows: shorten` applies. A plain text has no prompt to shorten, so it only loses its end.
-    fn is_shortened(&self, content: &Content) -> bool {
-        self.long_rows == Some(LongRows::Shorten) && !matches!(content, Content::Text(_))
+    /// Adds to a row what is `kept` of a `whole` sequence, unless that has nothing to train.
+    fn keep_sequence(&self, encoded: &mut EncodedRow, kept: Vec<u32>, whole: &[u32]) {
+        if !has_trained_token(&kept) {
+            return;
+        }
+        if let Some(reply) = WholeReply::of(Sequence(&kept), Sequence(whole), self) {
+            encoded.whole_replies.insert(encoded.sequences.len(), reply);
+        }
+        encoded.sequences.push(kept);
     }
 
-    /// Encodes a row's content, or one side of a pair. Only sequences that are yet to be shortened can be too long.
-    fn encode_unshortened(&self, content: &Content) -> Result<EncodedRow> {
+    fn shortens(&self) -> bool {
+        self.long_rows == Some(LongRows::Shorten)
+    }
+
+    /// How many of the first tokens of a row's text are needed.
+    fn tokens_needed_of(&self, content: &Content) -> usize {
+        match content {
+            Content::Text(_) if self.splits_texts => usize::MAX,
+            Content::Text(_) => self.max_seq_length,
+            _ if self.shortens() => usize::MAX,
+            // A reply that is cut is still a reference, for as far as the model could generate it.
+            _ => self.max_seq_length.max(self.context.saturating_add(1)),
+        }
+    }
+
+    /// Encodes a row's content, or one side of a pair. A plain text is cut or split already, and any other is not.
+    fn encode_uncut(&self, content: &Content) -> Result<EncodedRow> {
         // A chat template writes BOS itself. A plain text never goes through one.
         match content {
             Content::Text(text) => self.encode_texts(content, self.join_plain("", text)?, SpecialTokens::Add),
@@ -148,7 +185,7 @@ impl Encoder {
     fn encode_texts(&self, content: &Content, rendered: RenderedRow, specials: SpecialTokens) -> Result<EncodedRow> {
         let mut encoded = EncodedRow {
             cut: rendered.cut,
-            is_split: self.long_rows == Some(LongRows::Split) && matches!(content, Content::Text(_)),
+            is_split: self.splits_texts && matches!(content, Content::Text(_)),
             omitted_by_template: rendered.omitted_by_template,
             issues: rendered.issues,
             ..EncodedRow::default()
@@ -157,16 +194,18 @@ impl Encoder {
             encoded.issues.insert(0, RowIssue::EmptyReply);
         }
 
-        let is_kept_whole = encoded.is_split || self.is_shortened(content);
-        let limit = if is_kept_whole { usize::MAX } else { self.max_seq_length };
+        let limit = self.tokens_needed_of(content);
         let part_length = if encoded.is_split { self.max_seq_length } else { limit };
         for TextWithSpans { text, trained } in rendered.texts {
-            let tokenized = if self.tokenizes_apart {
+            let mut tokenized = if self.tokenizes_apart {
                 self.tokenize_apart(&text, &trained, specials, limit)?
             } else {
                 self.tokenize(&text, &trained, specials, limit)?
             };
             encoded.cut |= tokenized.cut;
+            if self.reading == Reading::Careful {
+                self.remove_duplicate_bos_and_stops(&mut tokenized.ids, content);
+            }
             if self.has_duplicate_bos_or_stop(&tokenized.ids) {
                 encoded.issues.push(RowIssue::DuplicateBosOrStop);
             }
@@ -219,7 +258,7 @@ impl Encoder {
             was_too_long = tokenized.cut;
 
             // The first prompt that is too long may still be shortened to make room for its reply.
-            Ok(was_too_long && self.long_rows != Some(LongRows::Shorten))
+            Ok(was_too_long && !self.shortens())
         };
         self.renderer()?.training_texts(messages, tools, first_trained, is_too_long)
     }
@@ -234,6 +273,17 @@ impl Encoder {
         Ok(RenderedRow { texts: vec![TextWithSpans { text, trained: vec![after_prompt] }], ..RenderedRow::default() })
     }
 
+    /// Removes the BOS and stop tokens that are there twice, because they are added to a row that has them already. A
+    /// prompt keeps its own, as it does in generation.
+    fn remove_duplicate_bos_and_stops(&self, tokens: &mut Vec<u32>, content: &Content) {
+        if matches!(content, Content::Text(_)) && self.starts_with_bos_twice(tokens) {
+            tokens.remove(1);
+        }
+        tokens.dedup_by(|token, before| {
+            token == before && *token & TRAINED != 0 && self.stops.contains(&(*token & !FLAGS))
+        });
+    }
+
     /// Whether a sequence starts with BOS twice, or ends with the same stop token twice.
     fn has_duplicate_bos_or_stop(&self, tokens: &[u32]) -> bool {
         if let Some(id) = tokens.last_chunk().and_then(repeated_id)
@@ -241,7 +291,10 @@ impl Encoder {
         {
             return true;
         }
+        self.starts_with_bos_twice(tokens)
+    }
 
+    fn starts_with_bos_twice(&self, tokens: &[u32]) -> bool {
         let Some(id) = tokens.first_chunk().and_then(repeated_id) else { return false };
         let bos_id = self.tokenizer.bos().and_then(|bos| self.tokenizer.inner.token_to_id(bos));
         bos_id == Some(id)

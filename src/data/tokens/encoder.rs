@@ -14,6 +14,7 @@ use super::{
 use crate::{
     config::{LongRows, ObjectiveName, TemplateChoice, TrainConfig},
     data::{
+        reading::Reading,
         row::{Record, message},
         template::{CHATML, ChatRenderer},
     },
@@ -21,6 +22,9 @@ use crate::{
     model::{Tokenizer, read_template},
     text::quote,
 };
+
+/// The context that is assumed of a model that states none.
+const ASSUMED_CONTEXT: usize = 1 << 17;
 
 /// Encodes rows and prompts with a model's tokenizer and an experiment's chat template.
 pub struct Encoder {
@@ -37,8 +41,13 @@ pub struct Encoder {
     pub(super) has_optional_replies: bool,
     /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
-    pub(super) max_seq_length: usize,
+    /// The most tokens in a sequence. If the config sets no limit, it is the model's context.
+    pub max_seq_length: usize,
+    pub(super) context: usize,
     pub(super) long_rows: Option<LongRows>,
+    /// Whether a long plain text becomes several sequences, and does not lose its end.
+    pub(super) splits_texts: bool,
+    pub reading: Reading,
     pub(super) trains_inputs: bool,
     pub(super) tokenizes_apart: bool,
     /// The time that the template is told.
@@ -82,6 +91,13 @@ impl Encoder {
         }
         stops.extend(tokenizer.stops.iter().copied());
 
+        let context = tokenizer.context.unwrap_or(ASSUMED_CONTEXT).max(2);
+        // A user who has set no limit wants all of a text to be trained.
+        let splits_texts = match config.long_rows {
+            Some(long_rows) => long_rows == LongRows::Split,
+            None => config.max_seq_length.is_none() && config.objective == ObjectiveName::Sft,
+        };
+
         Ok(Self {
             tokenizer: tokenizer.clone(),
             cached_tokenizer: CachedTokenizer::new(tokenizer),
@@ -91,13 +107,22 @@ impl Encoder {
             template_args: config.template_args.clone(),
             has_optional_replies: config.objective == ObjectiveName::Grpo,
             system_prompt: config.system_prompt.clone(),
-            max_seq_length: config.max_seq_length,
+            max_seq_length: config.max_seq_length.unwrap_or(context),
+            context,
             long_rows: config.long_rows,
+            splits_texts,
+            reading: Reading::Careful,
             trains_inputs: config.train_on_inputs,
             tokenizes_apart: config.tokenize_apart,
             now,
             stops: stops.into_iter().collect(),
         })
+    }
+
+    /// An encoder for `config`, with this one's tokenizer, time, limit and reading.
+    pub fn for_config(&self, config: &TrainConfig) -> Result<Self> {
+        let encoder = Self::new(&self.tokenizer, config, self.now)?;
+        Ok(Self { max_seq_length: self.max_seq_length, reading: self.reading, ..encoder })
     }
 
     pub(super) fn has_template(&self) -> bool {
@@ -127,6 +152,9 @@ impl Encoder {
     pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
         match self.prompt_within(text, self.max_seq_length)? {
             Some(ids) => Ok(ids),
+            None if self.max_seq_length == self.context => {
+                bail!("the prompt is longer than the model's context, {} tokens", self.context)
+            }
             None => bail!("the prompt is longer than `max_seq_length`, {} tokens", self.max_seq_length),
         }
     }

@@ -1,9 +1,11 @@
 //! Turns rows into token sequences, keeps those of one split, and packs them for a forward pass.
 //!
-//! `encoder` tokenizes text through `cached_tokenizer`, and `encoded_row` makes a row into a `sequence` or several.
+//! `encoder` tokenizes text through `cached_tokenizer`, and `encoded_row` makes a row into a `sequence` or several,
+//! which it may `shorten`.
 //! `load` does that for all the rows of a source. `builder` collects them into a `dataset`, with its `stats` and a
 //! `sample` of each of its first rows. A run keeps a dataset in the form of `stored`, `source_rows` finds its text
-//! again, and `batch` packs its sequences.
+//! again, and `batch` packs its sequences. For scoring, `reference` gives the right replies, and `leave_out` removes
+//! the rows that were trained on.
 
 mod batch;
 mod builder;
@@ -12,7 +14,9 @@ mod dataset;
 mod digests;
 mod encoded_row;
 mod encoder;
+mod leave_out;
 mod load;
+mod reference;
 mod sample;
 mod sequence;
 mod shorten;

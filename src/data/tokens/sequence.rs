@@ -50,6 +50,23 @@ impl<'a> Sequence<'a> {
         if has_no_prompt { end.div_ceil(2)..end } else { start..end }
     }
 
+    /// Whether anything comes before its last reply. In a plain text, nothing does.
+    pub fn has_prompt(self) -> bool {
+        self.replies().last().is_some_and(|reply| reply.start > 1)
+    }
+
+    /// The positions of each of its replies, in order.
+    pub(super) fn replies(self) -> Vec<Range<usize>> {
+        let mut replies: Vec<Range<usize>> = Vec::new();
+        for position in (0..self.len()).filter(|&position| self.is_in_reply(position)) {
+            match replies.last_mut() {
+                Some(reply) if reply.end == position => reply.end += 1,
+                _ => replies.push(position..position + 1),
+            }
+        }
+        replies
+    }
+
     /// Whether a token is trained, and not only because of `train_on_inputs`.
     pub(super) fn is_in_reply(self, position: usize) -> bool {
         self.0[position] & FLAGS == TRAINED

@@ -28,7 +28,7 @@ pub struct SourceRow<'a> {
 }
 
 /// A row as rewards see it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Problem {
     /// The user's last message.
     pub input: String,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{encoded_row::EncodedRow, encoder::Encoder, sample::Sample, sequence::Sequence};
 use crate::{
     data::{
-        row::{DataRow, LabelCounts, RowIssue},
+        row::{Content, DataRow, LabelCounts, RowIssue},
         warning::{DataWarning, RowCount},
     },
     error::Error,
@@ -39,6 +39,10 @@ pub struct Stats {
     pub longest: usize,
     /// Rows that were truncated at `max_seq_length`.
     pub cut: usize,
+    /// Those of the cut rows that have lost some or all of a reply that would have been trained.
+    pub lost_replies: usize,
+    /// Held-out rows that are not scored, because they were trained on.
+    pub also_in_train: usize,
     /// Rows that have no trained token.
     pub dropped: usize,
     /// Bad rows that were passed over under `bad_rows: skip`.
@@ -79,8 +83,7 @@ impl Stats {
     /// Adds an encoded row to the counts.
     pub(super) fn count_row(&mut self, row: &DataRow, encoded: &EncodedRow, encoder: &Encoder) {
         for sequence in encoded.sequences() {
-            self.sequences += 1;
-            self.count_tokens(sequence);
+            self.count_sequence(sequence);
 
             // With `conversations: turns`, a line break may follow the stop token.
             let mut last_two = (0..sequence.reply().end).rev().take(2);
@@ -100,6 +103,11 @@ impl Stats {
         if encoded.cut {
             self.cut += 1;
         }
+        // A plain text has no reply, and one that is only a reference for rewards is not trained.
+        let has_trained_reply = !matches!(row.content, Content::Text(_)) && !encoder.has_optional_replies;
+        if encoded.cut && (has_trained_reply || encoded.sequences.is_empty()) {
+            self.lost_replies += 1;
+        }
         if encoded.sequences.is_empty() {
             self.dropped += 1;
         }
@@ -113,6 +121,35 @@ impl Stats {
         count_distinct(&mut self.injected, row.ops.iter().cloned());
     }
 
+    /// The same counts of rows, with nothing counted of their sequences.
+    pub(super) fn without_sequences(&self) -> Self {
+        Self {
+            sequences: 0,
+            tokens: 0,
+            trained_tokens: 0,
+            longest: 0,
+            pairs: 0,
+            chosen_longer: 0,
+            rejected_longer: 0,
+            ..self.clone()
+        }
+    }
+
+    /// Whether no row says anything. A conversation counts as empty for one blank reply, so the tokens are counted too.
+    pub fn has_only_empty_replies(&self) -> bool {
+        self.issues.get(&RowIssue::EmptyReply) == Some(&self.rows) && self.trained_tokens <= self.sequences
+    }
+
+    /// The rows that have a sequence.
+    pub fn rows_kept(&self) -> usize {
+        self.rows - self.dropped - self.also_in_train
+    }
+
+    pub(super) fn count_sequence(&mut self, sequence: Sequence) {
+        self.sequences += 1;
+        self.count_tokens(sequence);
+    }
+
     fn count_tokens(&mut self, sequence: Sequence) {
         self.tokens += sequence.len();
         self.trained_tokens += sequence.trained().count();
@@ -120,7 +157,7 @@ impl Stats {
     }
 
     /// Counts a pair whose chosen side's tokens have been counted.
-    fn count_pair(&mut self, chosen: Sequence, rejected: Sequence) {
+    pub(super) fn count_pair(&mut self, chosen: Sequence, rejected: Sequence) {
         self.pairs += 1;
         self.count_tokens(rejected);
         match chosen.len().cmp(&rejected.len()) {

@@ -4,6 +4,7 @@
 
 use std::{
     borrow::Cow,
+    collections::BTreeMap,
     path::{Path, PathBuf},
 };
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     dataset::{Dataset, SourcePart},
+    reference::WholeReply,
     sample::Sample,
     stats::Stats,
 };
@@ -36,6 +38,8 @@ struct Description<'a> {
     first_line_without_reply: Option<usize>,
     stats: Cow<'a, Stats>,
     samples: Cow<'a, [Sample]>,
+    #[serde(default)]
+    whole_replies: Cow<'a, BTreeMap<usize, WholeReply>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,6 +90,7 @@ impl Dataset {
             first_line_without_reply: self.first_line_without_reply,
             stats: Cow::Borrowed(&self.stats),
             samples: Cow::Borrowed(&self.samples),
+            whole_replies: Cow::Borrowed(&self.whole_replies),
         };
         let description = serde_json::to_vec(&description).map_err(Error::failure)?;
         let problems = serde_json::to_vec(&self.problems).map_err(Error::failure)?;
@@ -121,6 +126,7 @@ impl Dataset {
             first_line_without_reply: description.first_line_without_reply,
             stats: description.stats.into_owned(),
             samples: description.samples.into_owned(),
+            whole_replies: description.whole_replies.into_owned(),
             problems: parse(&values(&file, "problems")?)?,
             tokens: values(&file, "tokens")?,
             sequence_ends: values(&file, "sequence_ends")?,

@@ -13,7 +13,7 @@ pub struct Judge {
     pub task: Task,
 }
 
-/// The text that the model should reply with to one of a dataset's sequences.
+/// The text of a sequence's last reply.
 pub fn reference_text(encoder: &Encoder, sequence: Sequence) -> String {
     encoder.tokenizer.decode(&sequence.ids()[sequence.reply()])
 }
@@ -24,7 +24,7 @@ impl Judge {
     pub fn new(set: &LoadedSet, training_labels: impl FnOnce(&[&str]) -> Vec<String>) -> Self {
         let mut references = Vec::with_capacity(set.data.len());
         for index in 0..set.data.len() {
-            references.push(reference_text(&set.encoder, set.data.sequence(index)));
+            references.push(set.data.reference(index, &set.encoder));
         }
 
         let texts: Vec<_> = references.iter().map(String::as_str).collect();

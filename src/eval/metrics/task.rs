@@ -77,7 +77,7 @@ fn json_fields(references: &[&str]) -> Option<Vec<Vec<String>>> {
         parsed += 1;
     }
 
-    // Nine in ten are enough, since a few references may have been cut at `max_seq_length`.
+    // Nine in ten are enough, since a few references may be malformed.
     if 10 * parsed < 9 * references.len().max(1) {
         return None;
     }

@@ -1,7 +1,7 @@
-//! Keeps a score honest, by noticing rows on which an adapter of the mix was trained.
+//! Keeps a score honest, by leaving out the rows on which an adapter of the mix was trained.
 //!
-//! If the experiment's split has changed since a run, that run is scored on the split that it had. Any trained rows that
-//! remain get a warning.
+//! If the experiment's split has changed since a run, that run is scored on the split that it had. Trained rows are
+//! scored, with a warning, only for a user who asks for the training data.
 
 use std::{
     path::{Path, PathBuf},
@@ -12,10 +12,11 @@ use super::{SetList, SetRole};
 use crate::{
     config::{Experiment, Mix},
     data::{self, Dataset, LoadedSet, SetSource, Split},
+    error::{Result, input_error},
     random::Key,
     report::Reporter,
     runs::{self, Record, run_of},
-    text::{display_path, quote},
+    text::{display_path, plural, quote},
 };
 
 /// A set's rows, checked against the adapters of a mix.
@@ -53,7 +54,7 @@ impl CheckedSet {
         version: Key,
         list: &SetList,
         reporter: &dyn Reporter,
-    ) -> Self {
+    ) -> Result<Self> {
         let mut adapter_runs = Vec::new();
         for (_, entry) in list.mix.applied() {
             if let Some(folder) = run_of(entry.path.as_ref()) {
@@ -71,6 +72,8 @@ impl CheckedSet {
             }
         }
 
+        leave_out_trained_rows(&mut rows, role, &adapter_runs)?;
+
         let mut overlaps = Vec::new();
         for run in &adapter_runs {
             let count = run.trained_ids.as_ref().map(|ids| rows.data.count_among(ids));
@@ -83,8 +86,11 @@ impl CheckedSet {
             }
         }
 
-        let version = version.named(&format!("{split_of_run:?}"));
-        Self { rows, version, split_of_run, overlaps }
+        let mut version = version.named(&format!("{split_of_run:?}"));
+        for row in rows.data.rows_in_use() {
+            version = version.with(row as u64);
+        }
+        Ok(Self { rows, version, split_of_run, overlaps })
     }
 
     /// Whether an adapter is known to have been trained on some of the rows.
@@ -98,6 +104,11 @@ impl CheckedSet {
         if let Some(run) = &self.split_of_run {
             reporter
                 .note(&format!("the split has changed since {} was trained, so its own is used", display_path(run)));
+        }
+
+        if data.stats.also_in_train > 0 {
+            let rows = plural(data.stats.also_in_train, "row");
+            reporter.warn(&format!("not scored, for having been trained on: {rows} of {}", display_path(&data.path)));
         }
 
         for (name, entry) in mix.active() {
@@ -127,6 +138,39 @@ impl CheckedSet {
     }
 }
 
+/// Leaves out of a set the rows that any of the runs has trained on, unless the user has asked for the training data.
+fn leave_out_trained_rows(rows: &mut LoadedSet, role: SetRole, runs: &[AdapterRun]) -> Result<()> {
+    let mut trained_ids = Vec::new();
+    for run in runs {
+        trained_ids.extend(run.trained_ids.iter().flatten());
+    }
+    trained_ids.sort_unstable();
+
+    if rows.data.count_among(&trained_ids) == 0 || is_training_data(&rows.data, role, runs) {
+        return Ok(());
+    }
+    rows.leave_out_trained_rows(&trained_ids);
+
+    let has_only_trained_rows = rows.data.count_among(&trained_ids) > 0;
+    if has_only_trained_rows && role != SetRole::Named {
+        let error =
+            input_error!("the mix was trained on all of the {}, so none is left to score", rows.data.describe());
+        return Err(error.note("`--data` takes a file of other rows, or `train` for the training rows."));
+    }
+    Ok(())
+}
+
+/// Whether a set is the training split, or a file that the user has named and that one of the runs was trained on.
+fn is_training_data(data: &Dataset, role: SetRole, runs: &[AdapterRun]) -> bool {
+    if role == SetRole::Split(Split::Train) {
+        return true;
+    }
+
+    let is_named_file = role == SetRole::Named && data.part.is_none();
+    let mut experiments = runs.iter().filter_map(|run| runs::portable_experiment(&run.folder).ok());
+    is_named_file && experiments.any(|experiment| data::is_training_file(&experiment, &data.path))
+}
+
 /// The run's own version of a split, if it was trained on a smaller share of that than of `rows`.
 fn cleaner_split(
     run: &AdapterRun,
@@ -136,7 +180,7 @@ fn cleaner_split(
     reporter: &dyn Reporter,
 ) -> Option<Arc<Dataset>> {
     let trained_ids = run.trained_ids.as_ref()?;
-    let trained_share = |data: &Dataset| data.count_among(trained_ids) as f64 / data.stats.rows as f64;
+    let trained_share = |data: &Dataset| data.count_among(trained_ids) as f64 / data.stats.rows_kept() as f64;
     if trained_share(&rows.data) == 0.0 || !has_same_source(&run.folder, &list.experiment) {
         return None;
     }

@@ -110,7 +110,7 @@ impl SetLoader {
         let Some(rows) = self.read_or_recall(source, version, list, reporter)? else {
             return Ok(None);
         };
-        let checked = CheckedSet::new(rows, set.role, version, list, reporter);
+        let checked = CheckedSet::new(rows, set.role, version, list, reporter)?;
         self.checked.insert(key, checked.clone());
         Ok(Some(checked))
     }

@@ -79,8 +79,10 @@ impl TuningSet {
             held_out = SomeRows::spread_over(&test.rows, &of_test, limits.held_out);
         } else {
             // The last row of each group is held out. A set that does not fill one group gives its second row.
-            let place_in_group = if data.stats.rows < HELD_OUT_EVERY { 1 } else { HELD_OUT_EVERY - 1 };
-            let is_held_out = |sequence: &usize| data.row_of(*sequence) % HELD_OUT_EVERY == place_in_group;
+            let rows: Vec<_> = data.rows_in_use().collect();
+            let place_in_group = if rows.len() < HELD_OUT_EVERY { 1 } else { HELD_OUT_EVERY - 1 };
+            let place_of = |sequence: usize| rows.partition_point(|&row| row < data.row_of(sequence));
+            let is_held_out = |sequence: &usize| place_of(*sequence) % HELD_OUT_EVERY == place_in_group;
             let (held, others): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held_out);
             searched = SomeRows::spread_over(&whole.rows, &others, limits.searched);
             held_out = SomeRows::spread_over(&whole.rows, &held, limits.held_out);

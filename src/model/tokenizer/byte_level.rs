@@ -38,6 +38,7 @@ impl Tokenizer {
             unknown_template: None,
             specials,
             stops: vec![EOS_ID],
+            context: None,
             files: Vec::new(),
             changed: None,
             model_type: String::new(),

@@ -33,6 +33,8 @@ pub struct Tokenizer {
     pub specials: Map<String, Value>,
     /// The ids that end generation: the tokenizer's EOS, and every `eos_token_id` in the model's configs.
     pub stops: Vec<u32>,
+    /// The most tokens in a row that its model was made for, if that is known.
+    pub context: Option<usize>,
     /// The files that it came from, which an export copies, by their names in the repository.
     pub(in crate::model) files: Vec<(String, PathBuf)>,
     /// The `model_type` of its model, which can decide its pipeline. It is empty if there is none.

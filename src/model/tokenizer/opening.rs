@@ -85,6 +85,7 @@ impl Tokenizer {
         Ok(Self {
             size: size.min(id_count(&inner)),
             stops: stop_ids(&inner, &specials, &configs),
+            context: None,
             inner,
             template: templates.chat,
             tool_template: templates.tools,

@@ -3,7 +3,7 @@
 mod adapter;
 mod change;
 mod mix;
-mod stop_token;
+mod unlearned_tokens;
 mod untrained_tokens;
 
 pub use adapter::may_bring_vocabulary;

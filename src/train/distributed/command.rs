@@ -29,6 +29,7 @@ pub struct Beginning {
     /// The number of rows of each dataset. The datasets themselves are sent next, so only rank 0 needs the data files.
     pub rows: Datasets<usize>,
     pub has_bf16_products: bool,
+    pub token_rows: Vec<u32>,
 }
 
 /// What rank 0 tells the other ranks to do.
@@ -58,6 +59,7 @@ pub fn send_plan(plan: &RunPlan) -> Result<()> {
         origin: plan.corpus.origin.clone(),
         rows: datasets.try_map(|data| Ok(data.stats.rows))?,
         has_bf16_products: plan.bf16_products.are_used,
+        token_rows: plan.token_rows.clone(),
     };
     ranks::broadcast(&RankCommand::Begin(beginning.into()))?;
     datasets.try_map(|data| {
@@ -68,7 +70,9 @@ pub fn send_plan(plan: &RunPlan) -> Result<()> {
 }
 
 /// On any other rank, receives the rest of what [`send_plan`] has sent.
-pub fn receive_plan(Beginning { experiment, origin, rows, has_bf16_products }: Beginning) -> Result<RunPlan> {
+pub fn receive_plan(
+    Beginning { experiment, origin, rows, has_bf16_products, token_rows }: Beginning,
+) -> Result<RunPlan> {
     // One dataset arrives for each entry of `rows`, in the order in which they were sent.
     let datasets = rows.try_map(|_| Dataset::from_bytes(&ranks::receive_bytes()).map(Arc::new))?;
 
@@ -79,6 +83,7 @@ pub fn receive_plan(Beginning { experiment, origin, rows, has_bf16_products }: B
     let placement = Placement::choose(&experiment.train, &Silent)?;
 
     let mut plan = RunPlan::from_parts(PlanParts { experiment, model, adapter, corpus, placement })?;
+    plan.set_token_rows(token_rows)?;
     // All ranks round alike, even one whose processor must imitate the instruction.
     plan.bf16_products.are_used = has_bf16_products && plan.placement.backend == BackendKind::Cpu;
     Ok(plan)

@@ -11,7 +11,7 @@ use crate::{
     eval::rewards::digest_programs,
     files::write_json,
     model::kernel_check::KernelsUsed,
-    runs::{FORMAT, RECORD, Record, Status},
+    runs::{FORMAT, Fitted, RECORD, Record, Status},
     train::plan::RunPlan,
 };
 
@@ -26,6 +26,7 @@ pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Result<
         device: plan.device(),
         bf16_products: plan.bf16_products.are_chosen,
         kernels: plan.model.compute().ok().map(KernelsUsed::of),
+        fitted: Fitted { max_seq_length: plan.corpus.origin.fitted_length, token_rows: plan.token_rows.clone() },
         model_revision: plan.model.base.as_ref().and_then(|base| base.repo.revision()),
         data_revisions: plan.corpus.origin.revisions.clone(),
         weights_checksum: plan.model.weights_checksum(),

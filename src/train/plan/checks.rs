@@ -3,13 +3,12 @@
 
 use super::run_plan::RunPlan;
 use crate::{
-    adapter::BaseModule,
-    config::{Metric, Mix, MixEntry, RewardKind, TemplateChoice, spelled},
-    data::Dataset,
+    config::{Metric, Mix, MixEntry, RewardKind, spelled},
+    data::{Dataset, Stats},
     error::{Result, input_error},
     infer::warn_of_other_prompts,
     report::Reporter,
-    text::{display_path, quote},
+    text::{display_path, plural, quote},
 };
 
 impl RunPlan {
@@ -19,7 +18,7 @@ impl RunPlan {
         self.corpus.train.stats.longest.max(longest_evaluated)
     }
 
-    fn adds_tokens(&self) -> bool {
+    pub(super) fn adds_tokens(&self) -> bool {
         self.experiment.train.adds_tokens() && !self.model.base_modules.new_tokens.is_empty()
     }
 
@@ -60,6 +59,11 @@ impl RunPlan {
             reporter.note(notice);
         }
         model.report_caveats(reporter);
+        if let Some(length) = corpus.origin.fitted_length
+            && length < corpus.encoder.max_seq_length
+        {
+            reporter.warn(&format!("training rows are limited to {length} tokens, so that the run fits in memory"));
+        }
         for warning in &corpus.warnings {
             reporter.warn(&warning.to_string());
         }
@@ -88,39 +92,26 @@ impl RunPlan {
         if let Some(warning) = adapter.ignored_tensors_warning("init_adapter") {
             reporter.warn(&warning);
         }
-        self.warn_of_untrained_tokens(reporter);
+        self.warn_of_unstopped_rows(reporter);
+        self.report_unlearned_tokens(reporter);
     }
 
-    /// Warns of tokens that the rows need, and that neither the base model has learned nor the adapter can.
-    fn warn_of_untrained_tokens(&self, reporter: &dyn Reporter) {
-        let Self { experiment, model, corpus, adapter, .. } = self;
-
-        let trains_head = adapter.parts.iter().any(|part| part.module.is_head);
-        if !trains_head && let Some(warning) = model.untrained_stop_warning(&corpus.encoder.stops) {
-            reporter.warn(&warning);
-        }
-
-        if let Some(embedding) = model.base_modules.embedding() {
-            self.warn_of_frozen_table(embedding, reporter);
-        }
-        if let Some(head) = model.base_modules.head() {
-            self.warn_of_frozen_table(head, reporter);
-        }
-
-        let has_chatml_tokens = model.tokenizer.inner.token_to_id("<|im_end|>").is_some();
-        if experiment.train.chat_template == TemplateChoice::ChatMl && !has_chatml_tokens {
-            reporter.warn(
-                "the tokenizer lacks ChatML's tokens; add them with `special_tokens: [<|im_start|>, <|im_end|>]`",
-            );
+    /// The text of the first token that ends a reply.
+    pub fn stop_token(&self) -> String {
+        match self.corpus.encoder.stops.first() {
+            Some(&id) => self.model.tokenizer.decode_with_special_tokens(&[id]),
+            None => "a stop token".into(),
         }
     }
 
-    /// Warns if tokens are added, and their rows in `table`, which is the embedding or the head, are not trained.
-    fn warn_of_frozen_table(&self, table: &BaseModule, reporter: &dyn Reporter) {
-        let is_trained = self.adapter.parts.iter().any(|part| part.module.id == table.id);
-        if self.adds_tokens() && !is_trained {
-            let name = table.leaf();
-            reporter.warn(&format!("the new tokens are not trained in {name}; add {name} to `lora.modules_to_save`"));
+    fn warn_of_unstopped_rows(&self, reporter: &dyn Reporter) {
+        let Stats { unstopped, sequences, .. } = self.corpus.train.stats;
+        if unstopped > 0 {
+            reporter.warn(&format!(
+                "{unstopped} of {} do not end with {}, and teach nothing about stopping",
+                plural(sequences, "train sequence"),
+                self.stop_token()
+            ));
         }
     }
 

@@ -43,7 +43,8 @@ pub fn plan_to_resume(run: &Path, overrides: &[Setting], reporter: &dyn Reporter
     let stored_bf16 = if chooses_again { None } else { Some(record.bf16_products) };
     let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, stored_bf16);
 
-    let plan = RunPlan::from_parts(PlanParts { experiment, model, adapter, corpus, placement })?;
+    let mut plan = RunPlan::from_parts(PlanParts { experiment, model, adapter, corpus, placement })?;
+    plan.set_token_rows(record.fitted.token_rows)?;
     Ok(RunPlan { bf16_products, ..plan })
 }
 

@@ -32,6 +32,8 @@ pub struct RunPlan {
     pub bf16_products: Bf16Products,
     /// The adapter that will be trained, without values. It gives the target modules and the shapes.
     pub adapter: Arc<Adapter>,
+    /// The ids of the tokens whose rows the adapter trains, because the base model has not learned them.
+    pub token_rows: Vec<u32>,
 }
 
 /// What a plan is made of.
@@ -47,7 +49,7 @@ impl RunPlan {
     /// Builds a plan from parts that are already loaded, and checks that they fit together.
     pub fn from_parts(PlanParts { experiment, model, adapter, corpus, placement }: PlanParts) -> Result<Self> {
         let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, None);
-        let plan = Self { experiment, model, corpus, placement, bf16_products, adapter };
+        let plan = Self { experiment, model, corpus, placement, bf16_products, adapter, token_rows: Vec::new() };
         plan.check_parts()?;
         Ok(plan)
     }
@@ -90,18 +92,20 @@ impl RunPlan {
 
     /// The adapter that an experiment would train, for which the model needs no weights.
     pub fn plan_adapter(experiment: &Experiment, model: &Model, reporter: &dyn Reporter) -> Result<Arc<Adapter>> {
-        Self::adapter_on(experiment, model, &Device::Cpu, reporter).map(Arc::new)
+        let no_token_rows = &[];
+        Self::adapter_on(experiment, model, no_token_rows, &Device::Cpu, reporter).map(Arc::new)
     }
 
     /// The adapter to train: `init_adapter` loaded onto `device`, or else a new one as the `lora` keys describe.
     pub(in crate::train) fn adapter_on(
         experiment: &Experiment,
         model: &Model,
+        token_rows: &[u32],
         device: &Device,
         reporter: &dyn Reporter,
     ) -> Result<Adapter> {
         let Some(source) = &experiment.train.init_adapter else {
-            return Adapter::plan(&model.base_modules, &experiment.train.lora);
+            return Adapter::plan(&model.base_modules, &experiment.train.lora, token_rows);
         };
         load_init_adapter(source, model, device, reporter).map_err(|error| error.at_key("init_adapter"))
     }

@@ -61,7 +61,7 @@ impl TrainState {
         let model = &plan.model;
         let config = &plan.experiment.train;
         let compute = model.compute()?;
-        let adapter = RunPlan::adapter_on(&plan.experiment, model, &compute.device, &Silent)?;
+        let adapter = RunPlan::adapter_on(&plan.experiment, model, &plan.token_rows, &compute.device, &Silent)?;
         adapter.initialize(config.seed, &model.base_modules, compute)?;
         reset_new_modules(model, config)?;
 

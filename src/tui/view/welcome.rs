@@ -87,7 +87,7 @@ fn what_is_trained(model: &ModelView, planned: &AdapterView) -> String {
 fn row_counts(data: &DataView) -> String {
     let mut counts = Vec::new();
     for split in &data.splits {
-        counts.push(plural(split.stats.rows, &format!("{} row", split.name)));
+        counts.push(plural(split.stats.rows_kept(), &format!("{} row", split.name)));
     }
     counts.join(", ")
 }

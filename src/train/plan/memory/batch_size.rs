@@ -55,7 +55,7 @@ impl BatchSize {
 
     /// A batch whose rows all have `max_seq_length` trained tokens.
     pub fn of_full_rows(config: &TrainConfig) -> Self {
-        let longest = config.max_seq_length;
+        let longest = config.assumed_row_length();
         let sides = if config.objective.takes_pairs() { 2 } else { 1 };
         let rows = ranks::per_rank_batch_size(config.train_batch_size.get());
         let tokens = longest.saturating_mul(sides).saturating_mul(rows).min(MAX_TOKENS);
