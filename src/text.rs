@@ -56,6 +56,12 @@ pub fn quote(text: &str) -> String {
     format!("`{}`", one_line(&clip(text, MAX_VALUE_CHARS)))
 }
 
+/// The longest beginning that two texts have in common.
+pub fn shared_start<'a>(text: &'a str, other: &str) -> &'a str {
+    let shared_bytes = text.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+    &text[..text.floor_char_boundary(shared_bytes)]
+}
+
 /// Joins the first twelve items with commas, and says how many more there are. No items give `none`.
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut shown = Vec::new();

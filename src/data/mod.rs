@@ -29,7 +29,7 @@ mod warning;
 pub use clock::now;
 pub use corpus::{Corpus, CorpusOrigin, Datasets, load_eval_set};
 pub use noise::{SplitSizes, prepare};
-pub use read::{PromptRow, Reader, data_extension};
+pub use read::{PromptRow, Reader, data_extension, is_plain_text};
 pub use reading::Reading;
 pub use row::{Content, DataRow, MAX_LABEL_BYTES, MAX_LABELS, Record, describe_labels, message, parse_messages};
 pub use source::{

@@ -8,6 +8,7 @@ mod docs;
 mod evaluation;
 mod exports;
 mod families;
+mod file_formats;
 mod gguf;
 #[cfg(feature = "cuda")]
 mod gpu;

@@ -5,6 +5,7 @@
 
 use std::process::Command;
 
+use fancy_regex::Regex;
 use serde_json::Value;
 
 use crate::support::*;
@@ -25,6 +26,8 @@ pub const OPTIONS: Cases = Cases { name: "cases", count: 87 };
 pub const FAMILIES: Cases = Cases { name: "families", count: 148 };
 /// DPO, ORPO and SimPO, whose numbers are TRL's, and trained embeddings.
 pub const OBJECTIVES: Cases = Cases { name: "objectives", count: 17 };
+/// Data, templates and tokenizers as other tools write them. These cases are written by no generator.
+const INPUTS: Cases = Cases { name: "inputs", count: 22 };
 
 impl Cases {
     fn folder(self) -> String {
@@ -82,7 +85,9 @@ impl Checker<'_> {
         for (loss, expected) in losses.iter().zip(expected_losses) {
             assert_close(loss, expected, self.tolerance, &what);
         }
-        assert_close(&found["loss"], &case["loss"], self.tolerance, &what);
+        if let Some(expected) = case.get("loss") {
+            assert_close(&found["loss"], expected, self.tolerance, &what);
+        }
     }
 
     fn check_generation(&self, project: &Project, case: &Value) {
@@ -124,13 +129,42 @@ impl Checker<'_> {
         }
     }
 
-    /// Runs one case, whose `kind` is eval, generate, train or export.
+    /// Compares the row that `check` shows with the case's, in which what is trained is between ⟦ and ⟧.
+    fn check_shown_row(&self, project: &Project, case: &Value) {
+        let report = self.run(project, &["check", text(case, "config")], &[]);
+        let mut shown = String::new();
+        for span in report["row"].as_array().unwrap() {
+            if span["trained"] == true {
+                shown += &format!("⟦{}⟧", text(span, "text"));
+            } else {
+                shown += text(span, "text");
+            }
+        }
+        assert_eq!(shown.trim_end_matches('\n'), case["row"], "{}", case["name"]);
+    }
+
+    /// Checks that `check` warns of the case's cause, or refuses and names it.
+    fn check_told_cause(&self, project: &Project, case: &Value) {
+        let output = self.command(project, &["check", text(case, "config"), "--json"]).output().unwrap();
+        let said = match serde_json::from_slice::<Value>(&output.stdout) {
+            Ok(report) if output.status.success() => strings(&report["warnings"]).join(" "),
+            _ => stderr(&output),
+        };
+
+        let cause = Regex::new(&format!("(?i){}", text(case, "cause"))).unwrap();
+        let is_expected_status = case["status"].as_array().unwrap().contains(&output.status.code().into());
+        assert!(is_expected_status && cause.is_match(&said).unwrap(), "{}: {said}", case["name"]);
+    }
+
+    /// Runs one case, whose `kind` is eval, generate, train, shows, tells or export.
     fn check(&self, case: &Value) {
         let project = Project::empty();
         match text(case, "kind") {
             "eval" => self.check_loss(&project, case, &strings(&case["flags"])),
             "generate" => self.check_generation(&project, case),
             "train" => self.check_training(&project, case),
+            "shows" => self.check_shown_row(&project, case),
+            "tells" => self.check_told_cause(&project, case),
             _ => self.check_export(&project, case),
         }
     }
@@ -166,6 +200,11 @@ fn the_cpu_backend_gives_the_reference_numbers() {
     for cases in [OPTIONS, FAMILIES, OBJECTIVES] {
         Checker { cases, variables: &[], flags: "", tolerance: 1e-4 }.check_all();
     }
+}
+
+#[test]
+fn other_tools_inputs_are_read_as_the_reference_has_them() {
+    Checker { cases: INPUTS, variables: &[], flags: "", tolerance: 1e-4 }.check_all();
 }
 
 #[test]

@@ -33,7 +33,7 @@ pub struct Args {
     /// The base model: a hub id or a folder. Without it, the demo's small model is written, and a current one is suggested
     #[arg(long, value_name = "ID_OR_DIR")]
     model: Option<String>,
-    /// Your rows: JSON Lines, JSON, CSV, TSV, Parquet or text; or a folder with a train file
+    /// Your rows: JSON Lines, JSON, CSV, TSV, Excel, Parquet or text; or a folder with a train file, or of documents
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
     /// A YAML recipe for Axolotl, LLaMA-Factory or TRL to translate

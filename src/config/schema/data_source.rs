@@ -50,6 +50,9 @@ pub struct DataSource {
     /// Its name in reports, and in the metric `eval_NAME_loss`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// Which sheet of a workbook to read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sheet: Option<String>,
     /// Which columns to read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub columns: Option<Columns>,

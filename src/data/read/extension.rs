@@ -7,6 +7,9 @@ use std::{
 
 use crate::files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS};
 
+/// The formats that are not text, and are not read from start to end.
+const BINARY_EXTENSIONS: [&str; 3] = ["parquet", "xlsx", "xlsm"];
+
 fn extension_among(path: &Path, known: &[&'static str]) -> Option<&'static str> {
     let extension = path.extension()?;
     known.iter().copied().find(|known| extension.eq_ignore_ascii_case(known))
@@ -23,12 +26,36 @@ pub fn data_extension(path: &Path) -> Option<&'static str> {
     let name = uncompressed_name(path);
     let extension = extension_among(&name, &DATA_EXTENSIONS)?;
 
-    // A Parquet file is not read from start to end, so it cannot be decompressed on the way.
+    // Only a file that is read from start to end can be decompressed on the way.
     let is_compressed = name != path;
-    if extension == "parquet" && is_compressed {
+    if BINARY_EXTENSIONS.contains(&extension) && is_compressed {
         return None;
     }
     Some(extension)
+}
+
+pub fn is_workbook(path: &Path) -> bool {
+    matches!(data_extension(path), Some("xlsx" | "xlsm"))
+}
+
+pub fn is_markdown(path: &Path) -> bool {
+    extension_among(&uncompressed_name(path), &["md", "markdown", "mdx"]).is_some()
+}
+
+/// Whether a file is of a kind that a folder of documents has.
+pub fn is_document(path: &Path) -> bool {
+    is_markdown(path) || data_extension(path) == Some("txt")
+}
+
+/// Whether an editor can show a file of rows, as it cannot one that is compressed or binary.
+pub fn is_plain_text(path: &Path) -> bool {
+    let is_text = is_markdown(path) || data_extension(path).is_some_and(|ending| !BINARY_EXTENSIONS.contains(&ending));
+    is_text && uncompressed_name(path) == path
+}
+
+/// Whether a file is a spreadsheet in a format whose numbers cannot be read as they are shown.
+pub fn is_other_spreadsheet(path: &Path) -> bool {
+    extension_among(path, &["xls", "xlsb", "ods", "numbers"]).is_some()
 }
 
 /// A reader of the decompressed bytes of the file at `path`, whose stored bytes `stored` reads.

@@ -13,24 +13,40 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Value, value::RawValue};
 
 use super::{
-    extension::data_extension,
-    stream::{MAX_ROW_BYTES, RecordVisitor, error_at_line, for_each_line, row_too_large},
+    python_constants::{ReplacingReader, replace_constants},
+    stream::{MAX_ROW_BYTES, RecordVisitor, error_at_line, for_each_line, is_code_fence, row_too_large},
 };
 use crate::{
-    data::row::{CONTENT_KEYS, Record},
+    data::row::{CONTENT_KEYS, Record, parse_python},
     error::{Error, FileResult, Result, bail, input_error},
-    text::quote,
+    text::{display_path, quote},
 };
 
 /// Passes each row of the file to `visit`.
 pub fn read(path: &Path, contents: &mut dyn BufRead, visit: RecordVisitor) -> Result<()> {
-    if contents.fill_buf().reading(path)?.trim_ascii_start().starts_with(b"[") {
+    let start = contents.fill_buf().reading(path)?.trim_ascii_start();
+    if start.starts_with(b"[") {
         return read_array(path, contents, visit);
     }
+    let mut lines = start.split(|&byte| byte == b'\n');
+    if lines.next().is_some_and(is_code_fence) && lines.next().is_some_and(|second| second.starts_with(b"[")) {
+        bail!("{} has the ``` of Markdown around its array; remove those two lines", display_path(path));
+    }
+
     for_each_line(path, contents, &mut |line, decoded| match decoded {
-        Ok(source_text) => visit(line, parse_record(source_text), source_text),
+        Ok(source_text) if is_code_fence(source_text.as_bytes()) => Ok(()),
+        Ok(source_text) if source_text.trim_start().starts_with("{'") => {
+            visit(line, parse_printed_dict(source_text), source_text)
+        }
+        Ok(source_text) => visit(line, parse_record(&replace_constants(source_text)), source_text),
         Err(error) => visit(line, Err(error), ""),
     })
+}
+
+/// Parses a row that Python has written with `print` in place of `json.dumps`.
+fn parse_printed_dict(text: &str) -> Result<Record> {
+    let parsed = parse_python(text).map_err(|cause| input_error!("this is not JSON or Python: {cause}"))?;
+    Ok(parsed.as_object().cloned().unwrap_or_default())
 }
 
 /// Parses one row. A number in a column, or as a message's content, becomes the text that was written, as in a CSV
@@ -39,14 +55,10 @@ fn parse_record(text: &str) -> Result<Record> {
     parse_object(text, parse_column)
 }
 
-/// A row's columns with its numbers as numbers again, if the file is JSON: [`parse_record`] has made them text, so the
-/// row's `source_text` is parsed anew. A whole number that is too long for 64 bits stays text, and so keeps its digits.
-pub fn written_columns(mut columns: Record, file: &Path, source_text: &str) -> Record {
-    if !matches!(data_extension(file), Some("jsonl" | "ndjson" | "json")) {
-        return columns;
-    }
-
-    for (name, value) in serde_json::from_str::<Record>(source_text).unwrap_or_default() {
+/// A row's columns with its numbers as numbers again: [`parse_record`] has made them text, so the row's `source_text`
+/// is parsed anew. A whole number that is too long for 64 bits stays text, and so keeps its digits.
+pub fn with_written_numbers(mut columns: Record, source_text: &str) -> Record {
+    for (name, value) in serde_json::from_str::<Record>(&replace_constants(source_text)).unwrap_or_default() {
         let digits = columns.get(&name).and_then(Value::as_str);
         let is_long_integer = value.is_f64() && digits.is_some_and(|digits| !digits.contains(['.', 'e', 'E']));
         if !is_long_integer {
@@ -188,7 +200,7 @@ impl Position {
 
 /// A reader that keeps a [`Position`] up to date, and fails when a row is too large.
 struct PositionReader<'a> {
-    inner: &'a mut dyn BufRead,
+    inner: ReplacingReader<&'a mut dyn BufRead>,
     position: &'a Position,
 }
 
@@ -235,7 +247,8 @@ impl<'de> Visitor<'de> for RowsVisitor<'_, '_> {
 /// Streams the rows of a file that is one JSON array.
 fn read_array(path: &Path, contents: &mut dyn BufRead, visit: RecordVisitor) -> Result<()> {
     let position = Position::default();
-    let mut parser = serde_json::Deserializer::from_reader(PositionReader { inner: contents, position: &position });
+    let reader = PositionReader { inner: ReplacingReader::new(contents), position: &position };
+    let mut parser = serde_json::Deserializer::from_reader(reader);
 
     let rows = RowsVisitor { visit, position: &position };
     parser.deserialize_seq(rows).map_err(|error| array_error(error, path, &position))?;

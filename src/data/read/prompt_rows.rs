@@ -6,8 +6,8 @@
 use std::{ops::ControlFlow, path::Path};
 
 use super::{
-    json::written_columns,
     reader::{RawRow, Reader, Replies},
+    written::written_columns,
 };
 use crate::{
     data::{
@@ -61,7 +61,7 @@ impl Reader {
 
 /// The token ids that ask for a row's reply. It is an error if there are more than `limit`.
 fn encode_prompt(content: Content, encoder: &Encoder, limit: usize) -> Result<Vec<u32>> {
-    let prompt = match content {
+    let prompt = match encoder.conversation_of_transcript(&content).unwrap_or(content) {
         Content::Text(text) | Content::Pair { system: None, prompt: text, .. } => {
             encoder.prompt_within(&text, limit)?
         }

@@ -6,9 +6,9 @@
 use std::{
     cell::Cell,
     fs::File,
-    io::{BufRead, BufReader},
+    io::{BufRead, BufReader, Cursor, Read},
     ops::ControlFlow,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -17,16 +17,16 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{
     declared::Declared,
-    extension::{data_extension, decompressed},
+    extension::{data_extension, decompressed, is_document, is_markdown, is_other_spreadsheet},
     json, parquet,
-    stream::{InspectReader, error_at_line, for_each_line},
-    table,
+    stream::{InspectReader, error_at_line, for_each_line, for_whole_text},
+    table, workbook,
 };
 use crate::{
     config::{BadRows, Columns, ObjectiveName, TrainConfig},
     data::row::{
         Content, DataRow, Record, Wanted, is_pair, optional_columns, prompt_with_reference, read_pair,
-        with_built_columns,
+        with_built_columns, with_task_columns,
     },
     error::{Error, FileResult, Result, input_error},
     files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
@@ -35,11 +35,12 @@ use crate::{
 
 /// How many rows a caller should handle between two reports of progress.
 pub const ROWS_PER_PROGRESS_REPORT: usize = 4096;
+const BUFFER_BYTES: usize = 1 << 16;
 
 /// A row as its file's parser gives it, before its columns are given any meaning.
 pub enum RawRow {
     Record(Record),
-    /// A line of a text file.
+    /// A line of a text file, or a whole document.
     Line(String),
 }
 
@@ -77,16 +78,16 @@ pub struct Reader {
     pub objective: ObjectiveName,
     /// What the card of a data set on the hub says of its files.
     pub declared: Arc<Declared>,
+    /// Which sheet of a workbook to read, if it has several with rows.
+    pub sheet: Option<String>,
+    /// The folders in which a text file is one row, and does not have a row on each line.
+    pub document_folders: Vec<PathBuf>,
 }
 
 impl Reader {
     pub fn new(config: &TrainConfig) -> Self {
-        Self {
-            columns: config.columns.clone(),
-            skips: config.bad_rows == BadRows::Skip,
-            objective: config.objective,
-            declared: Arc::default(),
-        }
+        let skips = config.bad_rows == BadRows::Skip;
+        Self { columns: config.columns.clone(), skips, objective: config.objective, ..Self::default() }
     }
 
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
@@ -137,7 +138,7 @@ impl Reader {
         let fraction_read = Cell::new(0.0);
 
         let mut result_of_stop = None;
-        let result_of_parser = parse_file(path, wanted, &self.declared, &fraction_read, |line, raw, source_text| {
+        let result_of_parser = self.parse_file(path, wanted, &fraction_read, |line, raw, source_text| {
             let row = raw.and_then(|raw| convert(raw, line, source_text));
             let row = row.map_err(|error| error_at_line(error, path, line, source_text));
             match on_row(row, fraction_read.get()) {
@@ -156,44 +157,55 @@ impl Reader {
         // If `on_row` has stopped the reading, the parser's error is only the one from `stop_parser`.
         result_of_stop.unwrap_or(result_of_parser)
     }
+
+    /// Passes each row of a file to `visit` with its line and its source text, and keeps `fraction_read` up to date.
+    fn parse_file(
+        &self,
+        path: &Path,
+        wanted: Wanted,
+        fraction_read: &Cell<f64>,
+        mut visit: impl FnMut(usize, Result<RawRow>, &str) -> Result<()>,
+    ) -> Result<()> {
+        let mut contents = open_text(path, self.declared.encoding, fraction_read)?;
+        if self.reads_whole(path) {
+            return for_whole_text(path, &mut contents, &mut |text| visit(1, text.map(RawRow::Line), ""));
+        }
+        let Some(extension) = data_extension(path) else { return Err(unsupported_file_error(path)) };
+
+        let mut visit_record = |line, record: Result<Record>, source_text: &str| {
+            let record = record.map(|record| self.declared.apply(record, path, source_text));
+            let record = record.and_then(|record| with_task_columns(record, wanted.columns));
+            visit(line, record.map(RawRow::Record), source_text)
+        };
+        if let Some(syntax) = &self.declared.syntax {
+            return syntax.read(path, &mut contents, &mut visit_record);
+        }
+        match extension {
+            "jsonl" | "ndjson" | "json" => json::read(path, &mut contents, &mut visit_record),
+            "csv" | "tsv" => table::read(path, &mut contents, wanted, &mut visit_record),
+            "xlsx" | "xlsm" => workbook::read(path, self.sheet.as_deref(), wanted, fraction_read, &mut visit_record),
+            "parquet" => parquet::read(path, fraction_read, &mut visit_record),
+            // What is left is `.txt`. A spreadsheet's "Unicode Text" has that extension too, and is a table.
+            _ if table::has_tabbed_header(contents.fill_buf().reading(path)?, wanted) => {
+                table::read(path, &mut contents, wanted, &mut visit_record)
+            }
+            _ => for_each_line(path, &mut contents, &mut |line, decoded| {
+                let raw = decoded.map(|line_text| RawRow::Line(line_text.trim_end().into()));
+                visit(line, raw, "")
+            }),
+        }
+    }
+
+    /// Whether a file is a document, all of which is one row.
+    fn reads_whole(&self, path: &Path) -> bool {
+        let is_among_documents = self.document_folders.iter().any(|folder| path.starts_with(folder));
+        is_markdown(path) || (is_among_documents && is_document(path))
+    }
 }
 
 /// What a visitor returns to end the reading early. Only an error stops a parser, and this one is never shown.
 fn stop_parser() -> Result<()> {
     Err(Error::cancelled())
-}
-
-/// Passes each row of a file to `visit` with its line and its source text, and keeps `fraction_read` up to date.
-fn parse_file(
-    path: &Path,
-    wanted: Wanted,
-    declared: &Declared,
-    fraction_read: &Cell<f64>,
-    mut visit: impl FnMut(usize, Result<RawRow>, &str) -> Result<()>,
-) -> Result<()> {
-    let mut contents = open_text(path, declared.encoding, fraction_read)?;
-    let Some(extension) = data_extension(path) else { return Err(unsupported_file_error(path)) };
-
-    let mut visit_record = |line, record: Result<Record>, source_text: &str| {
-        let record = record.map(|record| declared.apply(record, path, source_text));
-        visit(line, record.map(RawRow::Record), source_text)
-    };
-    if let Some(syntax) = &declared.syntax {
-        return syntax.read(path, &mut contents, &mut visit_record);
-    }
-    match extension {
-        "jsonl" | "ndjson" | "json" => json::read(path, &mut contents, &mut visit_record),
-        "csv" | "tsv" => table::read(path, &mut contents, wanted, &mut visit_record),
-        "parquet" => parquet::read(path, fraction_read, &mut visit_record),
-        // What is left is `.txt`. A spreadsheet's "Unicode Text" has that extension too, and is a table.
-        _ if table::has_tabbed_header(contents.fill_buf().reading(path)?, wanted) => {
-            table::read(path, &mut contents, wanted, &mut visit_record)
-        }
-        _ => for_each_line(path, &mut contents, &mut |line, decoded| {
-            let raw = decoded.map(|line_text| RawRow::Line(line_text.trim_end().into()));
-            visit(line, raw, "")
-        }),
-    }
 }
 
 /// A file's text, decompressed and decoded. Reading it keeps `fraction_read` up to date.
@@ -206,16 +218,24 @@ fn open_text(path: &Path, encoding: Option<&'static Encoding>, fraction_read: &C
     };
 
     let bytes = decompressed(path, counted).reading(path)?;
-    let decoded = DecodeReaderBytesBuilder::new().encoding(encoding).utf8_passthru(true).strip_bom(true).build(bytes);
-    Ok(BufReader::with_capacity(1 << 16, decoded))
+    let mut decoded =
+        DecodeReaderBytesBuilder::new().encoding(encoding).utf8_passthru(true).strip_bom(true).build(bytes);
+
+    // A format is told from what is first in the buffer, and the decoder's first read may give only three bytes.
+    let mut start = Vec::new();
+    decoded.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut start).reading(path)?;
+    Ok(Cursor::new(start).chain(BufReader::with_capacity(BUFFER_BYTES, decoded)))
 }
 
 fn unsupported_file_error(path: &Path) -> Error {
     if path.extension().is_some_and(|extension| extension == "arrow") {
         return arrow_error(path);
     }
+    if is_other_spreadsheet(path) {
+        return input_error!("{} is in a format that is not read; save it as .xlsx or as CSV", display_path(path));
+    }
     input_error!(
-        "{} is not a supported data file; its extension must be one of {}, perhaps followed by one of {}",
+        "{} is not a supported data file; its extension must be md or one of {}, perhaps followed by one of {}",
         display_path(path),
         list(DATA_EXTENSIONS),
         list(COMPRESSED_EXTENSIONS)

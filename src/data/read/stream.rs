@@ -41,8 +41,15 @@ pub fn utf8(bytes: &[u8]) -> Result<&str> {
     // UTF-16 with no byte-order mark would pass for UTF-8 with a NUL after each letter.
     match std::str::from_utf8(bytes) {
         Ok(text) if !text.contains('\0') => Ok(text),
-        _ => bail!("this is not UTF-8 text; save the file as UTF-8"),
+        Ok(_) => bail!("this is not UTF-8 text, or has a NUL character in it; save the file as UTF-8, without any"),
+        Err(_) => bail!("this is not UTF-8 text; save the file as UTF-8"),
     }
+}
+
+/// Whether a line opens or closes a block of code in Markdown, as one around rows that were copied from a chat does.
+pub fn is_code_fence(line: &[u8]) -> bool {
+    let language = line.trim_ascii().strip_prefix(b"```");
+    language.is_some_and(|language| language.iter().all(u8::is_ascii_alphabetic))
 }
 
 /// Calls `on_line` with the number and text of each line that is not blank. A line ends in LF, CRLF or CR.
@@ -72,6 +79,23 @@ pub fn for_each_line(
             number += 1;
         }
     }
+}
+
+/// Calls `on_text` with all of a text, with LF at the ends of its lines, unless it is blank.
+pub fn for_whole_text(
+    path: &Path,
+    contents: &mut dyn BufRead,
+    on_text: &mut dyn FnMut(Result<String>) -> Result<()>,
+) -> Result<()> {
+    let mut bytes = Vec::new();
+    contents.take(MAX_ROW_BYTES as u64 + 1).read_to_end(&mut bytes).reading(path)?;
+    if bytes.len() > MAX_ROW_BYTES {
+        return on_text(Err(row_too_large()));
+    }
+    if bytes.trim_ascii().is_empty() {
+        return Ok(());
+    }
+    on_text(utf8(&bytes).map(|text| text.trim_end().replace("\r\n", "\n").replace('\r', "\n")))
 }
 
 /// Adds a column to a record. A repeated name gets a trailing space, so that both columns are kept and reading either

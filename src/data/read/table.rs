@@ -16,33 +16,24 @@ use serde_json::Value;
 
 use super::{
     extension::data_extension,
-    stream::{InspectReader, MAX_ROW_BYTES, RecordVisitor, error_at_line, insert_column, row_too_large, utf8},
+    header::{HEADER_SEARCH_RECORDS, Header, HeaderSearch, no_header_error},
+    stream::{InspectReader, MAX_ROW_BYTES, RecordVisitor, error_at_line, is_code_fence, row_too_large, utf8},
 };
 use crate::{
-    data::row::{Record, RowFormat, Wanted, same_column_name},
+    data::row::{Record, Wanted},
     error::{FileResult, Result, bail},
-    text::{display_path, quote},
+    text::quote,
 };
 
-/// How many records are searched for the header, which may be below titles and notes.
-const HEADER_SEARCH_RECORDS: usize = 30;
 /// How many bytes are read to search for the header.
 const HEADER_SEARCH_BYTES: u64 = 1 << 16;
-/// The most title lines that may be above a header that is recognized by a single name, such as `text`.
-const MAX_TITLE_LINES: usize = 3;
 
-/// A table's header record, and the delimiter under which it was found.
-struct Header {
+/// A record that is the header or may be, and the delimiter under which it was found.
+struct Candidate {
+    header: Header,
     delimiter: u8,
     /// Its index among the file's records.
     index: usize,
-    names: Vec<String>,
-}
-
-/// A record that may be the header.
-struct Candidate {
-    header: Header,
-    line: usize,
     /// Whether it has the columns of a known format.
     fits: bool,
 }
@@ -59,55 +50,35 @@ pub fn has_tabbed_header(start: &[u8], wanted: Wanted) -> bool {
 }
 
 /// Finds the first record in `start`, under any delimiter, that has the columns of a known format.
-fn find_header(path: &Path, start: &[u8], wanted: Wanted) -> Result<Header> {
+fn find_header(path: &Path, start: &[u8], wanted: Wanted) -> Result<Candidate> {
     let delimiters = if data_extension(path) == Some("csv") { b",;\t|" } else { b"\t,;|" };
     let mut candidates = Vec::new();
     for &delimiter in delimiters {
         candidates.extend(header_candidates(start, delimiter, wanted));
     }
     // The earliest line comes first, and for one line, the delimiter that gives it the most columns.
-    candidates.sort_by_key(|candidate| (candidate.line, Reverse(candidate.header.column_names().len())));
+    candidates.sort_by_key(|candidate| (candidate.header.line, Reverse(candidate.header.column_names().len())));
 
     if let Some(found) = candidates.iter().position(|candidate| candidate.fits) {
-        return Ok(candidates.swap_remove(found).header);
+        return Ok(candidates.swap_remove(found));
     }
-
-    // No record fits, so the error shows the one that looks most like a header.
-    let first_with_columns = candidates.iter().find(|candidate| candidate.header.column_names().len() > 1);
-    let Some(likeliest) = first_with_columns.or(candidates.first()) else { bail!("{} is empty", display_path(path)) };
-    let error = RowFormat::unknown_columns_error(&likeliest.header.column_names(), wanted.columns);
-    Err(error_at_line(error, path, likeliest.line, ""))
+    let records: Vec<_> = candidates.into_iter().map(|candidate| candidate.header).collect();
+    Err(no_header_error(path, &records, wanted))
 }
 
 /// The first records in `start` under one delimiter.
 fn header_candidates(start: &[u8], delimiter: u8, wanted: Wanted) -> Vec<Candidate> {
     let mut candidates = Vec::new();
-    let mut filled_records = 0;
-    let mut is_below_table = false;
+    let mut search = HeaderSearch::new(wanted);
 
     for (index, record) in parser(delimiter, start).byte_records().take(HEADER_SEARCH_RECORDS).enumerate() {
         let Ok(record) = record else { break };
         let names = record.iter().map(|name| String::from_utf8_lossy(name).into()).collect();
-        let header = Header { delimiter, index, names };
-        let columns = header.column_names();
-
-        let fits = match wanted.detect(&columns) {
-            // These formats are known by one name, such as `text`. Below the start of a table, that is more likely a
-            // value in a row whose header is unknown.
-            Some(RowFormat::Text(_) | RowFormat::Chat(_)) => !is_below_table,
-            Some(_) => true,
-            None => false,
-        };
-        if !columns.is_empty() {
-            filled_records += 1;
-        }
-        // A title has one cell. So a table has started at a record with several, or after too many to be titles.
-        if columns.len() > 1 || filled_records > MAX_TITLE_LINES {
-            is_below_table = true;
-        }
-
         let line = record.position().map_or(1, csv::Position::line) as usize;
-        candidates.push(Candidate { header, line, fits });
+
+        let header = Header { names, line };
+        let fits = search.test_next(&header);
+        candidates.push(Candidate { header, delimiter, index, fits });
     }
     candidates
 }
@@ -116,7 +87,7 @@ fn header_candidates(start: &[u8], delimiter: u8, wanted: Wanted) -> Vec<Candida
 pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVisitor) -> Result<()> {
     let mut start = Vec::new();
     text.take(HEADER_SEARCH_BYTES).read_to_end(&mut start).reading(path)?;
-    let header = find_header(path, &start, wanted)?;
+    let found = find_header(path, &start, wanted)?;
 
     // The parser does not give a record's source text. So all that it reads is also queued here, and each record's
     // bytes are taken off the front.
@@ -124,7 +95,7 @@ pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVi
     let recorded =
         InspectReader { inner: start.chain(text), inspect: |bytes: &[u8]| source_bytes.borrow_mut().extend(bytes) };
     // The limit of `take` is set anew for each record, and a record that uses it up is too large.
-    let mut parser = parser(header.delimiter, recorded.take(0));
+    let mut parser = parser(found.delimiter, recorded.take(0));
     let mut cells = ByteRecord::new();
     let mut lines = LineCounter { number: 1, last_byte: 0 };
     let mut record_start = 0;
@@ -144,8 +115,8 @@ pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVi
         }
 
         let is_blank = cells.iter().all(|cell| cell.trim_ascii().is_empty());
-        if index > header.index && !is_blank {
-            visit_row(path, &header, &cells, &source, visit)?;
+        if index > found.index && !is_blank && !is_code_fence(source.bytes) {
+            visit_row(path, &found, &cells, &source, visit)?;
         }
     }
     Ok(())
@@ -154,7 +125,7 @@ pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVi
 /// Passes one row to `visit`, as a record or as the reason why it is bad.
 fn visit_row(
     path: &Path,
-    header: &Header,
+    found: &Candidate,
     cells: &ByteRecord,
     source: &RecordSource,
     visit: RecordVisitor,
@@ -164,7 +135,7 @@ fn visit_row(
         Err(error) => return visit(source.first_line, Err(error), ""),
     };
 
-    match header.record(cells, text) {
+    match found.record(cells, text) {
         // An unclosed quote may have swallowed good rows, so this error is fatal even under `bad_rows: skip`.
         Err(error) if source.last_line > source.first_line && !round_trips(cells, text) => {
             let error = error_at_line(error, path, source.first_line, text);
@@ -224,13 +195,8 @@ fn round_trips(cells: &ByteRecord, mut raw: &str) -> bool {
     true
 }
 
-impl Header {
-    /// The names that are not blank, trimmed.
-    fn column_names(&self) -> Vec<&str> {
-        self.names.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).collect()
-    }
-
-    /// Pairs a row's cells with the column names. A blank cell becomes null. `raw` is the row's source text.
+impl Candidate {
+    /// Pairs a row's cells with the column names. `raw` is the row's source text.
     fn record(&self, cells: &ByteRecord, raw: &str) -> Result<Record> {
         if !round_trips(cells, raw) {
             bail!(
@@ -238,27 +204,8 @@ impl Header {
             );
         }
         let cells = cells.iter().map(utf8).collect::<Result<Vec<_>>>()?;
-        self.ensure_is_a_row(&cells)?;
 
-        // A header with spaces around its names shows that the columns are aligned, so the cells are trimmed too.
-        let is_padded = self.names.iter().any(|name| name.trim() != name);
-        let mut record = Record::new();
-        for (index, name) in self.names.iter().enumerate() {
-            let name = name.trim();
-            if name.is_empty() {
-                continue;
-            }
-            let cell = cells.get(index).copied().unwrap_or_default();
-            let cell = if is_padded { cell.trim() } else { cell };
-            let value = if cell.trim().is_empty() { Value::Null } else { cell.replace("\r\n", "\n").into() };
-            insert_column(&mut record, name.into(), value);
-        }
-        Ok(record)
-    }
-
-    /// Refuses cells that go on past the last column, or that are the header again.
-    fn ensure_is_a_row(&self, cells: &[&str]) -> Result<()> {
-        let last_column = self.names.iter().rposition(|name| !name.trim().is_empty());
+        let last_column = self.header.names.iter().rposition(|name| !name.trim().is_empty());
         let width = last_column.map_or(0, |last| last + 1);
         if cells.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
             let delimiter = quote(&char::from(self.delimiter).to_string().replace('\t', "tab"));
@@ -267,10 +214,6 @@ impl Header {
                 cells.len()
             );
         }
-
-        if self.names.iter().zip(cells).all(|(name, cell)| same_column_name(name, cell)) {
-            bail!("the row repeats the header");
-        }
-        Ok(())
+        self.header.record(cells.into_iter().map(Value::from).collect())
     }
 }

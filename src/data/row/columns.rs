@@ -1,15 +1,8 @@
 //! Detects a dataset's format from its column names.
 //!
-//! The config's `columns` decides if it is set. Otherwise the usual names are tried in a fixed order. If none match,
-//! the error offers a guess at `columns`, but the guess is never used silently.
+//! The config's `columns` decides if it is set. Otherwise the usual names are tried in a fixed order.
 
-use serde_json::{Value, json};
-
-use crate::{
-    config::Columns,
-    error::{Error, input_error},
-    text::{clip, list, quote},
-};
+use crate::config::Columns;
 
 /// The usual names of a column that holds a conversation.
 pub const CHAT_COLUMNS: [&str; 2] = ["messages", "conversations"];
@@ -33,13 +26,6 @@ const USUAL_FORMATS: [RowFormat; 8] = [
     RowFormat::Pair { prompt: "raw", completion: "clean" },
     RowFormat::Text("text"),
 ];
-
-/// The last words of the names of columns that probably hold a prompt, a completion, or the row's number.
-const PROMPT_WORDS: &[&str] =
-    &["prompt", "instruction", "question", "query", "input", "request", "source", "user", "message", "text"];
-const COMPLETION_WORDS: &[&str] =
-    &["completion", "response", "answer", "output", "reply", "target", "summary", "assistant", "label"];
-const INDEX_WORDS: &[&str] = &["", "#", "id", "index", "idx", "no", "no.", "nr", "nr.", "num", "number", "uuid"];
 
 /// A dataset format, with the names of the columns that it reads.
 #[derive(Clone, Copy)]
@@ -110,7 +96,7 @@ pub fn is_one_of(name: &str, known: &[&str]) -> bool {
     known.iter().any(|known| same_column_name(name, known))
 }
 
-fn has_column(names: &[&str], wanted: &str) -> bool {
+pub fn has_column(names: &[&str], wanted: &str) -> bool {
     names.iter().any(|name| same_column_name(name, wanted))
 }
 
@@ -151,110 +137,4 @@ impl<'a> RowFormat<'a> {
             Self::Chat(_) => None,
         }
     }
-
-    /// The error for when [`Self::detect`] finds no format. It lists the columns, and offers a guess at the `columns`
-    /// setting both in its text and as a suggested value.
-    pub fn unknown_columns_error(names: &[&str], columns: Option<&Columns>) -> Error {
-        if let Some(columns) = columns {
-            if let Some(missing) = first_missing_column(columns, names) {
-                return missing_column_error(missing, names);
-            }
-        } else if let Some(error) = preference_error(names) {
-            return error;
-        }
-
-        let found = list(names.iter().map(|name| quote(name.trim())));
-        let error = input_error!("no known data format has the columns {found}");
-        match guess_format(names) {
-            Some(RowFormat::Pair { prompt, completion }) => {
-                let prompt = name_as_json(prompt);
-                let completion = name_as_json(completion);
-                let error = with_example(error, &format!("{{prompt: {prompt}, completion: {completion}}}"));
-                error.suggesting("columns", json!({"prompt": prompt, "completion": completion}))
-            }
-            Some(RowFormat::Text(text)) => {
-                let text = name_as_json(text);
-                let error = with_example(error, &format!("{{text: {text}}}"));
-                error.suggesting("columns", json!({"text": text}))
-            }
-            _ => with_example(error, "{prompt: …, completion: …}"),
-        }
-    }
-}
-
-/// The first column that the config's `columns` names and that is not among `names`.
-fn first_missing_column<'a>(columns: &'a Columns, names: &[&str]) -> Option<&'a str> {
-    let named = [
-        columns.prompt_column(),
-        columns.completion.as_deref(),
-        columns.text.as_deref(),
-        columns.messages.as_deref(),
-        columns.chosen.as_deref(),
-        columns.rejected.as_deref(),
-    ];
-    named.into_iter().flatten().find(|wanted| !has_column(names, wanted))
-}
-
-fn name_as_json(name: &str) -> Value {
-    Value::from(clip(name.trim(), 100).as_ref())
-}
-
-/// Adds an example of the `columns` setting to an error.
-fn with_example(error: Error, mapping: &str) -> Error {
-    error.note(format_args!("Name the ones to read in train.yaml, such as\n  columns: {mapping}"))
-}
-
-/// The error for a column that the config's `columns` names, in rows that have only `names`.
-pub fn missing_column_error(missing: &str, names: &[&str]) -> Error {
-    input_error!("`columns` names {}, but the rows have no such column", quote(missing))
-        .with_candidates(missing, names.iter().map(|name| name.trim()))
-}
-
-/// The error for rows with these columns, if one of them holds the rejected side of a preference pair.
-pub fn preference_error(names: &[&str]) -> Option<Error> {
-    let rejected = names.iter().find(|name| is_one_of(name, &REJECTED_COLUMNS))?;
-    let error = input_error!(
-        "its {} column makes it a preference pair, which needs an `objective` such as dpo",
-        quote(rejected.trim())
-    );
-
-    let advice = if names.contains(&"prompt") && names.contains(&"chosen") {
-        "To train on the chosen replies alone, name their column:\n  columns: {prompt: prompt, completion: chosen}"
-    } else {
-        "To train on the chosen replies alone, name their column and the prompt's under `columns`."
-    };
-    Some(error.suggesting("objective", json!("dpo")).note(advice))
-}
-
-/// Pairs the likeliest prompt with the likeliest completion, or takes the only column for a text. Index columns are
-/// never picked.
-fn guess_format<'a>(names: &[&'a str]) -> Option<RowFormat<'a>> {
-    let mut rest = names.to_vec();
-    rest.retain(|name| !INDEX_WORDS.iter().any(|word| last_word_is(name, word)));
-    if let [only] = rest[..] {
-        return Some(RowFormat::Text(only));
-    }
-
-    let named_prompt = take_named(&mut rest, PROMPT_WORDS);
-    let named_completion = take_named(&mut rest, COMPLETION_WORDS);
-
-    let mut others = rest.into_iter();
-    let prompt = named_prompt.or_else(|| others.next())?;
-    let completion = named_completion.or_else(|| others.next())?;
-    Some(RowFormat::Pair { prompt, completion })
-}
-
-/// Removes and returns a name that ends in one of `words`. An earlier word is preferred.
-fn take_named<'a>(names: &mut Vec<&'a str>, words: &[&str]) -> Option<&'a str> {
-    for word in words {
-        if let Some(index) = names.iter().position(|name| last_word_is(name, word)) {
-            return Some(names.remove(index));
-        }
-    }
-    None
-}
-
-fn last_word_is(name: &str, word: &str) -> bool {
-    let last_word = name.trim().rsplit([' ', '_', '-']).next();
-    last_word.is_some_and(|last| same_column_name(last, word))
 }

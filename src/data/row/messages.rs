@@ -6,14 +6,18 @@ use serde_json::{Value, json};
 use super::cells::{Record, as_flag, cell_text, is_null_or_empty_list, parse_if_text};
 use crate::{
     data::template::dumps,
-    error::{Result, bail},
+    error::{Result, bail, input_error},
     text::quote,
 };
 
+/// The keys that may hold a message's role: OpenAI's, then ShareGPT's.
+pub const ROLE_KEYS: [&str; 2] = ["role", "from"];
 /// The keys that may hold a message's text: OpenAI's, then ShareGPT's.
 pub const CONTENT_KEYS: [&str; 2] = ["content", "value"];
 /// The keys that may hold a reply's reasoning.
 pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+/// The roles of a reply whose content is its tool calls.
+const CALL_ROLES: [&str; 2] = ["function_call", "tool_call"];
 /// The keys that leave a reply out of the loss when they are false or 0.
 const TRAIN_KEYS: [&str; 11] = [
     "weight",
@@ -67,8 +71,15 @@ fn arguments_of_call(call: &mut Value) -> Option<&mut Value> {
 
 /// Parses a tool call's arguments if they are JSON text. No arguments are an empty object.
 pub fn parse_arguments(arguments: Value) -> Result<Value> {
-    let arguments = parse_if_text(arguments, "arguments")?;
-    Ok(if arguments.is_null() { json!({}) } else { arguments })
+    match arguments {
+        Value::Null => Ok(json!({})),
+        Value::String(text) if matches!(text.trim(), "" | "null") => Ok(json!({})),
+        // A template may write this text as it is, so Python's notation will not do.
+        Value::String(text) => {
+            serde_json::from_str(&text).map_err(|error| input_error!("`arguments` is text that is not JSON: {error}"))
+        }
+        other => Ok(other),
+    }
 }
 
 /// Reads a column's value as a list of chat messages.
@@ -90,7 +101,7 @@ fn normalize(given: Value) -> Result<Vec<Record>> {
     // A table gives every message every field, and a template treats a null field differently from a missing one.
     fields.retain(|_, value| !value.is_null());
 
-    let given_role = cell_text(take_first(&mut fields, &["role", "from"]), "role")?;
+    let given_role = cell_text(take_first(&mut fields, &ROLE_KEYS), "role")?;
     let mut content = take_first(&mut fields, &CONTENT_KEYS);
 
     // OpenAI's older form of a tool call.
@@ -98,24 +109,18 @@ fn normalize(given: Value) -> Result<Vec<Record>> {
         let call = parse_if_text(call, "function_call")?;
         fields.insert("tool_calls".into(), wrap_functions(call));
     }
-    let role = match given_role.trim().to_lowercase().as_str() {
-        "user" | "human" => "user",
-        "assistant" | "gpt" | "model" => "assistant",
-        "function_call" | "tool_call" => {
-            fields.insert("tool_calls".into(), calls_in_content(content.take(), &given_role)?);
-            "assistant"
-        }
-        "system" => "system",
-        "developer" => "developer",
-        "tool" | "function" | "ipython" | "observation" | "tool_response" | "function_response" => "tool",
-        _ => bail!("unknown role {}; the choices are system, user, assistant, tool", quote(&given_role)),
+    let Some(role) = usual_role(&given_role) else {
+        bail!("unknown role {}; the choices are system, user, assistant, tool", quote(&given_role));
     };
+    if CALL_ROLES.contains(&given_role.trim().to_lowercase().as_str()) {
+        fields.insert("tool_calls".into(), calls_in_content(content.take(), &given_role)?);
+    }
     normalize_calls(&mut fields)?;
 
     // Each tool result among the content's parts becomes a message of its own, which goes before this one.
     let mut tool_results = Vec::new();
     let text = match content {
-        _ if role == "tool" && is_json_result(&content) => dumps(&content),
+        result if role == "tool" => result_text(result)?,
         Value::Array(parts) => join_parts(parts, &mut fields, &mut tool_results)?,
         Value::Null if fields.contains_key("tool_calls") => String::new(),
         other => cell_text(other, "content")?,
@@ -133,6 +138,19 @@ fn normalize(given: Value) -> Result<Vec<Record>> {
         messages.push(converted);
     }
     Ok(messages)
+}
+
+/// The name that chat templates have for a role, unless it is unknown.
+pub fn usual_role(given: &str) -> Option<&'static str> {
+    match given.trim().to_lowercase().as_str() {
+        "user" | "human" => Some("user"),
+        "assistant" | "gpt" | "model" => Some("assistant"),
+        call if CALL_ROLES.contains(&call) => Some("assistant"),
+        "system" => Some("system"),
+        "developer" => Some("developer"),
+        "tool" | "function" | "ipython" | "observation" | "tool_response" | "function_response" => Some("tool"),
+        _ => None,
+    }
 }
 
 /// Takes the value of the first of `keys` that a message has, or gives null.
@@ -158,18 +176,28 @@ fn calls_in_content(content: Value, role: &str) -> Result<Value> {
     Ok(wrap_functions(calls))
 }
 
-/// Whether a tool's result, which may be any JSON, is data that has to be written as text.
-fn is_json_result(content: &Value) -> bool {
-    match content {
-        Value::Null | Value::Object(_) => true,
-        Value::Array(items) => !items.iter().all(is_content_part),
-        _ => false,
+/// A tool's result as text. It may be any JSON, so a list is data unless it is plainly the parts of a content.
+fn result_text(result: Value) -> Result<String> {
+    match result {
+        Value::String(text) => Ok(text),
+        Value::Array(parts) if are_content_parts(&parts) => join_parts(parts, &mut Record::new(), &mut Vec::new()),
+        data => Ok(dumps(&data)),
     }
 }
 
-/// Whether an item of a list is a part of a message's content, as opposed to data.
-fn is_content_part(item: &Value) -> bool {
-    item.is_string() || item["text"].is_string() || item["type"] == "text"
+/// Whether a list has a part of text, and nothing else but pictures.
+fn are_content_parts(items: &[Value]) -> bool {
+    let is_image = |item: &Value| matches!(item["type"].as_str(), Some("image" | "image_url" | "input_image"));
+    items.iter().any(is_text_part) && items.iter().all(|item| is_text_part(item) || is_image(item))
+}
+
+/// Whether an item has the type of a text, and no data beside that text which joining would lose.
+fn is_text_part(item: &Value) -> bool {
+    const PART_KEYS: [&str; 7] = ["type", "text", "value", "content", "annotations", "citations", "cache_control"];
+
+    let Some(fields) = item.as_object() else { return false };
+    let is_text = matches!(item["type"].as_str(), Some("text" | "input_text" | "output_text"));
+    is_text && fields.iter().all(|(key, value)| value.is_null() || PART_KEYS.contains(&key.as_str()))
 }
 
 /// Puts one bare function, or a list of them, in the layout of OpenAI's `tools` and `tool_calls`.
@@ -263,11 +291,8 @@ fn add_tool_call(part: &Value, fields: &mut Record) -> Result<()> {
 
 /// A part that holds a tool's result, as a message of its own.
 fn tool_result(part: &Value) -> Result<Record> {
-    // Only the text of its parts is kept.
-    let content = match part["content"].clone() {
-        Value::Array(parts) => join_parts(parts, &mut Record::new(), &mut Vec::new())?,
-        other => cell_text(other, "content")?,
-    };
+    let content = part.get("content").cloned().unwrap_or_else(|| "".into());
+    let content = result_text(content)?;
     let mut result = message("tool", &content);
     result.insert("tool_call_id".into(), part["tool_use_id"].clone());
     Ok(result)

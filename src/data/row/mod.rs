@@ -2,24 +2,32 @@
 //!
 //! `prompt_template` first builds the columns that the config asks for, and `columns` detects the format from their
 //! names. Then the objective decides how the record is read: by `supervised`, by `preference_pair`, or for its prompt
-//! alone by `prompt_content`. They read single values with `cells` and conversations with `messages`. `labels` notices
-//! when rows are a classification task.
+//! alone by `prompt_content`. They read single values with `cells`, conversations with `messages`, and a value that
+//! may be either with `part`. `labels` notices when rows are a classification task.
 
 mod cells;
 mod columns;
 mod data_row;
 mod issue;
+mod label_studio;
 mod labels;
 mod messages;
+mod part;
 mod preference_pair;
+mod prompt_and_reply;
 mod prompt_content;
 mod prompt_template;
+mod python_literal;
+mod shared_prompt;
 mod supervised;
+mod transcript;
+mod unknown_columns;
 
-pub use cells::Record;
+pub use cells::{Record, shown_text, spreadsheet_error};
 pub use columns::{RowFormat, Wanted, same_column_name};
 pub use data_row::{Content, DataRow, MAX_LABEL_BYTES};
 pub use issue::RowIssue;
+pub use label_studio::with_task_columns;
 pub use labels::{
     LabelColumn, LabelCounter, LabelCounts, MAX_LABELS, describe_labels, is_named_like, is_named_like_labels,
     is_named_like_metadata,
@@ -31,3 +39,4 @@ pub use messages::{
 pub use preference_pair::{is_pair, read_pair};
 pub use prompt_content::{prompt_content, prompt_with_reference};
 pub use prompt_template::{optional_columns, with_built_columns};
+pub use python_literal::parse_python;

@@ -1,12 +1,11 @@
 //! Reads a record's prompt, where the record need not have a reply.
 
-use serde_json::Value;
-
 use super::{
-    cells::{Record, cell_text, filled_cell},
+    cells::{Record, filled_cell},
     columns::{RowFormat, Wanted, is_one_of, same_column_name},
     data_row::{Content, DataRow},
     messages::message,
+    part::Part,
 };
 use crate::{config::Columns, error::Result};
 
@@ -36,7 +35,7 @@ fn format_of<'a>(record: &Record, columns: Option<&'a Columns>) -> Result<RowFor
     let filled: Vec<_> = names.iter().copied().filter(|name| !record[*name].is_null()).collect();
 
     let format = wanted.detect(&filled).or_else(|| wanted.detect(&names));
-    format.ok_or_else(|| RowFormat::unknown_columns_error(&names, columns))
+    format.ok_or_else(|| RowFormat::unknown_record_error(record, columns))
 }
 
 fn read_conversation(record: &Record, line: usize, column: &str) -> Result<DataRow> {
@@ -104,8 +103,8 @@ fn reference_of(record: &Record, columns: Option<&Columns>) -> Option<String> {
 
     // Of a list of messages, the last is the answer. Any other value that is not a text, such as a list of test cases,
     // is left to the user's own reward.
-    match value {
-        Value::Array(messages) => messages.last()?["content"].as_str().map(String::from),
-        other => cell_text(other.clone(), name).ok(),
+    match Part::read(value.clone(), name).ok()? {
+        Part::Text(text) => Some(text),
+        Part::Messages(messages) => messages.last()?["content"].as_str().map(String::from),
     }
 }

@@ -5,8 +5,9 @@ use serde_json::Value;
 
 use super::{
     cells::{Record, cell_text},
-    columns::{missing_column_error, same_column_name},
+    columns::same_column_name,
     data_row::OptionalColumn,
+    unknown_columns::missing_column_error,
 };
 use crate::{
     config::{Columns, Piece},

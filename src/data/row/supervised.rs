@@ -5,10 +5,13 @@
 use serde_json::Value;
 
 use super::{
-    cells::{Record, cell_text, filled_cell, is_null_or_empty_list, lower_case_text, parse_if_text},
-    columns::{CHAT_COLUMNS, RowFormat, is_one_of, preference_error, same_column_name},
+    cells::{Cell, Record, cell_text, filled_cell, is_null_or_empty_list, lower_case_text, parse_if_text},
+    columns::{CHAT_COLUMNS, RowFormat, is_one_of, same_column_name},
     data_row::{Content, DataRow, MAX_LABEL_BYTES, PossibleLabel},
     messages::{message, pair_as_messages, parse_messages, starts_with_system_message, wrap_functions},
+    part::{Part, parse_if_messages},
+    prompt_and_reply::PromptAndReply,
+    unknown_columns::preference_error,
 };
 use crate::{
     config::Columns,
@@ -65,7 +68,7 @@ fn format_of<'a>(record: &Record, columns: Option<&'a Columns>) -> Result<RowFor
     }
 
     let names: Vec<_> = record.keys().map(String::as_str).collect();
-    RowFormat::detect(&names, columns).ok_or_else(|| RowFormat::unknown_columns_error(&names, columns))
+    RowFormat::detect(&names, columns).ok_or_else(|| RowFormat::unknown_record_error(record, columns))
 }
 
 /// Refuses a row whose reply is marked as bad.
@@ -165,22 +168,42 @@ impl Cells {
 
     fn take_content(&mut self, format: RowFormat) -> Result<Content> {
         match format {
-            RowFormat::Text(column) => self.take_text(column).map(Content::Text),
+            RowFormat::Text(column) => self.take_plain_text(column),
             RowFormat::Chat(column) => self.take_chat(column),
             RowFormat::Alpaca => self.take_alpaca(),
             RowFormat::Pair { prompt, completion } => self.take_pair(prompt, completion),
         }
     }
 
+    /// Takes a text. A whole conversation is read as one, whatever its column is called.
+    fn take_plain_text(&mut self, column: &str) -> Result<Content> {
+        let value = self.take(column)?;
+        if let Ok(listed @ Value::Array(_)) = parse_if_messages(value.clone(), column)
+            && let Ok(part) = Part::read(listed, column)
+            && part.is_whole_conversation()
+            && part.ends_with_reply()
+        {
+            return self.conversation(part.into_messages("user"), 0);
+        }
+        cell_text(value, column).map(Content::Text)
+    }
+
     fn take_chat(&mut self, column: &str) -> Result<Content> {
-        let system = self.take_optional_text("system")?;
-        let mut messages = parse_messages(self.take(column)?, column)?;
-        if let Some(system) = system
+        let messages = parse_messages(self.take(column)?, column)?;
+        self.conversation(messages, 0)
+    }
+
+    /// Takes the system prompt and the tools that go with these messages.
+    fn conversation(&mut self, mut messages: Vec<Record>, mut first_trained: usize) -> Result<Content> {
+        if let Some(system) = self.take_optional_text("system")?
             && !starts_with_system_message(&messages)
         {
             messages.insert(0, message("system", &system));
+            if first_trained > 0 {
+                first_trained += 1;
+            }
         }
-        Ok(Content::Chat { messages, tools: self.take_tools()?, first_trained: 0 })
+        Ok(Content::Chat { messages, tools: self.take_tools()?, first_trained })
     }
 
     fn take_alpaca(&mut self) -> Result<Content> {
@@ -194,25 +217,21 @@ impl Cells {
         Ok(Content::Pair { system, prompt, completion })
     }
 
-    /// Takes a prompt and its completion. A prompt that is a list of messages makes them a conversation.
+    /// Takes a prompt and its completion, which are a conversation if either is a list of messages.
     fn take_pair(&mut self, prompt_column: &str, completion_column: &str) -> Result<Content> {
-        let prompt = self.take(prompt_column)?;
-        let completion = self.take(completion_column)?;
-        if !prompt.is_array() {
-            return Ok(Content::Pair {
-                system: self.take_optional_text("system")?,
-                prompt: cell_text(prompt, prompt_column)?,
-                completion: cell_text(completion, completion_column)?,
-            });
-        }
+        let prompt = Cell { column: prompt_column.into(), value: self.take(prompt_column)? };
+        let completion = Cell { column: completion_column.into(), value: self.take(completion_column)? };
 
-        let mut messages = parse_messages(prompt, prompt_column)?;
-        let first_trained = messages.len();
-        match completion {
-            Value::String(reply) => messages.push(message("assistant", &reply)),
-            other => messages.extend(parse_messages(other, completion_column)?),
+        match PromptAndReply::read(prompt, completion)? {
+            PromptAndReply::Texts { prompt, completion } => {
+                Ok(Content::Pair { system: self.take_optional_text("system")?, prompt, completion })
+            }
+            PromptAndReply::Messages { mut prompt, reply } => {
+                let first_trained = prompt.len();
+                prompt.extend(reply);
+                self.conversation(prompt, first_trained)
+            }
         }
-        Ok(Content::Chat { messages, tools: self.take_tools()?, first_trained })
     }
 
     /// Takes the tool definitions, unless there are none.

@@ -105,6 +105,11 @@ impl SetSource {
             replace_data(&mut source.experiment, &path);
             if !path.is_dir() {
                 source.rows = Rows::File { path, limit, has_own_columns: columns.is_some() };
+            } else if Layout::of(&path).is_ok_and(|layout| layout.is_all_documents(&path)) {
+                // Like a file, a folder of documents has no splits, so the set is all of it.
+                source.rows = Rows::Splits(vec![Split::Train]);
+                source.experiment.train.val_share = 0.0;
+                source.experiment.train.train_rows = limit;
             }
             source
         };

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     config::{DataDir, DataSource, Experiment},
     data::{
-        read::{Declared, Reader, Replies},
+        read::{Declared, Reader, Replies, is_workbook},
         row::Record,
     },
     error::{Error, FileResult, Result, bail},
@@ -56,7 +56,13 @@ pub(super) struct SourceFiles {
 }
 
 impl SourceFiles {
-    fn find(settings: &DataSource, experiment: &Experiment, reader: &Reader, reporter: &dyn Reporter) -> Result<Self> {
+    /// Finds the files, and tells `reader` which of them are documents.
+    fn find(
+        settings: &DataSource,
+        experiment: &Experiment,
+        reader: &mut Reader,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         let path = &settings.path;
         let mut files = if let Some(id) = settings.hub_id() {
             Self::on_hub(&id, settings, experiment, reader, reporter)?
@@ -66,7 +72,9 @@ impl SourceFiles {
                 display_path(path)
             );
         } else if path.is_dir() {
-            Self::in_folder(path, experiment)?.sliced(settings, reader, reporter)?
+            let layout = Layout::of(path)?;
+            reader.document_folders.clone_from(&layout.document_folders);
+            Self::in_folder(path, layout, experiment).sliced(settings, reader, reporter)?
         } else {
             Self::one(path)?.sliced(settings, reader, reporter)?
         };
@@ -101,16 +109,20 @@ impl SourceFiles {
         })
     }
 
-    fn in_folder(folder: &Path, experiment: &Experiment) -> Result<Self> {
-        let Layout { train, val, test, unread_files } = Layout::of(folder)?;
+    fn in_folder(folder: &Path, layout: Layout, experiment: &Experiment) -> Self {
+        let is_all_documents = layout.is_all_documents(folder);
+        let Layout { train, val, test, unread_files, .. } = layout;
 
         let mut warning = None;
         if !unread_files.is_empty() && experiment.data.seed_path.is_none() {
-            let place = display_path(&train.name.with_file_name(""));
-            let unread = list(unread_files);
-            warning = Some(format!("only the train, val and test files in {place} are read, and not {unread}"));
+            let read = if is_all_documents {
+                format!(".md and .txt documents in {}", display_path(folder))
+            } else {
+                format!("train, val and test files in {}", display_path(&train.name.with_file_name("")))
+            };
+            warning = Some(format!("only the {read} are read, and not {}", list(unread_files)));
         }
-        Ok(Self { train, val, test, gives_val_rows: false, declared: Arc::default(), commit: None, warning })
+        Self { train, val, test, gives_val_rows: is_all_documents, declared: Arc::default(), commit: None, warning }
     }
 
     /// A single file, which must be readable.
@@ -186,8 +198,12 @@ impl FoundSource {
         if settings.columns.is_some() {
             reader.columns = settings.columns.clone();
         }
+        reader.sheet.clone_from(&settings.sheet);
 
-        let files = SourceFiles::find(&settings, experiment, &reader, reporter)?;
+        let files = SourceFiles::find(&settings, experiment, &mut reader, reporter)?;
+        if settings.sheet.is_some() && !files.train.files.iter().all(|file| is_workbook(file)) {
+            bail!("{} is not a workbook, so it takes no `sheet`", display_path(&settings.path));
+        }
         reader.declared = files.declared.clone();
         Ok(Self { settings, reader, files, is_validation: None })
     }
@@ -282,7 +298,7 @@ pub(super) fn reader_for(experiment: &Experiment, path: &Path) -> Reader {
 
 /// The columns of a source's first training row, which show what kind of data it is.
 pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Record> {
-    let mut reader = Reader { columns: source.columns.clone(), ..Reader::default() };
+    let mut reader = Reader { columns: source.columns.clone(), sheet: source.sheet.clone(), ..Reader::default() };
     let file = if let Some(id) = source.hub_id() {
         let mut fetched = hub::fetch(&id, source, HubSplits::Train, &reader, reporter)?;
         reader.declared = fetched.declared;

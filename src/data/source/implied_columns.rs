@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::layout::Layout;
 use crate::{
-    config::{Columns, Experiment},
+    config::{Columns, DataSource, Experiment},
     data::{
         read::Reader,
         row::{Content, LabelColumn, LabelCounter, is_named_like, is_named_like_labels, is_named_like_metadata},
@@ -36,12 +36,19 @@ struct BesideTexts {
 /// The `columns` that train a file's labels, or `None` if it has none. A file that cannot be read has none, and its
 /// error comes when it is loaded.
 pub fn implied_columns(file: &Path) -> Result<Option<Columns>> {
+    implied_columns_of_sheet(file, None)
+}
+
+/// The same for a source, which may name a `sheet` of its workbook.
+pub(super) fn implied_columns_of_sheet(file: &Path, sheet: Option<String>) -> Result<Option<Columns>> {
     if !file.is_file() {
         return Ok(None);
     }
-    match BesideTexts::read(file) {
+
+    let reader = Reader { sheet, ..Reader::default() };
+    match BesideTexts::read(file, &reader) {
         Ok(beside) => Ok(beside.label_column(file)?.map(|label| text_with_label("text", &label))),
-        Err(error) => Ok(under_other_names(file, &error)),
+        Err(error) => Ok(under_other_names(file, reader, &error)),
     }
 }
 
@@ -52,9 +59,9 @@ pub fn own_columns(experiment: &Experiment) -> Option<Columns> {
         return config.columns.clone();
     }
 
-    let path = config.data_dir.as_ref()?.sources().into_iter().next()?.path;
+    let DataSource { path, sheet, .. } = config.data_dir.as_ref()?.sources().into_iter().next()?;
     let file = if path.is_dir() { Layout::of(&path).ok()?.first_file().into() } else { path };
-    implied_columns(&file).ok()?
+    implied_columns_of_sheet(&file, sheet).ok()?
 }
 
 /// The implied `columns` of a file that is to be scored. A few rows say little, so the experiment's own come first.
@@ -86,7 +93,7 @@ fn text_with_label(text: &str, label: &str) -> Columns {
 
 /// The columns of a file that has no usual format, if it has only labels, one other column and facts about that. `error`
 /// is from reading it, and holds a guess at two of its columns.
-fn under_other_names(file: &Path, error: &Error) -> Option<Columns> {
+fn under_other_names(file: &Path, reader: Reader, error: &Error) -> Option<Columns> {
     let guess = Columns::deserialize(error.suggested_value("columns")?).ok()?;
     let first = guess.prompt?;
     let second = guess.completion?;
@@ -94,18 +101,18 @@ fn under_other_names(file: &Path, error: &Error) -> Option<Columns> {
         if is_named_like_labels(&second) { text_with_label(&first, &second) } else { text_with_label(&second, &first) };
     let has_one_of_labels = is_named_like_labels(&first) != is_named_like_labels(&second);
 
-    let reader = Reader { columns: Some(columns), ..Reader::default() };
+    let reader = Reader { columns: Some(columns), ..reader };
     let has_nothing_else = unread_in_first_row(&reader, file)?.iter().all(|name| is_named_like_metadata(name));
     if has_one_of_labels && has_nothing_else { reader.columns } else { None }
 }
 
 impl BesideTexts {
     /// Reads the first rows, for as long as they are plain texts with other columns. It fails if no row is good.
-    fn read(file: &Path) -> Result<Self> {
+    fn read(file: &Path, reader: &Reader) -> Result<Self> {
         let mut beside = Self::default();
         let mut first_error = None;
         let mut seen = 0;
-        Reader::default().read(file, &mut |row, _| {
+        reader.read(file, &mut |row, _| {
             match row {
                 Ok(row) if !matches!(row.content, Content::Text(_)) => return Ok(ControlFlow::Break(())),
                 Ok(row) => {

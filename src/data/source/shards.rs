@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     data::{
-        read::{Reader, data_extension, uncompressed_name},
+        read::{Reader, data_extension, is_workbook, uncompressed_name},
         row::DataRow,
     },
     error::{Result, bail},
@@ -106,7 +106,8 @@ impl Shards {
     /// Finds a split among a folder's entries: `train.csv`, shards such as `train-00000-of-00002.parquet`, or all the
     /// files in `train/`.
     pub(super) fn find(found: &[PathBuf], split: Split) -> Result<Option<Self>> {
-        let named: Vec<_> = found.iter().filter(|path| Split::from_path(path) == Some(split)).cloned().collect();
+        let mut named: Vec<_> = found.iter().filter(|path| Split::from_path(path) == Some(split)).cloned().collect();
+        prefer_exports(&mut named);
         let shards = match &named[..] {
             [] => return Ok(None),
             [folder] if folder.is_dir() => Self::in_folder(folder, split)?,
@@ -127,6 +128,7 @@ impl Shards {
     fn in_folder(folder: &Path, split: Split) -> Result<Self> {
         let mut files = entries(folder)?;
         files.retain(|path| is_data_file(path));
+        prefer_exports(&mut files);
 
         let has_other_split = files.iter().filter_map(|path| Split::from_path(path)).any(|other| other != split);
         if has_other_split || !have_same_extension(&files) {
@@ -151,6 +153,13 @@ impl Shards {
 
         let pattern = format!("{}-*.{}", ShardName::parse(first).stem, data_extension(first).unwrap_or_default());
         Ok(Self { name: first.with_file_name(pattern), files, rows: None })
+    }
+}
+
+/// Leaves out workbooks if there is anything else, since people keep one beside the files that they have saved from it.
+fn prefer_exports(paths: &mut Vec<PathBuf>) {
+    if !paths.iter().all(|path| is_workbook(path)) {
+        paths.retain(|path| !is_workbook(path));
     }
 }
 

@@ -5,6 +5,8 @@ use std::{
     time::SystemTime,
 };
 
+use indexmap::IndexSet;
+
 use super::layout::Layout;
 use crate::{
     config::{DataDir, DataSource, Experiment},
@@ -24,10 +26,15 @@ pub fn own_files(experiment: &Experiment) -> Vec<PathBuf> {
             files.push(path);
             continue;
         }
-        files.extend(Layout::folders(&path).into_iter().filter(|folder| *folder != experiment.root));
-        if let Ok(layout) = Layout::of(&path) {
-            files.extend(layout.files().cloned());
-        }
+        let layout = Layout::of(&path).ok();
+        let split_files: Vec<_> = layout.iter().flat_map(Layout::files).cloned().collect();
+
+        // Documents may be in any folder below it.
+        let mut folders: IndexSet<_> = Layout::folders(&path).into_iter().collect();
+        folders.extend(split_files.iter().filter_map(|file| file.parent()).map(PathBuf::from));
+        folders.shift_remove(&experiment.root);
+        files.extend(folders);
+        files.extend(split_files);
     }
     files.extend(val_paths(experiment));
 

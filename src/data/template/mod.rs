@@ -2,10 +2,12 @@
 //!
 //! `chat_template` runs Jinja as transformers does, with `rewrite` for the syntax that minijinja lacks and the
 //! `python_` modules for what Python would do. `render` renders each reply after its own prompt, once `dialect` has put
-//! the messages in the form that the template reads. `reasoning` restores what the template drops from a reply.
+//! the messages in the form that the template reads. `reasoning` restores what the template drops from a reply, and
+//! `omissions` finds whatever else it drops.
 
 mod chat_template;
 mod dialect;
+mod omissions;
 mod python_compat;
 mod python_json;
 mod python_strings;
@@ -17,7 +19,7 @@ mod thinking;
 #[cfg(test)]
 pub use chat_template::{ChatTemplate, Ending};
 pub use python_json::dumps;
-pub use render::{ChatRenderer, RenderedRow, TextWithSpans};
+pub use render::{ChatRenderer, RenderedRow, TextWithSpans, Texts};
 pub use thinking::{ENABLE_THINKING, is_thinking_off_by_default};
 
 /// The template that `chat_template: chatml` means.

@@ -28,6 +28,12 @@ pub fn is_left_open(prompt: &str, reply: &str) -> bool {
     opens_reasoning(prompt) && !reply.contains(CLOSE)
 }
 
+/// A reply's reasoning and its answer, trimmed and without the tags, if its text has reasoning.
+pub fn split_reasoning(content: &str) -> Option<(&str, &str)> {
+    let (reasoning, answer) = content.rsplit_once(CLOSE)?;
+    Some((reasoning.trim_start().trim_start_matches(OPEN).trim(), answer.trim()))
+}
+
 fn opens_reasoning(prompt: &str) -> bool {
     prompt.trim_end().ends_with(OPEN)
 }
@@ -90,9 +96,8 @@ impl<'a> ReasonedReply<'a> {
     /// Finds a message's reasoning in its text, or in a field of its own if the prompt opens the reasoning.
     fn of(message: &'a Record, prompt: &str) -> Option<Self> {
         let content = message["content"].as_str().unwrap_or_default();
-        if let Some((reasoning, answer)) = content.rsplit_once(CLOSE) {
-            let reasoning = reasoning.trim_start().trim_start_matches(OPEN).trim();
-            return Some(Self { reasoning, answer: answer.trim(), written: content.into() });
+        if let Some((reasoning, answer)) = split_reasoning(content) {
+            return Some(Self { reasoning, answer, written: content.into() });
         }
 
         if !opens_reasoning(prompt) {

@@ -15,13 +15,15 @@ use minijinja::{Value, value::Serde};
 use super::{
     chat_template::{ChatTemplate, Ending},
     dialect::Dialect,
+    omissions::{lacks_a_function, omitted_from_prompt, omitted_from_reply},
     reasoning,
 };
 use crate::{
     config::{Conversations, TemplateChoice, TrainConfig},
-    data::row::{REASONING_KEYS, Record, RowIssue, is_trained_reply, message, pair_as_messages},
+    data::row::{Record, RowIssue, is_trained_reply, message, pair_as_messages},
     error::{Result, bail},
     model::Tokenizer,
+    text::shared_start,
 };
 
 /// Rendered in place of a reply, to find where a template puts replies and what it writes after them.
@@ -31,6 +33,14 @@ const REPLY_PLACEHOLDER: &str = "Zq9ReplyStandsHere7";
 pub struct TextWithSpans {
     pub text: String,
     pub trained: Vec<Range<usize>>,
+}
+
+/// How many texts a conversation may become.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Texts {
+    /// As many as it takes for each reply to follow exactly its own prompt, unless the config says otherwise.
+    Several,
+    One,
 }
 
 /// A row as text, and what was noticed while rendering it.
@@ -57,13 +67,11 @@ impl RenderedRow {
         self.texts.push(TextWithSpans { text, trained });
     }
 
-    /// Notes the parts of a reply, and of the messages `before` it, that are missing from the rendered `text`.
-    fn note_omissions(&mut self, before: &[Record], reply: &Record, text: &str) {
-        self.omitted_by_template.extend(before.iter().filter_map(|message| omitted_part(message, text)));
-
-        // A reply that has lost a tool call is an error, so only its texts are looked for.
-        if let Some(part) = omitted_text(reply, text) {
-            self.omitted_by_template.push(part);
+    /// Notes what the rendered `text` lacks of a conversation's tools, and of these messages before a reply.
+    fn note_omissions(&mut self, conversation: &Conversation, messages: &[Record], text: &str) {
+        self.omitted_by_template.extend(messages.iter().filter_map(|message| omitted_from_prompt(message, text)));
+        if conversation.given_tools.is_some_and(|tools| lacks_a_function(tools, text)) {
+            self.omitted_by_template.push("the tools");
         }
     }
 }
@@ -142,6 +150,7 @@ impl ChatRenderer {
         given: Vec<Record>,
         tools: Option<&serde_json::Value>,
         first_trained: usize,
+        texts: Texts,
         mut is_too_long: impl FnMut(&str) -> Result<bool>,
     ) -> Result<RenderedRow> {
         let given_count = given.len();
@@ -149,9 +158,8 @@ impl ChatRenderer {
         let messages = &conversation.messages;
         // A system prompt may have been put before the messages.
         let first_trained = first_trained + messages.len() - given_count;
-        let first_tool = tools.and_then(first_function_name);
-        if self.conversations != Conversations::PerReply {
-            return self.render_once(&conversation, first_trained, first_tool, is_too_long);
+        if texts == Texts::One || self.conversations != Conversations::PerReply {
+            return self.render_once(&conversation, first_trained, is_too_long);
         }
 
         let mut row = RenderedRow::default();
@@ -181,13 +189,10 @@ impl ChatRenderer {
                 row.issues.push(RowIssue::UnclosedThinking);
             }
 
-            let text = [prompt.as_str(), &reply].concat();
-            row.note_omissions(&messages[first_unchecked..index], message, &text);
-            if first_tool.is_some_and(|name| !prompt.contains(name)) {
-                row.omitted_by_template.push("the tools");
-            }
+            row.note_omissions(&conversation, &messages[first_unchecked..index], &prompt);
+            row.omitted_by_template.extend(omitted_from_reply(message, &reply));
             first_unchecked = index + 1;
-            row.push_reply(&prompt, text);
+            row.push_reply(&prompt, [prompt.as_str(), &reply].concat());
         }
         Ok(row)
     }
@@ -210,7 +215,11 @@ impl ChatRenderer {
 
     /// Puts the system prompt first, unless the conversation has a system message already, and gives each message the
     /// form that the template reads.
-    fn conversation(&self, mut messages: Vec<Record>, tools: Option<&serde_json::Value>) -> Result<Conversation<'_>> {
+    fn conversation<'a>(
+        &'a self,
+        mut messages: Vec<Record>,
+        given_tools: Option<&'a serde_json::Value>,
+    ) -> Result<Conversation<'a>> {
         let has_system_message =
             messages.first().is_some_and(|first| first["role"] == "system" || first["role"] == "developer");
         if !has_system_message && let Some(system) = &self.system_prompt {
@@ -221,8 +230,8 @@ impl ChatRenderer {
         }
 
         let turns = template_values(&messages);
-        let tools = tools.map(|tools| Value::from(Serde(tools)));
-        Ok(Conversation { template: &self.template, messages, turns, tools })
+        let tools = given_tools.map(|tools| Value::from(Serde(tools)));
+        Ok(Conversation { template: &self.template, messages, turns, given_tools, tools })
     }
 
     /// Cuts a rendered reply after its end-of-turn token, passing over any that the message's own text contains.
@@ -244,6 +253,8 @@ struct Conversation<'a> {
     messages: Vec<Record>,
     /// The same messages, as the template's values.
     turns: Vec<Value>,
+    given_tools: Option<&'a serde_json::Value>,
+    /// The same tools, as the template's value.
     tools: Option<Value>,
 }
 
@@ -304,7 +315,7 @@ fn start_of_reply(prompt: &str, with_reply: &str, with_placeholder: &str) -> Res
         Some(at) => &with_placeholder[..at],
         None => with_placeholder,
     };
-    let start = shared_start(with_reply, before);
+    let start = shared_start(with_reply, before).len();
 
     // A plain reply follows the prompt, yet this one has changed the prompt's end. That happens when it has reasoning
     // where the prompt has written an empty one.
@@ -312,17 +323,6 @@ fn start_of_reply(prompt: &str, with_reply: &str, with_placeholder: &str) -> Res
         return Err(reasoning::thinking_is_off());
     }
     Ok(start)
-}
-
-/// The number of bytes in the characters with which both texts begin.
-fn shared_start(text: &str, other: &str) -> usize {
-    let shared_bytes = text.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
-    text.floor_char_boundary(shared_bytes)
-}
-
-/// The name in the first of a list of tools or tool calls, with or without OpenAI's `function` around it.
-fn first_function_name(list: &serde_json::Value) -> Option<&str> {
-    list[0]["function"]["name"].as_str().or(list[0]["name"].as_str())
 }
 
 fn template_values(messages: &[Record]) -> Vec<Value> {
@@ -339,38 +339,4 @@ fn without_last_call(message: &Record) -> Option<Record> {
         shorter.insert("tool_calls".into(), others.into());
     }
     Some(shorter)
-}
-
-/// Names the part of a message that is missing from the rendered `text`, if there is one.
-fn omitted_part(message: &Record, text: &str) -> Option<&'static str> {
-    let call = message.get("tool_calls").and_then(first_function_name);
-    if call.is_some_and(|name| !text.contains(name)) {
-        return Some("a tool call");
-    }
-    omitted_text(message, text)
-}
-
-/// Names a message's reasoning or its content, if that is missing from the rendered `text`.
-fn omitted_text(message: &Record, text: &str) -> Option<&'static str> {
-    if REASONING_KEYS.iter().any(|key| is_missing(message, key, text)) {
-        return Some("reasoning");
-    }
-    if !is_missing(message, "content", text) {
-        return None;
-    }
-
-    match message["role"].as_str() {
-        Some("user") => Some("a user message"),
-        Some("assistant") => Some("an assistant message"),
-        Some("tool") => Some("a tool's result"),
-        _ => Some("the system message"),
-    }
-}
-
-/// Whether a message's field is missing from the rendered `text`. Templates trim and escape, so only its last word is
-/// searched for.
-fn is_missing(message: &Record, field: &str, text: &str) -> bool {
-    let Some(serde_json::Value::String(value)) = message.get(field) else { return false };
-    let last_word = value.rsplit(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty());
-    last_word.is_some_and(|word| !text.contains(word))
 }

@@ -1,5 +1,5 @@
-//! Rewrites a chat template's source where minijinja lacks a piece of Jinja's syntax, and refuses one that is too
-//! deeply nested to compile. Line numbers stay as they are.
+//! Rewrites a chat template's source where minijinja lacks a piece of Jinja's syntax or reads it otherwise, and refuses
+//! one that is too deeply nested to compile. Line numbers stay as they are.
 
 use std::ops::Range;
 
@@ -27,14 +27,17 @@ impl Edit {
     }
 
     fn insert_after(span: &Span, text: &str) -> Self {
-        let end = span.end_offset as usize;
-        Self { bytes: end..end, text: text.into() }
+        Self::insert_at(span.end_offset as usize, text)
+    }
+
+    fn insert_at(offset: usize, text: &str) -> Self {
+        Self { bytes: offset..offset, text: text.into() }
     }
 }
 
 /// The source to compile in place of `source`.
 pub fn rewrite(source: &str) -> Result<String> {
-    let source = source.replace("\r\n", "\n");
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let starts_in_expression = false;
     // A source that cannot be split into tokens is reported when it is compiled.
     let tokens: Vec<_> =
@@ -52,6 +55,11 @@ pub fn rewrite(source: &str) -> Result<String> {
     for at in 0..tokens.len() {
         if let Some(edit) = edit_of_tag(&tokens[at..]) {
             edits.push(edit);
+        }
+    }
+    for (token, span) in &tokens {
+        if matches!(token, Token::TemplateData(_)) {
+            edits.extend(keep_raw_white_space(&source, span));
         }
     }
     edits.sort_by_key(|edit| (edit.bytes.start, edit.bytes.end));
@@ -93,6 +101,32 @@ fn edit_of_tag(tokens: &[(Token, Span)]) -> Option<Edit> {
         "set" => measure_assignment(rest),
         _ => None,
     }
+}
+
+/// If the text at `span` is that of a `{% raw %}` block, the edits that keep minijinja from trimming what Jinja keeps:
+/// a line break after the opening tag, and spaces that stand between the two tags on one line.
+fn keep_raw_white_space(source: &str, span: &Span) -> Vec<Edit> {
+    let start = span.start_offset as usize;
+    let end = span.end_offset as usize;
+    if !ends_with_raw_tag(&source[..start]) {
+        return Vec::new();
+    }
+
+    // `{% raw %}` becomes `{% raw +%}`, and `{% endraw %}` becomes `{%+ endraw %}`.
+    let mut edits = vec![Edit::insert_at(start - "%}".len(), "+")];
+    if !source[start..end].contains('\n')
+        && let Some(end_tag) = source[end..].strip_prefix("{%")
+        && !end_tag.starts_with(['-', '+'])
+    {
+        edits.push(Edit::insert_at(end + "{%".len(), "+"));
+    }
+    edits
+}
+
+fn ends_with_raw_tag(source: &str) -> bool {
+    let Some(inside) = source.strip_suffix("%}") else { return false };
+    let Some(opening) = inside.trim_end().strip_suffix("raw") else { return false };
+    opening.trim_end().trim_end_matches(['-', '+']).ends_with("{%")
 }
 
 /// If the tokens after a `set` assign to a namespace, the edit that measures the new value. Only a namespace carries a

@@ -1,13 +1,16 @@
 //! Tests reading files, chat templates and loss masks, finding splits, `prepare` and inject. This file has what the
 //! tests share.
 
+mod exports;
 mod masks;
 mod noise;
 mod other_tools;
+mod pairs;
 mod reading;
 mod sources;
 mod splits;
 mod templates;
+mod workbooks;
 
 use std::{fs, ops::ControlFlow, path::Path};
 
@@ -24,12 +27,16 @@ use crate::{
 
 /// Writes `contents` to a temporary file called `name`, and reads its rows.
 fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<DataRow>> {
+    read_with(&Reader::default(), name, contents)
+}
+
+fn read_with(reader: &Reader, name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<DataRow>> {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join(name);
     fs::write(&file, contents).unwrap();
 
     let mut rows = Vec::new();
-    Reader::default().read(&file, &mut |row, _| {
+    reader.read(&file, &mut |row, _| {
         rows.push(row?);
         Ok(ControlFlow::Continue(()))
     })?;

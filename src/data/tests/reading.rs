@@ -23,8 +23,11 @@ fn a_file_reads_the_same_however_it_was_saved() {
     for (name, contents, [first_line, second_line]) in [
         ("a.csv", "prompt,completion\n\"a, \"\"é\"\"\nb\",1.50\nc,42".as_bytes(), [2, 4]),
         ("a.CSV", "\u{feff}sep=;\r\nMy rows;;\r\n\r\nid;Answer ;QUESTION\r\n1;1.50;\"a, \"\"é\"\"\r\nb\"\r\n;;\r\n2;42;c;;\r\n".as_bytes(), [5, 8]),
+        ("a.csv", "```csv\nprompt,completion\n\"a, \"\"é\"\"\nb\",1.50\nc,42\n```\n".as_bytes(), [3, 5]),
+        ("a.jsonl", "```json\n{\"raw\": \"a, \\\"é\\\"\\nb\", \"clean\": 1.50}\n{'raw': 'c', 'clean': 42}\n```".as_bytes(), [2, 3]),
         ("a.tsv", &utf16, [2, 4]),
         ("a.txt", &utf16, [2, 4]),
+        ("a.txt", "prompt\tcompletion\n\"a, \"\"é\"\"\nb\"\t1.50\nc\t42".as_bytes(), [2, 4]),
         ("a.csv", "prompt,completion\r\"a, \"\"é\"\"\nb\",1.50\rc,42\r".as_bytes(), [2, 4]),
         ("a.jsonl", "\u{feff}{\"raw\": \"a, \\\"é\\\"\\nb\", \"clean\": \"1.50\"}\r\n\r\n{\"Input\": \"c\", \"output\": 42}".as_bytes(), [1, 3]),
         ("a.jsonl", br#"{"prompt": "a, \"\u00e9\"\nb", "completion": 1.50}
@@ -109,7 +112,11 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
             "{prompt: \"instruction\", completion: \"Response\"}",
         ),
         ("a.txt", "h\0i\0".into(), ":1: this is not UTF-8"),
-        ("a.xlsx", Vec::new(), "is not a supported data file"),
+        ("a.xlsx", Vec::new(), "is damaged, has a password, or is not an .xlsx workbook"),
+        ("a.json", "```json\n[]\n```".into(), "has the ``` of Markdown"),
+        ("a.ods", Vec::new(), "save it as .xlsx or as CSV"),
+        ("a.pdf", Vec::new(), "is not a supported data file"),
+        ("a.md", huge.clone().into(), ":1: the row is larger"),
     ] {
         let message = read(name, contents).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");

@@ -42,7 +42,7 @@ fn shards_are_read_in_order_wherever_the_hub_puts_them_and_only_if_all_are_there
 
     let first_warning = |names: &[&str]| load_folder(names).unwrap().warnings[0].to_string();
     assert!(first_warning(&["train.jsonl", "eval.jsonl"]).ends_with("and not eval.jsonl"));
-    for unread in ["eval.json", "val.xlsx", "test.jsonl.zip", "train.old/a.jsonl"] {
+    for unread in ["eval.json", "val.xls", "test.jsonl.zip", "train.old/a.jsonl"] {
         let ending = format!("and not {}", unread.trim_end_matches("/a.jsonl"));
         assert!(first_warning(&["train.jsonl", "README.txt", unread]).ends_with(&ending), "{unread}");
     }

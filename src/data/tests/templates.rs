@@ -46,6 +46,41 @@ fn expressions_give_what_jinja_gives_in_python() {
 }
 
 #[test]
+fn white_space_is_trimmed_as_jinja_trims_it() {
+    for (source, expected) in [
+        ("a{% raw %}\n{% endraw %}b", "a\nb"),
+        ("a\n  {%raw%}\n {{ b }}\n  {% endraw %}\nc", "a\n\n {{ b }}\nc"),
+        ("a{% raw %}  {% endraw %}b{% raw %}{% endraw %}", "a  b"),
+        ("a {%- raw -%}\n b {%- endraw +%}\nc", "ab\nc"),
+        ("{% set raw = 1 %}{% if raw %}\na{% endif %}", "a"),
+        ("{% if true %}\ra\r\nb\r  {% endif %}\r", "a\nb\n"),
+    ] {
+        let template = ChatTemplate::new(source, None, Default::default(), crate::data::now()).unwrap();
+        assert_eq!(template.render(&[], None, Ending::LastMessage).unwrap(), expected, "{source:?}");
+    }
+}
+
+#[test]
+fn text_that_a_template_drops_from_any_place_is_reported() {
+    let omitted = |written: &str, prompt: &str, completion: &str| {
+        let template = format!("{{% for m in messages %}}{{{{ {written} }}}}<|im_end|>{{% endfor %}}");
+        let row = json!({"prompt": prompt, "completion": completion});
+        render_masks(&encoder(Some(&template), &[]).unwrap(), row).omitted
+    };
+
+    let without_aside = "m.content.replace('(so)', '')";
+    for reply in ["one (so) two", "(so) two", "one (so)"] {
+        assert_eq!(omitted(without_aside, "so", reply), ["a part of an assistant message"]);
+    }
+    assert_eq!(omitted(without_aside, "one (so) two", "so"), ["a part of a user message"]);
+    assert_eq!(omitted("m.content.replace('*', '')", "one", "2 * 3"), ["a part of an assistant message"]);
+
+    for written in ["m.content | trim", "m.content | tojson", "m.content | indent(2)"] {
+        assert_eq!(omitted(written, " \"é\"\n\tb ", "a\\b\n\n😀 "), [""; 0], "{written}");
+    }
+}
+
+#[test]
 fn a_value_that_holds_itself_or_nests_without_end_is_refused() {
     for assignment in ["{% set ns.a = ns %}", "{% for i in range(20000) %}{% set ns.a = [ns.a] %}{% endfor %}"] {
         let source = format!("{{% set ns = namespace(a=[]) %}}{assignment}{{{{ ns.a | tojson }}}}");

@@ -19,7 +19,7 @@ use crate::{
     data::{
         reading::Reading,
         row::{Content, DataRow, Record, RowIssue, message, pair_as_messages},
-        template::{RenderedRow, TextWithSpans},
+        template::{RenderedRow, TextWithSpans, Texts},
     },
     error::{Result, bail},
 };
@@ -73,10 +73,12 @@ impl Encoder {
 
     /// Encodes a preference pair. If either side has nothing to train, the pair has no sequence.
     fn encode_pair(&self, chosen: &Content, rejected: &Content) -> Result<EncodedRow> {
-        let mut encoded = self.encode_uncut(chosen)?;
-        let mut rejected_side = self.encode_uncut(rejected)?;
+        let mut encoded = self.encode_uncut(chosen, Texts::Several)?;
+        let mut rejected_side = self.encode_uncut(rejected, Texts::Several)?;
+        // A side is scored as a whole, even where the template rewrites its earlier replies.
         if encoded.sequences.len() > 1 || rejected_side.sequences.len() > 1 {
-            bail!("each side of a pair must be one reply, and the chat template makes several of this one");
+            encoded = self.encode_uncut(chosen, Texts::One)?;
+            rejected_side = self.encode_uncut(rejected, Texts::One)?;
         }
         encoded.cut |= rejected_side.cut;
 
@@ -111,7 +113,7 @@ impl Encoder {
 
     /// Encodes the content of a row that is no preference pair.
     pub fn encode(&self, content: &Content) -> Result<EncodedRow> {
-        let mut encoded = self.encode_uncut(content)?;
+        let mut encoded = self.encode_uncut(content, Texts::Several)?;
         for whole in std::mem::take(&mut encoded.sequences) {
             if whole.len() <= self.max_seq_length {
                 encoded.sequences.push(whole);
@@ -156,7 +158,11 @@ impl Encoder {
     }
 
     /// Encodes a row's content, or one side of a pair. A plain text is cut or split already, and any other is not.
-    fn encode_uncut(&self, content: &Content) -> Result<EncodedRow> {
+    fn encode_uncut(&self, content: &Content, texts: Texts) -> Result<EncodedRow> {
+        if let Some(conversation) = self.conversation_of_transcript(content) {
+            return self.encode_uncut(&conversation, texts);
+        }
+
         // A chat template writes BOS itself. A plain text never goes through one.
         match content {
             Content::Text(text) => self.encode_texts(content, self.join_plain("", text)?, SpecialTokens::Add),
@@ -171,14 +177,19 @@ impl Encoder {
                 messages.extend(pair_as_messages(prompt, completion));
 
                 let first_trained = 0;
-                let rendered = self.render_conversation(messages, None, first_trained)?;
+                let rendered = self.render_conversation(messages, None, first_trained, texts)?;
                 self.encode_texts(content, rendered, SpecialTokens::Omit)
             }
             Content::Chat { messages, tools, first_trained } => {
-                let rendered = self.render_conversation(messages.clone(), tools.as_ref(), *first_trained)?;
+                let rendered = self.render_conversation(messages.clone(), tools.as_ref(), *first_trained, texts)?;
                 self.encode_texts(content, rendered, SpecialTokens::Omit)
             }
         }
+    }
+
+    /// The turns of a row that is a transcript, if there is a chat template to write them in the model's own way.
+    pub(in crate::data) fn conversation_of_transcript(&self, content: &Content) -> Option<Content> {
+        if self.has_template() { content.transcript_as_conversation() } else { None }
     }
 
     /// Tokenizes the texts that `content` has been `rendered` as.
@@ -242,6 +253,7 @@ impl Encoder {
         messages: Vec<Record>,
         tools: Option<&Value>,
         first_trained: usize,
+        texts: Texts,
     ) -> Result<RenderedRow> {
         const TYPICAL_BYTES_PER_TOKEN: usize = 4;
 
@@ -260,7 +272,7 @@ impl Encoder {
             // The first prompt that is too long may still be shortened to make room for its reply.
             Ok(was_too_long && !self.shortens())
         };
-        self.renderer()?.training_texts(messages, tools, first_trained, is_too_long)
+        self.renderer()?.training_texts(messages, tools, first_trained, texts, is_too_long)
     }
 
     /// Joins a prompt, its completion and EOS with no template. The prompt is not trained.

@@ -1,10 +1,7 @@
 //! Carries out the effects that `update` returns. Each is done at once, on the event loop's thread, except for
 //! queueing a grid, which hashes the data.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-};
+use std::{io, path::PathBuf};
 
 use rustix::process::{Signal, getpid, kill_process};
 use serde_json::Value;
@@ -17,7 +14,7 @@ use super::{
 };
 use crate::{
     config::{Experiment, Mix},
-    data::{data_extension, own_files},
+    data::{is_plain_text, own_files},
     engine::{protocol::Command, request_stop},
     error::{Error, Result, input_error},
     files::{absolute, append_line},
@@ -157,14 +154,6 @@ fn edit_row(screen: &mut Screen, file: PathBuf, line: usize) -> io::Result<Optio
         return Ok(Some(error_message(EDITOR_FAILED, error)));
     }
     run_editor(screen, &FileLocation { file, line: Some(line) })
-}
-
-/// Whether an editor can show a data file, as it cannot one that is compressed or in Parquet.
-fn is_plain_text(file: &Path) -> bool {
-    // This is the extension of the format, which is `jsonl` for `rows.jsonl.gz` too.
-    let Some(format) = data_extension(file) else { return false };
-    let is_uncompressed = file.extension().is_some_and(|ending| ending.to_string_lossy().to_lowercase() == format);
-    is_uncompressed && format != "parquet"
 }
 
 /// Opens the editor at `problem` if that is in one of the experiment's own files, or else at `selected`.

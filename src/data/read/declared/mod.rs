@@ -10,8 +10,9 @@ use indexmap::IndexMap;
 use serde_json::{Value, value::RawValue};
 
 use super::{
-    json::{self, written_columns},
+    json,
     stream::{MAX_ROW_BYTES, RecordVisitor, row_too_large, utf8},
+    written::written_columns,
 };
 use crate::{
     data::row::Record,

@@ -7,11 +7,12 @@ use std::ops::Range;
 
 use minijinja::{Value, value::Serde};
 
-use super::{ChatRenderer, Conversation, Ending, REPLY_PLACEHOLDER, RenderedRow, TextWithSpans, shared_start};
+use super::{ChatRenderer, Conversation, Ending, REPLY_PLACEHOLDER, RenderedRow, TextWithSpans, omitted_from_reply};
 use crate::{
     config::Conversations,
     data::row::{is_trained_reply, message},
     error::Result,
+    text::shared_start,
 };
 
 impl ChatRenderer {
@@ -21,7 +22,6 @@ impl ChatRenderer {
         &self,
         conversation: &Conversation,
         first_trained: usize,
-        first_tool: Option<&str>,
         mut is_too_long: impl FnMut(&str) -> Result<bool>,
     ) -> Result<RenderedRow> {
         let mut row = RenderedRow::default();
@@ -46,10 +46,8 @@ impl ChatRenderer {
         }
 
         if !row.cut {
-            row.note_omissions(earlier, last, &text);
-        }
-        if first_tool.is_some_and(|name| !text.contains(name)) {
-            row.omitted_by_template.push("the tools");
+            row.note_omissions(conversation, earlier, &text);
+            row.omitted_by_template.extend(omitted_from_reply(last, &text));
         }
         row.texts.push(TextWithSpans { text, trained });
         Ok(row)
@@ -62,7 +60,7 @@ impl ChatRenderer {
             let with_reply = conversation.through(index)?;
             // If later turns make the template rewrite this one, only its content can still be found.
             if text.starts_with(&with_reply) {
-                let start = shared_start(&with_reply, &conversation.prompt_for(index)?);
+                let start = shared_start(&with_reply, &conversation.prompt_for(index)?).len();
                 return Ok(start..with_reply.len());
             }
         }
@@ -83,7 +81,7 @@ fn content_of_reply(conversation: &Conversation, index: usize, text: &str) -> Re
     let other = conversation.template.render(&turns, conversation.tools.as_ref(), Ending::LastMessage)?;
     let (before, after) = other.split_once(REPLY_PLACEHOLDER).unwrap_or((other.as_str(), ""));
 
-    let start = shared_start(text, before);
+    let start = shared_start(text, before).len();
     let from_the_ends = text[start..].chars().rev().zip(after.chars().rev());
     let shared_end: usize = from_the_ends.take_while(|(a, b)| a == b).map(|(shared, _)| shared.len_utf8()).sum();
     Ok(start..text.len() - shared_end)
