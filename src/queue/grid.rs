@@ -232,6 +232,9 @@ fn misfit(sweep: &Path, planned: &[PlannedRun]) -> Option<String> {
         if let Some(key) = run.changed_input(&stored) {
             return Some(format!("the files of {} have changed", quote(key)));
         }
+        if runs::has_other_length_than(&stored, &run.combination.experiment) {
+            return Some("`max_seq_length` has changed".into());
+        }
         with_older_split += usize::from(runs::has_older_split(&stored));
     }
 

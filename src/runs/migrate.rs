@@ -68,6 +68,13 @@ pub fn has_older_split(record: &Record) -> bool {
     record.format_1.as_ref().is_some_and(|format_1| format_1.splits_by_position)
 }
 
+/// Whether the run treats long rows otherwise than a new run of `experiment` would, which a sweep's name does not always
+/// tell. A run that began in format 1 could not leave the limit unset, so its sweep's name decides.
+pub fn has_other_length_than(record: &Record, experiment: &Experiment) -> bool {
+    let has_no_limit = record.setting("max_seq_length").is_null();
+    record.format_1.is_none() && has_no_limit != experiment.train.max_seq_length.is_none()
+}
+
 /// If the run is from the first release, whose model card had no hash by which to notice an edit: the record that gives
 /// that card. It did not name the `template_args`.
 pub fn record_of_unhashed_card(mut record: Record) -> Option<Record> {

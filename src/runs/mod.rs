@@ -38,7 +38,7 @@ pub use find::{
 };
 pub use lineage::{ensure_no_repeated_start, turn_off_included_adapters, warn_of_repeated_adapters};
 pub use listing::{ListedRun, folders, readable_runs, runs_of, starting};
-pub use migrate::{has_older_split, needs_data_files, record_of_unhashed_card};
+pub use migrate::{has_older_split, has_other_length_than, needs_data_files, record_of_unhashed_card};
 pub use objective_figures::{ObjectiveFigures, step_figure};
 pub use ranking::{Groups, NoRanking, Ranking, SortFigure, best_first};
 pub use record::{Best, FORMAT, Fitted, LossOnSet, Record, Status, total_steps};

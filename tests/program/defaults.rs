@@ -207,3 +207,11 @@ fn an_adapter_counts_once_beside_those_that_were_trained_from_it() {
     );
     loss("--adapter child --adapter sibling --scale child=0.5 --scale sibling=0.5");
 }
+
+#[test]
+fn a_sweep_with_a_limit_does_not_take_the_runs_of_one_without() {
+    let project = Project::new("max_steps: 1\nval_rows: 2");
+    project.json("sweep --grid seed=1");
+    project.configure("max_steps: 1\nval_rows: 2\nmax_seq_length: 1024");
+    project.fails("sweep --grid seed=1", 0, "since `max_seq_length` has changed");
+}
