@@ -288,6 +288,7 @@ fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
     let hub = Hub::start();
     let project = hub.project();
     assert_eq!(row_counts(&project, "[{path: open/cards, subset: en, split: 'train_sft[2:9]'}]"), json!([7, 3]));
+    assert_eq!(row_counts(&project, "[{path: open/cards, subset: en, split: train_sft, rows: 10}]"), json!([10, 3]));
     assert!(!hub.state.lock().unwrap().requested_paths.iter().any(|path| path.contains("sft-1")));
     assert_eq!(row_counts(&project, "[{path: open/cards, subset: en, split: all}]"), json!([23, null]));
     assert_eq!(row_counts(&project, "[{path: open/cards, subset: en, split: train_sft}]"), json!([20, 3]));

@@ -60,9 +60,33 @@ impl NamedSplits<'_> {
             bail!("{} takes no row of {}", quote(text), display_path(self.source));
         }
 
-        let name = format!("{}:{text}", self.source.display()).into();
         let (files, rows) = taken.into_iter().map(|taken| (taken.file, taken.rows)).unzip();
-        Ok(Shards { name, files, rows: Some(rows) })
+        Ok(Shards { name: self.name_of(text), files, rows: Some(rows) })
+    }
+
+    /// Selects as [`Self::select`] does, for a source of which only the first `rows` are read. Of a whole split, no file
+    /// after those is fetched.
+    pub fn select_first(&self, rows: usize, slices: &[Slice], text: &str) -> Result<Shards> {
+        let [slice] = slices else { return self.select(slices, text) };
+        if !slice.is_whole() {
+            return self.select(slices, text);
+        }
+
+        let mut files = Vec::new();
+        let mut found = 0;
+        for file in self.files_of(&slice.split)? {
+            let file = (self.fetch)(file)?;
+            found += self.reader.count_rows(&file, rows - found, self.reporter)?.read_among_first(rows - found);
+            files.push(file);
+            if found == rows {
+                break;
+            }
+        }
+        Ok(Shards { name: self.name_of(text), files, rows: None })
+    }
+
+    fn name_of(&self, text: &str) -> PathBuf {
+        format!("{}:{text}", self.source.display()).into()
     }
 
     fn files_of(&self, split: &str) -> Result<Vec<&PathBuf>> {

@@ -13,8 +13,11 @@ use crate::{
         read::stream::{MAX_ROW_BYTES, RecordVisitor, error_at_line, insert_column, row_too_large, utf8},
         row::Record,
     },
-    error::{FileResult, Result, bail},
+    error::{FileResult, Result, bail, input_error},
 };
+
+/// The `csv` crate lets the end of a file close a quote. So this line is added, and a value that has swallowed it is unclosed.
+const LAST_LINE: &[u8] = b"\n\0";
 
 #[derive(Clone)]
 pub struct Delimited {
@@ -53,7 +56,7 @@ impl Delimited {
             None => builder.quoting(false),
         };
         // The limit of `take` is set anew for each record, and a record that uses it up is too large.
-        let mut parser = builder.from_reader(contents.take(0));
+        let mut parser = builder.from_reader(contents.chain(LAST_LINE).take(0));
         let mut cells = ByteRecord::new();
         let mut names = self.names.clone();
 
@@ -67,6 +70,13 @@ impl Delimited {
                 return Err(error_at_line(row_too_large(), path, line, ""));
             }
 
+            if cells.as_slice().ends_with(LAST_LINE) {
+                return Err(error_at_line(input_error!("a quote opens a value and does not close it"), path, line, ""));
+            }
+            if cells.as_slice() == LAST_LINE.trim_ascii_start() {
+                break;
+            }
+
             if let Some(header) = self.header
                 && index <= header
             {
@@ -78,7 +88,8 @@ impl Delimited {
 
             let names = names.get_or_insert_with(|| (0..cells.len()).map(|number| number.to_string()).collect());
             let is_skipped = cells.len() > names.len() && self.wide_rows == WideRows::Skipped;
-            if !is_skipped {
+            let is_blank = cells.as_slice().trim_ascii().is_empty();
+            if !is_skipped && !is_blank {
                 visit(line, record(names, &cells), "")?;
             }
         }

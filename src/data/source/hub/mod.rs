@@ -95,7 +95,10 @@ pub fn fetch(
         reporter,
     };
 
-    let train = splits.select(&train_slices, train_split)?;
+    let train = match source.rows {
+        Some(rows) => splits.select_first(rows.get(), &train_slices, train_split)?,
+        None => splits.select(&train_slices, train_split)?,
+    };
     let val = val_split.map(|text| splits.select(&val_slices, text)).transpose()?;
     Ok(HubFiles { train, val, declared, commit: listing.commit.clone() })
 }

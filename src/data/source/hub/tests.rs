@@ -110,7 +110,7 @@ fn the_options_of_a_card_are_honoured_or_refused_by_name() {
     let classes = json!({"class_label": {"names": {"0": "1", "1": "two"}}});
     let features = json!([{"name": "text", "dtype": "string"}, {"name": "label", "dtype": classes}]);
     let cases: [(&str, &[u8], Value, Value); 7] = [
-        ("a.csv", b"a,b:c\n", json!({"sep": ":", "column_names": ["p", "q"]}), json!([{"p": "a,b", "q": "c"}])),
+        ("a.csv", b"a,b:c\n \n:\n", json!({"sep": ":", "column_names": ["p", "q"]}), json!([{"p": "a,b", "q": "c"}])),
         (
             "a.tsv",
             b"title\nx\n\"a\nb\tc\n",
@@ -136,6 +136,9 @@ fn the_options_of_a_card_are_honoured_or_refused_by_name() {
     for (name, contents, config, expected) in cases {
         assert_eq!(rows(name, contents, config).unwrap(), expected);
     }
+
+    let unclosed = rows("a.csv", b"text\n\"a\nb\n", json!({"sep": ","})).unwrap_err().to_string();
+    assert!(unclosed.contains("does not close it"), "{unclosed}");
 
     for (name, option, value) in [
         ("a.csv", "sep", json!("::")),
