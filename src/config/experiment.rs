@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     error::{Error, FileResult, Result, bail, input_error},
-    files::{Repo, absolute, file_name, is_dataset_id, resolve, write_atomic},
+    files::{Commits, Repo, absolute, file_name, is_dataset_id, resolve, write_atomic},
     text::display_path,
 };
 
@@ -45,6 +45,8 @@ pub struct Experiment {
     pub(crate) data: DataConfig,
     pub(crate) inject: InjectConfig,
     pub(crate) graph: Option<Vec<Step>>,
+    /// The commits at which its repositories on the hub are opened. They are no settings, so no config file has them.
+    pub(crate) commits: Commits,
     /// The files as they were read.
     sources: ConfigFiles<Source>,
     /// Each `--set`, in the order given.
@@ -106,7 +108,7 @@ impl Experiment {
     /// Reads this experiment's files from disk again, and keeps its overrides.
     pub(crate) fn reload(&self) -> Result<Self> {
         match self.train_file() {
-            Some(file) => Self::open(file, self.overrides.clone()),
+            Some(file) => Ok(Self { commits: self.commits.clone(), ..Self::open(file, self.overrides.clone())? }),
             None => Ok(self.clone()),
         }
     }
@@ -115,7 +117,8 @@ impl Experiment {
     pub(crate) fn overridden(&self, more: impl IntoIterator<Item = Setting>) -> Result<Self> {
         let mut overrides = self.overrides.clone();
         overrides.extend(more);
-        Self::assemble(self.root.clone(), self.sources.clone(), overrides)
+        let assembled = Self::assemble(self.root.clone(), self.sources.clone(), overrides)?;
+        Ok(Self { commits: self.commits.clone(), ..assembled })
     }
 
     /// Layers the files and overrides over the defaults, and checks the result. The error holds every mistake.
@@ -151,7 +154,7 @@ impl Experiment {
         let (Some(train), Some(data), Some(inject)) = (train, data, inject) else {
             return Err(Error::failure("a config file could not be read, and no cause was found"));
         };
-        let mut experiment = Self { root, train, data, inject, graph, sources, overrides };
+        let mut experiment = Self { root, train, data, inject, graph, commits: Commits::default(), sources, overrides };
         experiment.train.normalize_objective();
         experiment.resolve_paths();
         experiment.resolve_paths_in_overrides();

@@ -7,6 +7,7 @@
 mod changes;
 mod effects;
 mod experiment;
+mod hub_names;
 mod load;
 mod mix;
 mod schema;

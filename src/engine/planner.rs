@@ -105,7 +105,9 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &Arc<SharedState>
     let reporter = shared.reporter(Event::Planning).cancelling_when(is_superseded);
 
     info!("reading the model's config and tokenizer");
-    let setup = Setup::of_model(experiment, last, &reporter)?;
+    let mut at_run_commits = experiment.clone();
+    at_run_commits.commits.extend(&shared.inbox().run_commits);
+    let setup = Setup::of_model(&at_run_commits, last, &reporter)?;
     let is_new_model = last.is_none_or(|last| last.model.name() != setup.model.name());
     if is_new_model {
         setup.model.report_caveats(&reporter);

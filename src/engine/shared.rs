@@ -25,6 +25,7 @@ use super::{
 };
 use crate::{
     config::{Experiment, Mix, Setting},
+    files::Commits,
     serve,
     train::folder::RunLock,
 };
@@ -76,6 +77,8 @@ pub struct Inbox {
     pub running: bool,
     /// The lock of the run that `loradeck train` is loading, to be released if the process ends before it begins.
     pub starting: Option<Arc<RunLock>>,
+    /// The commits on the hub of the last run. Viewers' configs take them, since that run's adapter is in their mix.
+    pub run_commits: Commits,
     /// Live edits that the run takes before its next step.
     pub edits: Vec<Setting>,
     pub paused: bool,

@@ -155,6 +155,9 @@ impl Worker {
         listener: Option<Sender<TrainEvent>>,
     ) -> Result<Outcome> {
         let ordinal = self.device.accepted().and_then(|accepted| accepted.setup.placement.ordinal);
+        if let Some(accepted) = self.device.accepted() {
+            self.device.shared.inbox().run_commits = accepted.setup.experiment.commits.clone();
+        }
         let _gpu = ordinal.and_then(GpuLock::take);
         let _log_file = self.log.write_to_run(trainer.folder());
         RunSupervisor::run(&mut self.device, trainer, stop_at, listener)
@@ -213,11 +216,17 @@ impl Worker {
     /// run brings its own.
     fn launch(&mut self, launch: Launch) {
         let shared = self.device.shared.clone();
-        let config_of_viewers = self.device.accepted().cloned();
+        let mut config_of_viewers = self.device.accepted().cloned();
+        let trains_that_config = matches!(launch, Launch::New { from: None, .. });
 
         match without_panic(|| self.start_run(launch)) {
             // A run's failure reaches the viewers in its `RunView`.
             Ok(trainer) => {
+                // If a branch on the hub has moved, the run has the viewers' config at the commits that its adapter needs.
+                if trains_that_config && let Some(of_run) = self.device.accepted() {
+                    config_of_viewers
+                        .take_if(|of_viewers| !of_viewers.setup.is_at_commits_of(&of_run.setup.experiment));
+                }
                 let _ = self.train(trainer, None, None);
             }
             Err(error) if error.kind() == ErrorKind::Cancelled => info!("the launch was cancelled"),
@@ -266,7 +275,8 @@ impl Worker {
             bail!("there is no valid config to train with: fix the error in it, or open an experiment");
         };
 
-        let mut experiment = plan.experiment.clone();
+        // The config may be held to the commits of an earlier run, and a new one takes the newest.
+        let mut experiment = plan.experiment.at_no_commits();
         if let Some(from) = from {
             experiment = experiment.overridden([Setting::new("init_adapter", from.to_string_lossy())])?;
         }

@@ -19,7 +19,7 @@ pub use atomic::{Staged, backup_path, copy, copy_open, is_taken, move_aside, wri
 pub use data_extensions::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS};
 pub use disk::Writer as DiskWriter;
 pub use held_folder::{HeldFolder, is_same_file};
-pub use hub::{HubRepo, Listing};
+pub use hub::{BranchFinder, Commits, HubKind, HubName, HubRepo, Listing, short_commit};
 pub use paths::{absolute, cache_home, file_name, relative, resolve, this_program};
 pub use read::{digest, entries, hex, read_json, read_text, sha256};
 pub use repo::{Repo, is_dataset_id};

@@ -107,12 +107,13 @@ impl Model {
 
     /// Builds an experiment's model without loading its weights.
     pub(crate) fn plan(experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
-        let Some(name) = &experiment.train.base_model else {
+        let config = experiment.train_at_commits();
+        let Some(name) = &config.base_model else {
             return Self::over(None, experiment);
         };
 
         let base = Base::open(name, reporter).map_err(|error| error.at_key("base_model"))?;
-        let base = base.with_vocabulary(&experiment.train, reporter)?;
+        let base = base.with_vocabulary(&config, reporter)?;
         Self::over(Some(Arc::new(base)), experiment)
     }
 

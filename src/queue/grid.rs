@@ -15,18 +15,20 @@ use serde_json::json;
 
 use super::{
     axes::combinations,
+    commits::BegunCommits,
     halving::Halving,
-    point::{HASH_FLAG, INPUTS_FLAG, Point, hash_of, hash_of_inputs},
+    point::{COMMITS_FLAG, HASH_FLAG, INPUTS_FLAG, Point, hash_of, hash_of_inputs},
     review::{Combination, review},
 };
 use crate::{
     config::{Experiment, TrainConfig},
     data::fingerprint,
     error::{Result, bail},
-    files::{file_name, write_json},
+    files::{BranchFinder, file_name, write_json},
     random::short_hash,
     report::Reporter,
     runs::{self, HALVING_PREFIX, LATEST_GRID, LatestGrid, Record, SWEEP_PREFIX},
+    session::at_newest_commits,
     text::{display_path, quote},
     train::{StopAt, folder::input_digests},
 };
@@ -63,16 +65,21 @@ impl Grid {
         }
 
         let experiment = &runs::starting_from_winner(experiment)?;
-        let mut combinations = combinations_over(experiment, axes)?;
+        let mut combinations = combinations_over(&experiment.at_no_commits(), axes)?;
+        let mut finder = BranchFinder::default();
+        for combination in &mut combinations {
+            combination.experiment = at_newest_commits(&combination.experiment, &mut finder, reporter)?;
+        }
         if let GridUse::Ranked { .. } = grid_use {
             combinations = review(combinations, reporter)?;
         }
 
         let mut digests = FileDigests::default();
         let data_hash = digests.of_data(experiment);
-        let planned = plan_runs(combinations, &data_hash, &mut digests);
+        let mut planned = plan_runs(combinations, &data_hash, &mut digests);
         let name = format!("{SWEEP_PREFIX}{}-{}", experiment.name(), hash_of(experiment, &data_hash)?);
         let folder = first_fitting_folder(&experiment.train.output_dir, &name, &planned, reporter);
+        keep_begun_commits(&folder, &mut planned, reporter);
 
         let mut points = Vec::new();
         for run in planned {
@@ -172,6 +179,9 @@ impl PlannedRun {
         let mut point = Point::new(label, &experiment, sweep.join(self.name));
         point.arguments.push(format!("--{HASH_FLAG}={}", hash_of(&experiment, &self.data_hash)?));
         point.arguments.push(format!("--{INPUTS_FLAG}={}", hash_of_inputs(&self.inputs)));
+        if !experiment.commits.is_empty() {
+            point.arguments.push(format!("--{COMMITS_FLAG}={}", json!(experiment.commits)));
+        }
         Ok(point)
     }
 
@@ -224,6 +234,21 @@ fn first_fitting_folder(output: &Path, name: &str, planned: &[PlannedRun], repor
     folder
 }
 
+/// Gives the planned runs the commits on which those in the sweep's folder have begun.
+fn keep_begun_commits(sweep: &Path, planned: &mut [PlannedRun], reporter: &dyn Reporter) {
+    let begun = BegunCommits::of(sweep);
+    let mut has_moved = false;
+    for run in planned {
+        if let Some(older) = begun.older_than(&run.combination.experiment, &run.name) {
+            run.combination.experiment.commits = older;
+            has_moved = true;
+        }
+    }
+    if has_moved {
+        reporter.note("this sweep is unfinished, so it keeps the commits on the hub with which it began");
+    }
+}
+
 /// Why the runs that a sweep's folder has cannot stand for the planned ones, if they cannot.
 fn misfit(sweep: &Path, planned: &[PlannedRun]) -> Option<String> {
     let mut with_older_split = 0;
@@ -236,6 +261,13 @@ fn misfit(sweep: &Path, planned: &[PlannedRun]) -> Option<String> {
             return Some("`max_seq_length` has changed".into());
         }
         with_older_split += usize::from(runs::has_older_split(&stored));
+    }
+
+    // A sweep that has been interrupted is finished as it began, even if a branch has moved in the meantime.
+    let begun = BegunCommits::of(sweep);
+    let has_moved = planned.iter().any(|run| begun.older_than(&run.combination.experiment, &run.name).is_some());
+    if has_moved && !runs::has_runs_to_come(sweep, planned.iter().map(|run| run.name.clone()).collect()) {
+        return Some("the model or the data has a new commit on the hub".into());
     }
 
     let would_mix_splits = 0 < with_older_split && with_older_split < planned.len();

@@ -6,6 +6,7 @@
 //! schedules a queue of its own in the foreground.
 
 mod axes;
+mod commits;
 mod devices;
 mod edit;
 mod entry;
@@ -23,7 +24,9 @@ pub use axes::split_axes;
 pub use devices::Devices;
 pub use entry::{Entry, EntryState, QueueEvent};
 pub use grid::{Grid, GridUse};
-pub use point::{COPIES_FLAG, HASH_FLAG, INPUTS_FLAG, Point, STOP_AT_FLAG, Unfinished, hash_of, hash_of_inputs};
+pub use point::{
+    COMMITS_FLAG, COPIES_FLAG, HASH_FLAG, INPUTS_FLAG, Point, STOP_AT_FLAG, Unfinished, hash_of, hash_of_inputs,
+};
 pub use scheduler::schedule;
 pub use store::Queue;
 

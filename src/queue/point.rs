@@ -26,6 +26,8 @@ pub const HASH_FLAG: &str = "sweep-hash";
 pub const INPUTS_FLAG: &str = "sweep-inputs";
 /// The hidden flag that makes a run read its config files from their copies in a folder.
 pub const COPIES_FLAG: &str = "config-copies";
+/// The hidden flag that holds a run to commits on the hub.
+pub const COMMITS_FLAG: &str = "sweep-commits";
 pub const STOP_AT_FLAG: &str = "stop-at";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -44,8 +44,10 @@ pub use ranking::{Groups, NoRanking, Ranking, SortFigure, best_first};
 pub use record::{Best, FORMAT, Fitted, LossOnSet, Record, Status, total_steps};
 pub use reward_program::{RewardProgram, first_changed_file};
 pub use rows::{START_AGAIN, corpus_to_resume, own_split, rows_file, trained_row_ids, training_stats};
-pub use stored_config::{experiment, portable_experiment};
-pub use sweep::{Decisions, HALVING_PREFIX, LATEST_GRID, LatestGrid, SWEEP_PREFIX, Standings, is_sweep};
+pub use stored_config::{commits, experiment, portable_experiment};
+pub use sweep::{
+    Decisions, HALVING_PREFIX, LATEST_GRID, LatestGrid, SWEEP_PREFIX, Standings, has_runs_to_come, is_sweep,
+};
 pub use trained_on::TrainedOn;
 pub use worker::{FileLocks, Worker, has_trainer};
 

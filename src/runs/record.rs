@@ -18,7 +18,7 @@ use crate::{
     config::{Metric, ObjectiveName, TrainConfig},
     data::{Datasets, RowDigests},
     error::{Result, bail, input_error},
-    files::{file_name, read_json, relative, resolve},
+    files::{Commits, file_name, read_json, relative, resolve},
     model::kernel_check::KernelsUsed,
     text::{display_path, figure, plural},
 };
@@ -75,6 +75,9 @@ pub struct Record {
     /// The commit of each data set that came from the hub, by its index in `data_dir`.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub data_revisions: IndexMap<usize, String>,
+    /// The commit of each name on the hub in its config, the tokenizer's too. Some stored runs lack this.
+    #[serde(default, skip_serializing_if = "Commits::is_empty")]
+    pub commits: Commits,
     /// A checksum of the base model's weights as they were loaded.
     pub weights_checksum: Option<String>,
     /// The SHA-256 of the data files.

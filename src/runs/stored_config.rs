@@ -8,6 +8,7 @@ use super::{CONFIG, DATA, INITIAL, TEMPLATE, TOKENIZER, record::Record};
 use crate::{
     config::{Change, DataDir, Experiment, TemplateChoice, TrainConfig, changes},
     error::Result,
+    files::{Commits, HubKind, HubName},
 };
 
 /// The experiment that the run began with.
@@ -30,8 +31,31 @@ pub fn portable_experiment(run: &Path) -> Result<Experiment> {
 
     // The adjustments are made again as overrides. Fields that are only assigned would be lost at the next override,
     // which builds the experiment anew from its files.
-    let stored = experiment(run)?;
+    let mut stored = experiment(run)?;
+    stored.commits = record.commits;
     stored.overridden(changes(&stored, &adjusted).iter().map(Change::setting))
+}
+
+/// The commits on the hub that the run was trained on, by the names in its config.
+pub fn commits(run: &Path) -> Result<Commits> {
+    let record = Record::stored(run)?;
+    let config = experiment(run)?.train;
+
+    // These two fields are in every stored run, and `commits` is not.
+    let mut commits = record.commits;
+    if let Some(commit) = &record.model_revision
+        && let Some(name) = config.base_model.and_then(|name| HubName::new(HubKind::Model, &name))
+    {
+        commits.set(&name, commit);
+    }
+    for (index, source) in config.data_dir.as_ref().map(DataDir::sources).unwrap_or_default().iter().enumerate() {
+        if let Some(commit) = record.data_revisions.get(&index)
+            && let Some(name) = source.hub_id().and_then(|id| HubName::new(HubKind::Dataset, &id))
+        {
+            commits.set(&name, commit);
+        }
+    }
+    Ok(commits)
 }
 
 /// Where the file is now that the run knew as `path`.

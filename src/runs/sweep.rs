@@ -11,7 +11,7 @@ use super::{
     RECORD, adapter_path,
     listing::ListedRun,
     ranking::{NoRanking, Ranking},
-    record::Status,
+    record::{Record, Status},
 };
 use crate::{
     error::{Result, input_error},
@@ -75,6 +75,16 @@ fn dropped_in(sweep: &Path) -> HashSet<String> {
         }
     }
     dropped
+}
+
+/// Whether any run of the sweep's latest grid has yet to begin or to end. `usual_runs` stand for a grid that is not stored.
+pub fn has_runs_to_come(sweep: &Path, usual_runs: Vec<String>) -> bool {
+    let names = LatestGrid::read(sweep).map_or(usual_runs, |grid| grid.runs);
+    let dropped = dropped_in(sweep);
+    names.iter().filter(|name| !dropped.contains(*name)).any(|name| match Record::stored(&sweep.join(name)) {
+        Ok(record) => !matches!(record.status, Status::Finished | Status::Failed),
+        Err(_) => true,
+    })
 }
 
 pub(super) fn has_adapter(run: &ListedRun) -> bool {

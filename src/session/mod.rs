@@ -4,6 +4,7 @@
 //! A `selection` is an experiment and a mix. A command `open`s it as a [`Session`], and the worker keeps a [`Setup`] for
 //! each config that it is sent. Both take their prompt format from `prompt`, and both `start` runs in the same steps.
 
+mod commits;
 mod deck;
 mod open;
 mod prompt;
@@ -12,6 +13,7 @@ mod setup;
 mod start;
 mod weights;
 
+pub use commits::at_newest_commits;
 pub use deck::Deck;
 pub use open::Session;
 pub use prompt::with_prompt_of;

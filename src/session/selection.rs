@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
+use super::commits::{hold_to_adapters, update_adapters};
 use super::prompt::with_adapter_as_train_file;
 use crate::{
     adapter::file::{self, AdapterFiles},
@@ -98,6 +99,9 @@ impl Selection {
         let has_train_file = selection.experiment.train_file().is_some();
         // A mix names its model only where no train file does.
         selection.mix.model = if has_train_file { None } else { selection.experiment.train.base_model.clone() };
+        update_adapters(&selection.mix, reporter)?;
+        hold_to_adapters(&mut selection.experiment, &selection.mix, reporter);
+
         for scale in &choice.scales {
             set_scale(&mut selection.mix, scale).map_err(|error| error.within("--scale"))?;
         }
@@ -109,7 +113,7 @@ impl Selection {
     }
 
     /// An experiment with its mix.yaml, or else with the adapter of its default run, or else with none.
-    pub fn of_experiment(experiment: Experiment) -> Result<Self> {
+    pub fn of_experiment(mut experiment: Experiment) -> Result<Self> {
         let default = runs::default_run(&runs::runs_of(&experiment));
 
         if let Some(mix) = runs::saved_mix(&experiment)? {
@@ -119,6 +123,7 @@ impl Selection {
             {
                 newer_run = Some(default.run.folder);
             }
+            hold_to_adapters(&mut experiment, &mix, &Silent);
             return Ok(Self { experiment, mix, origin: MixOrigin::Saved { newer_run } });
         }
 
@@ -127,6 +132,7 @@ impl Selection {
             let name = if Mix::check_name(&experiment.name()).is_ok() { experiment.name() } else { "run".into() };
             mix.adapters.insert(name, MixEntry::new(default.run.folder.to_string_lossy()));
         }
+        hold_to_adapters(&mut experiment, &mix, &Silent);
         let merit = default.map(|default| default.map(|default| default.merit));
         Ok(Self { experiment, mix, origin: MixOrigin::DefaultRun(merit) })
     }
@@ -134,10 +140,11 @@ impl Selection {
     /// A run with its adapter, if it has saved one. Its experiment is the one that it was made from, or if those files are
     /// gone or broken, its own copy.
     pub fn of_run(run: &Path) -> Result<Self> {
-        let experiment = match runs::Record::read(run)?.experiment.map(Experiment::load) {
+        let mut experiment = match runs::Record::read(run)?.experiment.map(Experiment::load) {
             Some(Ok(original)) => original,
             _ => runs::portable_experiment(run)?,
         };
+        experiment.commits = runs::commits(run).unwrap_or_default();
 
         let mut mix = Mix::default();
         let path = run.to_string_lossy();

@@ -8,6 +8,7 @@ use crate::{
     config::{Experiment, changes, keys},
     data::{self, Corpus, Encoder},
     error::Result,
+    files::{HubKind, HubName},
     model::{Model, device::Placement},
     report::Reporter,
     runs::starting_from_winner,
@@ -77,9 +78,32 @@ impl Setup {
         changes(&self.experiment, other).iter().any(|change| keys.contains(&change.key.as_str()))
     }
 
+    /// Whether it has opened the hub's repositories at the commits to which `other` is held.
+    pub fn is_at_commits_of(&self, other: &Experiment) -> bool {
+        other.hub_names().iter().all(|name| self.is_at_commit_of(other, name))
+    }
+
+    fn is_at_commit_of(&self, other: &Experiment, name: &HubName) -> bool {
+        let Some(wanted) = other.commits.get(name) else { return true };
+        if self.experiment.commits.get(name) == Some(wanted) {
+            return true;
+        }
+
+        // A name that is held to no commit has been opened at the cached one.
+        match (name.kind, &self.plan) {
+            (HubKind::Model, _) => self.model.revision().as_deref() == Some(wanted),
+            (HubKind::Dataset, Some(plan)) => plan.corpus.origin.revisions.values().any(|commit| commit == wanted),
+            _ => false,
+        }
+    }
+
     /// A model for `experiment` that shares this setup's weights, or `None` if it needs other weights.
     pub(super) fn model_for(&self, experiment: &Experiment) -> Result<Option<Arc<Model>>> {
         if self.differs(experiment, &keys::changing_weights()) || self.has_other_vocabulary_than(experiment) {
+            return Ok(None);
+        }
+        let is_other_commit = |name: &HubName| name.kind != HubKind::Dataset && !self.is_at_commit_of(experiment, name);
+        if experiment.hub_names().iter().any(is_other_commit) {
             return Ok(None);
         }
         if self.differs(experiment, &["graph"]) {
@@ -102,7 +126,8 @@ impl Setup {
         let has_same_tokens = self.model.tokenizer.is_same_as(&next.model.tokenizer)
             && !self.differs(&next.experiment, &keys::changing_tokens());
         let corpus = &self.plan.as_ref()?.corpus;
-        let is_valid = has_same_tokens && corpus.is_current(&next.experiment);
+        let is_valid =
+            has_same_tokens && corpus.is_current(&next.experiment) && self.is_at_commits_of(&next.experiment);
         is_valid.then(|| corpus.clone())
     }
 }

@@ -10,11 +10,15 @@ use std::{
     sync::Arc,
 };
 
-use super::{Setup, load_weights};
+use super::{
+    Setup,
+    commits::{at_newest_commits, mark_downloaded},
+    load_weights,
+};
 use crate::{
     config::{Experiment, Setting},
     error::Result,
-    files::absolute,
+    files::{BranchFinder, HubKind, absolute},
     report::{Recorder, Reporter, Silent},
     runs,
     train::{
@@ -122,6 +126,7 @@ impl<'a> RunStart<'a> {
 
     /// Opens the run for training. `socket` is where viewers can reach this process.
     pub fn open(self, plan: RunPlan, socket: Option<&Path>) -> Result<Trainer> {
+        mark_downloaded(&plan.experiment, |_| true);
         let lock = self.lock.clone();
         let trainer = self.reporting(|reporter| match &self.request {
             RunRequest::New { .. } => Trainer::start(plan, lock, socket, reporter),
@@ -135,9 +140,13 @@ impl<'a> RunStart<'a> {
 
 /// The plan of a new run, with whatever of `loaded` is valid for it. Planning changes nothing but prepared data.
 pub fn plan_new_run(experiment: &Experiment, loaded: Option<&Setup>, reporter: &dyn Reporter) -> Result<RunPlan> {
-    let setup = Setup::of_model(experiment, loaded, reporter)?;
+    let experiment = at_newest_commits(experiment, &mut BranchFinder::default(), reporter)?;
+    let setup = Setup::of_model(&experiment, loaded, reporter)?;
     let adapter = RunPlan::plan_adapter(&setup.experiment, &setup.model, reporter)?;
-    setup.plan_run(adapter, loaded, reporter)
+    let plan = setup.plan_run(adapter, loaded, reporter)?;
+
+    mark_downloaded(&experiment, |kind| kind == HubKind::Dataset);
+    Ok(plan)
 }
 
 fn plan_resume(run: &Path, overrides: &[Setting], loaded: Option<&Setup>, reporter: &dyn Reporter) -> Result<RunPlan> {

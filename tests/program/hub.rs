@@ -7,9 +7,12 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use serde_json::json;
+
 use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const LATER_COMMIT: &str = "89abcdef0123456789abcdef0123456789abcdef";
 const CACHE: &str = "hub/hub/models--open--model";
 
 /// What goes wrong with the next request for the weights.
@@ -31,10 +34,14 @@ struct State {
     has_bare_404: bool,
     /// Whether every connection is closed at once.
     is_down: bool,
+    /// The commit of every branch, once that is no longer `COMMIT`.
+    moved_to: Option<&'static str>,
+    /// Whether the branches move to `LATER_COMMIT` as soon as one has been asked for.
+    moves_when_asked: bool,
 }
 
 /// A hub under the path `/mirror` that serves the tiny Llama as `open/model`, in any subfolder of that, and as
-/// `gated/model` to the token `secret`.
+/// `gated/model` to the token `secret`. `open/adapter` is an adapter for it.
 struct Hub {
     address: String,
     state: Arc<Mutex<State>>,
@@ -73,6 +80,19 @@ impl Hub {
         command.envs(variables.iter().copied()).output().unwrap()
     }
 
+    /// A project that trains `open/model` from this hub for two steps.
+    fn project(&self, extra_lines: &str) -> Project {
+        let variables =
+            [("HF_ENDPOINT", &*self.address), ("HF_HUB_OFFLINE", "0"), ("HF_HUB_CACHE", ""), ("NO_PROXY", "*")];
+        let project = Project::new("").with(&variables);
+        project.write("train.yaml", format!("base_model: open/model\ndata_dir: data\nmax_steps: 2\n{extra_lines}"));
+        project
+    }
+
+    fn move_branches(&self) {
+        self.state.lock().unwrap().moved_to = Some(LATER_COMMIT);
+    }
+
     fn generate(&self, project: &Project, model: &str, variables: &[(&str, &str)]) -> Output {
         self.run(project, &format!("generate --prompt a --max-new-tokens 3 --model {model}"), variables)
     }
@@ -96,11 +116,14 @@ fn respond(request: &str, path: &str, name: &str, state: &State) -> Response {
         return Response::empty("401 No\r\nx-error-code: GatedRepo");
     }
 
-    if let Ok(bytes) = std::fs::read(case(&format!("models/llama/{name}"))) {
+    let is_of_adapter = path.starts_with("/open/adapter") || path.starts_with("/files/adapter");
+    let folder = if is_of_adapter { "adapters/llama-lora" } else { "models/llama" };
+    if let Ok(bytes) = std::fs::read(case(&format!("{folder}/{name}"))) {
         if path.contains("/resolve/") && !path.starts_with("/absent") {
+            let commit = path.split('/').find(|part| part.len() == 40).or(state.moved_to).unwrap_or(COMMIT);
             let etag = name.replace('.', "-");
             let headers =
-                format!("location: /mirror/files/{name}\r\nx-repo-commit: {COMMIT}\r\nx-linked-etag: \"{etag}\"");
+                format!("location: /mirror/files/{name}\r\nx-repo-commit: {commit}\r\nx-linked-etag: \"{etag}\"");
             return Response::empty(&format!("307 Elsewhere\r\n{headers}"));
         }
         if path.starts_with("/files") {
@@ -139,6 +162,10 @@ fn answer(mut stream: TcpStream, state: &mut State) -> Option<TcpStream> {
         Some(Fault::Status(status)) => Response::empty(status),
         _ => respond(&request, path, name, state),
     };
+
+    if state.moves_when_asked && path.contains("/main/") {
+        state.moved_to = Some(LATER_COMMIT);
+    }
 
     let head = format!("HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
     let sent = if !is_get {
@@ -234,6 +261,77 @@ fn an_adapter_gets_the_revision_that_it_names_or_a_warning() {
     assert!(hub.state.lock().unwrap().requests[0].contains("/open/model/resolve/v2/config.json"));
 
     project.edit_json("adapter/adapter_config.json", |config| config["revision"] = "f".repeat(40).into());
-    let warned = hub.generate(&project, "open/model --adapter adapter", &[]);
+    let warned = hub.generate(&project, "open/model@v2 --adapter adapter", &[]);
     assert!(stderr(&warned).contains("was made for revision `ffff"));
+}
+
+#[test]
+fn a_new_run_takes_the_newest_commit_and_an_old_one_keeps_its_own() {
+    let hub = Hub::start();
+    let project = hub.project("tokenizer: open/words");
+    project.json("train --run-dir old --stop-at 1");
+    hub.move_branches();
+    assert_eq!(project.json("check")["commits"], json!({"open/model": LATER_COMMIT, "open/words": LATER_COMMIT}));
+
+    // `check` has downloaded no weights, so without the hub only the old commit can be trained.
+    hub.state.lock().unwrap().is_down = true;
+    let without_hub = project.json("train --run-dir without-hub");
+    assert!(without_hub["warnings"].to_string().contains("`open/model` is used at its cached commit, 0123456"));
+    assert_eq!(project.record("without-hub")["model_revision"], COMMIT);
+
+    hub.state.lock().unwrap().is_down = false;
+    project.json("train --run-dir new");
+    assert_eq!(project.record("new")["model_revision"], LATER_COMMIT);
+    assert_eq!(project.read(&format!("{CACHE}/refs/main")), LATER_COMMIT);
+
+    // Any use of the later commit would now have to download it again.
+    for repository in ["model", "words"] {
+        let snapshot = format!("hub/hub/models--open--{repository}/snapshots/{LATER_COMMIT}");
+        std::fs::remove_dir_all(project.path(&snapshot)).unwrap();
+    }
+    let before = hub.count_requests(LATER_COMMIT);
+    project.json("resume old");
+    project.json("eval --adapter old");
+    project.json("generate --model open/model --adapter old --prompt a --max-new-tokens 1");
+    assert_eq!(project.json("export --format peft --adapter old --out exported")["revision"], COMMIT);
+    assert_eq!(hub.count_requests(LATER_COMMIT), before);
+
+    assert_eq!(project.json("check --set init_adapter=old")["commits"]["open/model"], COMMIT);
+}
+
+#[test]
+fn an_adapter_on_the_hub_follows_its_branch() {
+    let hub = Hub::start();
+    let project = hub.project("init_adapter: open/adapter");
+    let generate = "generate --adapter open/adapter --prompt a --max-new-tokens 1";
+    project.json(generate);
+    hub.move_branches();
+    assert_eq!(project.json("check")["commits"]["open/adapter"], LATER_COMMIT);
+
+    let branch = "hub/hub/models--open--adapter/refs/main";
+    assert_eq!(project.read(branch), COMMIT);
+    project.json(generate);
+    assert_eq!(project.read(branch), LATER_COMMIT);
+}
+
+#[test]
+fn a_sweep_has_one_commit_until_it_has_ended() {
+    let hub = Hub::start();
+    let project = hub.project("");
+    hub.state.lock().unwrap().moves_when_asked = true;
+    let sweep = || {
+        project.json("sweep --grid seed=1,2");
+        let folder = format!("runs/{}", project.names("runs").pop().unwrap());
+        let commits = [1, 2].map(|seed| project.record(&format!("{folder}/seed={seed}"))["model_revision"].clone());
+        (folder, commits)
+    };
+
+    let (folder, commits) = sweep();
+    assert_eq!(commits, [COMMIT; 2]);
+    std::fs::remove_dir_all(project.path(&format!("{folder}/seed=2"))).unwrap();
+    assert_eq!(sweep(), (folder.clone(), commits));
+
+    let (next_folder, commits) = sweep();
+    assert_eq!(next_folder, format!("{folder}-2"));
+    assert_eq!(commits, [LATER_COMMIT; 2]);
 }

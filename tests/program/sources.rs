@@ -317,15 +317,21 @@ fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
 }
 
 #[test]
-fn a_run_keeps_the_commit_of_its_hub_data() {
+fn a_run_keeps_the_commit_of_its_hub_data_and_a_new_one_takes_the_newest() {
     let hub = Hub::start();
     let project = hub.project();
     with_data(&project, "open/plain", "max_steps: 2");
     project.json("train --run-dir run --stop-at 1");
     assert_eq!(project.record("run")["data_revisions"], json!({"0": "1".repeat(40)}));
 
-    hub.state.lock().unwrap().main_digit = '2';
+    let loss = project.json("eval --adapter run")["loss"].as_f64().unwrap();
+    hub.state.lock().unwrap().main_digit = '9';
+    assert_eq!(project.json("check --set val_rows=0")["train"]["rows"], 90);
+    assert_eq!(project.json("eval --adapter run")["loss"], loss);
+
+    let offline = json_of(project.command("check --set val_rows=0").env("HF_HUB_OFFLINE", "1"));
+    assert_eq!(offline["train"]["rows"], 90);
+
     std::fs::remove_dir_all(project.path("hub")).unwrap();
     assert_eq!(project.json("resume run")["status"], "finished");
-    assert_eq!(project.json("check --set val_rows=0")["train"]["rows"], 20);
 }

@@ -14,7 +14,8 @@ use super::{args::ExperimentArgs, output::Output};
 use crate::{
     config::{Experiment, find_here},
     error::Result,
-    files::absolute,
+    files::{BranchFinder, absolute},
+    session::at_newest_commits,
     train::memory,
 };
 
@@ -30,6 +31,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let is_model_only = overrides.model.is_some() && config.is_none() && find_here(&absolute(".")).is_none();
     if is_model_only {
         let experiment = Experiment::bare(&absolute("."), overrides.settings()?)?;
+        let experiment = at_newest_commits(&experiment, &mut BranchFinder::default(), output)?;
         let sizes = Sizes::without_data(&experiment, output)?;
         return output.result(&sizes.json(), sizes.text());
     }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     loss_mask::{rejected_json, row_json, show_loss_masks},
-    sizes::{add_adapter_facts, describe_memory, describe_model, note_lines},
+    sizes::{add_adapter_facts, add_commit_facts, describe_memory, describe_model, note_lines},
 };
 use crate::{
     cli::table::Facts,
@@ -52,6 +52,7 @@ impl CheckReport {
         let plan = &self.plan;
         let mut facts = Facts::default();
         facts.add("model", describe_model(&plan.model, &plan.device()));
+        add_commit_facts(&mut facts, &plan.experiment);
         self.add_data_facts(&mut facts);
         facts.add("stopping", self.describe_stopping());
         add_adapter_facts(&mut facts, &plan.model, &plan.adapter);
@@ -72,6 +73,7 @@ impl CheckReport {
         let schedule = plan.schedule();
 
         json!({
+            "commits": plan.experiment.commits,
             "train": self.train_stats(),
             "val": val.map(|val| &val.stats),
             "test": self.test.as_ref().map(|test| &test.stats),

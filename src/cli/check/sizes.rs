@@ -13,6 +13,7 @@ use crate::{
     cli::table::Facts,
     config::Experiment,
     error::Result,
+    files::short_commit,
     model::{Base, Model, device::Placement},
     report::{Recorder, Reporter},
     text::{bytes, count, display_path, list},
@@ -95,6 +96,19 @@ impl Sizes {
 pub fn describe_model(model: &Model, device: &str) -> String {
     let name = display_path(model.name().unwrap_or("graph.yaml").as_ref());
     format!("{name}, {} parameters, on {device}", count(model.graph().tree().parameters))
+}
+
+/// Adds the report's line on the commits that a run would take from the hub, if it takes any.
+pub fn add_commit_facts(facts: &mut Facts, experiment: &Experiment) {
+    let mut commits = Vec::new();
+    for name in experiment.hub_names() {
+        if let Some(commit) = experiment.commits.get(&name) {
+            commits.push(name.at(short_commit(commit)));
+        }
+    }
+    if !commits.is_empty() {
+        facts.add("commits", commits.join(", "));
+    }
 }
 
 /// Adds the report's lines on the adapter's targets and on the number of trained parameters.

@@ -8,7 +8,8 @@ use crate::{
     config::Experiment,
     data::fingerprint,
     error::{Result, input_error},
-    queue::{COPIES_FLAG, HASH_FLAG, INPUTS_FLAG, hash_of, hash_of_inputs},
+    files::Commits,
+    queue::{COMMITS_FLAG, COPIES_FLAG, HASH_FLAG, INPUTS_FLAG, hash_of, hash_of_inputs},
     train::folder::input_digests,
 };
 
@@ -23,15 +24,24 @@ pub struct SweepPointArgs {
     /// Read the config files from their copies in this folder
     #[arg(long = COPIES_FLAG, hide = true)]
     copies: Option<PathBuf>,
+    /// Open the repositories on the hub at these commits
+    #[arg(long = COMMITS_FLAG, hide = true, value_parser = parse_commits)]
+    commits: Option<Commits>,
+}
+
+fn parse_commits(text: &str) -> serde_json::Result<Commits> {
+    serde_json::from_str(text)
 }
 
 impl SweepPointArgs {
     /// Loads the experiment, from the copies if there are any.
     pub fn load(&self, args: &ExperimentArgs) -> Result<Experiment> {
-        match &self.copies {
-            Some(copies) => Experiment::from_copies(args.path()?, copies, args.overrides.settings()?),
-            None => args.load(),
-        }
+        let mut experiment = match &self.copies {
+            Some(copies) => Experiment::from_copies(args.path()?, copies, args.overrides.settings()?)?,
+            None => args.load()?,
+        };
+        experiment.commits = self.commits.clone().unwrap_or_default();
+        Ok(experiment)
     }
 
     /// Refuses a point that would be trained on other settings or files than the sweep began with.

@@ -27,6 +27,7 @@ use crate::{
         row::Record,
     },
     error::{Error, FileResult, Result, bail},
+    files::HubKind,
     report::Reporter,
     text::{display_path, list},
 };
@@ -96,7 +97,7 @@ impl SourceFiles {
         let config = &experiment.train;
         let wants_val = config.val_rows != Some(0) && config.val_size.is_none() && settings.val_path.is_none();
         let wanted = if wants_val { HubSplits::TrainAndVal } else { HubSplits::Train };
-        let fetched = hub::fetch(id, settings, wanted, reader, reporter)?;
+        let fetched = hub::fetch(&experiment.commits.apply(HubKind::Dataset, id), settings, wanted, reader, reporter)?;
 
         Ok(Self {
             gives_val_rows: wants_val && fetched.val.is_none(),

@@ -145,10 +145,15 @@ pub fn wait_before_retry(retry: u32, asked: Option<Duration>, reporter: &dyn Rep
 
 /// Sends a request, and sends it again while the hub is busy. Any other status is for the caller to judge.
 pub fn request(url: &str, method: Method, if_unanswered: IfUnanswered, reporter: &dyn Reporter) -> Result<Answer> {
+    let timeout = match method {
+        Method::Head => settings::metadata_timeout(),
+        Method::Get { .. } => settings::download_timeout(),
+    };
+
     let mut retry = 0;
     loop {
         let mut asked_wait = None;
-        let cause = match follow_redirects(url, method) {
+        let cause = match follow_redirects(url, method, timeout) {
             Ok(answer) if BUSY_STATUSES.contains(&answer.status()) => {
                 asked_wait = answer.asked_wait();
                 format!("it answered {}", answer.status())
@@ -164,6 +169,19 @@ pub fn request(url: &str, method: Method, if_unanswered: IfUnanswered, reporter:
         wait_before_retry(retry, asked_wait, reporter)?;
         retry += 1;
     }
+}
+
+/// Sends a request that the cache can stand in for. A busy hub is asked once more, and only if that takes little time.
+pub fn request_briefly(url: &str, method: Method) -> Result<Answer> {
+    let timeout = settings::brief_timeout();
+    let answer = follow_redirects(url, method, timeout).map_err(network_error)?;
+
+    let wait = answer.asked_wait().unwrap_or(FIRST_WAIT);
+    if !BUSY_STATUSES.contains(&answer.status()) || wait > timeout {
+        return Ok(answer);
+    }
+    std::thread::sleep(wait);
+    follow_redirects(url, method, timeout).map_err(network_error)
 }
 
 /// Whether an established connection failed, which may not happen again. With no network at all, asking again
@@ -210,11 +228,7 @@ fn redirect_target(url: &str, location: &str) -> String {
 }
 
 /// A client that follows no redirect, and takes no status for an error.
-fn agent(method: Method) -> Agent {
-    let timeout = match method {
-        Method::Head => settings::metadata_timeout(),
-        Method::Get { .. } => settings::download_timeout(),
-    };
+fn agent(timeout: Duration) -> Agent {
     let config = Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .user_agent(concat!("loradeck/", env!("CARGO_PKG_VERSION")))
@@ -246,8 +260,8 @@ fn send(agent: &Agent, url: &str, method: Method, token: Option<&str>) -> Result
 
 /// Redirects are followed here, because only the first response names the commit, and because the token must not be sent
 /// to other hosts.
-fn follow_redirects(url: &str, method: Method) -> Result<Answer, ureq::Error> {
-    let agent = agent(method);
+fn follow_redirects(url: &str, method: Method, timeout: Duration) -> Result<Answer, ureq::Error> {
+    let agent = agent(timeout);
     let endpoint = settings::endpoint();
     let token = settings::token();
 

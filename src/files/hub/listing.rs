@@ -110,12 +110,12 @@ impl HubRepo {
         Ok(listing)
     }
 
-    pub(super) fn listing_path(&self, commit: &str) -> PathBuf {
+    fn listing_path(&self, commit: &str) -> PathBuf {
         self.folder.join(".listings").join(format!("{commit}.json"))
     }
 
-    pub(super) fn api_url(&self, route: &str) -> String {
-        format!("{}/api/datasets/{}/{route}/{}", settings::endpoint(), self.id(), self.revision_in_url())
+    pub(super) fn api_url(&self, route: &str, revision: &str) -> String {
+        format!("{}/api/datasets/{}/{route}/{revision}", settings::endpoint(), self.id())
     }
 
     /// Says why the hub was asked for a data set, since its name may be a mistyped path.
@@ -127,7 +127,8 @@ impl HubRepo {
     }
 
     fn request_summary(&self, reporter: &dyn Reporter) -> Result<Summary> {
-        let answer = http::request(&self.api_url("revision"), Method::Get { from: 0 }, IfUnanswered::Retry, reporter)
+        let url = self.api_url("revision", &self.revision_in_url());
+        let answer = http::request(&url, Method::Get { from: 0 }, IfUnanswered::Retry, reporter)
             .map_err(|error| self.explain_lookup(error))?;
         match answer.status() {
             200 => parse_body(answer),
@@ -138,7 +139,7 @@ impl HubRepo {
 
     /// All the files, which the hub lists in pages, or `None` if it has no such list.
     fn request_tree(&self, reporter: &dyn Reporter) -> Result<Option<Vec<String>>> {
-        let mut url = format!("{}?recursive=true&expand=false", self.api_url("tree"));
+        let mut url = format!("{}?recursive=true&expand=false", self.api_url("tree", &self.revision_in_url()));
         let mut visited = HashSet::new();
         let mut files = Vec::new();
 

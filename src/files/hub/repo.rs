@@ -31,13 +31,13 @@ pub struct HubRepo {
     /// The folder in the repository with a final slash, or nothing.
     subfolder: String,
     /// A branch, tag or commit, as the user gave it.
-    revision: String,
+    pub(super) revision: String,
     /// The commit that `revision` names. It is known from the cache, or else from the first answer.
     pub(super) commit: OnceLock<String>,
     /// The repository's folder in the cache.
     pub(super) folder: PathBuf,
     /// Whether an earlier process has cached a part of this commit. The rest may be files that it does not have.
-    has_cache: bool,
+    pub(super) has_cache: bool,
     /// Why the hub could not be asked. After that, only the cache is used.
     unreachable: OnceLock<Error>,
     /// The files for which the hub has answered 404 in this process.
@@ -286,9 +286,13 @@ impl HubRepo {
     }
 
     fn url(&self, file: &str) -> String {
+        self.url_at(&self.revision_in_url(), file)
+    }
+
+    pub(super) fn url_at(&self, revision: &str, file: &str) -> String {
         const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
         let file = utf8_percent_encode(file, ESCAPED);
-        format!("{}/resolve/{}/{}{file}", self.page(), self.revision_in_url(), self.subfolder)
+        format!("{}/resolve/{revision}/{}{file}", self.page(), self.subfolder)
     }
 
     /// Makes the cache take `commit` for the branch or tag.

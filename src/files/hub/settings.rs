@@ -14,15 +14,16 @@ fn is_on(names: &[&str]) -> bool {
     ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())
 }
 
+const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// The timeout that a variable gives in seconds.
-fn timeout(name: &str) -> Duration {
-    const DEFAULT: Duration = Duration::from_secs(10);
+fn timeout(name: &str, default: Duration) -> Duration {
     const SHORTEST: Duration = Duration::from_millis(100);
     const LONGEST: Duration = Duration::from_secs(86_400);
 
-    let Some(value) = variable(&[name]) else { return DEFAULT };
-    let Ok(seconds) = value.parse() else { return DEFAULT };
-    Duration::try_from_secs_f64(seconds).unwrap_or(DEFAULT).clamp(SHORTEST, LONGEST)
+    let Some(value) = variable(&[name]) else { return default };
+    let Ok(seconds) = value.parse() else { return default };
+    Duration::try_from_secs_f64(seconds).unwrap_or(default).clamp(SHORTEST, LONGEST)
 }
 
 fn home() -> PathBuf {
@@ -74,10 +75,15 @@ pub fn token() -> Option<String> {
 
 /// How long to wait for the answer about a file.
 pub fn metadata_timeout() -> Duration {
-    timeout("HF_HUB_ETAG_TIMEOUT")
+    timeout("HF_HUB_ETAG_TIMEOUT", USUAL_TIMEOUT)
+}
+
+/// How long to wait for an answer that the cache can stand in for.
+pub fn brief_timeout() -> Duration {
+    timeout("HF_HUB_ETAG_TIMEOUT", Duration::from_secs(3))
 }
 
 /// How long a download may go without receiving anything.
 pub fn download_timeout() -> Duration {
-    timeout("HF_HUB_DOWNLOAD_TIMEOUT")
+    timeout("HF_HUB_DOWNLOAD_TIMEOUT", USUAL_TIMEOUT)
 }

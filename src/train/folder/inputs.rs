@@ -22,7 +22,7 @@ pub fn write_inputs(plan: &RunPlan, run: &Path) -> Result<()> {
     if plan.experiment.train.tokenizer.is_some() {
         plan.model.tokenizer.write_if_changed(&run.join(runs::TOKENIZER))?;
     }
-    if let Some(source) = &plan.experiment.train.init_adapter {
+    if let Some(source) = &plan.experiment.train_at_commits().init_adapter {
         copy_init_adapter(source, plan, run)?;
     }
     Ok(())

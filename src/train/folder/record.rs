@@ -29,6 +29,7 @@ pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Result<
         fitted: Fitted { max_seq_length: plan.corpus.origin.fitted_length, token_rows: plan.token_rows.clone() },
         model_revision: plan.model.base.as_ref().and_then(|base| base.repo.revision()),
         data_revisions: plan.corpus.origin.revisions.clone(),
+        commits: plan.experiment.commits.clone(),
         weights_checksum: plan.model.weights_checksum(),
         data_hash: plan.corpus.origin.hash.clone(),
         rows: Some(rows),

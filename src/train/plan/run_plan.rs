@@ -73,7 +73,7 @@ impl RunPlan {
     /// The adapters of the reference model, if the objective has one: a frozen copy of
     /// `init_adapter`, or none. The base weights are shared.
     pub(in crate::train) fn reference_adapters(&self) -> Result<Option<Arc<Attached>>> {
-        let config = &self.experiment.train;
+        let config = self.experiment.train_at_commits();
         if !config.needs_reference() {
             return Ok(None);
         }
@@ -104,7 +104,7 @@ impl RunPlan {
         device: &Device,
         reporter: &dyn Reporter,
     ) -> Result<Adapter> {
-        let Some(source) = &experiment.train.init_adapter else {
+        let Some(source) = &experiment.train_at_commits().init_adapter else {
             return Adapter::plan(&model.base_modules, &experiment.train.lora, token_rows);
         };
         load_init_adapter(source, model, device, reporter).map_err(|error| error.at_key("init_adapter"))

@@ -1,0 +1,102 @@
+//! Decides at which commits the repositories on the hub are opened.
+//!
+//! A new run takes the newest. Whatever uses an adapter takes those on which that was trained.
+
+use crate::{
+    adapter::file::AdapterFiles,
+    config::{Experiment, Mix},
+    error::Result,
+    files::{BranchFinder, HubKind, HubName},
+    report::Reporter,
+    runs::{self, adapter_path},
+};
+
+/// The experiment as a new run trains it: each name that is not held to a commit yet is held to its newest.
+pub fn at_newest_commits(
+    experiment: &Experiment,
+    finder: &mut BranchFinder,
+    reporter: &dyn Reporter,
+) -> Result<Experiment> {
+    let mut held = runs::starting_from_winner(experiment)?;
+    // The model is the first name, and comes last here, since the initial adapter may decide its commit.
+    for name in held.hub_names().iter().rev() {
+        if held.commits.get(name).is_some() {
+            continue;
+        }
+
+        let commit = match commit_under_initial_adapter(&held, name, reporter) {
+            Some(commit) => Some(commit),
+            None => finder.commit_of(name, reporter)?,
+        };
+        if let Some(commit) = commit {
+            held.commits.set(name, &commit);
+        }
+    }
+    Ok(held)
+}
+
+/// If `name` is the model and has no revision of its own, the one on which the initial adapter was trained.
+fn commit_under_initial_adapter(experiment: &Experiment, name: &HubName, reporter: &dyn Reporter) -> Option<String> {
+    if name.kind != HubKind::Model || name.has_revision() {
+        return None;
+    }
+    revision_under(&experiment.train_at_commits().init_adapter?, name, reporter)
+}
+
+/// The revision of `model` that an adapter records. An adapter that cannot be read is reported when it is loaded.
+fn revision_under(adapter: &str, model: &HubName, reporter: &dyn Reporter) -> Option<String> {
+    let files = AdapterFiles::find(&adapter_path(adapter).ok()?, reporter).ok()?;
+    if !files.base_model()?.eq_ignore_ascii_case(model.without_revision()) {
+        return None;
+    }
+
+    let revision = files.base_revision()?;
+    HubName::new(HubKind::Model, &model.at(&revision)).map(|_| revision)
+}
+
+/// Tells the cache that the experiment's files are downloaded, in the repositories for which `is_loaded` holds.
+pub(super) fn mark_downloaded(experiment: &Experiment, is_loaded: impl Fn(HubKind) -> bool) {
+    for name in experiment.hub_names() {
+        if is_loaded(name.kind)
+            && let Some(commit) = experiment.commits.get(&name)
+        {
+            name.mark_downloaded(commit);
+        }
+    }
+}
+
+/// Holds each of the experiment's names to the commit that the first of the mix's adapters to record one was trained on.
+pub(super) fn hold_to_adapters(experiment: &mut Experiment, mix: &Mix, reporter: &dyn Reporter) {
+    let is_model_from_flag = experiment.overrides().iter().any(|setting| setting.key == "base_model");
+    for name in experiment.hub_names() {
+        let is_chosen_by_flag = name.kind == HubKind::Model && is_model_from_flag && name.has_revision();
+        if is_chosen_by_flag {
+            continue;
+        }
+        if let Some(commit) = mix.applied().find_map(|(_, entry)| commit_under(&entry.path, &name, reporter)) {
+            experiment.commits.set(&name, &commit);
+        }
+    }
+}
+
+fn commit_under(adapter: &str, name: &HubName, reporter: &dyn Reporter) -> Option<String> {
+    if name.kind == HubKind::Model {
+        return revision_under(adapter, name, reporter);
+    }
+    let commits = runs::commits(&runs::run_of(adapter.as_ref())?).ok()?;
+    commits.get(name).map(String::from)
+}
+
+/// Brings the cache up to date with those of the mix's adapters that are on the hub.
+pub(super) fn update_adapters(mix: &Mix, reporter: &dyn Reporter) -> Result<()> {
+    let mut finder = BranchFinder::default();
+    for entry in mix.adapters.values() {
+        let Some(name) = HubName::new(HubKind::Adapter, &entry.path) else { continue };
+        if let Some(commit) = finder.commit_of(&name, reporter)?
+            && AdapterFiles::find(&name.at(&commit), reporter).is_ok()
+        {
+            name.mark_downloaded(&commit);
+        }
+    }
+    Ok(())
+}
