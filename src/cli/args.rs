@@ -9,6 +9,8 @@ use crate::{
     config::{DeviceChoice, Experiment, Setting},
     data::data_extension,
     error::{Result, bail, input_error},
+    files::absolute,
+    runs::{ADAPTER, run_of},
     session::{Choice, NamedPath, Selection, Session},
     text::{display_path, shell_word},
 };
@@ -100,6 +102,17 @@ impl MixArgs {
             adapters: self.adapter.iter().map(|text| NamedPath::parse(text)).collect(),
             scales: self.scale.clone(),
         })
+    }
+
+    /// Whether the flags name only a model and `adapter/` folders inside runs. That is how a loss is checked against
+    /// PEFT's, which knows of no system prompt. Naming the run itself asks for all that it was trained with.
+    pub fn names_what_peft_loads(&self) -> bool {
+        let is_inside_run = |text: &String| {
+            let path = absolute(NamedPath::parse(text).path);
+            path.ends_with(ADAPTER) && run_of(&path).is_some_and(|run| run != path)
+        };
+        let is_model_only = self.experiment_args.config.is_none() && self.experiment_args.overrides.model.is_some();
+        is_model_only && self.mix.is_none() && !self.adapter.is_empty() && self.adapter.iter().all(is_inside_run)
     }
 
     /// The experiment and the mix that the flags mean.

@@ -43,7 +43,11 @@ pub struct Args {
     out: Option<PathBuf>,
 }
 
-pub fn run(args: Args, output: &Output) -> Result<()> {
+pub fn run(mut args: Args, output: &Output) -> Result<()> {
+    if args.mix_args.names_what_peft_loads() {
+        // It comes first, so that the user's own `--set` wins.
+        args.mix_args.experiment_args.overrides.set.insert(0, "system_prompt=null".into());
+    }
     args.mix_args.in_session(output, |session| evaluate(&args, session, output))
 }
 

@@ -41,7 +41,7 @@ pub fn run(Args { mix_args, format, out, dtype, quant, force }: Args, output: &O
 
 fn export(request: Request, session: &Session, output: &Output) -> Result<()> {
     let adapted = session.load_on_demand()?;
-    let encoder = session.encoder_to_export()?;
+    let encoder = session.encoder()?;
 
     let mut export = Export::new(adapted, encoder.into(), request)?;
     let mut never_pause = || Ok(());

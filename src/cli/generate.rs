@@ -19,10 +19,10 @@ use crate::{
     data::{Encoder, PromptRow, Reader, Record, own_columns},
     error::{ErrorKind, Result, bail, input_error},
     files::absolute,
-    infer::{AdaptedModel, Finish, Reply, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
+    infer::{AdaptedModel, Finish, Reply, Request, Sampling, generate_in_order, generate_one},
     report::{ProgressReport, Reporter},
     session::Session,
-    text::{display_path, plural},
+    text::{display_path, plural, quote},
 };
 
 /// The most bytes that are read as a prompt from stdin.
@@ -35,18 +35,21 @@ const MAX_PROMPT_TOKENS: usize = 32_768;
 #[command(
     after_help = "Examples:\n  loradeck generate mine --prompt 'um hi'\n  loradeck generate mine --data tickets.csv --out replies.csv"
 )]
-#[command(group(clap::ArgGroup::new("input").required(true).args(["prompt", "data"])))]
+#[command(group(clap::ArgGroup::new("input").required(true).multiple(true).args(["prompt", "field", "data"])))]
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,
     /// A user's turn, or raw text if the model has no chat template. With -, it is read from stdin
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// The value of one of the fields of the adapter's `prompt_template`; it may be given several times
+    #[arg(long, value_name = "NAME=TEXT")]
+    field: Vec<String>,
     /// Rows to reply to, in any data format, with or without completions
-    #[arg(long, value_name = "FILE", requires = "out")]
+    #[arg(long, value_name = "FILE", requires = "out", conflicts_with_all = ["prompt", "field"])]
     data: Option<PathBuf>,
     /// A new .jsonl, .csv or .tsv file for those rows with their `reply`, or an interrupted one to continue. With -, JSON Lines go to stdout
-    #[arg(long, value_name = "FILE", requires = "data", conflicts_with = "prompt")]
+    #[arg(long, value_name = "FILE", requires = "data", conflicts_with_all = ["prompt", "field"])]
     out: Option<PathBuf>,
     /// The most tokens in a reply; the default is meant to end only one that repeats itself
     #[arg(long, value_name = "N", default_value_t = 4096)]
@@ -79,6 +82,17 @@ impl Args {
         let Self { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, .. } = *self;
         let seed = self.seed.unwrap_or(default_seed);
         Sampling { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed }
+    }
+
+    fn fields(&self) -> Result<Record> {
+        let mut fields = Record::new();
+        for text in &self.field {
+            let Some((name, value)) = text.split_once('=') else { bail!("--field: {} is not NAME=TEXT", quote(text)) };
+            if fields.insert(name.into(), value.into()).is_some() {
+                bail!("--field: {} is given twice", quote(name));
+            }
+        }
+        Ok(fields)
     }
 
     /// A request with no prompt yet.
@@ -127,10 +141,7 @@ fn prompt_from_stdin() -> Result<String> {
 
 fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output) -> Result<()> {
     let encoder = session.encoder()?;
-    let prompt_ids = encoder.prompt(prompt)?;
-    if let Some(warning) = typed_prompt_warning(&session.experiment.train) {
-        output.warn(&warning);
-    }
+    let prompt_ids = encoder.prompt(prompt, &args.fields()?)?;
     let adapted = session.load()?;
 
     let start = Instant::now();
@@ -150,8 +161,13 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
 }
 
 /// Reads every row first, so that a bad one is found before any time is spent.
-fn read_rows(data: &Path, session: &Session, encoder: &Encoder, output: &Output) -> Result<Vec<PromptRow>> {
-    let reader = Reader { columns: own_columns(&session.experiment), ..Reader::new(&session.experiment.train) };
+fn read_rows(
+    data: &Path,
+    reader: &Reader,
+    session: &Session,
+    encoder: &Encoder,
+    output: &Output,
+) -> Result<Vec<PromptRow>> {
     let max_tokens = session.model.context().unwrap_or(MAX_PROMPT_TOKENS);
 
     let mut rows = Vec::new();
@@ -245,8 +261,12 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
         file.ensure_absent()?;
     }
 
-    let encoder = session.encoder()?;
-    let rows = read_rows(data, session, &encoder, output)?;
+    let prompted = session.prompted()?;
+    let encoder = prompted.encoder(&session.model.tokenizer)?;
+    let config = prompted.experiment.config_for_new_rows();
+    let columns = config.columns.clone().or_else(|| own_columns(&prompted.experiment));
+    let reader = Reader { columns, ..Reader::new(&config) };
+    let rows = read_rows(data, &reader, session, &encoder, output)?;
     let adapted = session.load()?;
     let template = args.request(session, &adapted, &encoder);
     let inputs = ReplyInputs::of(&rows, &adapted, &template)?;

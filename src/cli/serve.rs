@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     infer::SharedDecoder,
     serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
-    session::Session,
+    session::{Session, encoders_of_parts},
 };
 
 /// Serve the model over OpenAI's API: with all its adapters, with each, and with none
@@ -39,7 +39,8 @@ fn serve(options: Options, session: &Session, output: &Output) -> Result<()> {
     // The port is bound first, so that a mistake in it is found before the model is loaded.
     let bound = options.bind()?;
     let encoder = Arc::new(session.encoder()?);
-    let catalog = Catalog::new(&session.load()?, encoder);
+    let of_parts = encoders_of_parts(&session.mix, &session.experiment, &session.model.tokenizer);
+    let catalog = Catalog::new(&session.load()?, encoder, of_parts.into());
     let models = catalog.names();
 
     let this_thread = std::thread::current();

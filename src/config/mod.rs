@@ -10,6 +10,7 @@ mod experiment;
 mod hub_names;
 mod load;
 mod mix;
+mod new_rows;
 mod schema;
 mod sweep_hash;
 #[cfg(test)]
@@ -31,7 +32,7 @@ pub use load::{
 pub use mix::{Mix, MixEntry, ScaleSetting, Selector};
 pub use schema::{
     amount::{Amount, Interval},
-    columns::{Columns, Piece},
+    columns::{Columns, Piece, PromptTemplates},
     data::{Op, OpName},
     data_source::{DataDir, DataSource},
     declare::Timing,

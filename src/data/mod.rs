@@ -31,7 +31,10 @@ pub use corpus::{Corpus, CorpusOrigin, Datasets, load_eval_set};
 pub use noise::{SplitSizes, prepare};
 pub use read::{PromptRow, Reader, data_extension, is_plain_text};
 pub use reading::Reading;
-pub use row::{Content, DataRow, MAX_LABEL_BYTES, MAX_LABELS, Record, describe_labels, message, parse_messages};
+pub use row::{
+    Content, DataRow, Frame, MAX_LABEL_BYTES, MAX_LABELS, MessageForm, Record, describe_labels, message,
+    parse_messages, same_column_name,
+};
 pub use source::{
     HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split,
     implied_columns, is_training_file, own_columns, own_files, set_files,

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     config::Experiment,
-    data::{Dataset, Encoder},
+    data::{self, Dataset, Encoder},
     error::Result,
     infer::Probe,
     session::Setup,
@@ -28,6 +28,10 @@ pub struct Accepted {
 pub fn probes_of(experiment: &Experiment, encoder: &Encoder, data: Option<&Dataset>) -> Result<Vec<Probe>> {
     let mut probes = Vec::new();
     for (index, given) in experiment.train.probes.iter().enumerate() {
+        // A run does not depend on its probes, so one that lacks a field only gets a warning when the run is planned.
+        if Probe::check_fields(given, encoder).is_err() {
+            continue;
+        }
         probes.push(Probe::given(given, encoder).map_err(|error| error.at_key(format_args!("probes.{index}")))?);
     }
 
@@ -42,7 +46,8 @@ pub fn probes_of(experiment: &Experiment, encoder: &Encoder, data: Option<&Datas
 impl Accepted {
     pub fn new(setup: Setup) -> Result<Self> {
         let data = setup.plan.as_ref().map(|plan| plan.corpus.val.as_deref().unwrap_or(&plan.corpus.train));
-        let probes = probes_of(&setup.experiment, &setup.encoder, data)?;
+        let encoder = Encoder::new(&setup.model.tokenizer, &setup.experiment.config_for_new_rows(), data::now())?;
+        let probes = probes_of(&setup.experiment, &encoder, data)?;
         Ok(Self { setup, probes, preloads_weights: true })
     }
 

@@ -17,7 +17,6 @@ use crate::{
     adapter::Scales,
     error::{Error, ErrorKind, Result, without_panic},
     infer::LiveAdapter,
-    serve::Catalog,
     session::{Setup, load_weights},
 };
 
@@ -258,7 +257,7 @@ impl DeviceThread {
         }
 
         if let Some(server) = &mut workspace.server {
-            server.offer(Some(Catalog::new(&loaded.adapted, loaded.prompts.encoder.clone())));
+            server.offer(Some(loaded.catalog()));
         }
         tasks::follow(jobs, workspace, loaded);
 

@@ -7,19 +7,20 @@ use tracing::info;
 use super::{
     accepted::{Accepted, probes_of},
     jobs::results::chosen_set,
-    protocol::{Event, MixerState, RowProbe, views::AdapterView},
+    protocol::{ChatFormat, Event, MixerState, RowProbe, views::AdapterView},
     shared::SharedState,
 };
 use crate::{
     adapter::Registry,
     config::{self, Experiment, Mix},
-    data::{self, Encoder},
+    data::Encoder,
     error::{Error, Result, bail, without_panic},
     eval::{SetList, SetLoader},
     infer::{AdaptedModel, Probe},
-    report::Reporter,
+    report::{Reporter, Silent},
     runs::{turn_off_included_adapters, warn_of_repeated_adapters},
-    session::with_prompt_of,
+    serve::{Catalog, PartEncoders},
+    session::{Prompted, adapters_that_decide, encoders_of_parts},
 };
 
 /// An accepted config with its loaded adapters. The base weights are loaded only when they are needed.
@@ -36,12 +37,16 @@ pub struct LoadedModel {
 
 /// How the mix is prompted.
 pub struct Prompts {
-    /// The paths of the applied adapters that have decided this, or `None` if it is still the config's.
+    /// The paths of the adapters that have decided this, or `None` if it is still the config's.
     decided_by: Option<Vec<String>>,
+    /// The paths of the applied adapters of whose formats the user has been told.
+    reported_for: Vec<String>,
     pub experiment: Experiment,
     pub encoder: Arc<Encoder>,
     /// The example prompts, if the format is not the config's.
     probes: Option<Vec<Probe>>,
+    /// They are made when the server first needs them.
+    of_parts: Option<Arc<PartEncoders>>,
 }
 
 /// The row that is the Mixer's probe, with its tokens. They are kept because an edit of its file may move the row.
@@ -55,7 +60,14 @@ struct ChosenRow {
 impl Prompts {
     fn of_config(accepted: &Accepted) -> Self {
         let setup = &accepted.setup;
-        Self { decided_by: None, experiment: setup.experiment.clone(), encoder: setup.encoder.clone(), probes: None }
+        Self {
+            decided_by: None,
+            reported_for: Vec::new(),
+            experiment: setup.experiment.clone(),
+            encoder: setup.encoder.clone(),
+            probes: None,
+            of_parts: None,
+        }
     }
 }
 
@@ -135,23 +147,42 @@ impl LoadedModel {
 
     /// Takes on the prompt format of the applied adapters, if those have changed.
     pub fn adopt_prompts(&mut self, sets: &mut SetLoader, shared: &Arc<SharedState>) {
-        let paths: Vec<_> = self.adapted.mix.applied().map(|(_, entry)| entry.path.clone()).collect();
+        let paths = adapters_that_decide(&self.adapted.mix);
         if self.prompts.decided_by.as_ref() == Some(&paths) {
             return;
         }
 
-        let reporter = shared.reporter(Event::Loading);
-        self.prompts = without_panic(|| self.prompts_of_mix(sets, &reporter)).unwrap_or_else(|error| {
+        // A slider that passes 0 can change the format too, and must not bring up the same warnings each time.
+        let applied: Vec<_> = self.adapted.mix.applied().map(|(_, entry)| entry.path.clone()).collect();
+        let to_viewers = shared.reporter(Event::Loading);
+        let reporter: &dyn Reporter = if self.prompts.reported_for == applied { &Silent } else { &to_viewers };
+
+        self.prompts = without_panic(|| self.prompts_of_mix(sets, reporter)).unwrap_or_else(|error| {
             shared.alert(error.within("the adapter's prompt format cannot be used"));
             Prompts::of_config(&self.accepted)
         });
         self.prompts.decided_by = Some(paths);
+        self.prompts.reported_for = applied;
+        shared.publish(Event::ChatFormat(ChatFormat::of(&self.prompts.encoder).into()));
+    }
+
+    /// What the server offers.
+    pub fn catalog(&mut self) -> Catalog {
+        let Self { accepted, adapted, prompts, .. } = self;
+        let has_every_adapter =
+            |known: &PartEncoders| adapted.mix.adapters.values().all(|entry| known.by_path.contains_key(&entry.path));
+        prompts.of_parts.take_if(|known| !has_every_adapter(known));
+
+        let make = || encoders_of_parts(&adapted.mix, &accepted.setup.experiment, &adapted.model.tokenizer).into();
+        Catalog::new(adapted, prompts.encoder.clone(), prompts.of_parts.get_or_insert_with(make).clone())
     }
 
     fn prompts_of_mix(&self, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Prompts> {
         let setup = &self.accepted.setup;
         let tokenizer = &setup.model.tokenizer;
-        let experiment = with_prompt_of(&self.adapted.mix, &setup.experiment, tokenizer, reporter)?;
+        let prompted = Prompted::new(&self.adapted.mix, &setup.experiment, tokenizer, reporter)?;
+        let encoder = Arc::new(prompted.encoder(tokenizer)?);
+        let experiment = prompted.experiment;
         let mut list = SetList::new(&experiment, tokenizer, &self.adapted.mix);
         sets.keep_only(&list);
 
@@ -160,7 +191,13 @@ impl LoadedModel {
             if let Some(plan) = &setup.plan {
                 sets.take_from(&plan.corpus, &list);
             }
-            return Ok(Prompts::of_config(&self.accepted));
+            // The rows are as the config has them, but the user's own probes are messages.
+            let mut prompts = Prompts { encoder, ..Prompts::of_config(&self.accepted) };
+            let given = probes_of(&experiment, &prompts.encoder, None)?;
+            if !given.is_empty() {
+                prompts.probes = Some(given);
+            }
+            return Ok(prompts);
         }
 
         let mut rows = None;
@@ -169,9 +206,8 @@ impl LoadedModel {
             let first_set = chosen_set(&list, None)?;
             rows = Some(sets.load(first_set, &list, reporter)?.rows.data);
         }
-        let encoder = Arc::new(Encoder::new(tokenizer, &experiment.train, data::now())?);
         let probes = probes_of(&experiment, &encoder, rows.as_deref())?;
-        Ok(Prompts { decided_by: None, experiment, encoder, probes: Some(probes) })
+        Ok(Prompts { experiment, encoder, probes: Some(probes), ..Prompts::of_config(&self.accepted) })
     }
 
     /// The example prompts for the Mixer's previews.

@@ -270,6 +270,7 @@ fn provenance(adapted: &AdaptedModel, encoder: &Encoder) -> Provenance {
         chat_template: template.into(),
         template_args: encoder.template_args.clone(),
         system_prompt: encoder.system_prompt.clone(),
+        form: encoder.form.clone(),
     };
     Provenance { revision: adapted.model.revision(), prompt }
 }

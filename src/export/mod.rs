@@ -3,6 +3,7 @@
 //! [`Export`] is the entry point. It writes to a temporary place, loads the result again to compare its logits with the
 //! live mix's, and only then moves it into place. It works in small steps, between which its caller can do other things.
 
+mod built_in_format;
 mod commands;
 mod destination;
 mod draft;

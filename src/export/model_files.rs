@@ -5,6 +5,7 @@ use std::{fs, path::Path};
 use candle_core::DType;
 use serde_json::{Map, Value};
 
+use super::built_in_format::with_format;
 use super::modelfile::{Import, Modelfile};
 use crate::{
     adapter::file::{CHAT_TEMPLATE, gguf_names::architecture},
@@ -114,16 +115,23 @@ fn write_chat_template(model: &Model, encoder: &Encoder, folder: &Path) -> Resul
         })?;
     }
 
-    let Some(template) = encoder.template_source() else {
+    let Some(trained) = encoder.template_source() else {
         return Ok(());
     };
+    let template = with_format(trained, encoder);
     // A base's template that is only in tokenizer_config.json is right as it is. One in a file must go there too.
     let has_base_template_file = keeps_base_template && template_file.exists();
-    if encoder.own_template.is_some() || has_base_template_file {
-        write_atomic(&template_file, template)?;
+    if encoder.own_template.is_some() || has_base_template_file || template != trained {
+        write_atomic(&template_file, &template)?;
         edit_json(&tokenizer_config, |config| {
             config.insert("chat_template".into(), template.into());
         })?;
+    }
+
+    if encoder.own_template.is_none()
+        && let Some(for_tools) = &model.tokenizer.tool_template
+    {
+        write_atomic(&folder.join(EXTRA_TEMPLATES).join("tool_use.jinja"), with_format(for_tools, encoder))?;
     }
     Ok(())
 }

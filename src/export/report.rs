@@ -3,11 +3,12 @@
 use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::request::{Format, Provenance, Quant};
 use crate::{
     config::TemplateChoice,
-    text::{display_path, figure, one_line},
+    text::{display_path, figure},
 };
 
 /// The largest difference in a logit that an export in f32 should have.
@@ -56,9 +57,30 @@ impl Exported {
         }
     }
 
+    /// A sentence for each other part of the prompt format, which says whether a caller must supply it.
+    fn rest_of_prompt(&self) -> Vec<String> {
+        let prompt = &self.provenance.prompt;
+        let is_model = matches!(self.format, Format::Merged | Format::Gguf);
+        let is_built_in = is_model && prompt.template() != TemplateChoice::None;
+        let verb = if is_built_in { "Built into it:" } else { "Give it" };
+
+        let mut sentences = Vec::new();
+        if !prompt.template_args.is_empty() {
+            sentences.push(format!("{verb} the template's arguments {}", json!(prompt.template_args)));
+        }
+        if let Some(text) = &prompt.system_prompt {
+            sentences.push(format!("{verb} the system prompt {}", json!(text)));
+        }
+        if let Some(templates) = &prompt.form.prompt_template {
+            let verb = if prompt.form.frame_of_plain_message().is_some() { verb } else { "Give it" };
+            sentences.push(format!("{verb} the form {} for each message", json!(templates)));
+        }
+        sentences
+    }
+
     /// A sentence that says which chat template it has, and where.
     fn chat_template(&self) -> String {
-        match self.provenance.prompt.chat_template.clone().into() {
+        match self.provenance.prompt.template() {
             TemplateChoice::Auto => "Its chat template is the base model's.".into(),
             TemplateChoice::None => "It takes plain text, with no chat template.".into(),
             TemplateChoice::ChatMl => "Its chat template is ChatML.".into(),
@@ -84,15 +106,11 @@ impl fmt::Display for Exported {
             writeln!(f, "{warning}")?;
         }
 
-        let Provenance { revision, prompt } = &self.provenance;
         writeln!(f, "{}", self.chat_template())?;
-        if !prompt.template_args.is_empty() {
-            writeln!(f, "Give the template these arguments: {}", serde_json::json!(prompt.template_args))?;
+        for sentence in self.rest_of_prompt() {
+            writeln!(f, "{sentence}")?;
         }
-        if let Some(text) = &prompt.system_prompt {
-            writeln!(f, "Give it this system prompt: {}", one_line(text))?;
-        }
-        if let Some(commit) = revision {
+        if let Some(commit) = &self.provenance.revision {
             writeln!(f, "Its base is at revision {commit}.")?;
         }
 

@@ -14,7 +14,7 @@ mod temporary;
 mod tensor_writer;
 mod tensors;
 
-pub use append::{append_line, append_whole};
+pub use append::{append_json_row, append_whole};
 pub use atomic::{Staged, backup_path, copy, copy_open, is_taken, move_aside, write_atomic, write_json, write_new};
 pub use data_extensions::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS};
 pub use disk::Writer as DiskWriter;

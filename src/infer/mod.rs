@@ -15,5 +15,5 @@ pub use decoder::{
     Finish, MAX_ROWS, Reply, ReplyStream, Request, Sampling, SharedDecoder, Update, generate_in_order, generate_one,
 };
 pub use probe::{Assessment, Predictions, Probe};
-pub use prompt_format::{PromptFormat, template_file_of, typed_prompt_warning, warn_of_other_prompts};
+pub use prompt_format::{PromptFormat, template_file_of};
 pub use score::{LossSum, Runner};

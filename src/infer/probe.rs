@@ -7,7 +7,7 @@ use candle_core::{D, DType, Tensor};
 use super::{Runner, SharedDecoder, cached_forward::common_length};
 use crate::{
     config,
-    data::{Content, Dataset, Encoder, Sequence},
+    data::{Content, Dataset, Encoder, Record, Sequence},
     error::{Result, bail},
     graph::Pause,
 };
@@ -56,14 +56,22 @@ impl Probe {
         Self { input: input.into(), prompt, reference }
     }
 
+    /// Fails if a probe that the user wrote lacks a field of the prompt.
+    pub fn check_fields(probe: &config::Probe, encoder: &Encoder) -> Result<()> {
+        let (config::Probe::Prompt(message) | config::Probe::Pair { prompt: message, .. }) = probe;
+        encoder.form.fill(message, &Record::new())?;
+        Ok(())
+    }
+
     /// Encodes a probe that the user wrote.
     pub fn given(probe: &config::Probe, encoder: &Encoder) -> Result<Self> {
         match probe {
             config::Probe::Prompt(text) => {
-                Ok(Self { input: text.clone(), prompt: encoder.prompt(text)?, reference: Vec::new() })
+                Ok(Self { input: text.clone(), prompt: encoder.prompt(text, &Record::new())?, reference: Vec::new() })
             }
             config::Probe::Pair { prompt, completion } => {
-                let content = Content::Pair { system: None, prompt: prompt.clone(), completion: completion.clone() };
+                let filled = encoder.form.fill(prompt, &Record::new())?;
+                let content = Content::Pair { system: None, prompt: filled, completion: completion.clone() };
                 let encoded = encoder.encode(&content)?;
                 let Some(sequence) = encoded.sequences().next() else {
                     bail!("an example prompt in `probes` is longer than `max_seq_length`");

@@ -1,6 +1,6 @@
-//! What the server offers at one moment: a model, its prompt format, and its adapters with their sliders.
+//! What the server offers at one moment: a model, and its adapters with their sliders and prompt formats.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use axum::http::StatusCode;
 use indexmap::IndexSet;
@@ -23,17 +23,33 @@ const MAX_CONTEXT: usize = 32_768;
 
 pub struct Catalog {
     pub(super) model: Arc<Model>,
-    pub(super) encoder: Arc<Encoder>,
+    /// The encoder for the whole mix.
+    encoder: Arc<Encoder>,
+    of_parts: Arc<PartEncoders>,
     mix: Mix,
     registry: Arc<Registry>,
 }
 
+/// The encoders for the parts of a mix when each is used alone. An error fails only the requests for that part.
+pub struct PartEncoders {
+    pub base: crate::Result<Arc<Encoder>>,
+    /// One for each adapter.
+    pub by_path: HashMap<String, crate::Result<Arc<Encoder>>>,
+}
+
+/// What a request's `model` and `scales` stand for.
+pub(super) struct Chosen {
+    pub attached: Arc<Attached>,
+    pub encoder: Arc<Encoder>,
+}
+
 impl Catalog {
     /// The adapted model as it is now. Its weights must be loaded.
-    pub fn new(adapted: &AdaptedModel, encoder: Arc<Encoder>) -> Self {
+    pub fn new(adapted: &AdaptedModel, encoder: Arc<Encoder>, of_parts: Arc<PartEncoders>) -> Self {
         Self {
             model: adapted.model.clone(),
             encoder,
+            of_parts,
             mix: adapted.mix.clone(),
             registry: adapted.scales.registry().clone(),
         }
@@ -60,22 +76,36 @@ impl Catalog {
         Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
     }
 
-    /// The adapters of the model `name`, after `settings`, which are written as for `--scale`. An adapter's own name
-    /// means it alone, at 1.
-    pub(super) fn attached(&self, name: &str, settings: &[String]) -> Result<Arc<Attached>, ApiError> {
+    /// The model `name`, after `settings`, which are written as for `--scale`. An adapter's own name means it alone, at 1.
+    pub(super) fn choose(&self, name: &str, settings: &[String]) -> Result<Chosen, ApiError> {
         self.ensure_has(name)?;
-        let scales = self.scales_of(name, settings).map_err(|error| ApiError::invalid("scales", error))?;
+        let invalid = |error| ApiError::invalid("scales", error);
+
+        let mut mix = self.mix_of(name);
+        for setting in settings {
+            let ScaleSetting { slider, value } = Selector::parse_setting(setting).map_err(invalid)?;
+            mix.set(&slider, value).map_err(invalid)?;
+        }
+
         let no_dropout = 0.0;
-        Ok(scales.attached(no_dropout))
+        let attached = Scales::of(&self.registry, &mix).map_err(invalid)?.attached(no_dropout);
+        Ok(Chosen { attached, encoder: self.encoder_for(name, &mix)? })
     }
 
-    fn scales_of(&self, model_name: &str, settings: &[String]) -> crate::Result<Scales> {
-        let mut mix = self.mix_of(model_name);
-        for setting in settings {
-            let ScaleSetting { slider, value } = Selector::parse_setting(setting)?;
-            mix.set(&slider, value)?;
+    /// The encoder for the model `name`, which a request's scales have made into `mix`.
+    fn encoder_for(&self, name: &str, mix: &Mix) -> crate::Result<Arc<Encoder>> {
+        let active: Vec<_> = mix.active().map(|(_, entry)| entry).collect();
+        let alone = match active[..] {
+            [] if name == BASE => return self.of_parts.base.clone(),
+            [] if name != MIX => mix.adapters.get(name),
+            [only] => Some(only),
+            _ => None,
+        };
+
+        match alone.and_then(|entry| self.of_parts.by_path.get(&entry.path)) {
+            Some(encoder) => encoder.clone(),
+            None => Ok(self.encoder.clone()),
         }
-        Scales::of(&self.registry, &mix)
     }
 
     /// The mix that a model's name stands for. No adapter in it is muted or solo, so a request can set any scale.

@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 
 use super::{
     api_error::ApiError,
-    catalog::{Catalog, MIX},
+    catalog::{Catalog, Chosen, MIX},
 };
 use crate::{
-    data::{Record, parse_messages},
+    data::{Encoder, Record, parse_messages},
     infer::{Request, Sampling},
     text::{clip, quote},
 };
@@ -105,11 +105,11 @@ impl Completion {
 
         let model_name: String = fields.take("model")?.unwrap_or(MIX.into());
         let scales = fields.take_scales()?;
-        let attached = catalog.attached(&model_name, &scales)?;
+        let Chosen { attached, encoder } = catalog.choose(&model_name, &scales)?;
 
         let prompt_ids = match endpoint {
-            Endpoint::Chat => fields.take_conversation(catalog)?,
-            Endpoint::Text => fields.take_text(catalog)?,
+            Endpoint::Chat => fields.take_conversation(catalog, &encoder)?,
+            Endpoint::Text => fields.take_text(catalog, &encoder)?,
         };
         let max_tokens = fields.take_max_tokens()?;
         let prompt = fit_in_context(prompt_ids, max_tokens, endpoint, catalog.context())?;
@@ -121,7 +121,7 @@ impl Completion {
             stop_texts,
             alternatives,
             continues_text: endpoint == Endpoint::Text,
-            ..Request::new(prompt.ids, attached, &catalog.encoder.stops, sampling)
+            ..Request::new(prompt.ids, attached, &encoder.stops, sampling)
         };
 
         let streams = fields.take("stream")?.unwrap_or(false);
@@ -168,7 +168,7 @@ impl Fields {
     }
 
     /// The prompt of a chat, or `None` if it is longer than the context.
-    fn take_conversation(&mut self, catalog: &Catalog) -> Result<Option<Vec<u32>>> {
+    fn take_conversation(&mut self, catalog: &Catalog, encoder: &Encoder) -> Result<Option<Vec<u32>>> {
         let messages: Vec<Value> = self.take_required("messages")?;
         let tools = self.take_tools()?;
         if messages.is_empty() {
@@ -178,14 +178,16 @@ impl Fields {
         if messages.len() > catalog.context() {
             return Ok(None);
         }
-        if catalog.encoder.template_source().is_none() {
+        if encoder.template_source().is_none() {
             let message = "this model is used with no chat template, so send its prompt to /v1/completions";
             return Err(ApiError::invalid("messages", message));
         }
 
         let invalid = |error| ApiError::invalid("messages", error);
-        let messages = parse_messages(messages.into(), "messages").map_err(invalid)?;
-        catalog.encoder.conversation_prompt(messages, tools.as_ref(), catalog.context()).map_err(invalid)
+        let mut messages = parse_messages(messages.into(), "messages").map_err(invalid)?;
+        let prompt_fields = self.take("fields")?.unwrap_or_default();
+        encoder.form.fill_conversation(&mut messages, &prompt_fields).map_err(invalid)?;
+        encoder.conversation_prompt(messages, tools.as_ref(), catalog.context()).map_err(invalid)
     }
 
     /// The list of tools to tell the model of, if there are any that it may call.
@@ -198,11 +200,16 @@ impl Fields {
     }
 
     /// The prompt of a text, or `None` if it is longer than the context.
-    fn take_text(&mut self, catalog: &Catalog) -> Result<Option<Vec<u32>>> {
+    fn take_text(&mut self, catalog: &Catalog, encoder: &Encoder) -> Result<Option<Vec<u32>>> {
         match self.take_required("prompt")? {
-            Prompt::Text(text) | Prompt::Texts([text]) => {
-                let prompt = catalog.encoder.text_prompt(&text, catalog.context());
-                prompt.map_err(|error| ApiError::invalid("prompt", error))
+            Prompt::Text(mut text) | Prompt::Texts([mut text]) => {
+                let invalid = |error| ApiError::invalid("prompt", error);
+                // With no chat template, this is the only way to send a message. With one, it is the way to send any text.
+                if encoder.template_source().is_none() {
+                    let prompt_fields = self.take("fields")?.unwrap_or_default();
+                    text = encoder.form.fill(&text, &prompt_fields).map_err(invalid)?;
+                }
+                encoder.text_prompt(&text, catalog.context()).map_err(invalid)
             }
             Prompt::Ids(ids) | Prompt::Lists([ids]) => {
                 let vocabulary = catalog.model.vocabulary();

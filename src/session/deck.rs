@@ -2,11 +2,11 @@
 
 use std::{fmt, path::Path, sync::Arc};
 
-use super::{load_weights, with_prompt_of};
+use super::{Prompted, load_weights};
 use crate::{
     adapter::Report,
     config::{Experiment, Setting},
-    data::{self, Encoder},
+    data::Record,
     error::Result,
     infer::{AdaptedModel, Request, Sampling, generate_one},
     model::{Model, device::Placement},
@@ -16,7 +16,7 @@ use crate::{
 /// A model with adapters under sliders. With every slider at 0 it is the base model, bit for bit.
 pub struct Deck {
     adapted: AdaptedModel,
-    /// The experiment from which [`Self::generate`] takes its prompt format, or `None` for the defaults.
+    /// The experiment whose prompt format holds where the adapters have none, or `None` for the defaults.
     experiment: Option<Experiment>,
 }
 
@@ -58,18 +58,19 @@ impl Deck {
         self.adapted.set_scale(name, glob, value)
     }
 
-    /// The greedy reply to a user's turn, or with no chat template the text that follows `prompt`.
+    /// The greedy reply to a user's turn, or with no chat template the text that follows `prompt`. The prompt is
+    /// put into the format in which the adapters were trained.
     pub fn generate(&self, prompt: &str, max_new_tokens: usize) -> Result<String> {
         let AdaptedModel { model, mix, .. } = &self.adapted;
         let experiment = match &self.experiment {
             Some(experiment) => experiment.clone(),
             None => Experiment::bare(".".as_ref(), vec![Setting::new("base_model", model.name())])?,
         };
-        let experiment = with_prompt_of(mix, &experiment, &model.tokenizer, &Silent)?;
-        let encoder = Encoder::new(&model.tokenizer, &experiment.train, data::now())?;
+        let encoder = Prompted::new(mix, &experiment, &model.tokenizer, &Silent)?.encoder(&model.tokenizer)?;
+        let ids = encoder.prompt(prompt, &Record::new())?;
 
         let attached = self.adapted.runner().attached;
-        let request = Request::new(encoder.prompt(prompt)?, attached, &encoder.stops, Sampling::greedy(max_new_tokens));
+        let request = Request::new(ids, attached, &encoder.stops, Sampling::greedy(max_new_tokens));
         Ok(generate_one(model, request, &Silent)?.text)
     }
 }

@@ -16,7 +16,7 @@ mod weights;
 pub use commits::at_newest_commits;
 pub use deck::Deck;
 pub use open::Session;
-pub use prompt::with_prompt_of;
+pub use prompt::{Prompted, adapters_that_decide, encoders_of_parts};
 pub use selection::{Choice, NamedPath, Selection};
 pub use setup::Setup;
 pub use start::{ChangedRewards, MemoryCheck, RunRequest, RunStart, plan_new_run, train};

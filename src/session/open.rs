@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use super::{Selection, load_weights, prompt::with_adapter_as_train_file, with_prompt_of};
+use super::{Prompted, Selection, load_weights};
 use crate::{
     config::{Experiment, Mix},
-    data::{self, Encoder},
+    data::Encoder,
     error::Result,
     eval::SetList,
     infer::AdaptedModel,
@@ -77,25 +77,16 @@ impl<'a> Session<'a> {
 
     /// The encoder that turns prompts into tokens, in the mix's prompt format.
     pub fn encoder(&self) -> Result<Encoder> {
-        self.encoder_of(&self.experiment)
-    }
-
-    /// The encoder whose prompt format an export carries. With no train file, that is the one that the adapter has recorded.
-    pub fn encoder_to_export(&self) -> Result<Encoder> {
-        let completed = with_adapter_as_train_file(&self.mix, self.experiment.clone())?;
-        self.encoder_of(&completed)
-    }
-
-    fn encoder_of(&self, experiment: &Experiment) -> Result<Encoder> {
-        Encoder::new(&self.model.tokenizer, &self.prompted(experiment)?.train, data::now())
+        self.prompted()?.encoder(&self.model.tokenizer)
     }
 
     /// The sets on which the mix can be judged, in its prompt format.
     pub fn sets(&self) -> Result<SetList> {
-        Ok(SetList::new(&self.prompted(&self.experiment)?, &self.model.tokenizer, &self.mix))
+        Ok(SetList::new(&self.prompted()?.experiment, &self.model.tokenizer, &self.mix))
     }
 
-    fn prompted(&self, experiment: &Experiment) -> Result<Experiment> {
-        with_prompt_of(&self.mix, experiment, &self.model.tokenizer, self.reporter)
+    /// The experiment in the mix's prompt format.
+    pub fn prompted(&self) -> Result<Prompted> {
+        Prompted::new(&self.mix, &self.experiment, &self.model.tokenizer, self.reporter)
     }
 }

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use super::commits::{hold_to_adapters, update_adapters};
-use super::prompt::with_adapter_as_train_file;
 use crate::{
     adapter::file::{self, AdapterFiles},
     config::{Experiment, Mix, MixEntry, ScaleSetting, Selector, Setting, Source, find_here},
@@ -104,10 +103,6 @@ impl Selection {
 
         for scale in &choice.scales {
             set_scale(&mut selection.mix, scale).map_err(|error| error.within("--scale"))?;
-        }
-
-        if !is_model_only {
-            selection.experiment = with_adapter_as_train_file(&selection.mix, selection.experiment)?;
         }
         Ok(Some(selection))
     }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use tui_input::Input;
 
-use super::action::{Action, View};
+use super::action::{Action, ChatAction, View};
 use crate::{
     config::Selector,
     engine::protocol::{Command, Scored},
@@ -138,7 +138,10 @@ pub enum DialogAction {
     /// Open this file in the editor, at this line.
     EditRow(PathBuf, usize),
     SaveMix,
-    ClearConversation,
+    /// Do this in the Chat view, although it drops a correction.
+    DropCorrection(ChatAction),
+    /// Close the editor of a correction without taking its text.
+    CancelCorrection,
     DropConversationAndQuit,
     LoadTheme(String),
     /// Stop the run in this folder, which another process is training.

@@ -34,7 +34,9 @@ fn an_export_with_no_config_states_its_runs_prompt_format() {
         exported["prompt"],
         json!({"chat_template": "auto", "template_args": {"mark": "x"}, "system_prompt": "Be brief."})
     );
-    project.fails("generate --model @models/llama --adapter a.gguf --prompt a", 0, "Be brief.");
+    let with_another =
+        "generate --model @models/llama --adapter a.gguf --prompt a --max-new-tokens 1 --set system_prompt=No";
+    project.fails(with_another, 0, "its system prompt was `Be brief.`");
 }
 
 #[test]
@@ -147,9 +149,11 @@ fn runs_on_the_same_rows_share_one_file_and_a_damaged_one_is_made_again_or_refus
 
 #[test]
 fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
-    let project = Project::new(
+    let mut project = Project::new(
         "max_steps: 1\nchat_template: own.jinja\ntemplate_args: {mark: '='}\nsystem_prompt: 'Say \"\"\"\"\" it.'",
     );
+    let cache = project.path("cache");
+    project = project.with(&[("XDG_CACHE_HOME", cache.to_str().unwrap())]);
     project.write("own.jinja", TEMPLATE);
     copy_tree(case("models/llama"), project.path("model"));
     project.write("model/tokenizer.model", "pieces");
@@ -161,9 +165,12 @@ fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
         assert!(exported["prompt"] == prompt && exported.get("revision").is_some());
     }
     let read = |name: &str| serde_json::from_str::<Value>(&project.read(name)).unwrap();
-    assert!(["peft", "merged"].iter().all(|out| project.read(&format!("{out}/chat_template.jinja")) == TEMPLATE
-        && read(&format!("{out}/loradeck-export.json"))["prompt"] == prompt));
-    assert_eq!(read("merged/tokenizer_config.json")["chat_template"], TEMPLATE);
+    assert!(
+        ["peft", "merged"].iter().all(|out| project.read(&format!("{out}/chat_template.jinja")).ends_with(TEMPLATE)
+            && read(&format!("{out}/loradeck-export.json"))["prompt"] == prompt)
+    );
+    assert_eq!(read("merged/tokenizer_config.json")["chat_template"], project.read("merged/chat_template.jinja"));
+    assert_eq!(project.read("peft/chat_template.jinja"), TEMPLATE);
     assert!(["dtype", "torch_dtype"].iter().all(|key| read("merged/config.json")[key] == "float32"));
     assert_eq!(project.read("merged/tokenizer.model"), "pieces");
     assert_eq!(project.read("merged/Modelfile").lines().nth(1).unwrap().matches("\"\"\"").count(), 2);
@@ -171,14 +178,12 @@ fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
 
     let eval =
         |flags: &str| project.json(&format!("eval --model ./model --data data/val.jsonl {flags}"))["loss"].clone();
-    let expected = eval("--adapter run --set chat_template=own.jinja");
-    for adapter in ["run", "run/checkpoint-1", "peft"] {
+    let expected = eval(". --adapter run");
+    copy_tree(project.path("run/adapter"), project.path("copy"));
+    for adapter in ["run", "run/checkpoint-1", "copy", "peft", "a.gguf"] {
         assert_close(&eval(&format!("--adapter {adapter}")), &expected, 1e-5, adapter);
-        project.fails(
-            &format!("generate --model ./model --adapter {adapter} --prompt a --max-new-tokens 1"),
-            0,
-            "its system prompt was `Say",
-        );
     }
+    assert_eq!(eval("--adapter run/adapter"), eval("--adapter run --set system_prompt=null"));
+    project.fails("eval --model ./model --data data/val.jsonl --adapter run/adapter", 0, "its system prompt was `Say");
     assert_ne!(eval("--adapter run --set chat_template=auto"), expected);
 }

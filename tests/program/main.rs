@@ -18,6 +18,7 @@ mod objectives;
 mod own_files;
 mod precision;
 mod predict;
+mod prompts;
 mod queue;
 mod ranks;
 mod recipe_rules;

@@ -161,6 +161,35 @@ fn a_stream_adds_up_to_the_whole_reply_with_its_usage_and_log_probabilities() {
 }
 
 #[test]
+fn each_adapter_is_served_in_its_own_prompt_format() {
+    let project = Project::new("max_steps: 1\nval_rows: 0");
+    project.write("rows.csv", "q,topic,a\nwhy,rain,green\n");
+    let columns = |template: &str| json!({"prompt_template": template, "completion": "a"});
+    for (run, settings) in [
+        ("one", format!("columns={} --set system_prompt=Tidy", columns("Q:{q}="))),
+        ("two", format!("columns={}", columns("On_{topic},{q}"))),
+    ] {
+        project.json(&format!("train --run-dir {run} --set data_dir=rows.csv --set {settings}"));
+    }
+    let server = Server::start(&project, "--model @models/llama --adapter one --adapter two");
+    let prompt_of =
+        |message: &str, fields: Value| server.json(CHAT, &chat(message, fields))["usage"]["prompt_tokens"].clone();
+
+    let messages = json!([{"role": "system", "content": "Tidy"}, {"role": "user", "content": "Q:noon="}]);
+    let of_one = prompt_of("", json!({"model": "base", "messages": messages}));
+    assert_eq!(prompt_of("noon", json!({"model": "one"})), of_one);
+    assert_eq!(prompt_of("Q:noon=", json!({"model": "mix"})), of_one);
+
+    let of_two = prompt_of("On_river,noon", json!({"model": "base"}));
+    assert_ne!(of_one, of_two);
+    assert_eq!(prompt_of("topic: river\nq: noon", json!({"model": "two"})), of_two);
+    assert_eq!(prompt_of("noon", json!({"scales": ["one=0"], "fields": {"topic": "river"}})), of_two);
+
+    let refusal = server.call(CHAT, "", &chat("q: noon", json!({"model": "two"})).to_string());
+    assert!(refusal.status == 400 && refusal.body.contains("lacks `topic`"), "{}", refusal.body);
+}
+
+#[test]
 fn tools_reach_the_template() {
     let project = Project::new("chat_template: tools.jinja");
     let template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}\

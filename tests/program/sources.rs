@@ -136,7 +136,6 @@ fn the_first_template_whose_columns_are_filled_builds_the_prompt() {
         assert_eq!(shown_row(&project.json("check")), format!("<s>{expected}<|im_end|>"));
     }
 
-    project.fails("generate --prompt 1 --max-new-tokens 1", 0, "training prompts had the form");
     project.json("generate --data a.jsonl --out out.jsonl --max-new-tokens 1");
     assert!(project.read("out.jsonl").starts_with(r#"{"a":1,"#));
     project.json("check --set objective=grpo --set rewards=[json] --set columns.completion=null");

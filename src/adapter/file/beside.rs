@@ -6,6 +6,8 @@ use crate::files::{Repo, run_layout::adapter_path};
 
 /// The name of a chat template's file in a model's or an adapter's folder.
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// The file in which a trained adapter carries the rest of its prompt format.
+pub const PROMPT_FORMAT: &str = "prompt_format.json";
 /// The file that describes an exported folder.
 pub const EXPORT_MANIFEST: &str = "loradeck-export.json";
 

@@ -225,6 +225,11 @@ fn scatter_rows(values: &Tensor, places: &[u32], count: usize) -> Result<Tensor>
     Ok(padded.index_select(&Tensor::new(sources, values.device())?, 0)?)
 }
 
+/// The chat template in the GGUF file at `path`.
+pub fn chat_template(path: &Path) -> Option<String> {
+    GgufFile::open(path).ok()?.text("tokenizer.chat_template").map(String::from)
+}
+
 /// The JSON under [`PROVENANCE`], if `path` is a GGUF file that has it.
 pub fn provenance(path: &Path) -> Option<String> {
     if path.extension()? != "gguf" {

@@ -14,7 +14,7 @@ mod mlx;
 mod peft;
 mod pending;
 
-pub use beside::{CHAT_TEMPLATE, EXPORT_MANIFEST, FilesBeside, files_beside};
+pub use beside::{CHAT_TEMPLATE, EXPORT_MANIFEST, FilesBeside, PROMPT_FORMAT, files_beside};
 pub use load::{AdapterFiles, Purpose};
 pub use peft::{WEIGHTS, save};
 

@@ -1,7 +1,8 @@
 //! Reads a data file for prediction: each row's prompt, with all its columns as they were.
 //!
 //! Every format that training reads will do, and so will the same without its completions. A conversation that ends
-//! with a reply is asked for that reply again. A plain text is a user's turn.
+//! with a reply is asked for that reply again. A plain text is a user's message, and so is a prompt that is not in the
+//! columns of the `prompt_template`.
 
 use std::{ops::ControlFlow, path::Path};
 
@@ -11,7 +12,7 @@ use super::{
 };
 use crate::{
     data::{
-        row::{Content, Record, is_pair, message, prompt_content, read_pair, with_built_columns},
+        row::{Content, Record, has_template_columns, is_pair, message, prompt_content, read_pair, with_built_columns},
         tokens::Encoder,
     },
     error::{Result, bail},
@@ -37,7 +38,7 @@ impl Reader {
             Replies::Optional,
             |raw, line, source_text| {
                 let columns = written_columns(raw.columns(), path, source_text);
-                let content = self.content_to_predict(raw, line)?;
+                let content = self.content_to_predict(raw, line, encoder)?;
                 let prompt = encode_prompt(content, encoder, limit)?;
                 Ok(PromptRow { columns, prompt })
             },
@@ -45,13 +46,24 @@ impl Reader {
         )
     }
 
-    fn content_to_predict(&self, raw: RawRow, line: usize) -> Result<Content> {
+    fn content_to_predict(&self, raw: RawRow, line: usize, encoder: &Encoder) -> Result<Content> {
         let columns = self.columns.as_ref();
         let record = match raw {
-            RawRow::Record(record) => with_built_columns(record, columns)?,
-            RawRow::Line(_) => raw.columns(),
+            RawRow::Record(record) => record,
+            RawRow::Line(text) => return Ok(Content::Text(encoder.form.fill(&text, &Record::new())?)),
         };
 
+        if let Some(templates) = columns.and_then(|columns| columns.prompt_template.as_ref())
+            && !has_template_columns(&record, templates)
+            && let Ok(mut content) = prompt_content(&record, line, None)
+        {
+            if let Content::Text(message) | Content::Pair { prompt: message, .. } = &mut content {
+                *message = encoder.form.fill(message, &Record::new())?;
+            }
+            return Ok(content);
+        }
+
+        let record = with_built_columns(record, columns)?;
         if self.objective.takes_pairs() && is_pair(&record, columns) {
             return Ok(read_pair(record, line, columns)?.content);
         }

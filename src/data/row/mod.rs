@@ -4,6 +4,7 @@
 //! names. Then the objective decides how the record is read: by `supervised`, by `preference_pair`, or for its prompt
 //! alone by `prompt_content`. They read single values with `cells`, conversations with `messages`, and a value that
 //! may be either with `part`. `labels` notices when rows are a classification task.
+//! `message_form` makes a user's message into a prompt like those of the rows.
 
 mod cells;
 mod columns;
@@ -11,6 +12,7 @@ mod data_row;
 mod issue;
 mod label_studio;
 mod labels;
+mod message_form;
 mod messages;
 mod part;
 mod preference_pair;
@@ -32,11 +34,12 @@ pub use labels::{
     LabelColumn, LabelCounter, LabelCounts, MAX_LABELS, describe_labels, is_named_like, is_named_like_labels,
     is_named_like_metadata,
 };
+pub use message_form::{Frame, MessageForm};
 pub use messages::{
     CONTENT_KEYS, REASONING_KEYS, arguments_mut, is_trained_reply, message, pair_as_messages, parse_arguments,
     parse_messages,
 };
 pub use preference_pair::{is_pair, read_pair};
 pub use prompt_content::{prompt_content, prompt_with_reference};
-pub use prompt_template::{optional_columns, with_built_columns};
+pub use prompt_template::{has_template_columns, optional_columns, with_built_columns};
 pub use python_literal::parse_python;

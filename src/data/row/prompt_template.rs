@@ -10,7 +10,7 @@ use super::{
     unknown_columns::missing_column_error,
 };
 use crate::{
-    config::{Columns, Piece},
+    config::{Columns, Piece, PromptTemplates},
     error::Result,
 };
 
@@ -81,22 +81,29 @@ pub fn optional_columns(record: &Record, columns: Option<&Columns>) -> Vec<Optio
     optional
 }
 
-/// Fills in the first template whose columns all have values, or else the last. The prompt replaces the columns that
-/// the templates use, except those that hold replies.
+/// Whether a record has any of the columns that `prompt_template` names.
+pub fn has_template_columns(record: &Record, templates: &PromptTemplates) -> bool {
+    let templates = templates.parsed();
+    record.keys().any(|name| is_used_by(&templates, name))
+}
+
+/// Fills in the record's template. The prompt replaces the columns that the templates use, except those that hold
+/// replies.
 fn build_prompt(record: &mut Record, columns: &Columns) -> Result<()> {
     let Some(templates) = &columns.prompt_template else { return Ok(()) };
     let Some(prompt_column) = columns.prompt_column() else { return Ok(()) };
     let templates = templates.parsed();
 
-    let fitting = templates.iter().find(|pieces| has_values_for(record, pieces));
-    let prompt = match fitting.or(templates.last()) {
-        Some(pieces) => fill_in(pieces, record)?,
-        None => String::new(),
-    };
-
+    let prompt = fill_in(fitting_template(&templates, record), record)?;
     record.retain(|name, _| !is_used_by(&templates, name) || holds_reply(columns, name));
     record.insert(prompt_column.into(), prompt.into());
     Ok(())
+}
+
+/// The first template whose columns all have values, or else the last.
+pub(super) fn fitting_template<'a>(templates: &'a [Vec<Piece<'a>>], record: &Record) -> &'a [Piece<'a>] {
+    let fitting = templates.iter().find(|pieces| has_values_for(record, pieces));
+    fitting.or(templates.last()).map_or(&[], Vec::as_slice)
 }
 
 fn has_values_for(record: &Record, template: &[Piece]) -> bool {
@@ -104,7 +111,7 @@ fn has_values_for(record: &Record, template: &[Piece]) -> bool {
     names.all(|name| find_cell(record, name).is_some_and(|value| !value.is_null() && value != ""))
 }
 
-fn fill_in(template: &[Piece], record: &Record) -> Result<String> {
+pub(super) fn fill_in(template: &[Piece], record: &Record) -> Result<String> {
     const BRACE_HINT: &str = "In `prompt_template`, a brace that is not around a column is written twice.";
 
     let mut prompt = String::new();
@@ -131,7 +138,7 @@ fn holds_reply(columns: &Columns, name: &str) -> bool {
 }
 
 /// A column's value, which may be null.
-fn find_cell<'a>(record: &'a Record, wanted: &str) -> Option<&'a Value> {
+pub(super) fn find_cell<'a>(record: &'a Record, wanted: &str) -> Option<&'a Value> {
     record.iter().find(|(name, _)| same_column_name(name, wanted)).map(|(_, value)| value)
 }
 

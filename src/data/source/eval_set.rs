@@ -89,7 +89,14 @@ impl SetSource {
 
     /// A file that is read as the experiment's own are.
     pub fn of_file(name: &str, experiment: &Experiment, path: PathBuf) -> Self {
-        Self::of_rows(name, experiment, Rows::File { path, limit: None, has_own_columns: true })
+        let config = experiment.config_for_new_rows();
+        // The columns that a source names are for its own files, so this one need not have them.
+        let has_own_columns = config.columns == experiment.train.columns;
+
+        let mut source = Self::of_rows(name, experiment, Rows::File { path, limit: None, has_own_columns });
+        source.experiment.train.columns = config.columns;
+        source.experiment.train.system_prompt = config.system_prompt;
+        source
     }
 
     /// A set as a config gives it. Another experiment's rows are read with that one's settings, and any others with

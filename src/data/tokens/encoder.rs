@@ -15,7 +15,7 @@ use crate::{
     config::{LongRows, ObjectiveName, TemplateChoice, TrainConfig},
     data::{
         reading::Reading,
-        row::{Record, message},
+        row::{MessageForm, Record, message},
         template::{CHATML, ChatRenderer},
     },
     error::{Result, bail, input_error},
@@ -41,6 +41,8 @@ pub struct Encoder {
     pub(super) has_optional_replies: bool,
     /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
+    /// The form into which a user's messages are put. A row's prompt has been made before it comes here.
+    pub form: MessageForm,
     /// The most tokens in a sequence. If the config sets no limit, it is the model's context.
     pub max_seq_length: usize,
     pub(super) context: usize,
@@ -107,6 +109,7 @@ impl Encoder {
             template_args: config.template_args.clone(),
             has_optional_replies: config.objective == ObjectiveName::Grpo,
             system_prompt: config.system_prompt.clone(),
+            form: MessageForm::of_config(config),
             max_seq_length: config.max_seq_length.unwrap_or(context),
             context,
             long_rows: config.long_rows,
@@ -147,10 +150,10 @@ impl Encoder {
         self.own_template.as_deref().or(self.tokenizer.template.as_deref())
     }
 
-    /// The token ids that ask the model for a reply to `text`. They are a user's turn, or the bare text if there is no
-    /// chat template.
-    pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
-        match self.prompt_within(text, self.max_seq_length)? {
+    /// The token ids that ask the model for a reply to a user's message, with any `fields` that are given apart from it.
+    pub fn prompt(&self, message: &str, fields: &Record) -> Result<Vec<u32>> {
+        let text = self.form.fill(message, fields)?;
+        match self.prompt_within(&text, self.max_seq_length)? {
             Some(ids) => Ok(ids),
             None if self.max_seq_length == self.context => {
                 bail!("the prompt is longer than the model's context, {} tokens", self.context)
@@ -159,7 +162,8 @@ impl Encoder {
         }
     }
 
-    /// The token ids that [`Self::prompt`] gives, or `None` if there are more than `limit` of them.
+    /// The token ids of `text` as a user's turn, or as it is if there is no chat template. It is `None` if there are more
+    /// than `limit` of them.
     pub fn prompt_within(&self, text: &str, limit: usize) -> Result<Option<Vec<u32>>> {
         if self.has_template() {
             self.conversation_prompt(vec![message("user", text)], None, limit)

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::{Jobs, Slot, Workspace};
 use crate::{
-    data::{Encoder, message},
+    data::Encoder,
     engine::{
         loaded_model::LoadedModel,
-        protocol::{ChatReplies, ChatRequest, Event, Reply},
+        protocol::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest, Event, Reply},
         scheduler::{Job, JobStatus, Priority},
     },
     error::{Error, Result, input_error},
@@ -79,16 +79,12 @@ pub fn stop(jobs: &mut Jobs) {
     jobs.cancel(Slot::ChatWithBase);
 }
 
-/// With no chat template, the conversation is one text that the model goes on with.
 fn encode_conversation(texts: &[String], encoder: &Encoder, model: &Model) -> Result<Vec<u32>> {
     let limit = model.context().unwrap_or(MAX_PROMPT_TOKENS);
-    let ids = if encoder.template_source().is_some() {
-        let roles = ["user", "assistant"].into_iter().cycle();
-        let messages = roles.zip(texts).map(|(role, text)| message(role, text)).collect();
-        let tools = None;
-        encoder.conversation_prompt(messages, tools, limit)?
-    } else {
-        encoder.text_prompt(&texts.concat(), limit)?
+    let no_tools = None;
+    let ids = match ChatFormat::of(encoder).prompt(texts)? {
+        ChatPrompt::Messages(messages) => encoder.conversation_prompt(messages, no_tools, limit)?,
+        ChatPrompt::Text(text) => encoder.text_prompt(&text, limit)?,
     };
     ids.ok_or_else(|| input_error!("the conversation is longer than the model's context, {limit} tokens"))
 }

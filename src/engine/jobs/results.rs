@@ -15,6 +15,7 @@ use crate::{
     adapter::file::WEIGHTS,
     cache::Cache,
     config::Mix,
+    data::{self, LoadedSet},
     engine::{
         loaded_model::LoadedModel,
         protocol::{Comparison, ResultsPage, Scored, hash_of_mix},
@@ -26,8 +27,9 @@ use crate::{
     graph::Pause,
     infer::AdaptedModel,
     random::Key,
-    report::{Recorder, Reporter},
+    report::{Recorder, Reporter, Silent},
     runs::adapter_path,
+    session::Prompted,
     text::quote,
 };
 
@@ -152,13 +154,14 @@ impl TableInputs<'_> {
         jobs.cancel(Slot::Results);
         put_table_aside(workspace);
         let examples = self.examples(&checked, workspace)?;
-        let evaluations = Compared {
-            judged: self.evaluation(&self.mixes.judged, &checked, outcome_keys.judged, workspace)?,
-            baseline: self.evaluation(&self.mixes.baseline, &checked, outcome_keys.baseline, workspace)?,
+        let caveats = Recorder::new(self.reporter);
+        let mut evaluation_of = |side: Side| {
+            let rows = self.rows_for(&self.mixes[side], set, &checked.rows, &caveats)?;
+            self.evaluation(&self.mixes[side], &rows, outcome_keys[side], workspace)
         };
+        let evaluations = Compared { judged: evaluation_of(Side::Judged)?, baseline: evaluation_of(Side::Baseline)? };
 
         let mut table = Table::new(examples, evaluations.map(|evaluation| evaluation.outcomes().to_vec()));
-        let caveats = Recorder::new(self.reporter);
         checked.report_caveats(&self.mixes.judged, &caveats);
         if self.loaded.adapted.has_new_modules() {
             caveats.note("both models have the mix's new modules; `loradeck eval --base` compares with untrained ones");
@@ -187,11 +190,36 @@ impl TableInputs<'_> {
         Ok(examples)
     }
 
-    fn evaluation(&self, mix: &Mix, checked: &CheckedSet, key: Key, workspace: &mut Workspace) -> Result<Evaluation> {
+    /// The set's rows in the prompt format of one side's mix. `shown` has them in that of the Mixer's, in which the base
+    /// model is prompted too.
+    fn rows_for(&self, mix: &Mix, set: &NamedSet, shown: &LoadedSet, caveats: &dyn Reporter) -> Result<LoadedSet> {
+        if mix.adapters.is_empty() {
+            return Ok(shown.clone());
+        }
+
+        let tokenizer = &self.loaded.adapted.model.tokenizer;
+        let experiment = Prompted::new(mix, &self.loaded.accepted.setup.experiment, tokenizer, &Silent)?.experiment;
+        let list = SetList::new(&experiment, tokenizer, &self.loaded.adapted.mix);
+        let source = chosen_set(&list, Some(&set.name))?.source.clone()?;
+        if source.version() == set.source.clone()?.version() {
+            return Ok(shown.clone());
+        }
+
+        let rows = source.load(tokenizer, data::now(), self.reporter)?;
+        let lines = |set: &LoadedSet| (0..set.data.len()).map(|index| set.data.line_of(index)).collect::<Vec<_>>();
+        if lines(&rows) != lines(shown) {
+            caveats
+                .warn("in the other model's own prompt format the set has other rows, so it is prompted as the mix is");
+            return Ok(shown.clone());
+        }
+        Ok(rows)
+    }
+
+    fn evaluation(&self, mix: &Mix, rows: &LoadedSet, key: Key, workspace: &mut Workspace) -> Result<Evaluation> {
         let runner = self.loaded.adapted.runner_from_files(mix, self.reporter)?;
         let batch_size = self.loaded.prompts.experiment.train.eval_batch_size.get();
         let known = workspace.results.outcomes.take(key).unwrap_or_default();
-        Ok(Evaluation::new(runner, &checked.rows, Scope::Everything, batch_size).resuming(known))
+        Ok(Evaluation::new(runner, rows, Scope::Everything, batch_size).resuming(known))
     }
 }
 

@@ -3,6 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::preview::Reply;
+use crate::{
+    data::{Encoder, MessageForm, Record, message},
+    error::Result,
+};
 
 /// The worker replies to this, and again whenever the mix changes while the Chat view is on screen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,4 +28,45 @@ pub struct ChatReplies {
     /// Whether the mix's reply was cut off before its end.
     pub is_cut: bool,
     pub failure: Option<String>,
+}
+
+/// How a conversation becomes a prompt. A viewer needs it to save the conversation as the model has seen it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ChatFormat {
+    /// Whether there is no chat template.
+    pub is_plain_text: bool,
+    pub system_prompt: Option<String>,
+    pub form: MessageForm,
+}
+
+/// What the model is asked to reply to.
+pub enum ChatPrompt {
+    Messages(Vec<Record>),
+    /// With no chat template, the conversation is one text that the model goes on with.
+    Text(String),
+}
+
+impl ChatFormat {
+    pub fn of(encoder: &Encoder) -> Self {
+        Self {
+            is_plain_text: encoder.template_source().is_none(),
+            system_prompt: encoder.system_prompt.clone(),
+            form: encoder.form.clone(),
+        }
+    }
+
+    /// The prompt for the user's messages and the replies in turn.
+    pub fn prompt(&self, texts: &[String]) -> Result<ChatPrompt> {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        let mut messages: Vec<_> = roles.zip(texts).map(|(role, text)| message(role, text)).collect();
+        self.form.fill_conversation(&mut messages, &Record::new())?;
+
+        if self.is_plain_text {
+            return Ok(ChatPrompt::Text(messages.iter().filter_map(|message| message["content"].as_str()).collect()));
+        }
+        if let Some(system_prompt) = &self.system_prompt {
+            messages.insert(0, message("system", system_prompt));
+        }
+        Ok(ChatPrompt::Messages(messages))
+    }
 }

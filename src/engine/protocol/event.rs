@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    chat::ChatReplies,
+    chat::{ChatFormat, ChatReplies},
     mixer_state::MixerState,
     preview::{Curve, Preview, Sample, SetLoss},
     results::ResultsPage,
@@ -64,6 +64,8 @@ pub enum Event {
     Sample(Sample),
     /// The newest group of replies that the run has sampled, if it samples any.
     Group(Option<GroupView>),
+    /// How the mix's prompts are made from what a user types.
+    ChatFormat(Box<ChatFormat>),
     Chat(ChatReplies),
     /// The URL of the HTTP server, or `None` when there is none.
     Serving(Option<String>),

@@ -17,7 +17,7 @@ mod run;
 pub mod views;
 mod wire;
 
-pub use chat::{ChatReplies, ChatRequest};
+pub use chat::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest};
 pub use command::{Command, Launch, Task};
 pub use event::{Event, Notice, Severity};
 pub use mixer_state::{Focus, MixerState, RowProbe, hash_of_mix};

@@ -10,7 +10,7 @@ use crate::{
     data::{DataWarning, Dataset, Sample, Stats},
     files::{file_name, relative},
     graph::Node,
-    infer::{AdaptedModel, typed_prompt_warning},
+    infer::AdaptedModel,
     model::Model,
     train::RunPlan,
 };
@@ -164,8 +164,6 @@ impl TargetView {
 /// A summary of a plan's tokenized data.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DataView {
-    /// What to know when typing a prompt, if anything.
-    pub typed_prompt_warning: Option<String>,
     pub splits: Vec<SplitView>,
     pub warnings: Vec<DataWarning>,
     /// The number of steps that a run on this data would take.
@@ -210,7 +208,6 @@ impl DataView {
         }
 
         Self {
-            typed_prompt_warning: typed_prompt_warning(&plan.experiment.train),
             splits,
             warnings: plan.corpus.warnings.clone(),
             steps: plan.schedule().total,

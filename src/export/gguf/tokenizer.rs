@@ -10,6 +10,7 @@ use super::{architecture::Architecture, file::Metadata, pre_tokenizer};
 use crate::{
     data::Encoder,
     error::{Error, Result, bail},
+    export::built_in_format::with_format,
 };
 
 /// The `model` of a tokenizer.json, if that is BPE.
@@ -263,12 +264,12 @@ impl KeyWriter<'_> {
         let Some(template) = self.encoder.template_source() else {
             return;
         };
-        self.metadata.set("tokenizer.chat_template", template);
+        self.metadata.set("tokenizer.chat_template", with_format(template, self.encoder).as_str());
 
         if self.encoder.own_template.is_none()
             && let Some(for_tools) = self.encoder.tokenizer.tool_template.as_deref()
         {
-            self.metadata.set("tokenizer.chat_template.tool_use", for_tools);
+            self.metadata.set("tokenizer.chat_template.tool_use", with_format(for_tools, self.encoder).as_str());
         }
     }
 }

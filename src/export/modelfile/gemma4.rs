@@ -4,7 +4,10 @@
 //! also turns thinking on if the model's parser can read thoughts. So the Modelfile names both.
 
 use super::{Modelfile, NO_PARSER, syntax::as_held};
-use crate::data::{Encoder, message};
+use crate::{
+    data::{Encoder, message},
+    export::built_in_format::frame_to_apply,
+};
 
 /// The conversation on which the prompts are compared, after any system prompt.
 const TURNS: [(&str, &str); 3] = [("user", "Why?"), ("assistant", "Because."), ("user", "How?")];
@@ -57,7 +60,10 @@ pub fn renderer_lines(encoder: &Encoder) -> Modelfile {
     for renderer in &RENDERERS {
         if Some(renderer.prompt(system.as_deref())) == wanted {
             let text = format!("RENDERER {}\n{}", renderer.name, renderer.parser_line);
-            return Modelfile { text, problem: None };
+            let cannot_frame =
+                "Ollama cannot put a message into the form of `prompt_template` for Gemma 4, so its clients must.";
+            let problem = frame_to_apply(&encoder.form).map(|_| cannot_frame);
+            return Modelfile { text, problem };
         }
     }
 

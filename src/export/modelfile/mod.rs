@@ -60,6 +60,10 @@ impl Modelfile {
             text += &format!("SYSTEM {}\n", quoted(system));
         }
 
+        if let Some(templates) = &encoder.form.prompt_template {
+            text += &format!("# It was trained on messages of this form: {}\n", serde_json::json!(templates));
+        }
+
         let prompting = match import.architecture {
             "gemma4" => gemma4::renderer_lines(encoder),
             _ => template_lines(encoder, import),

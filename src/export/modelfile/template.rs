@@ -4,12 +4,17 @@
 //! longer conversation.
 
 use super::syntax::{as_held, go_string};
-use crate::data::{Encoder, message};
+use crate::{
+    data::{Encoder, Frame, message},
+    export::built_in_format::frame_to_apply,
+};
 
 /// The encoder's template in Go's syntax, if it can be put into that. `bos` is a token that Ollama adds by itself.
 pub fn go_template(encoder: &Encoder, bos: &str) -> Option<String> {
     if encoder.template_source().is_none() {
-        return Some("{{ .Prompt }}".into());
+        let prompt = "{{ .Prompt }}";
+        let Some(Frame(texts)) = frame_to_apply(&encoder.form) else { return Some(prompt.into()) };
+        return Some(texts.iter().map(|text| print_in_go(text)).collect::<Vec<_>>().join(prompt));
     }
     Some(TurnFormat::of(encoder)?.to_go(bos, encoder.system_prompt.as_deref()))
 }
@@ -33,17 +38,28 @@ struct SystemOpening {
     after: String,
 }
 
-/// Renders turns with these roles, and returns the text before, between and after their contents.
+/// Renders turns with these roles, and returns the text before, between and after their contents. That has the
+/// form of a user's message too.
 fn text_around(encoder: &Encoder, roles: &[&str]) -> Option<Vec<String>> {
     // Each content is a marker that no template would write by itself.
     let contents: Vec<_> = (0..roles.len()).map(|index| format!("Zq9Turn{index}StandsHere")).collect();
-    let messages = roles.iter().zip(&contents).map(|(role, content)| message(role, content)).collect();
+    let mut messages = Vec::new();
+    for (&role, content) in roles.iter().zip(&contents) {
+        match frame_to_apply(&encoder.form) {
+            Some(Frame(texts)) if role == "user" => messages.push(message(role, &texts.join(content))),
+            _ => messages.push(message(role, content)),
+        }
+    }
     let text = encoder.conversation_text(messages, None).ok()?;
 
     let mut pieces = Vec::new();
     let mut rest = text.as_str();
     for content in &contents {
         let (before, after) = rest.split_once(content)?;
+        // The Go template has only one place for each content.
+        if after.contains(content) {
+            return None;
+        }
         pieces.push(before.to_owned());
         rest = after;
     }

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use super::state::CheckpointState;
 use crate::{
-    adapter::file::{self, CHAT_TEMPLATE},
+    adapter::file::{self, CHAT_TEMPLATE, PROMPT_FORMAT},
     error::Result,
-    files::{Staged, copy, digest, file_name, write_new},
+    files::{Staged, copy, digest, file_name, write_json, write_new},
+    infer::PromptFormat,
     model::{MODULES, TOKENIZER_FILES},
     runs::{self, ADAPTER, Best, CheckpointFolder, Record, checkpoints},
     train::folder::model_card,
@@ -47,7 +48,7 @@ pub fn rotate(run: &Path, step: usize, best: Option<&Best>, limit: Option<usize>
     Ok(())
 }
 
-/// Puts the adapter of checkpoint `step` in the run's `adapter/` folder, with the run's own chat template and a model
+/// Puts the adapter of checkpoint `step` in the run's `adapter/` folder, with the run's prompt format and a model
 /// card. A card that has been edited stays as it is.
 pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
     let checkpoint = runs::checkpoint(run, step);
@@ -64,8 +65,13 @@ pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
     if template.exists() && !adapter.join(CHAT_TEMPLATE).exists() {
         copy(&template, &staged.path().join(CHAT_TEMPLATE))?;
     }
+    // The adapter is published even if the run's config can no longer be read.
+    let format = PromptFormat::of_run(run).ok();
+    if format.is_some() && !adapter.join(PROMPT_FORMAT).exists() {
+        write_json(&staged.path().join(PROMPT_FORMAT), &format)?;
+    }
     if model_card::is_replaceable(&adapter.join(model_card::FILE), run) {
-        write_new(&staged.path().join(model_card::FILE), model_card::render(record, step))?;
+        write_new(&staged.path().join(model_card::FILE), model_card::render(record, step, format.as_ref()))?;
     }
 
     // Any other file that is in the way is the user's, and is moved aside. A card has been staged only if the old one

@@ -3,18 +3,19 @@
 use std::path::Path;
 
 use crate::{
-    adapter::file::AdapterFiles,
+    adapter::file::{AdapterFiles, PROMPT_FORMAT},
     error::Result,
-    files::{self, Staged, write_atomic},
+    files::{self, Staged, write_atomic, write_json},
     model::MODULES,
     report::Silent,
     runs,
     train::plan::RunPlan,
 };
 
-/// Writes the config, any prepared data, tokenizer, template file and `init_adapter`.
+/// Writes the config, the prompt format, and any prepared data, tokenizer, template file and `init_adapter`.
 pub fn write_inputs(plan: &RunPlan, run: &Path) -> Result<()> {
     plan.experiment.write(&run.join(runs::CONFIG))?;
+    write_json(&run.join(runs::CONFIG).join(PROMPT_FORMAT), &plan.prompt_format())?;
     plan.corpus.copy_prepared(&run.join(runs::DATA))?;
     if let Some(template) = &plan.corpus.encoder.own_template {
         write_atomic(&run.join(runs::TEMPLATE), template)?;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     config::keys,
     files::{file_name, is_taken},
+    infer::PromptFormat,
     random::short_hash,
     runs::{Record, record_of_unhashed_card},
     text::{one_line, printable},
@@ -15,8 +16,33 @@ use crate::{
 pub const FILE: &str = "README.md";
 
 /// The card for the adapter of checkpoint `step`. Its last line has a hash of the rest, by which an edit is noticed.
-pub fn render(record: &Record, step: usize) -> String {
-    with_hash(&body(record, step))
+pub fn render(record: &Record, step: usize, format: Option<&PromptFormat>) -> String {
+    let mut text = body(record, step);
+    if let Some(format) = format {
+        text += &prompt_section(record, format);
+    }
+    with_hash(&text)
+}
+
+/// What the card says of prompts beyond the config's system prompt, if there is anything.
+fn prompt_section(record: &Record, format: &PromptFormat) -> String {
+    let mut text = String::new();
+    if let Some(system_prompt) = &format.system_prompt
+        && record.setting("system_prompt") != *system_prompt
+    {
+        text += "\nIts data had a system prompt of its own, which prompts should use instead:\n\n";
+        text += &indented_yaml(&json!({"system_prompt": system_prompt}));
+    }
+    if let Some(templates) = &format.form.prompt_template {
+        text += "\nA user's message should have this form, with a value in place of each `{name}`:\n\n";
+        text += &indented_yaml(&json!({"prompt_template": templates}));
+    }
+    printable(&text).into()
+}
+
+/// A value as a block of code in Markdown.
+fn indented_yaml(value: &Value) -> String {
+    to_yaml(value).lines().map(|line| format!("    {line}\n")).collect()
 }
 
 fn with_hash(body: &str) -> String {
@@ -52,8 +78,7 @@ fn body(record: &Record, step: usize) -> String {
         front_matter["base_model"] = model.as_str().into();
     }
 
-    let facts = to_yaml(&facts(record, step));
-    let indented: String = facts.lines().map(|line| format!("    {line}\n")).collect();
+    let indented = indented_yaml(&facts(record, step));
     let text = format!(
         "---\n{}---\n\n# {}\n\nAn adapter for {}, trained with loradeck {}. \
          Prompts should use the system prompt below, if there is one.\n\n{indented}",

@@ -3,10 +3,10 @@
 
 use super::run_plan::RunPlan;
 use crate::{
-    config::{Metric, Mix, MixEntry, RewardKind, spelled},
+    config::{Metric, RewardKind, spelled},
     data::{Dataset, Stats},
     error::{Result, input_error},
-    infer::warn_of_other_prompts,
+    infer::{Probe, PromptFormat},
     report::Reporter,
     text::{display_path, plural, quote},
 };
@@ -79,8 +79,13 @@ impl RunPlan {
         }
 
         if let Some(source) = &config.init_adapter {
-            let mix = Mix { adapters: [("init_adapter".into(), MixEntry::new(source))].into(), ..Mix::default() };
-            warn_of_other_prompts(config, &mix, &model.tokenizer, reporter);
+            let format = PromptFormat { form: self.prompt_format().form, ..PromptFormat::of_config(config) };
+            format.warn_if_other_for("init_adapter", source, &model.tokenizer, reporter);
+        }
+        for (index, probe) in config.probes.iter().enumerate() {
+            if let Err(error) = Probe::check_fields(probe, &corpus.encoder) {
+                reporter.warn(&format!("`probes.{index}` is left out: {}", error.headline()));
+            }
         }
 
         let has_metric = corpus.val.is_some() || matches!(config.metric_for_best_model, Metric::SetLoss(_));
@@ -94,6 +99,22 @@ impl RunPlan {
         }
         self.warn_of_unstopped_rows(reporter);
         self.report_unlearned_tokens(reporter);
+    }
+
+    /// The format in which the run's adapter is to be prompted.
+    pub fn prompt_format(&self) -> PromptFormat {
+        let config = &self.experiment.train;
+        let mut format = PromptFormat::trained_by(config);
+
+        // Rows that Chat has appended need no `prompt_template`, since they are in that of the adapter that replied.
+        if format.form.prompt_template.is_none()
+            && let Some(source) = &config.init_adapter
+            && let Ok(Some(earlier)) = PromptFormat::of_adapter(source)
+            && self.corpus.train.samples.iter().any(|sample| earlier.form.is_filled(&sample.input))
+        {
+            format.form = earlier.form;
+        }
+        format
     }
 
     /// The text of the first token that ends a reply.

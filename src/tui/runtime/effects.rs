@@ -17,7 +17,7 @@ use crate::{
     data::{is_plain_text, own_files},
     engine::{protocol::Command, request_stop},
     error::{Error, Result, input_error},
-    files::{absolute, append_line},
+    files::{absolute, append_json_row},
     queue::{Queue, StopAt},
     report::Silent,
     runs::{self, ListedRun, Record},
@@ -26,7 +26,7 @@ use crate::{
     tui::{
         dialog::{Dialog, PathUse, PickerItem},
         message::{Effect, FileLocation, LiveEdit, Message, RunUpdate},
-        state::{MixOnConnect, State},
+        state::{MixOnConnect, State, UNSAVED_FILE},
         theme::Theme,
     },
 };
@@ -101,8 +101,26 @@ fn save_mix(experiment: &Experiment, mix: Mix) -> Result<Mix> {
 
 /// Appends a row to a file in the experiment's folder, and returns the row.
 fn append_row(experiment: &Experiment, file: &str, row: Value) -> Result<Value> {
-    append_line(&experiment.root.join(file), &row.to_string())?;
+    append_json_row(&experiment.root.join(file), &row)?;
     Ok(row)
+}
+
+/// Appends Chat's unsaved corrections to a file of their own, when there is no asking the user about them. Returns what
+/// to tell the user, if there were any.
+pub(super) fn rescue_corrections(state: &State) -> Option<String> {
+    let pairs = state.chat.unsaved_pairs();
+    if pairs.is_empty() {
+        return None;
+    }
+
+    let file = state.experiment.root.join(UNSAVED_FILE);
+    for pair in &pairs {
+        if let Err(error) = append_json_row(&file, pair) {
+            let rows: Vec<_> = pairs.iter().map(Value::to_string).collect();
+            return Some(format!("{error}\nThese are the corrections that were not saved:\n{}", rows.join("\n")));
+        }
+    }
+    Some(format!("Chat's unsaved corrections are in {}, as preference pairs.", display_path(&file)))
 }
 
 fn start_server(workbench: &Workbench, port: u16) {
@@ -198,10 +216,12 @@ fn open_offline_example(workbench: &mut Workbench) -> Result<()> {
     let Some(make_example) = workbench.make_offline_example.take() else { return Ok(()) };
     let (experiment, mix) = make_example()?;
 
+    let rescued = rescue_corrections(&workbench.state);
     let theme = workbench.state.theme.clone();
     // This id tells this viewer's changes of the mix from other viewers'.
     let viewer_id = workbench.state.mixer_state.author;
     workbench.state = State::new(experiment, mix, theme, viewer_id);
+    workbench.state.messages.extend(rescued);
     workbench.open_experiment(None, MixOnConnect::TakeShared);
     Ok(())
 }

@@ -69,11 +69,15 @@ async fn run_workbench(options: StartOptions) -> Result<ExitInfo> {
     event_loop.draw().map_err(unusable_terminal)?;
     event_loop.workbench.open_experiment(run, mix_on_connect);
 
-    let exit = match event_loop.run_until_exit(received).await {
+    let mut exit = match event_loop.run_until_exit(received).await {
         Ok(exit) => exit,
         // A terminal that cannot be written to has hung up.
         Err(_) => ExitInfo { message: None, signal: Some(libc::SIGHUP) },
     };
+    if let Some(rescued) = effects::rescue_corrections(&event_loop.workbench.state) {
+        let lines: Vec<_> = exit.message.into_iter().chain([rescued]).collect();
+        exit.message = Some(lines.join("\n"));
+    }
     if let Some(connection) = event_loop.workbench.connection.take() {
         connection.close();
     }

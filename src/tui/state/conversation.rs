@@ -7,12 +7,14 @@ use serde_json::{Value, json};
 
 use crate::{
     data::message,
-    engine::protocol::{ChatReplies, ChatRequest},
+    engine::protocol::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest},
 };
 
 /// The files in the experiment's folder to which conversations are appended.
 pub const CHAT_FILE: &str = "chat.jsonl";
 pub const PAIRS_FILE: &str = "chat-pairs.jsonl";
+/// The file for the corrections that are in neither when the workbench ends without having asked about them.
+pub const UNSAVED_FILE: &str = "chat-unsaved.jsonl";
 
 #[derive(Default)]
 pub struct Conversation {
@@ -27,6 +29,8 @@ pub struct Conversation {
     pub follows_mix: bool,
     /// What the worker has last said of that request.
     pub replies: ChatReplies,
+    /// The format in which the model was given the conversation.
+    pub format: ChatFormat,
     /// How many lines it is scrolled back. Drawing limits it, because only drawing knows how many there are.
     pub scroll: Cell<usize>,
     /// The rows that have been appended, so that none is appended twice.
@@ -46,6 +50,29 @@ pub struct Turn {
     pub reply: String,
     /// If the user has corrected the reply, what the model had written.
     pub rejected: Option<String>,
+    /// Whether the reply, as it is now, has been appended to a file.
+    pub is_saved: bool,
+}
+
+impl Turn {
+    pub fn has_unsaved_correction(&self) -> bool {
+        self.rejected.is_some() && !self.is_saved
+    }
+
+    /// Makes `text` the reply. It is no correction if it is what the model wrote.
+    pub fn correct(&mut self, text: String) {
+        if text == self.reply {
+            return;
+        }
+
+        // After an earlier correction, `reply` is the user's text and `rejected` is the model's.
+        let model_wrote = self.rejected.take().unwrap_or_else(|| self.reply.clone());
+        if text != model_wrote {
+            self.rejected = Some(model_wrote);
+        }
+        self.reply = text;
+        self.is_saved = false;
+    }
 }
 
 /// Where the keys go.
@@ -70,6 +97,17 @@ pub fn editor_with(text: &str) -> TextArea<'static> {
     editor
 }
 
+/// The messages and replies in turn, without the last reply.
+fn prompt_texts(turns: &[Turn]) -> Vec<String> {
+    let mut texts = Vec::new();
+    for turn in turns {
+        texts.push(turn.message.clone());
+        texts.push(turn.reply.clone());
+    }
+    texts.pop();
+    texts
+}
+
 impl Conversation {
     /// The editor that takes the keys, if one does.
     pub fn editor_mut(&mut self) -> Option<&mut TextArea<'static>> {
@@ -85,48 +123,77 @@ impl Conversation {
         self.follows_mix && !self.replies.mix.done && self.replies.failure.is_none()
     }
 
-    /// The messages and replies in turn, without the last reply.
-    fn prompt_texts(&self) -> Vec<String> {
-        let mut texts = Vec::new();
-        for turn in &self.turns {
-            texts.push(turn.message.clone());
-            texts.push(turn.reply.clone());
-        }
-        texts.pop();
-        texts
-    }
-
     /// What the worker is to reply to, if anything.
     pub fn request(&self) -> Option<ChatRequest> {
         if !self.follows_mix {
             return None;
         }
-        Some(ChatRequest { id: self.request_id, texts: self.prompt_texts(), with_base: self.shows_base })
+        Some(ChatRequest { id: self.request_id, texts: prompt_texts(&self.turns), with_base: self.shows_base })
     }
 
-    fn prompt_messages(&self) -> Vec<Value> {
-        let mut messages = Vec::new();
-        for (index, text) in self.prompt_texts().iter().enumerate() {
-            let role = if index % 2 == 0 { "user" } else { "assistant" };
-            messages.push(message(role, text).into());
-        }
-        messages
+    /// The prompt that the model was given for the last of `turns`.
+    fn prompt_of(&self, turns: &[Turn]) -> Option<ChatPrompt> {
+        let texts = prompt_texts(turns);
+        // A message that lacks a field has had no prompt, but the user may have written a reply to it.
+        let as_typed = ChatFormat { form: Default::default(), ..self.format.clone() };
+        self.format.prompt(&texts).or_else(|_| as_typed.prompt(&texts)).ok()
     }
 
     /// The conversation as a row of training data.
     pub fn row(&self) -> Option<Value> {
-        let last_turn = self.turns.last()?;
-        let mut messages = self.prompt_messages();
-        messages.push(message("assistant", &last_turn.reply).into());
-        Some(json!({"messages": messages}))
+        let reply = &self.turns.last()?.reply;
+        match self.prompt_of(&self.turns)? {
+            ChatPrompt::Text(prompt) => Some(json!({"prompt": prompt, "completion": reply})),
+            ChatPrompt::Messages(mut messages) => {
+                messages.push(message("assistant", reply));
+                Some(json!({"messages": messages}))
+            }
+        }
     }
 
-    /// The conversation as a preference pair, if its last reply has been corrected.
-    pub fn pair(&self) -> Option<Value> {
-        let last_turn = self.turns.last()?;
-        let rejected = message("assistant", last_turn.rejected.as_ref()?);
-        let chosen = message("assistant", &last_turn.reply);
-        Some(json!({"prompt": self.prompt_messages(), "chosen": [chosen], "rejected": [rejected]}))
+    /// The last of `turns` as a preference pair, if its reply has been corrected.
+    fn pair_of(&self, turns: &[Turn]) -> Option<Value> {
+        let Turn { reply: chosen, rejected: Some(rejected), .. } = turns.last()? else { return None };
+        match self.prompt_of(turns)? {
+            ChatPrompt::Text(prompt) => Some(json!({"prompt": prompt, "chosen": chosen, "rejected": rejected})),
+            ChatPrompt::Messages(messages) => {
+                let chosen = message("assistant", chosen);
+                let rejected = message("assistant", rejected);
+                Some(json!({"prompt": messages, "chosen": [chosen], "rejected": [rejected]}))
+            }
+        }
+    }
+
+    /// A preference pair for each corrected reply.
+    pub fn pairs(&self) -> Vec<Value> {
+        (1..=self.turns.len()).filter_map(|count| self.pair_of(&self.turns[..count])).collect()
+    }
+
+    /// A preference pair for each correction that is in no file, with the one that is still in the editor.
+    pub fn unsaved_pairs(&self) -> Vec<Value> {
+        let mut turns = self.turns.clone();
+        if let Mode::Correcting(editor) = &self.mode
+            && let Some(last) = turns.last_mut()
+        {
+            last.correct(editor.lines().join("\n"));
+        }
+
+        let mut pairs = Vec::new();
+        for (index, turn) in turns.iter().enumerate() {
+            if turn.has_unsaved_correction() {
+                pairs.extend(self.pair_of(&turns[..=index]));
+            }
+        }
+        pairs
+    }
+
+    /// Notes which replies are saved by a row that is in `file`.
+    pub fn mark_saved(&mut self, file: &str, row: &Value) {
+        for index in 0..self.turns.len() {
+            if file == CHAT_FILE || self.pair_of(&self.turns[..=index]).as_ref() == Some(row) {
+                self.turns[index].is_saved = true;
+            }
+        }
     }
 
     /// The file to which the conversation, as it is now, was appended last.
@@ -136,7 +203,7 @@ impl Conversation {
         }
 
         let as_row = self.row();
-        let as_pair = self.pair();
+        let as_pair = self.pair_of(&self.turns);
         for AppendedRow { file, row } in self.appended.iter().rev() {
             if as_row.as_ref() == Some(row) || as_pair.as_ref() == Some(row) {
                 return Some(file);
@@ -151,6 +218,6 @@ impl Conversation {
 
     /// Whether it has a correction that is in neither file.
     pub fn has_unsaved_correction(&self) -> bool {
-        self.turns.iter().any(|turn| turn.rejected.is_some()) && self.appended_to().is_none()
+        self.turns.iter().any(Turn::has_unsaved_correction)
     }
 }

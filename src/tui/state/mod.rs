@@ -26,7 +26,7 @@ use crate::{
     report::ProgressReport,
     runs::ListedRun,
 };
-pub use conversation::{AppendedRow, CHAT_FILE, Conversation, Mode, PAIRS_FILE, Turn, editor_with};
+pub use conversation::{AppendedRow, CHAT_FILE, Conversation, Mode, PAIRS_FILE, Turn, UNSAVED_FILE, editor_with};
 pub use mix::{MixHistory, SliderMove};
 pub use results::{MAX_MODEL_NAME_CHARS, ResultsState};
 pub use runs::{FollowedRun, RunFiles, RunOrder};
@@ -241,11 +241,6 @@ impl State {
     /// Why the config's files do not load, or else why the worker cannot use them.
     pub fn config_problem(&self) -> Option<&Error> {
         self.file_errors.get(&WatchedFile::Config).or(self.worker.problem.as_ref())
-    }
-
-    /// What the user must know to type a prompt like those of the training rows, if anything.
-    pub fn typed_prompt_warning(&self) -> Option<&str> {
-        self.worker.data.as_ref()?.typed_prompt_warning.as_deref()
     }
 
     /// The progress of whatever the worker is busy with, other than training.

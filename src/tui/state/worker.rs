@@ -4,7 +4,10 @@ use crate::{
     adapter::Report,
     config::Experiment,
     engine::{
-        protocol::{Curve, GroupView, Launch, Notice, Preview, ResultsPage, RunView, Sample, SetLoss, StepDiagnostics},
+        protocol::{
+            ChatFormat, Curve, GroupView, Launch, Notice, Preview, ResultsPage, RunView, Sample, SetLoss,
+            StepDiagnostics,
+        },
         views::{AdapterView, DataView, ModelView},
     },
     error::Error,
@@ -59,6 +62,8 @@ pub struct WorkerState {
     pub reports: Vec<Report>,
     /// For each adapter by name, ‖ΔW‖/‖W‖ of each of its targets.
     pub sizes: Vec<(String, Vec<f32>)>,
+    /// How the mix's prompts are made from what the user types.
+    pub chat_format: ChatFormat,
     pub preview: Option<Preview>,
     /// The loss as a function of the selected slider.
     pub curve: Curve,

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::fixtures::{chatting, finished_reply, press, receive, screen, send};
 use crate::{
-    engine::protocol::{ChatReplies, Command, Event},
+    engine::protocol::{ChatFormat, ChatReplies, Command, Event},
     tui::message::{Effect, Message},
 };
 
@@ -53,4 +53,60 @@ fn an_appended_conversation_shows_the_command_that_trains_on_it() {
 
     send(&mut state, Message::RowAppended(file, Ok(row)));
     assert!(screen(&state, (140, 36)).contains(command));
+}
+
+#[test]
+fn no_key_drops_an_unsaved_correction_without_asking() {
+    for key in ["f", "d", "n"] {
+        let mut state = chatting("Hi");
+        press(&mut state, "\x1bc there.\n");
+        press(&mut state, key);
+        assert!(screen(&state, (80, 24)).contains("correction that has not been saved"), "{key}");
+        press(&mut state, "\x1b");
+        assert_eq!(state.chat.turns[0].reply, "Hi there.");
+
+        press(&mut state, &format!("{key}y"));
+        assert!(state.chat.unsaved_pairs().is_empty(), "{key}");
+    }
+
+    let mut state = chatting("Hi");
+    press(&mut state, "\x1bc there.\x1b");
+    assert!(screen(&state, (80, 24)).contains("Cancel the correction?"));
+    assert_eq!(state.chat.unsaved_pairs().len(), 1);
+    press(&mut state, "y");
+    assert!(state.chat.unsaved_pairs().is_empty());
+}
+
+#[test]
+fn each_correction_of_a_conversation_is_a_pair_and_is_unsaved_until_it_is_appended() {
+    let mut state = chatting("Hi");
+    press(&mut state, "\x1bc there.\nibye\n");
+    let replies = ChatReplies { id: state.chat.request_id, mix: finished_reply("So"), ..ChatReplies::default() };
+    receive(&mut state, Event::Chat(replies.clone()));
+
+    // A reply is not rewritten under the editor, whose text counts before it is accepted.
+    press(&mut state, "\x1bc long.");
+    receive(&mut state, Event::Chat(ChatReplies { mix: finished_reply("Other"), ..replies }));
+    let pairs = state.chat.unsaved_pairs();
+    let sides: Vec<_> =
+        pairs.iter().map(|pair| [&pair["chosen"][0]["content"], &pair["rejected"][0]["content"]]).collect();
+    assert_eq!(json!(sides), json!([["Hi there.", "Hi"], ["So long.", "So"]]));
+
+    press(&mut state, "\n");
+    let expected: Vec<_> = pairs.iter().map(|pair| Effect::AppendRow("chat-pairs.jsonl", pair.clone())).collect();
+    assert_eq!(press(&mut state, "A"), expected);
+    send(&mut state, Message::RowAppended("chat-pairs.jsonl", Ok(pairs[1].clone())));
+    assert_eq!(state.chat.unsaved_pairs(), pairs[..1]);
+}
+
+#[test]
+fn a_conversation_with_no_chat_template_is_appended_as_a_prompt_and_a_completion() {
+    let mut state = chatting("Hi");
+    let form = serde_json::from_value(json!({"prompt_template": "Q: {q} A:"})).unwrap();
+    receive(&mut state, Event::ChatFormat(ChatFormat { is_plain_text: true, system_prompt: None, form }.into()));
+    let replies = state.chat.replies.clone();
+    receive(&mut state, Event::Chat(replies));
+
+    let row = json!({"prompt": "Q: um hi A:", "completion": "Hi"});
+    assert_eq!(press(&mut state, "\x1ba"), [Effect::AppendRow("chat.jsonl", row)]);
 }

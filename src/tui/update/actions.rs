@@ -71,7 +71,8 @@ impl Update<'_> {
             DialogAction::Export(format) => self.effects.push(Effect::AskExportPath(format)),
             DialogAction::EditRow(file, line) => self.effects.push(Effect::EditRow(file, line)),
             DialogAction::SaveMix => self.save_mix(),
-            DialogAction::ClearConversation => self.clear_conversation(),
+            DialogAction::DropCorrection(action) => self.do_chat_action(action),
+            DialogAction::CancelCorrection => self.close_chat_editor(),
             DialogAction::DropConversationAndQuit => {
                 self.clear_conversation();
                 self.request_quit();

@@ -22,7 +22,20 @@ use crate::{
 const MAX_EDITOR_BYTES: usize = 256 << 10;
 
 impl Update<'_> {
+    /// Does an action, but asks first if it would drop a correction that has not been saved.
     pub(super) fn handle_chat_action(&mut self, action: ChatAction) {
+        let chat = &self.state.chat;
+        let is_last_unsaved = chat.turns.last().is_some_and(Turn::has_unsaved_correction);
+        let question = match action {
+            ChatAction::Clear if chat.has_unsaved_correction() => "Begin a new conversation?",
+            ChatAction::Again if is_last_unsaved => "Generate the reply again?",
+            ChatAction::RemoveTurn if is_last_unsaved => "Take back the last message?",
+            _ => return self.do_chat_action(action),
+        };
+        self.ask_before_dropping(question, Choice::new('y', "drop it", DialogAction::DropCorrection(action)));
+    }
+
+    pub(super) fn do_chat_action(&mut self, action: ChatAction) {
         let chat = &mut self.state.chat;
         let is_reply_unfinished = chat.is_replying() || chat.replies.is_cut || chat.replies.failure.is_some();
         match action {
@@ -32,7 +45,6 @@ impl Update<'_> {
                 chat.shows_base = !chat.shows_base;
                 self.send_chat_request();
             }
-            ChatAction::Clear if chat.has_unsaved_correction() => self.ask_before_clearing(),
             ChatAction::Clear => self.clear_conversation(),
 
             // The actions from here on need a conversation.
@@ -43,11 +55,11 @@ impl Update<'_> {
             ChatAction::Correct => self.begin_correction(),
             ChatAction::RemoveTurn => self.take_back_turn(),
 
-            ChatAction::Append | ChatAction::AppendPair if is_reply_unfinished => {
+            ChatAction::Append if is_reply_unfinished => {
                 self.state.show_toast("an unfinished reply cannot be saved: press c to correct it");
             }
             ChatAction::Append => self.append_conversation(),
-            ChatAction::AppendPair => self.append_pair(),
+            ChatAction::AppendPair => self.append_pairs(),
         }
     }
 
@@ -73,10 +85,27 @@ impl Update<'_> {
             let text = editor.lines().join("\n");
             self.submit_editor(text);
         } else if name == "esc" || name == "ctrl-c" {
-            self.state.chat.mode = Mode::Reading;
+            self.leave_chat_editor();
         } else {
             editor.input(key);
         }
+    }
+
+    /// A draft stays when its editor is left, but a correction does not, so the user is asked about one that they have begun.
+    fn leave_chat_editor(&mut self) {
+        let chat = &self.state.chat;
+        if let Mode::Correcting(editor) = &chat.mode
+            && chat.turns.last().is_some_and(|turn| editor_with(&turn.reply).lines() != editor.lines())
+        {
+            let choices = vec![Choice::new('y', "drop it", DialogAction::CancelCorrection)];
+            self.show_dialog(Dialog::message("Cancel the correction?", "In the editor, `enter` accepts it.", choices));
+        } else {
+            self.close_chat_editor();
+        }
+    }
+
+    pub(super) fn close_chat_editor(&mut self) {
+        self.state.chat.mode = Mode::Reading;
     }
 
     /// Whether a key does its usual action, and is not typed. While the draft is empty, the arrows and the tab keys do.
@@ -145,17 +174,13 @@ impl Update<'_> {
         }
     }
 
-    /// Makes `text` the last reply. It is no correction if it is what the model wrote.
     fn take_correction(&mut self, text: String) {
         let chat = &mut self.state.chat;
         let Some(turn) = chat.turns.last_mut() else { return };
-        // After an earlier correction, `reply` is the user's text and `rejected` is the model's.
-        let model_wrote = turn.rejected.take().unwrap_or_else(|| turn.reply.clone());
-        turn.reply = text;
+        turn.correct(text);
         chat.mode = Mode::Reading;
 
-        if turn.reply != model_wrote {
-            turn.rejected = Some(model_wrote);
+        if turn.rejected.is_some() {
             chat.replies.is_cut = false;
             chat.replies.failure = None;
             self.stop_reply();
@@ -168,6 +193,8 @@ impl Update<'_> {
         let Some(turn) = chat.turns.last_mut() else { return };
         turn.reply.clear();
         turn.rejected = None;
+        turn.is_saved = false;
+        chat.format = self.state.worker.chat_format.clone();
 
         // The next id is a hash of the last, and not one more, so that it does not run into another viewer's ids.
         let Key(next_id) = Key(chat.request_id).with(1);
@@ -195,7 +222,9 @@ impl Update<'_> {
 
     pub(super) fn handle_chat_replies(&mut self, replies: ChatReplies) {
         let chat = &mut self.state.chat;
-        if !chat.follows_mix || replies.id != chat.request_id {
+        // The reply that is being corrected is the rejected side of a pair, so it must stay as the user has seen it.
+        let is_correcting = matches!(chat.mode, Mode::Correcting(_));
+        if !chat.follows_mix || replies.id != chat.request_id || is_correcting {
             return;
         }
         let Some(turn) = chat.turns.last_mut() else { return };
@@ -204,6 +233,7 @@ impl Update<'_> {
         if !replies.mix.text.is_empty() || replies.mix.done {
             turn.reply.clone_from(&replies.mix.text);
         }
+        chat.format = self.state.worker.chat_format.clone();
         chat.replies = replies;
     }
 
@@ -219,13 +249,15 @@ impl Update<'_> {
         self.state.chat.replies = ChatReplies::default();
     }
 
-    fn ask_before_clearing(&mut self) {
-        let text = "This one has a correction that has not been saved.";
+    /// Offers to save the conversation's corrections, or to `drop_them`.
+    pub(super) fn ask_before_dropping(&mut self, question: &str, drop_them: Choice) {
+        let run = |action| DialogAction::Run(Some(View::Chat), Action::Chat(action));
         let choices = vec![
-            Choice::new('a', "append it first", DialogAction::Run(None, Action::Chat(ChatAction::Append))),
-            Choice::new('y', "drop it", DialogAction::ClearConversation),
+            Choice::new('a', "append it first", run(ChatAction::Append)),
+            Choice::new('A', "as a pair", run(ChatAction::AppendPair)),
+            drop_them,
         ];
-        self.show_dialog(Dialog::message("Begin a new conversation?", text, choices));
+        self.show_dialog(Dialog::message(question, "The Chat view has a correction that has not been saved.", choices));
     }
 
     pub(super) fn clear_conversation(&mut self) {
@@ -243,15 +275,19 @@ impl Update<'_> {
         }
     }
 
-    fn append_pair(&mut self) {
-        match self.state.chat.pair() {
-            Some(pair) => self.append(PAIRS_FILE, pair),
-            None => self.state.show_toast("a pair needs a corrected reply: press c to correct the last one"),
+    fn append_pairs(&mut self) {
+        let pairs = self.state.chat.pairs();
+        if pairs.is_empty() {
+            self.state.show_toast("a pair needs a corrected reply: press c to correct the last one");
+        }
+        for pair in pairs {
+            self.append(PAIRS_FILE, pair);
         }
     }
 
     fn append(&mut self, file: &'static str, row: Value) {
         if self.state.chat.has_appended(file, &row) {
+            self.state.chat.mark_saved(file, &row);
             self.state.show_toast(format_args!("this conversation is in {file} already"));
         } else {
             self.effects.push(Effect::AppendRow(file, row));
@@ -261,6 +297,7 @@ impl Update<'_> {
     pub(super) fn row_appended(&mut self, file: &'static str, row: Result<Value>) {
         match row {
             Ok(row) => {
+                self.state.chat.mark_saved(file, &row);
                 self.state.chat.appended.push(AppendedRow { file, row });
                 let path = self.state.experiment.root.join(file);
                 self.state.show_toast(format!("appended to {}", display_path(&path)));

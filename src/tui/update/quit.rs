@@ -6,7 +6,6 @@ use crate::{
     engine::protocol::{Command, Phase},
     text::{display_path, shell_word},
     tui::{
-        action::{Action, ChatAction, View},
         dialog::{Choice, Dialog, DialogAction},
         message::Effect,
         options::ExitInfo,
@@ -21,20 +20,13 @@ impl Update<'_> {
             // The run is being stopped already, and a second press does not wait for that.
             self.quit();
         } else if self.state.chat.has_unsaved_correction() {
-            self.ask_about_correction();
+            let drop_it = Choice::new('y', "drop it and quit", DialogAction::DropConversationAndQuit);
+            self.ask_before_dropping("Quit?", drop_it);
         } else if is_training {
             self.ask_about_run();
         } else {
             self.quit();
         }
-    }
-
-    fn ask_about_correction(&mut self) {
-        let choices = vec![
-            Choice::new('a', "append it first", DialogAction::Run(Some(View::Chat), Action::Chat(ChatAction::Append))),
-            Choice::new('y', "drop it and quit", DialogAction::DropConversationAndQuit),
-        ];
-        self.show_dialog(Dialog::message("Quit?", "The Chat view has a correction that has not been saved.", choices));
     }
 
     fn ask_about_run(&mut self) {

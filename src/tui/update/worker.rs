@@ -54,6 +54,7 @@ impl Update<'_> {
             Event::StepDiagnostics(diagnostics) => worker.diagnostics = diagnostics,
             Event::Sample(sample) => worker.sample = Some(sample),
             Event::Group(group) => worker.group = group,
+            Event::ChatFormat(format) => worker.chat_format = *format,
             Event::Chat(replies) => self.handle_chat_replies(replies),
             Event::Serving(url) => self.handle_serving(url),
             Event::Notices(notices) => self.handle_notices(notices),

@@ -112,8 +112,8 @@ fn conversation(painter: &mut Painter, area: Rect, state: &State) {
     }
     let mut inside = painter.pane(area, "Chat", note);
 
-    if let Some(warning) = state.typed_prompt_warning() {
-        let mut lines = painter.wrap_plain(Role::Warning, warning, inside.width);
+    if let Some(hint) = state.worker.chat_format.form.hint() {
+        let mut lines = painter.wrap_plain(Role::Quiet, &hint, inside.width);
         lines.truncate(3);
         let rest = below(inside, lines.len());
         painter.lines(inside, lines);
@@ -185,12 +185,17 @@ fn training_advice(state: &State, file: &str) -> String {
     }
 
     if config.train_file().is_none() {
-        format!("  loradeck init next --data {data} --model MODEL")
-    } else if file == PAIRS_FILE {
-        format!("  set data_dir to {file}, and objective to dpo")
-    } else {
-        format!("  set data_dir to {file}")
+        return format!("  loradeck init next --data {data} --model MODEL");
     }
+
+    let mut advice = format!("  set data_dir to {file}");
+    if config.train.columns.is_some() {
+        advice += ", and columns to null";
+    }
+    if file == PAIRS_FILE {
+        advice += ", and objective to dpo";
+    }
+    advice
 }
 
 fn path_as_word(path: &Path) -> String {

@@ -280,7 +280,7 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
         Action::Mix(MixAction::Add) => true,
         Action::Slider(_) | Action::Mix(_) => has_sliders,
         Action::Chat(ChatAction::Write) => true,
-        Action::Chat(ChatAction::AppendPair) => state.chat.turns.last().is_some_and(|turn| turn.rejected.is_some()),
+        Action::Chat(ChatAction::AppendPair) => state.chat.turns.iter().any(|turn| turn.rejected.is_some()),
         Action::Chat(_) => !state.chat.turns.is_empty(),
         Action::Queue(QueueAction::Add) => has_train_file && matches!(state.view, View::Train | View::Runs),
         Action::Queue(_) => state.selected_entry().is_some(),

@@ -92,7 +92,8 @@ fn input_box(
     error: Option<&str>,
     state: &State,
 ) -> String {
-    let question = Question::of(purpose, state);
+    let form_hint = state.worker.chat_format.form.hint();
+    let question = Question::of(purpose, form_hint.as_deref());
     let inside = window(painter, body, INPUT_WIDTH, 4, Role::Accent, &question.title);
 
     input_line(painter, row(inside, 0), "› ", input);
@@ -110,7 +111,8 @@ struct Question<'a> {
 }
 
 impl<'a> Question<'a> {
-    fn of(purpose: &InputPurpose, state: &'a State) -> Self {
+    /// `form_hint` says what becomes of a typed prompt, if anything does.
+    fn of(purpose: &InputPurpose, form_hint: Option<&'a str>) -> Self {
         match purpose {
             InputPurpose::Value(slider) => Self {
                 title: format!("Set {slider}"),
@@ -134,7 +136,7 @@ impl<'a> Question<'a> {
             // A filter is typed in the footer, so it never comes here.
             InputPurpose::Prompt | InputPurpose::Filter => {
                 let usual_hint = "Type a message for the model. An empty one goes back to the examples.";
-                Self { title: "Try a prompt".into(), hint: state.typed_prompt_warning().unwrap_or(usual_hint) }
+                Self { title: "Try a prompt".into(), hint: form_hint.unwrap_or(usual_hint) }
             }
         }
     }

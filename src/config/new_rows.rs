@@ -1,0 +1,64 @@
+//! The settings for a row or a message that is from none of an experiment's sources.
+//!
+//! A source may have its own `columns` and `system_prompt`. What the model learns from is then those, and not the
+//! config's.
+
+use super::{
+    experiment::Experiment,
+    schema::{columns::Columns, data_source::DataSource, keys::TrainConfig},
+};
+
+impl TrainConfig {
+    /// The `columns` with which each source is read. With no `data_dir`, they are the config's.
+    pub(crate) fn columns_of_sources(&self) -> Vec<Option<Columns>> {
+        self.sources().into_iter().map(|source| source.columns.or_else(|| self.columns.clone())).collect()
+    }
+
+    fn sources(&self) -> Vec<DataSource> {
+        match &self.data_dir {
+            Some(data_dir) => data_dir.sources(),
+            None => vec![DataSource::default()],
+        }
+    }
+
+    /// A copy with the `columns` that all its sources have, and with the only system prompt that any of them has. Where
+    /// they differ, the config's own value stays.
+    pub(crate) fn with_settings_of_sources(&self) -> Self {
+        let mut config = self.clone();
+
+        let mut columns = self.columns_of_sources();
+        columns.dedup();
+        if let [shared] = &columns[..] {
+            config.columns = shared.clone();
+        }
+
+        let mut system_prompts = Vec::new();
+        for source in self.sources() {
+            system_prompts.extend(source.system_prompt.unwrap_or_else(|| self.system_prompt.clone()));
+        }
+        system_prompts.dedup();
+        if system_prompts.len() <= 1 {
+            config.system_prompt = system_prompts.pop();
+        }
+        config
+    }
+}
+
+impl Experiment {
+    /// Whether a `--set` has changed this key, or one inside it.
+    pub(crate) fn is_overridden(&self, key: &str) -> bool {
+        self.overrides().iter().any(|setting| setting.covers(key))
+    }
+
+    /// The config with the settings of its sources, unless a `--set` gives others.
+    pub(crate) fn config_for_new_rows(&self) -> TrainConfig {
+        let mut config = self.train.with_settings_of_sources();
+        if self.is_overridden("columns") {
+            config.columns = self.train.columns.clone();
+        }
+        if self.is_overridden("system_prompt") {
+            config.system_prompt = self.train.system_prompt.clone();
+        }
+        config
+    }
+}
