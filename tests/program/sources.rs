@@ -235,7 +235,7 @@ impl HubState {
             ["api", "datasets", "open", name, "tree", _] => Self::page(name, 0),
             ["api", "datasets", "open", name, "page", number] => Self::page(name, number.parse().unwrap()),
             ["datasets", "open", "table", "resolve", commit, file] => {
-                let card = "---\nconfigs: [{config_name: a, sep: ':', names: [prompt, completion]}]\n---\n";
+                let card = "---\nconfigs: [{config_name: a, sep: ':', names: [text, label]}]\n---\n";
                 let head = format!("200 OK\r\nx-repo-commit: {commit}\r\netag: {file}");
                 Response { head, body: if file == "README.md" { card } else { "a:b\nc:d\n" }.into() }
             }
@@ -295,8 +295,9 @@ fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
     assert_eq!(row_counts(&project, "[{path: open/cards, subset: de, revision: v3}]"), json!([30, null]));
     assert_eq!(row_counts(&project, "[{path: open/plain, val_split: test}]"), json!([10, 10]));
     assert_eq!(row_counts(&project, "open/plain@v2"), json!([20, null]));
-    project.write("held.jsonl", rows("moves", 3));
+    project.write("held.jsonl", json_lines((0..3).map(|index| json!({"text": index, "label": "b"}))));
     assert_eq!(row_counts(&project, "[{path: open/table, val_path: held.jsonl}]"), json!([2, 3]));
+    assert!(project.json("check")["warnings"].to_string().contains("open/table is read as texts with labels"));
 
     let commit = "3".repeat(40);
     assert_eq!(project.read("hub/hub/datasets--open--cards/refs/v3"), commit);

@@ -36,16 +36,15 @@ struct BesideTexts {
 /// The `columns` that train a file's labels, or `None` if it has none. A file that cannot be read has none, and its
 /// error comes when it is loaded.
 pub fn implied_columns(file: &Path) -> Result<Option<Columns>> {
-    implied_columns_of_sheet(file, None)
+    implied_columns_with(file, Reader::default())
 }
 
-/// The same for a source, which may name a `sheet` of its workbook.
-pub(super) fn implied_columns_of_sheet(file: &Path, sheet: Option<String>) -> Result<Option<Columns>> {
+/// The same for a source, whose `reader` may have a workbook's sheet or a card's options.
+pub(super) fn implied_columns_with(file: &Path, reader: Reader) -> Result<Option<Columns>> {
     if !file.is_file() {
         return Ok(None);
     }
 
-    let reader = Reader { sheet, ..Reader::default() };
     match BesideTexts::read(file, &reader) {
         Ok(beside) => Ok(beside.label_column(file)?.map(|label| text_with_label("text", &label))),
         Err(error) => Ok(under_other_names(file, reader, &error)),
@@ -61,7 +60,7 @@ pub fn own_columns(experiment: &Experiment) -> Option<Columns> {
 
     let DataSource { path, sheet, .. } = config.data_dir.as_ref()?.sources().into_iter().next()?;
     let file = if path.is_dir() { Layout::of(&path).ok()?.first_file().into() } else { path };
-    implied_columns_of_sheet(&file, sheet).ok()?
+    implied_columns_with(&file, Reader { sheet, ..Reader::default() }).ok()?
 }
 
 /// The implied `columns` of a file that is to be scored. A few rows say little, so the experiment's own come first.

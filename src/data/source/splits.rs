@@ -11,7 +11,7 @@ use std::{
 use indexmap::IndexMap;
 use serde_json::json;
 
-use super::{found_source::FoundSource, holdout::RowDraws, implied_columns::implied_columns_of_sheet};
+use super::{found_source::FoundSource, holdout::RowDraws, implied_columns::implied_columns_with};
 
 use crate::{
     config::{Amount, DataDir, DataSource, Experiment, ObjectiveName},
@@ -114,7 +114,7 @@ impl<'a> Splits<'a> {
                 continue;
             }
             let Some(file) = source.files.train.files.first() else { continue };
-            let Some(columns) = implied_columns_of_sheet(file, source.reader.sheet.clone())? else { continue };
+            let Some(columns) = implied_columns_with(file, source.reader.clone())? else { continue };
 
             self.warnings.push(format!(
                 "{} is read as texts with labels, by `columns: {}`",
