@@ -140,6 +140,39 @@ pub mod with_mpi {
         assert_same_numbers(&project, "run", "whole");
     }
 
+    /// The model is found in each rank's own folder, and in the second's, a token of step 3's prompt is not a number.
+    #[test]
+    fn a_failure_of_another_rank_saves_the_run() {
+        let project = Project::empty();
+        let rows = ["a", "a", "~", "a"].map(|prompt| serde_json::json!({"prompt": prompt}));
+        project.write("rows.jsonl", json_lines(rows));
+        project.write(
+            "train.yaml",
+            "base_model: /proc/self/cwd/model\ndata_dir: rows.jsonl\nobjective: grpo\nrewards: [length]\n\
+             num_generations: 2\ntrain_batch_size: 2\nmax_completion_length: 1\nval_rows: 0\nshuffle: false",
+        );
+        copy_tree(case("models/qwen3"), project.path("model"));
+        std::fs::create_dir(project.path("second")).unwrap();
+        copy_tree(case("models/qwen3"), project.path("second/model"));
+        let tokenizer: serde_json::Value = serde_json::from_str(&project.read("model/tokenizer.json")).unwrap();
+        project.edit_rows("second/model", "model.embed_tokens.weight", |row, values| {
+            if tokenizer["model"]["vocab"]["~"] == row {
+                values.fill(f32::NAN);
+            }
+        });
+
+        let mut job = mpirun(&project, 1, "train --run-dir run");
+        job.args([":", "-n", "1", "--wdir"]).arg(project.path("second")).args([BINARY, "train"]);
+        let output = job.output().unwrap();
+        let printed = stderr(&output);
+        assert!(!output.status.success() && printed.contains("MPI rank 1: a reply could not be sampled"), "{printed}");
+
+        let record = project.record("run");
+        assert_eq!(record["status"], "failed");
+        assert_eq!(record["step"], 2);
+        assert_eq!(project.json("resume run")["status"], "finished");
+    }
+
     #[test]
     fn a_bad_row_ends_every_rank_with_its_message() {
         let project = Project::new(CONFIG);

@@ -2,7 +2,7 @@
 //!
 //! MPI starts NCCL. After each stage of that, the ranks tell each other how it went, so that all go on or all fall back.
 
-use std::{mem::ManuallyDrop, sync::mpsc, thread, time::Duration};
+use std::{cell::Cell, mem::ManuallyDrop, sync::mpsc, thread, time::Duration};
 
 use candle_core::{Device, Tensor};
 
@@ -22,6 +22,7 @@ pub struct AllReduce {
     on_cards: Option<ManuallyDrop<Communicator>>,
     /// Why ranks that have cards sum through the host all the same.
     pub warning: Option<String>,
+    is_stuck: Cell<bool>,
 }
 
 /// How many ranks say yes.
@@ -29,20 +30,10 @@ fn count_ranks(says_yes: bool) -> usize {
     ranks::sum(&[f32::from(says_yes)])[0] as usize
 }
 
-/// This rank's result, or an error on every rank if any has one.
-fn on_every_rank<T>(local: Result<T>) -> Result<T> {
-    let failures = count_ranks(local.is_err());
-    let value = local?;
-    if failures > 0 {
-        return Err(Error::failure(format!("it fails in {failures} of the other processes")));
-    }
-    Ok(value)
-}
-
 /// Rank 0's id, on every rank.
 fn shared_id(nccl: &Nccl) -> Result<UniqueId> {
     let local = if ranks::rank() == 0 { nccl.unique_id().map_err(Error::from) } else { Ok(UniqueId([0; 128])) };
-    let mut id = on_every_rank(local)?;
+    let mut id = ranks::agree(local)?;
 
     // This sum is a broadcast, since every rank but 0 adds zeros.
     let bytes_of_rank_0 = ranks::sum(&id.0.map(f32::from));
@@ -60,7 +51,7 @@ fn run_on_every_rank<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send 
 
     let (sender, receiver) = mpsc::channel();
     let worker = thread::Builder::new().spawn(move || sender.send(work()).is_ok());
-    on_every_rank(worker.map_err(|error| Error::failure(error.to_string())))?;
+    ranks::agree(worker.map_err(|error| Error::failure(error.to_string())))?;
 
     // In each round the ranks ask whether any has failed, and then whether all have finished. A rank that has finished
     // stays in the loop, because every rank must take part in both questions.
@@ -75,7 +66,7 @@ fn run_on_every_rank<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send 
                 Err(error) => ok_so_far = Err(error),
             }
         }
-        on_every_rank(ok_so_far)?;
+        ranks::agree(ok_so_far)?;
 
         let all_have_finished = count_ranks(local_output.is_some()) == ranks::count();
         if all_have_finished && let Some(output) = local_output {
@@ -91,14 +82,14 @@ fn start_nccl(device: &Device) -> Result<Communicator> {
     /// The test values stay below this prime, so that their sums are exact in f32.
     const MODULUS: usize = 1021;
 
-    let nccl = on_every_rank(Nccl::load().map_err(Error::from))?;
+    let nccl = ranks::agree(Nccl::load().map_err(Error::from))?;
     let id = shared_id(&nccl)?;
 
     let rank = ranks::rank();
     let rank_count = ranks::count();
     let summand: Vec<f32> = (0..TEST_LENGTH).map(|index| ((index + 1) * (rank + 1) % MODULUS) as f32).collect();
     let mpi_sum = ranks::sum(&summand);
-    let buffer = on_every_rank(Tensor::new(summand, device).map_err(Error::from))?;
+    let buffer = ranks::agree(Tensor::new(summand, device).map_err(Error::from))?;
 
     // A tensor's clone shares its storage, and NCCL sums in place, so the thread's result appears in `buffer`.
     let same_buffer = buffer.clone();
@@ -109,7 +100,7 @@ fn start_nccl(device: &Device) -> Result<Communicator> {
         Ok(communicator)
     })?;
 
-    let nccl_sum = on_every_rank(to_host(&buffer).map_err(Error::from))?;
+    let nccl_sum = ranks::agree(to_host(&buffer).map_err(Error::from))?;
     if count_ranks(nccl_sum != mpi_sum) > 0 {
         return Err(Error::failure("its sum differs from MPI's"));
     }
@@ -124,14 +115,20 @@ impl AllReduce {
         }
 
         match start_nccl(device) {
-            Ok(communicator) => Self { on_cards: Some(ManuallyDrop::new(communicator)), warning: None },
+            Ok(communicator) => Self { on_cards: Some(ManuallyDrop::new(communicator)), ..Self::default() },
             Err(error) => {
                 let reason = error.headline();
                 let warning =
                     format!("NCCL cannot be used ({reason}), so gradients pass through the host, which is slower");
-                Self { on_cards: None, warning: Some(warning) }
+                Self { warning: Some(warning), ..Self::default() }
             }
         }
+    }
+
+    /// Whether NCCL has failed on this rank in the middle of a sum. The others cannot be told, and wait until they are
+    /// aborted.
+    pub fn is_stuck(&self) -> bool {
+        self.is_stuck.get()
     }
 
     /// The elementwise sum over all ranks of a flat f32 tensor, `[n]`, which it may overwrite.
@@ -140,11 +137,17 @@ impl AllReduce {
             return Ok(local);
         }
         if let Some(communicator) = &self.on_cards {
+            // A card reports a fault only when it is waited for, and NCCL would wait for that card for ever.
+            ranks::agree(local.device().synchronize().map_err(Error::from))?;
+            self.is_stuck.set(true);
             communicator.all_reduce(&local)?;
+            local.device().synchronize()?;
+            self.is_stuck.set(false);
             return Ok(local);
         }
 
-        let sums = ranks::sum(&local.to_vec1()?);
-        Ok(Tensor::new(sums, local.device())?)
+        let on_host: Vec<f32> = ranks::agree(local.to_vec1().map_err(Error::from))?;
+        let sums = Tensor::new(ranks::sum(&on_host), local.device());
+        ranks::agree(sums.map_err(Error::from))
     }
 }

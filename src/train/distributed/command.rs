@@ -89,6 +89,12 @@ pub fn receive_plan(
     Ok(plan)
 }
 
+/// On rank 0, sends a step or an evaluation to the other ranks. It fails if the step before has failed on one of them.
+pub fn start_work(command: &RankCommand) -> Result<()> {
+    ranks::broadcast(command)?;
+    ranks::agree(Ok(()))
+}
+
 /// Tells the other ranks that the run is over.
 pub fn dismiss() -> Result<()> {
     ranks::broadcast(&RankCommand::End)

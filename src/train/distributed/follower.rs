@@ -5,7 +5,7 @@ use super::{
     ranks,
 };
 use crate::{
-    error::{ErrorKind, Result},
+    error::Result,
     report::Silent,
     runs::metrics::MetricsRow,
     train::step::{Diagnostics, TrainState},
@@ -21,6 +21,9 @@ pub fn follow() -> Result<()> {
 
     // Only rank 0 has viewers to serve between layers.
     let mut no_pause = || -> Result<()> { Ok(()) };
+    // A rank whose step has failed must not end, since that would abort rank 0 before it has saved the run. Rank 0 hears
+    // of the failure during the step, or if the update has failed, at its next command.
+    let mut latest_step = Ok(());
     loop {
         match ranks::receive()? {
             RankCommand::Restore { updates, loss_scale, rollout } => {
@@ -29,19 +32,19 @@ pub fn follow() -> Result<()> {
                 train_state.restore(None, rollout)?;
             }
             RankCommand::Step { config, done } => {
-                let stepped = train_state.step(&config, done, Diagnostics::Skip, &mut no_pause);
-                // A cancellation means that rank 0 has failed, for example in a reward command. It will save the run
-                // before it ends it.
-                if let Err(error) = stepped
-                    && error.kind() != ErrorKind::Cancelled
-                {
-                    return Err(error);
+                if ranks::agree(latest_step.clone()).is_ok() {
+                    latest_step = train_state.step(&config, done, Diagnostics::Skip, &mut no_pause).map(drop);
+                }
+                if train_state.all_reduce.is_stuck() {
+                    return latest_step;
                 }
             }
             RankCommand::Evaluate(config) => {
-                let mut unused_row = MetricsRow::default();
-                // Rank 0 hears of a failure here, and training goes on.
-                let _ = train_state.evaluate(&config, &mut unused_row, &mut no_pause);
+                if ranks::agree(latest_step.clone()).is_ok() {
+                    let mut unused_row = MetricsRow::default();
+                    // Rank 0 hears of a failure here, and training goes on.
+                    let _ = train_state.evaluate(&config, &mut unused_row, &mut no_pause);
+                }
             }
             RankCommand::Begin(_) | RankCommand::End => return Ok(()),
         }

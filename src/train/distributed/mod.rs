@@ -11,6 +11,6 @@ mod launcher;
 pub mod ranks;
 
 pub use all_reduce::AllReduce;
-pub use command::{RankCommand, dismiss, send_plan};
+pub use command::{RankCommand, dismiss, send_plan, start_work};
 pub use follower::follow;
 pub use launcher::{RANK_COUNT_VARIABLES, STOP_SIGNALS, single_core_notice};

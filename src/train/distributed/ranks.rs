@@ -84,8 +84,8 @@ pub fn sum(local: &[f32]) -> Vec<f32> {
 
 /// The elementwise sum over all ranks of `length` values, which pass as f32 if there are several ranks.
 ///
-/// A rank that has failed or been stopped must take part too, since the others wait for it. Then all fail: rank 0 with
-/// an error, and any other that had none of its own with a cancellation.
+/// A rank that has failed or been stopped must take part too, since the others wait for it. Then all fail, each with
+/// its own error or else with that of the first rank that has one.
 pub fn sum_or_fail(local: Result<Vec<f64>>, length: usize) -> Result<Vec<f64>> {
     if count() == 1 {
         return local;
@@ -100,16 +100,45 @@ pub fn sum_or_fail(local: Result<Vec<f64>>, length: usize) -> Result<Vec<f64>> {
     sent.push(if local.is_err() { 1.0 } else { 0.0 });
     let sums = backend::sum(&sent);
 
-    // Only now that it has taken part in the sum may this rank return its own error.
-    local?;
     let failures = sums[length];
     if failures == 0.0 {
         return Ok(sums[..length].iter().copied().map(f64::from).collect());
     }
-    if rank() == 0 {
-        return Err(Error::failure("another MPI process has failed"));
+
+    // Only when it has taken part in this too may a rank return its own error.
+    let first_failure = first_failure(local.as_ref().err());
+    local?;
+    Err(first_failure)
+}
+
+/// This rank's result, or an error on every rank if any has one.
+///
+/// Whatever can fail on one rank alone passes through this or [`sum_or_fail`] before the next collective. The others would
+/// otherwise wait there for ever, and rank 0 could not save the run.
+pub fn agree<T>(local: Result<T>) -> Result<T> {
+    let no_values = local.as_ref().map(|_| Vec::new()).map_err(Error::clone);
+    sum_or_fail(no_values, 0)?;
+    local
+}
+
+/// The error of the first rank that has one. Every rank must call it, with its own if it has one.
+fn first_failure(own_error: Option<&Error>) -> Error {
+    let own_json = own_error.and_then(|error| serde_json::to_vec(error).ok()).unwrap_or_default();
+    let mut lengths = vec![0.0; count()];
+    lengths[rank()] = own_json.len() as f32;
+    let lengths = backend::sum(&lengths);
+    let failed_rank = lengths.iter().position(|&length| length > 0.0).unwrap_or(0);
+
+    // This sum is a broadcast, since the other ranks add zeros.
+    let mut bytes = Vec::new();
+    if rank() == failed_rank {
+        bytes.extend(own_json.into_iter().map(f32::from));
     }
-    Err(Error::cancelled())
+    bytes.resize(lengths[failed_rank] as usize, 0.0);
+    let json: Vec<u8> = backend::sum(&bytes).into_iter().map(|byte| byte as u8).collect();
+
+    let error = serde_json::from_slice(&json).unwrap_or_else(|_| Error::failure("it has failed"));
+    error.within(format_args!("MPI rank {failed_rank}"))
 }
 
 /// Gives every rank all of `list_count` lists, each of which at most one rank has filled. The values must be exact in

@@ -13,12 +13,12 @@ use super::{
 };
 use crate::{
     config::TrainConfig,
-    error::Result,
+    error::{Result, without_panic},
     graph::Pause,
     ops::{Compute, Noise, to_host},
     random::Key,
     train::{
-        distributed::AllReduce,
+        distributed::{AllReduce, ranks},
         objective::{Objective, Step, StepFigures},
     },
 };
@@ -92,30 +92,39 @@ struct Accumulator<'a> {
 impl Accumulator<'_> {
     /// Runs this rank's passes with the loss multiplied by `scale`, and sums the results over all ranks.
     fn run(&self, objective: &mut dyn Objective, scale: f64, pause: Pause) -> Result<Accumulated> {
-        let mut gradients = self.optimizer.begin_step()?;
+        let mut gradients = ranks::agree(self.optimizer.begin_step())?;
         let mut record = match self.diagnostics {
             Diagnostics::Collect => PassRecord::for_diagnostics(&self.compute.device),
             Diagnostics::Skip => PassRecord::default(),
         };
-        let figures = objective.run_passes(self.step, &mut |batch, weights| {
+        let passed = objective.run_passes(self.step, &mut |batch, weights| {
             // A context borrows its pause for as long as it lives, so each pass gets a new one.
             let mut pause = || pause();
             let cx = self.setup.context(self.step.config, &self.noise)?.pausing(&mut pause);
-            forward_backward(self.setup.options(scale), batch, weights, cx, &mut gradients.sums, &mut record)
-        })?;
+            let options = self.setup.options(scale);
+            without_panic(|| forward_backward(options, batch, weights, cx, &mut gradients.sums, &mut record))
+        });
+        let figures = ranks::agree(passed)?;
 
-        let loss_sum_on_device = self.all_reduce.sum(self.sum_of_losses(&record)?)?;
-        let gradient = self.all_reduce.sum(self.optimizer.flat_gradient(&mut gradients)?)?;
-        let squares_on_device = self.compute.backend.sum_of_squares(&gradient)?;
+        let local_loss_sum = ranks::agree(self.sum_of_losses(&record))?;
+        let local_gradient = ranks::agree(self.optimizer.flat_gradient(&mut gradients))?;
+        let loss_sum_on_device = self.all_reduce.sum(local_loss_sum)?;
+        let gradient = self.all_reduce.sum(local_gradient)?;
 
-        // The loss and the gradient norm are read together, as a supervised step's only transfer to the host.
-        let on_host = to_host(&Tensor::cat(&[loss_sum_on_device, squares_on_device], 0)?)?;
+        let on_host = ranks::agree(self.read_loss_and_squares(loss_sum_on_device, &gradient))?;
         let loss_sum = f64::from(on_host[0]);
         let sum_of_squares = f64::from(on_host[1]);
 
         let loss = figures.loss.unwrap_or(loss_sum / figures.trained_tokens as f64);
         let grad_norm = sum_of_squares.sqrt() / scale;
         Ok(Accumulated { gradient, scale, loss, grad_norm, record, figures })
+    }
+
+    /// The loss sum, and the sum of the gradient's squares. They are read together, as a supervised step's only transfer
+    /// to the host.
+    fn read_loss_and_squares(&self, loss_sum: Tensor, gradient: &Tensor) -> Result<Vec<f32>> {
+        let squares = self.compute.backend.sum_of_squares(gradient)?;
+        Ok(to_host(&Tensor::cat(&[loss_sum, squares], 0)?)?)
     }
 
     /// The sum `[1]` of the token losses that this rank has recorded, which may be none.

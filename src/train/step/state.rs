@@ -21,7 +21,7 @@ use crate::{
     report::Silent,
     runs::{adapter_path, metrics::MetricsRow},
     train::{
-        distributed::{AllReduce, RankCommand, ranks, send_plan},
+        distributed::{AllReduce, RankCommand, ranks, send_plan, start_work},
         objective::{self, Objective, Rollout, Step, mean_loss},
         plan::RunPlan,
     },
@@ -125,7 +125,7 @@ impl TrainState {
     /// Fills in the row's figures for the validation split, and its loss on each set. Each rank scores its share.
     pub fn evaluate(&mut self, config: &TrainConfig, row: &mut MetricsRow, pause: Pause) -> Result<()> {
         if ranks::rank() == 0 {
-            ranks::broadcast(&RankCommand::Evaluate(config.clone().into()))?;
+            start_work(&RankCommand::Evaluate(config.clone().into()))?;
         }
 
         let step = Step { plan: &self.plan, config, done: row.step, rows: &[], policy: self.runner() };

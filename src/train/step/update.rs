@@ -12,7 +12,7 @@ use crate::{
     graph::Pause,
     runs::ObjectiveFigures,
     train::{
-        distributed::{RankCommand, ranks},
+        distributed::{RankCommand, ranks, start_work},
         objective::GroupView,
     },
 };
@@ -53,7 +53,7 @@ impl TrainState {
         pause: Pause,
     ) -> Result<StepResult> {
         if ranks::rank() == 0 {
-            ranks::broadcast(&RankCommand::Step { config: config.clone().into(), done })?;
+            start_work(&RankCommand::Step { config: config.clone().into(), done })?;
         }
 
         let compute = self.plan.model.compute()?.clone();
