@@ -113,6 +113,57 @@ fn a_reward_command_runs_only_in_training_and_its_failure_saves_the_run() {
 }
 
 #[test]
+fn nothing_is_kept_that_a_stray_line_has_shifted() {
+    // Steps 1 to 3 ask six questions, the evaluation four more, and so on.
+    for (stray_at, steps, evaluations) in [(1, 0, 0), (6, 2, 0), (10, 3, 0), (16, 5, 1), (20, 6, 1)] {
+        let project = project(COMMAND);
+        let stray = format!("n=$((n + 1)); if [ $n = {stray_at} ] && mkdir once; then echo 7; sleep 0.2; fi");
+        project.write("reward.sh", format!("while read -r line; do {stray}; echo 1; done"));
+
+        project.fails("train --run-dir run", 1, "more lines than it was given replies");
+        assert_eq!(project.record("run")["step"], steps);
+        assert_eq!(project.rows("run", "eval_reward").len(), evaluations);
+        assert!(project.rows("run", "reward").iter().all(|row| row["reward"] == 1.0));
+        if steps == 6 {
+            assert_eq!(project.json("resume run")["status"], "finished");
+            assert_eq!(project.rows("run", "eval_reward").len(), 2);
+        }
+    }
+}
+
+#[test]
+fn a_reward_programs_children_end_with_the_run() {
+    let is_running = |pid: &str| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status"));
+        status.is_ok_and(|status| !status.contains("zombie"))
+    };
+    // The second child leaves the process group, and the third has none of the variables.
+    let children =
+        "sleep 600 & echo $! >> pids; setsid sleep 600 & echo $! >> pids; env -i sleep 600 & echo $! >> pids";
+
+    for (answer, steps, stop) in [
+        ("1", 1, None),
+        ("wrong", 1, None),
+        ("1", 9999, Some("INT")),
+        ("1", 9999, Some("TERM")),
+        ("1", 9999, Some("KILL")),
+    ] {
+        let project = project(COMMAND);
+        project.write("reward.sh", format!("{children}\nwhile read -r line; do echo {answer}; done"));
+        let mut trainer = project.spawn(&format!("train --run-dir run --set max_steps={steps}"));
+        if let Some(name) = stop {
+            project.await_step("run", 1);
+            signal(trainer.id(), name);
+        }
+        trainer.wait().unwrap();
+
+        let pids = project.read("pids");
+        assert_eq!(pids.lines().count(), 3);
+        until_true("the children's end", || !pids.lines().any(is_running));
+    }
+}
+
+#[test]
 fn a_run_goes_on_with_a_changed_reward_program_only_when_told_to() {
     let project = project(COMMAND);
     let write_program = |reward: u32| project.write("reward.sh", format!("while read -r line; do echo {reward}; done"));

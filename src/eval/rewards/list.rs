@@ -20,7 +20,7 @@ struct NamedScorer {
 
 enum Scorer {
     BuiltIn(BuiltIn),
-    Command(RewardCommand),
+    Command(Box<RewardCommand>),
 }
 
 enum BuiltIn {
@@ -47,7 +47,7 @@ impl Rewards {
         let mut by_reward = Vec::new();
         for NamedScorer { name, scorer } in &mut self.0 {
             let scores = scorer.score(attempts, pause);
-            by_reward.push(scores.map_err(|error| error.within(format_args!("the reward {}", quote(name))))?);
+            by_reward.push(scores.map_err(|error| within_reward(error, name))?);
         }
 
         let mut by_attempt = Vec::with_capacity(attempts.len() * by_reward.len());
@@ -56,13 +56,27 @@ impl Rewards {
         }
         Ok(by_attempt)
     }
+
+    /// Ends the programs. It fails if one has failed at any time, or if its answers turn out not to be trusted.
+    pub fn finish(&mut self, pause: Pause) -> Result<()> {
+        for NamedScorer { name, scorer } in &mut self.0 {
+            if let Scorer::Command(command) = scorer {
+                command.finish(pause).map_err(|error| within_reward(error, name))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn within_reward(error: Error, name: &str) -> Error {
+    error.within(format_args!("the reward {}", quote(name)))
 }
 
 impl Scorer {
     fn new(reward: &Reward, max_reply_tokens: usize) -> Result<Self> {
         let Reward(settings) = reward;
         let built_in = match settings.kind {
-            RewardKind::Command => return Ok(Self::Command(RewardCommand::new(reward))),
+            RewardKind::Command => return Ok(Self::Command(RewardCommand::new(reward).into())),
             RewardKind::ExactMatch => BuiltIn::ExactMatch,
             RewardKind::FinalNumber => BuiltIn::FinalNumber,
             RewardKind::Chrf => BuiltIn::Chrf,

@@ -126,6 +126,10 @@ impl Objective for Grpo {
         Ok(())
     }
 
+    fn finish(&mut self) -> Result<()> {
+        self.rewards.finish(&mut || Ok(()))
+    }
+
     fn unfinished_rollout(&self, done: usize) -> Option<Rollout> {
         let rollout = self.rollout.as_ref()?;
         let is_trained_on_again = !done.is_multiple_of(self.iterations) && rollout.index == done / self.iterations;

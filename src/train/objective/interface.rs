@@ -52,6 +52,11 @@ pub trait Objective {
     /// Fills in the row's figures for the validation split. The step has no `rows`.
     fn validate(&mut self, step: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()>;
 
+    /// On rank 0, ends what the objective has started. It fails if a reward program has, even if only in an evaluation.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// The replies that the step after `done` finished ones trains on again, for a checkpoint to store.
     fn unfinished_rollout(&self, _done: usize) -> Option<Rollout> {
         None

@@ -1,4 +1,5 @@
-//! Evaluation during a run. The step is saved first, a stop interrupts it, and an error in it never ends the run.
+//! Evaluation during a run. The step is saved first, a stop interrupts it, and an error in it does not end the
+//! run. A reward program that has failed here fails again when it is next needed.
 
 use std::time::{Duration, Instant};
 

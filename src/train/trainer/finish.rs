@@ -72,7 +72,13 @@ impl Trainer {
         let last_step = saved.map_err(|error| self.add_resume_hint(error))?;
         match outcome {
             Outcome::Finished => self.conclude(last_step, supervisor)?,
-            Outcome::Stopped => self.conclude_stop(last_step, supervisor)?,
+            Outcome::Stopped => {
+                self.conclude_stop(last_step, supervisor)?;
+                // A job scheduler's signal ends a reward program too, and that does not make the stop a failure.
+                if self.is_stop_planned || !self.position.evaluation_failed {
+                    self.train_state.objective.finish().map_err(|error| self.add_resume_hint(error))?;
+                }
+            }
         }
         Ok(outcome)
     }

@@ -125,10 +125,18 @@ impl Trainer {
     fn log_and_evaluate_last_step(&mut self, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
         self.log_window(supervisor);
         self.position.evaluation_is_due = self.is_unevaluated();
-        match self.evaluate_if_due(supervisor)? {
-            Completion::Done => Ok(Outcome::Finished),
-            Completion::Interrupted => Ok(Outcome::Stopped),
+        if self.evaluate_if_due(supervisor)? == Completion::Interrupted {
+            return Ok(Outcome::Stopped);
         }
+
+        if let Err(error) = self.train_state.objective.finish() {
+            // A resume then has that evaluation left to do.
+            if self.position.evaluation_failed {
+                self.position.evaluated_at = None;
+            }
+            return Err(error);
+        }
+        Ok(Outcome::Finished)
     }
 
     /// Counts a finished step and reports it. Fails if too many consecutive steps were not finite.

@@ -1,0 +1,342 @@
+//! Asks a reward program a batch of questions, and makes sure that each answer belongs to its question.
+//!
+//! Answers are matched only by their order. After one stray line, we would have as many lines as questions while a slow
+//! program is still working on the last. So no answers are used until the program is known to have finished:
+//!
+//! - We send the `{` with which the next question will begin. A program that reads a line, answers it and reads again takes
+//!   that byte only when it has printed all else. Any line too many is in the pipe by then.
+//! - A program that reads ahead, as one behind `ssh` or with a pool of threads does, takes the byte at once. It shows itself
+//!   by taking the last question, which is held back, while earlier ones have no answer. It is listened to for longer than
+//!   any answer has taken, and its lines are counted once more when it ends.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::process::Process;
+use crate::{
+    error::{Error, Result},
+    graph::Pause,
+    text::quote,
+};
+
+/// What every question begins with.
+const OPENING: &str = "{";
+/// How long any program is listened to after a batch, since its output may pass through another process.
+const MIN_TIME_TO_LISTEN: Duration = Duration::from_millis(20);
+/// How long it may take to end by itself once its stdin is closed.
+const TIME_TO_END: Duration = Duration::from_millis(500);
+/// The most that a slow program gets for that. Slurm by default waits only half a minute for us to end.
+const MAX_TIME_TO_END: Duration = Duration::from_secs(10);
+
+/// What a batch is waiting for.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// The program is to read all the questions but the last.
+    ReadingFirst,
+    ReadingLast,
+    Answering,
+    /// The program is to read the opening of the next question.
+    ReadingOpening,
+    /// It is to stay silent for a while.
+    Listening,
+    Done,
+}
+
+pub struct Dialogue {
+    process: Process,
+    timeout: Duration,
+    stage: Stage,
+    /// The number of questions in the batch.
+    asked: usize,
+    answers: Vec<f64>,
+    /// The last question of the batch, without its opening.
+    last_question: String,
+    /// Whether the program has the opening of a question, and not the rest.
+    has_opening: bool,
+    reads_ahead: bool,
+    /// How long we have waited since its last line. Time that the run is paused for does not count.
+    silence: Duration,
+    /// The longest that we have waited for an answer of the batch.
+    longest_silence: Duration,
+    /// How many answers it has printed since its input has ended, beyond the one that it then owed.
+    late_answers: isize,
+}
+
+impl Dialogue {
+    pub fn new(process: Process, timeout: Duration) -> Self {
+        Self {
+            process,
+            timeout,
+            stage: Stage::Done,
+            asked: 0,
+            answers: Vec::new(),
+            last_question: String::new(),
+            has_opening: false,
+            reads_ahead: false,
+            silence: Duration::ZERO,
+            longest_silence: Duration::ZERO,
+            late_answers: 0,
+        }
+    }
+
+    /// An answer to each question, which is a JSON object. If `pause` cancels this, it can be called again.
+    pub fn ask(&mut self, questions: &[Value], pause: Pause) -> Result<Vec<f64>> {
+        let Some((last, others)) = questions.split_last() else {
+            return Ok(Vec::new());
+        };
+        // The answers to a batch that was cancelled are still to come.
+        self.complete_batch(pause)?;
+
+        for question in others {
+            self.send(&line_after_opening(question));
+        }
+        self.last_question = line_after_opening(last);
+        self.asked = questions.len();
+        self.answers.clear();
+        self.longest_silence = Duration::ZERO;
+        self.enter(Stage::ReadingFirst);
+
+        self.complete_batch(pause)?;
+        Ok(self.answers.clone())
+    }
+
+    fn send(&mut self, line_after_opening: &str) {
+        if !self.has_opening {
+            self.process.send(OPENING);
+        }
+        self.process.send(line_after_opening);
+        self.has_opening = false;
+    }
+
+    fn enter(&mut self, stage: Stage) {
+        self.stage = stage;
+        if matches!(stage, Stage::ReadingFirst | Stage::Listening) {
+            self.silence = Duration::ZERO;
+        }
+    }
+
+    fn complete_batch(&mut self, pause: Pause) -> Result<()> {
+        while self.stage != Stage::Done {
+            if let Some(stage) = self.next_stage().map_err(|error| self.process.with_stderr(error))? {
+                self.enter(stage);
+                continue;
+            }
+            self.silence += self.process.wait();
+            pause()?;
+        }
+        Ok(())
+    }
+
+    /// Takes the new answers. If the batch can go on, this sends what comes next and returns the stage after that.
+    fn next_stage(&mut self) -> Result<Option<Stage>> {
+        // This is looked at first, so that all that the program has printed before it read is among the answers.
+        let has_read_all = self.process.has_read_all();
+        self.take_answers()?;
+        let missing = self.asked - self.answers.len();
+
+        if self.process.has_closed_stdout() {
+            return if missing == 0 { Ok(Some(Stage::Done)) } else { Err(self.early_end()) };
+        }
+        match self.stage {
+            Stage::ReadingFirst if has_read_all => {
+                self.send(&self.last_question.clone());
+                Ok(Some(Stage::ReadingLast))
+            }
+            Stage::ReadingLast if has_read_all => {
+                self.reads_ahead |= missing > 1;
+                Ok(Some(Stage::Answering))
+            }
+            Stage::Answering if missing == 0 => {
+                self.process.send(OPENING);
+                self.has_opening = true;
+                Ok(Some(Stage::ReadingOpening))
+            }
+            Stage::ReadingOpening if has_read_all => Ok(Some(Stage::Listening)),
+            Stage::Listening => Ok((self.silence >= self.time_to_listen()).then_some(Stage::Done)),
+            _ if self.silence >= self.timeout => Err(self.timed_out(missing)),
+            _ => Ok(None),
+        }
+    }
+
+    fn take_answers(&mut self) -> Result<()> {
+        while let Some(line) = self.process.next_line() {
+            if self.answers.len() == self.asked {
+                return Err(self.too_many_lines());
+            }
+            self.answers.push(parse_answer(&line)?);
+            self.longest_silence = self.longest_silence.max(self.silence);
+            self.silence = Duration::ZERO;
+        }
+        Ok(())
+    }
+
+    fn time_to_listen(&self) -> Duration {
+        if self.reads_ahead { MIN_TIME_TO_LISTEN + self.longest_silence.mul_f64(1.5) } else { MIN_TIME_TO_LISTEN }
+    }
+
+    /// Lets the program end. It fails if only now the program turns out to have printed a line too many.
+    pub fn finish(&mut self, pause: Pause) -> Result<()> {
+        // The answers to a batch that was cancelled have not been used.
+        if self.stage != Stage::Done {
+            return Ok(());
+        }
+
+        self.let_end(MAX_TIME_TO_END.min(TIME_TO_END + 2 * self.longest_silence), pause)?;
+        // Any other program's answers are known to be right, so what it prints at its end does not matter.
+        if self.reads_ahead && self.late_answers > 0 {
+            return Err(self.process.with_stderr(self.too_many_lines()));
+        }
+        Ok(())
+    }
+
+    /// Ends the program's input, and waits until it has ended too or `limit` has passed.
+    fn let_end(&mut self, limit: Duration, pause: Pause) -> Result<()> {
+        // Half a line would make the program fail, so it is asked the last question once more.
+        if self.has_opening {
+            self.send(&self.last_question.clone());
+            self.late_answers = -1;
+        }
+
+        let mut waited = Duration::ZERO;
+        let mut has_ended = false;
+        while !has_ended && waited < limit {
+            self.process.close_stdin_if_written();
+            has_ended = self.process.exit_status().is_some();
+            self.count_late_answers();
+            waited += self.process.wait().max(Duration::from_millis(1));
+            pause()?;
+        }
+        Ok(())
+    }
+
+    fn count_late_answers(&mut self) {
+        // A program may print without end.
+        const MOST_LINES: usize = 1024;
+
+        for line in std::iter::from_fn(|| self.process.next_line()).take(MOST_LINES) {
+            if parse_answer(&line).is_ok() {
+                self.late_answers += 1;
+            }
+        }
+    }
+
+    fn too_many_lines(&self) -> Error {
+        let error =
+            Error::failure("it printed more lines than it was given replies, so its rewards cannot be matched to them")
+                .note("It must print one line for each line that it reads. Anything else belongs on stderr.");
+        if self.reads_ahead {
+            return error.note("It reads ahead of its answers, so the line may be from before these replies.");
+        }
+        error
+    }
+
+    fn early_end(&mut self) -> Error {
+        let _ = self.let_end(TIME_TO_END, &mut || Ok(()));
+        match self.process.exit_status() {
+            Some(status) => Error::failure(format!("it ended with {status} before it had answered")),
+            None => Error::failure("it closed its stdout before it had answered"),
+        }
+    }
+
+    fn timed_out(&self, missing: usize) -> Error {
+        let what = if missing > 0 { "gave no answer" } else { "did not go on reading" };
+        Error::failure(format!("it {what} in {} seconds", self.timeout.as_secs_f64()))
+            .note("It must print and flush one line for each line that it reads. `timeout` gives it longer.")
+    }
+}
+
+impl Drop for Dialogue {
+    fn drop(&mut self) {
+        let _ = self.let_end(TIME_TO_END, &mut || Ok(()));
+    }
+}
+
+fn line_after_opening(question: &Value) -> String {
+    let text = question.to_string();
+    format!("{}\n", text.strip_prefix(OPENING).unwrap_or(&text))
+}
+
+/// The reward on a line that has a number, a boolean, or an object with one of those as `reward`.
+fn parse_answer(line: &[u8]) -> Result<f64> {
+    let answer: Value = serde_json::from_slice(line).unwrap_or_default();
+    let reward = match answer.get("reward").unwrap_or(&answer) {
+        Value::Bool(flag) => Some(f64::from(*flag)),
+        value => value.as_f64(),
+    };
+
+    match reward {
+        Some(reward) if (reward as f32).is_finite() => Ok(reward),
+        _ => {
+            let text = quote(String::from_utf8_lossy(line).trim());
+            Err(Error::failure(format!("it answered {text}, which is not a finite number")))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use serde_json::json;
+
+    use super::*;
+
+    /// It answers `{"n":7}` with 7, slowly, and runs `$1` first at the question whose number is `$2`.
+    const SLOW: &str = r#"while read -r line; do n=${line#*:}; n=${n%\}}
+                          if [ $n = $2 ]; then $1; fi; sleep 0.05; echo $n; done"#;
+
+    fn dialogue(script: &str, arguments: &[&str]) -> Dialogue {
+        let mut command = Command::new("sh");
+        command.args(["-c", script, "reward"]).args(arguments);
+        Dialogue::new(Process::spawn(command).unwrap(), Duration::from_secs(60))
+    }
+
+    fn ask(dialogue: &mut Dialogue, numbers: &[u32]) -> Result<Vec<f64>> {
+        let questions: Vec<_> = numbers.iter().map(|n| json!({"n": n})).collect();
+        dialogue.ask(&questions, &mut || Ok(()))
+    }
+
+    #[test]
+    fn a_stray_line_fails_the_batch_that_it_is_in() {
+        for stray_at in ["3", "4", "5"] {
+            let mut dialogue = dialogue(SLOW, &["echo 0", stray_at]);
+            assert_eq!(ask(&mut dialogue, &[1, 2]).unwrap(), [1.0, 2.0]);
+            let error = ask(&mut dialogue, &[3, 4, 5]).unwrap_err();
+            assert!(error.to_string().contains("more lines"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_stray_line_of_a_program_that_reads_ahead_is_found_too() {
+        let script = format!("cat | {SLOW}");
+        let mut clean = dialogue(&script, &["true", "0"]);
+        assert_eq!(ask(&mut clean, &[1, 2, 3, 4]).unwrap(), [1.0, 2.0, 3.0, 4.0]);
+        clean.finish(&mut || Ok(())).unwrap();
+
+        let mut stray = dialogue(&script, &["echo 0", "4"]);
+        let outcome = ask(&mut stray, &[1, 2, 3, 4]).and_then(|_| stray.finish(&mut || Ok(())));
+        assert!(outcome.unwrap_err().to_string().contains("more lines"));
+    }
+
+    #[test]
+    fn a_cancelled_batch_shifts_no_later_answer() {
+        let mut dialogue = dialogue(SLOW, &["true", "0"]);
+        assert!(dialogue.ask(&[json!({"n": 1}), json!({"n": 2})], &mut || Err(Error::cancelled())).is_err());
+        assert_eq!(ask(&mut dialogue, &[3]).unwrap(), [3.0]);
+    }
+
+    #[test]
+    fn a_program_gets_only_whole_lines_and_may_print_at_its_end() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("seen");
+        let script = r#"while read -r line; do echo "$line" >> "$1"; echo 1; done; echo "end$line" >> "$1"; echo 9"#;
+        let mut dialogue = dialogue(script, &[file.to_str().unwrap()]);
+
+        let long = json!({"n": "x".repeat(70_000)});
+        dialogue.ask(std::slice::from_ref(&long), &mut || Ok(())).unwrap();
+        ask(&mut dialogue, &[2]).unwrap();
+        dialogue.finish(&mut || Ok(())).unwrap();
+        assert_eq!(std::fs::read_to_string(file).unwrap(), format!("{long}\n{{\"n\":2}}\n{{\"n\":2}}\nend\n"));
+    }
+}
