@@ -20,6 +20,13 @@ pub fn seeded(cases: u32) -> proptest::test_runner::Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
+/// Asserts that `gradient` is the derivative at 0 of `loss`.
+#[track_caller]
+pub fn assert_is_gradient(gradient: f64, loss: impl Fn(f64) -> f64) {
+    let numeric = (loss(1e-6) - loss(-1e-6)) / 2e-6;
+    assert!((gradient - numeric).abs() < 1e-6, "{gradient} is not {numeric}");
+}
+
 /// The absolute path of a file or folder under tests/reference/cases.
 pub fn case(path: &str) -> String {
     format!("{}/tests/reference/cases/{path}", env!("CARGO_MANIFEST_DIR"))

@@ -14,7 +14,7 @@ use crate::{
     config::Mix,
     data::{Dataset, Record, Split},
     error::{ErrorKind, Result, bail},
-    eval::{CheckedSet, Judge, Outcome, Scope, SetList, SetLoader, SetScores},
+    eval::{CheckedSet, Criterion, Evaluation, Judge, NamedSet, Outcome, Scope, SetList, SetLoader, SetScores},
     files::file_name,
     infer::LossSum,
     report::{Reporter, Silent},
@@ -35,6 +35,9 @@ pub struct Args {
     /// Also generate each reply, for exact_match, chrf and wer, and for the metrics of labels or JSON
     #[arg(long)]
     generate: bool,
+    /// For a GRPO run, generate no replies for their rewards, and start no reward program
+    #[arg(long)]
+    no_rewards: bool,
     /// Also score the base model, and give each difference with its confidence interval
     #[arg(long)]
     base: bool,
@@ -54,9 +57,14 @@ pub fn run(mut args: Args, output: &Output) -> Result<()> {
 fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let list = session.sets()?;
     let mut loader = SetLoader::default();
-    let set = load_set(args, &list, &mut loader, output)?;
+    let (named, set) = load_set(args, &list, &mut loader, output)?;
     report_caveats(&set, &session.mix, output);
     let data = &set.rows.data;
+
+    let mut criterion = list.objective_of(&named, data, output).criterion;
+    if args.no_rewards {
+        criterion = criterion.without_rewards();
+    }
 
     // A mistake in `--out` is found before any time is spent.
     let out_file = args.out.as_deref().map(RowFile::check).transpose()?;
@@ -68,7 +76,10 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let scope = if args.generate { Scope::Everything } else { Scope::LossOfBothSides };
     let judge = if args.generate { loader.judge(&set.rows, &list, output) } else { Judge::of_losses() };
     let batch_size = session.experiment.train.eval_batch_size.get();
-    let score = |runner| SetScores::compute(runner, &set.rows, scope, batch_size, &judge, output);
+    let score = |runner| {
+        let evaluation = Evaluation::new(runner, &set.rows, scope, batch_size).judged_by(&criterion);
+        SetScores::compute(evaluation, &set.rows, &judge, output)
+    };
 
     let mut adapted = session.load()?;
     let of_mix = score(adapted.runner())?;
@@ -79,10 +90,11 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
         output.clear_bar();
         of_base = Some(score(adapted.runner())?);
     }
+    criterion.finish(&mut || Ok(()))?;
     let Report { mut json, mut text } = report(data, &of_mix, of_base.as_ref());
 
     if let Some(out_file) = out_file {
-        let columns = added_columns(args, data, &of_mix, of_base.as_ref());
+        let columns = added_columns(args, data, &criterion, &of_mix, of_base.as_ref());
         let column_names = columns.iter().map(|column| column.name.clone()).collect();
         let given: Vec<&Record> = rows.iter().collect();
         let mut writer = out_file.create(&given, column_names, output)?;
@@ -100,16 +112,18 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
 }
 
 /// The set that `--data` names, or else the test or the validation split.
-fn load_set(args: &Args, list: &SetList, loader: &mut SetLoader, output: &Output) -> Result<CheckedSet> {
+fn load_set(args: &Args, list: &SetList, loader: &mut SetLoader, output: &Output) -> Result<(NamedSet, CheckedSet)> {
     if let Some(given) = &args.data {
-        return loader.load(&list.find(given)?, list, output);
+        let set = list.find(given)?;
+        let loaded = loader.load(&set, list, output)?;
+        return Ok((set, loaded));
     }
 
     for split in [Split::Test, Split::Val] {
         if let Some(set) = list.split(split)
             && let Some(loaded) = loader.load_if_present(set, list, output)?
         {
-            return Ok(loaded);
+            return Ok((set.clone(), loaded));
         }
     }
     bail!("there is no test or val split to score: give `--data FILE`")
@@ -135,6 +149,7 @@ struct AddedColumn<'a> {
 fn added_columns<'a>(
     args: &Args,
     data: &Dataset,
+    criterion: &Criterion,
     of_mix: &'a SetScores,
     of_base: Option<&'a SetScores>,
 ) -> Vec<AddedColumn<'a>> {
@@ -150,8 +165,15 @@ fn added_columns<'a>(
         if has_pairs {
             columns.push(column("rejected_loss", |outcome| outcome.rejected_loss.and_then(LossSum::mean).into()));
         }
+        match criterion {
+            Criterion::Loss => {}
+            Criterion::Preference(_) => {
+                columns.push(column("reward_margin", |outcome| outcome.verdict.map(|verdict| verdict.margin).into()));
+            }
+            Criterion::Rewards(_) => columns.push(column("reward", |outcome| outcome.reward().into())),
+        }
         if args.generate {
-            columns.push(column("reply", |outcome| outcome.reply.clone().into()));
+            columns.push(column("reply", |outcome| outcome.shown_reply().into()));
         }
     }
     columns

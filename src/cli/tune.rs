@@ -11,10 +11,10 @@ use crate::{
     config::Mix,
     error::{Result, bail, input_error},
     eval::{
-        Evaluation, RowLimits, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet,
-        load_tuning_sets, save_unless_worse, total_loss,
+        Evaluation, RowLimits, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet, judged_loss,
+        load_tuning_sets, save_unless_worse,
     },
-    infer::AdaptedModel,
+    infer::{AdaptedModel, SharedDecoder},
     session::{NamedPath, Session},
     text::{duration, one_line, quote, shell_word},
 };
@@ -100,9 +100,10 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
 /// Takes every step of the search, and shows the best mix so far.
 fn run_to_end(search: &mut Tuning, output: &Output) -> Result<TuneResult> {
     let bar = output.bar("tuning", "{pos} trials");
+    let mut decoder = SharedDecoder::default();
     let mut never_pause = || Ok(());
     loop {
-        if let Some(result) = search.step(&mut never_pause)? {
+        if let Some(result) = search.step(&mut decoder, &mut never_pause)? {
             return Ok(result);
         }
 
@@ -124,10 +125,10 @@ fn losses_on_all_rows(
 ) -> Result<Vec<f64>> {
     let mut losses = Vec::new();
     for set in sets {
-        let outcomes =
-            Evaluation::new(adapted.runner(), &set.whole.rows, Scope::Loss, batch_size).run_to_end(output)?;
-        // There is always a mean, since a set with no trained token is refused when it is loaded.
-        losses.push(total_loss(&outcomes).mean().unwrap_or(0.0));
+        let evaluation = Evaluation::new(adapted.runner(), &set.whole.rows, Scope::Loss, batch_size);
+        let outcomes = evaluation.judged_by(set.criterion()).run_to_end(output)?;
+        set.criterion().finish(&mut || Ok(()))?;
+        losses.push(judged_loss(&outcomes));
     }
     Ok(losses)
 }

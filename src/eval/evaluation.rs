@@ -3,16 +3,19 @@
 //! A step is one forward pass. The worker takes steps between the layers of training, and [`Evaluation::run`] takes them
 //! all at once.
 
+use super::{Criterion, Outcome, judged_loss, preference::PAIRS_IN_A_BATCH, rewards::ReplyToReward};
 use crate::{
     data::LoadedSet,
     error::Result,
     graph::Pause,
-    infer::{LossSum, MAX_ROWS, ReplyStream, Request, Runner, Sampling, SharedDecoder},
+    infer::{MAX_ROWS, Reply, ReplyStream, Request, Runner, Sampling, SharedDecoder},
     report::{ProgressReport, Reporter},
 };
 
 /// How far the losses go ahead of the replies.
 const LOSSES_AHEAD: usize = MAX_ROWS;
+/// Replies are rewarded when so many have ended, or when no other is pending.
+const REWARDED_AT_ONCE: usize = 16;
 
 /// What is computed for each sequence.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,29 +29,10 @@ pub enum Scope {
     Everything,
 }
 
-/// What a model has given for one sequence so far.
-#[derive(Clone, Debug, Default)]
-pub struct Outcome {
-    pub loss: Option<LossSum>,
-    /// For a preference pair, whose `loss` is the chosen side's, that of the rejected side.
-    pub rejected_loss: Option<LossSum>,
-    pub reply: Option<String>,
-}
-
-impl Outcome {
-    /// For a pair, the rejected reply's loss per token minus the chosen one's. Above 0, the pair is ranked correctly.
-    pub fn margin(&self) -> Option<f64> {
-        Some(self.rejected_loss?.mean()? - self.loss?.mean()?)
+impl Scope {
+    fn has_replies(self) -> bool {
+        matches!(self, Self::Reply | Self::Everything)
     }
-}
-
-/// The loss of all the outcomes' tokens together.
-pub fn total_loss(outcomes: &[Outcome]) -> LossSum {
-    let mut total = LossSum::default();
-    for outcome in outcomes {
-        total.add(outcome.loss.unwrap_or_default());
-    }
-    total
 }
 
 /// At most `limit` of `count` indices, evenly spaced. The first rows of a sorted file would all be of one kind.
@@ -63,6 +47,13 @@ struct PendingReply {
     stream: ReplyStream,
 }
 
+/// A reply that has left the decoder.
+struct EndedReply {
+    place: usize,
+    ids: Vec<u32>,
+    text: String,
+}
+
 /// An evaluation that is under way. A *place* is an index among the sequences that it evaluates.
 pub struct Evaluation {
     runner: Runner,
@@ -70,6 +61,7 @@ pub struct Evaluation {
     /// The index in the set of the sequence at each place.
     sequences: Vec<usize>,
     scope: Scope,
+    criterion: Criterion,
     batch_size: usize,
     outcomes: Vec<Outcome>,
     /// How many of the first places need no more work on their loss.
@@ -77,6 +69,8 @@ pub struct Evaluation {
     /// How many of the first places have their reply, have it pending, or need none.
     requested: usize,
     pending: Vec<PendingReply>,
+    /// The replies that wait for their rewards. They are not among the outcomes until they have those.
+    unrewarded: Vec<EndedReply>,
     /// The places whose outcomes have changed since [`Self::take_changes`].
     changed: Vec<usize>,
 }
@@ -96,19 +90,31 @@ impl Evaluation {
         batch_size: usize,
     ) -> Self {
         let count = sequences.len();
-        let needs_replies = matches!(scope, Scope::Reply | Scope::Everything);
         Self {
             runner,
             set: set.clone(),
             sequences,
             scope,
+            criterion: Criterion::Loss,
             batch_size,
             outcomes: vec![Outcome::default(); count],
             scored: if scope == Scope::Reply { count } else { 0 },
-            requested: if needs_replies { 0 } else { count },
+            requested: if scope.has_replies() { 0 } else { count },
             pending: Vec::new(),
+            unrewarded: Vec::new(),
             changed: Vec::new(),
         }
+    }
+
+    /// Makes it also compute the figures of the set's criterion, whatever its scope.
+    pub fn judged_by(mut self, criterion: &Criterion) -> Self {
+        match criterion {
+            Criterion::Loss => {}
+            Criterion::Preference(_) => self.batch_size = PAIRS_IN_A_BATCH,
+            Criterion::Rewards(_) => self.requested = 0,
+        }
+        self.criterion = criterion.clone();
+        self
     }
 
     /// Goes on from the outcomes of an equal evaluation that was abandoned.
@@ -126,9 +132,9 @@ impl Evaluation {
         &self.outcomes
     }
 
-    /// The loss per token of what has been scored.
+    /// The [`judged_loss`] of what has been scored.
     pub fn mean_loss(&self) -> f64 {
-        total_loss(&self.outcomes).mean().unwrap_or(0.0)
+        judged_loss(&self.outcomes)
     }
 
     /// How many places it has begun to work on, or has finished.
@@ -137,7 +143,7 @@ impl Evaluation {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.begun() == self.sequences.len() && self.pending.is_empty()
+        self.begun() == self.sequences.len() && self.pending.is_empty() && self.unrewarded.is_empty()
     }
 
     /// Takes every step, in a decoder of its own. `pause` is called between layers.
@@ -156,11 +162,17 @@ impl Evaluation {
         self.run(&mut || Ok(()), reporter)
     }
 
-    /// Scores a batch, or generates a token of each pending reply. If `pause` cancels the step, it can be taken again.
+    /// Scores a batch, rewards some replies, or generates a token of each pending reply. If `pause` cancels the step, it can
+    /// be taken again.
     pub fn step(&mut self, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
         let losses_due = self.sequences.len().min(self.requested + LOSSES_AHEAD);
         if self.scored < losses_due {
             return self.score_batch(pause);
+        }
+
+        let enough_to_reward = if self.pending.is_empty() { 1 } else { REWARDED_AT_ONCE };
+        if self.unrewarded.len() >= enough_to_reward {
+            return self.reward_replies(pause);
         }
 
         self.request_replies(decoder);
@@ -185,7 +197,13 @@ impl Evaluation {
 
         // Either every sequence has a rejected side, or none has.
         let has_pairs = data.rejected(0).is_some();
-        if has_pairs && self.scope != Scope::Loss {
+        if let Criterion::Preference(preference) = &self.criterion {
+            for (outcome, pair) in outcomes.iter_mut().zip(preference.judge(&self.runner, data, sequences, pause)?) {
+                outcome.loss = Some(pair.replies.chosen);
+                outcome.rejected_loss = Some(pair.replies.rejected);
+                outcome.verdict = Some(pair.verdict());
+            }
+        } else if has_pairs && self.scope != Scope::Loss {
             for (outcome, pair) in outcomes.iter_mut().zip(self.runner.pair_losses(data, sequences, pause)?) {
                 outcome.loss = Some(pair.chosen);
                 outcome.rejected_loss = Some(pair.rejected);
@@ -218,27 +236,70 @@ impl Evaluation {
 
     /// The request for the last reply of the sequence with this index in the set.
     fn request_for(&self, index: usize) -> Request {
+        let mut limit = if self.scope.has_replies() { self.limit_by_reference(index) } else { 0 };
+        if let Criterion::Rewards(rewards) = &self.criterion {
+            limit = limit.max(rewards.reply_limit());
+        }
+
         let sequence = self.set.data.sequence(index);
         let prompt = sequence.ids()[..sequence.reply().start].into();
-        let sampling = Sampling::greedy(self.set.data.reply_limit(index, &self.set.encoder));
-        Request::new(prompt, self.runner.attached.clone(), &self.set.encoder.stops, sampling)
+        Request::new(prompt, self.runner.attached.clone(), &self.set.encoder.stops, Sampling::greedy(limit))
     }
 
-    /// Stores the replies that have ended.
+    /// The most tokens of a reply that is compared with the reference of the sequence with this index in the set.
+    fn limit_by_reference(&self, index: usize) -> usize {
+        self.set.data.reply_limit(index, &self.set.encoder)
+    }
+
+    /// Takes the replies that have ended out of the decoder.
     fn collect_replies(&mut self) -> Result<()> {
         let mut ended = Vec::new();
         for PendingReply { place, stream } in &mut self.pending {
             while let Some(update) = stream.next_update()? {
-                if let Some(reply) = update.end {
+                match update.end {
+                    Some(Ok(Reply { ids, text, .. })) => ended.push(EndedReply { place: *place, ids, text }),
                     // A reply whose logits are not finite counts as empty.
-                    self.outcomes[*place].reply = Some(reply.map(|reply| reply.text).unwrap_or_default());
-                    ended.push(*place);
+                    Some(Err(_)) => ended.push(EndedReply { place: *place, ids: Vec::new(), text: String::new() }),
+                    None => {}
                 }
             }
         }
+        self.pending.retain(|pending| ended.iter().all(|reply| reply.place != pending.place));
 
-        self.pending.retain(|pending| !ended.contains(&pending.place));
-        self.changed.extend(ended);
+        for reply in ended {
+            if self.criterion.has_rewards() {
+                self.unrewarded.push(reply);
+            } else {
+                self.store_reply(reply);
+            }
+        }
         Ok(())
+    }
+
+    fn reward_replies(&mut self, pause: Pause) -> Result<()> {
+        let Criterion::Rewards(rewards) = &self.criterion else {
+            return Ok(());
+        };
+        let mut replies = Vec::new();
+        for EndedReply { place, ids, .. } in &self.unrewarded {
+            replies.push(ReplyToReward { sequence: self.sequences[*place], ids });
+        }
+        let rewarded = rewards.score(&self.set, &replies, pause)?;
+
+        for (reply, rewarded) in std::mem::take(&mut self.unrewarded).into_iter().zip(rewarded) {
+            self.outcomes[reply.place].rewarded = Some(rewarded);
+            self.store_reply(reply);
+        }
+        Ok(())
+    }
+
+    fn store_reply(&mut self, EndedReply { place, ids, text }: EndedReply) {
+        if self.scope.has_replies() {
+            // It may have gone on for the sake of its rewards. A greedy reply begins the same, whatever its limit.
+            let limit = self.limit_by_reference(self.sequences[place]);
+            let text = if ids.len() > limit { self.set.encoder.tokenizer.decode(&ids[..limit]) } else { text };
+            self.outcomes[place].reply = Some(text);
+        }
+        self.changed.push(place);
     }
 }

@@ -2,15 +2,19 @@
 //! they give the same figures for the same rows.
 //!
 //! 1. `sets` says which sets there are, loads them, and notices rows that an adapter was trained on.
-//! 2. An [`Evaluation`] computes a model's losses and replies on one set, a step at a time.
+//! 2. An [`Evaluation`] computes a model's losses and replies on one set, a step at a time. With a [`Criterion`], it also
+//!    judges pairs by a `preference` objective, or replies by their `rewards`.
 //! 3. `metrics` turns those into figures with confidence intervals, and `table` lists them row by row.
 //!
-//! `tuning` searches for the scales with the lowest loss, and `rewards` scores the replies that GRPO samples.
+//! `tuning` searches for the scales with the lowest loss.
 
 mod compared;
+mod criterion;
 mod evaluation;
 mod examples;
 mod metrics;
+mod outcome;
+pub mod preference;
 pub mod rewards;
 mod scores;
 mod sets;
@@ -20,10 +24,12 @@ mod tests;
 mod tuning;
 
 pub use compared::{Compared, Side};
-pub use evaluation::{Evaluation, Outcome, Scope, spread, total_loss};
+pub use criterion::{Criterion, LossKind};
+pub use evaluation::{Evaluation, Scope, spread};
 pub use examples::Examples;
 pub use metrics::{Confusion, Figure, FigureCells, Judge, MIN_INTERVAL_ROWS, Measure, Summary, Tally};
+pub use outcome::{Outcome, judged_loss, total_loss};
 pub use scores::SetScores;
-pub use sets::{CheckedSet, NamedSet, SetList, SetLoader, SetRole, reply_labels};
+pub use sets::{CheckedSet, NamedSet, SetList, SetLoader, SetObjective, SetRole, reply_labels};
 pub use table::{Listing, Order, RejectedReply, ResultRow, RowFilter, Table};
 pub use tuning::{RowLimits, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets, save_unless_worse};

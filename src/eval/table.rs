@@ -26,7 +26,7 @@ pub enum RowFilter {
     All,
     /// The reply differs from the reference, or a preference pair is ranked wrongly.
     Wrong,
-    /// The loss is higher than the other model's, or only the other's reply is right.
+    /// The loss is higher than the other model's, by the set's objective if it has one, or only the other's reply is right.
     Worse,
 }
 
@@ -51,6 +51,7 @@ pub struct ResultRow {
     /// For a preference pair, the reply that is not wanted.
     pub rejected: Option<RejectedReply>,
     pub replies: Compared<Option<String>>,
+    pub rewards: Compared<Option<f64>>,
     pub are_right: Compared<Option<bool>>,
     pub losses: Compared<Option<f64>>,
 }
@@ -122,9 +123,21 @@ impl Table {
         let example = &self.examples.all[index];
         let outcome = &self.outcomes[side][index];
         if example.rejected.is_some() {
-            return Some(outcome.margin()? > 0.0);
+            return outcome.prefers_chosen();
         }
         Some(self.examples.task.is_right(outcome.reply.as_ref()?, &example.reference))
+    }
+
+    /// Whether the judged model does worse on a row than the other, by the set's objective or else by the loss per token.
+    fn has_higher_loss(&self, index: usize) -> bool {
+        let outcomes = self.outcomes.map(|outcomes| &outcomes[index]);
+        if let Compared { judged: Some(judged), baseline: Some(baseline) } = outcomes.map(|outcome| outcome.verdict) {
+            return judged.loss > baseline.loss;
+        }
+        if let Compared { judged: Some(judged), baseline: Some(baseline) } = outcomes.map(|outcome| outcome.reward()) {
+            return judged < baseline;
+        }
+        self.loss_change(index).is_some_and(|change| change > 0.0)
     }
 
     fn passes(&self, filter: RowFilter, index: usize) -> bool {
@@ -134,7 +147,7 @@ impl Table {
             RowFilter::Worse => {
                 let has_become_wrong =
                     self.passes(RowFilter::Wrong, index) && self.is_right(Side::Baseline, index) == Some(true);
-                has_become_wrong || self.loss_change(index).is_some_and(|change| change > 0.0)
+                has_become_wrong || self.has_higher_loss(index)
             }
         }
     }
@@ -143,11 +156,11 @@ impl Table {
     fn contains(&self, search: &str, index: usize) -> bool {
         let example = &self.examples.all[index];
         let texts = [
-            Some(&example.input),
-            Some(&example.reference),
-            example.rejected.as_ref(),
-            self.outcomes.judged[index].reply.as_ref(),
-            self.outcomes.baseline[index].reply.as_ref(),
+            Some(example.input.as_str()),
+            Some(example.reference.as_str()),
+            example.rejected.as_deref(),
+            self.outcomes.judged[index].shown_reply(),
+            self.outcomes.baseline[index].shown_reply(),
         ];
         search.is_empty() || texts.into_iter().flatten().any(|text| text.to_lowercase().contains(search))
     }
@@ -196,7 +209,8 @@ impl Table {
                 .rejected
                 .as_ref()
                 .map(|text| RejectedReply { text: shortened(text), loss: rejected_loss }),
-            replies: self.outcomes.map(|outcomes| outcomes[sequence].reply.as_deref().map(shortened)),
+            replies: self.outcomes.map(|outcomes| outcomes[sequence].shown_reply().map(shortened)),
+            rewards: self.outcomes.map(|outcomes| outcomes[sequence].reward()),
             are_right: Compared::from_fn(|side| self.is_right(side, sequence)),
             losses: Compared::from_fn(|side| self.loss(side, sequence).filter(|loss| loss.is_finite())),
         }

@@ -16,4 +16,4 @@ pub use decoder::{
 };
 pub use probe::{Assessment, Predictions, Probe};
 pub use prompt_format::{PromptFormat, template_file_of};
-pub use score::{LossSum, Runner};
+pub use score::{LossSum, PairLosses, Runner};

@@ -131,6 +131,16 @@ impl Model {
         Self::of(graph, base, graph_source).map_err(|error| error.at_key(format_args!("graph.{last_step}")))
     }
 
+    /// The same model of this experiment, but with new modules of its own that have their initial values. It shares the
+    /// base's weights, which must be loaded.
+    pub(crate) fn with_untrained_modules(&self, experiment: &Experiment) -> Result<Self> {
+        let Binding { compute, seed } = self.bound()?;
+        let twin = Self::over(self.base.clone(), experiment)?;
+        twin.spare_memory.get_or_init(|| self.spare_memory.get().copied().flatten());
+        twin.bind(compute, experiment.train.quantize, *seed, &Silent)?;
+        Ok(twin)
+    }
+
     fn of(graph: Graph, base: Option<Arc<Base>>, graph_source: Option<String>) -> Result<Self> {
         let mut tokenizer = match &base {
             Some(base) => base.tokenizer.clone(),

@@ -93,6 +93,9 @@ pub struct Record {
     /// Its reward programs as they were when it began, or when a resume accepted a change. Some stored runs lack this.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reward_programs: Vec<RewardProgram>,
+    /// If the run generates replies, a hash of what turns those into text: the vocabulary and the stop tokens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reply_tokens_hash: Option<String>,
     /// The date and time that the chat template sees. It is fixed so that a resume renders the same text.
     pub template_time: DateTime,
     /// The path at which the run folder was created.

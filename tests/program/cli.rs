@@ -359,7 +359,7 @@ fn a_model_trained_from_scratch_learns_and_then_takes_an_adapter() {
 }
 
 /// Writes a graph.yaml that has the tiny Llama's own steps, with `middle` after its layers, from line 3 on.
-fn write_graph(project: &Project, middle: &str) {
+pub fn write_graph(project: &Project, middle: &str) {
     let start = "- through: {base: model.embed_tokens}\n- through: {layers: {from: 0, to: 1}}";
     let end = "- through: {base: model.norm}\n- through: {base: lm_head}";
     project.write("graph.yaml", format!("{start}\n{middle}\n{end}\n"));

@@ -19,9 +19,10 @@ pub fn dpo() -> String {
 pub fn project(config: &str) -> Project {
     let project = Project::new(&format!("{config}\nmax_steps: 6\nlearning_rate: 0.01\nval_rows: 4\neval_steps: 3"));
     if !config.contains("grpo") {
-        let pairs = std::fs::read(format!("{ROOT}/tests/reference/objectives/data/preferences/train.jsonl")).unwrap();
-        project.write("data/train.jsonl", &pairs);
-        project.write("data/val.jsonl", &pairs);
+        let file = format!("{ROOT}/tests/reference/objectives/data/preferences/train.jsonl");
+        let mut pairs = parse_lines(&std::fs::read_to_string(file).unwrap());
+        project.write("data/val.jsonl", json_lines(pairs.split_off(20)));
+        project.write("data/train.jsonl", json_lines(pairs));
     }
     project
 }
@@ -182,6 +183,17 @@ fn a_run_goes_on_with_a_changed_reward_program_only_when_told_to() {
     // The old program's higher rewards do not keep its checkpoint the best, and the change is accepted once.
     project.json("resume run --accept-changed-rewards --stop-at 4");
     assert_eq!(project.json("resume run")["best"]["value"], 1.0);
+}
+
+#[test]
+fn a_run_that_samples_does_not_go_on_with_other_stop_tokens() {
+    let project = project(GRPO);
+    copy_tree(case("models/llama"), project.path("model"));
+    project.json("train --run-dir run --set base_model=./model --set special_tokens=[<new>] --stop-at 1");
+    project.json("resume run --stop-at 2");
+
+    project.write("model/generation_config.json", r#"{"eos_token_id": [2, 40]}"#);
+    project.fails("resume run", 2, "the stop tokens of");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{support::*, terminal::Terminal};
+use crate::{cli::write_graph, objectives, support::*, terminal::Terminal};
 
 const LABELS: [&str; 3] = ["billing", "shipping", "returns"];
 
@@ -149,19 +149,144 @@ fn eval_the_workbench_and_a_runs_own_evaluation_agree_on_every_metric() {
     assert_close(&record["evaluation"]["eval_other_loss"], &project.json("eval --data other")["loss"], 1e-6, "the set");
     assert_eq!(evaluated["confusion"]["labels"], json!(["billing", "returns", "shipping"]));
 
-    let mut terminal = Terminal::open(&project, "", &[]);
-    terminal.press("9").sees("mix against base, 3 rows");
-    terminal.press("c");
-    let metrics = evaluated["difference"].as_object().unwrap();
+    let metrics: Vec<_> = evaluated["difference"].as_object().unwrap().keys().map(String::as_str).collect();
     assert_eq!(metrics.len(), 7);
-    for metric in metrics.keys() {
+    assert_workbench_shows(&project, &evaluated, &metrics, "loss");
+
+    for (config, flags) in [
+        ("objective: dpo", "--set beta=0.7"),
+        ("objective: dpo\nloss_type: ipo\ninit_adapter: first", ""),
+        ("objective: orpo", ""),
+        ("objective: simpo", "--set simpo_gamma=2"),
+    ] {
+        assert_agreement_on_pairs(config, flags);
+    }
+    assert_agreement_on_rewards();
+}
+
+/// Asserts that Results shows these `metrics` as `eval --base` has `evaluated` them, and the Mixer the one named `in_mixer`.
+fn assert_workbench_shows(project: &Project, evaluated: &Value, metrics: &[&str], in_mixer: &str) {
+    let mut terminal = Terminal::open(project, "", &[]);
+    let rows = evaluated["row_losses"].as_array().unwrap().len();
+    terminal.press("9").sees(&format!("mix against base, {rows} rows"));
+    terminal.press("c");
+
+    for &metric in metrics {
         let decimals = if metric == "chrf" { 1 } else { 3 };
         let shown = |figures: &Value| format!("{:.decimals$}", figures[metric].as_f64().unwrap());
-        let expected = [metric.clone(), shown(&evaluated["base"]), shown(&evaluated)];
+        let is_compared = !evaluated["difference"][metric]["value"].is_null();
+        let of_base = if is_compared { shown(&evaluated["base"]) } else { "-".into() };
+        let expected = [metric.into(), of_base, shown(evaluated)];
         terminal.finds(&expected.join(" "), |screen| {
             let words: Vec<_> = screen.split([' ', '│', '\n']).filter(|word| !word.is_empty()).collect();
             words.windows(3).any(|cells| cells == expected).then_some(())
         });
     }
-    terminal.press("2").sees(&format!("{:.3}", evaluated["loss"].as_f64().unwrap()));
+    terminal.press("2").sees(&format!("{:.3}", evaluated[in_mixer].as_f64().unwrap()));
+}
+
+/// The run is trained with `flags` that `eval` is not given, and its `init_adapter` is changed afterwards.
+fn assert_agreement_on_pairs(config: &str, flags: &str) {
+    let project = objectives::project(config);
+    let has_init_adapter = config.contains("init_adapter");
+    let train_first = |seed: u32| {
+        project.json(&format!("train --run-dir first --set init_adapter=null --set max_steps=2 --set seed={seed}"));
+    };
+    if has_init_adapter {
+        train_first(1);
+    }
+    // At a higher rate every pair would soon be ranked correctly, by any measure.
+    project.json(&format!("train --run-dir runs/one --set learning_rate=0.0001 {flags}"));
+    if has_init_adapter {
+        std::fs::remove_dir_all(project.path("first")).unwrap();
+        train_first(2);
+    }
+
+    let evaluated = project.json("eval --base");
+    let record = project.record("runs/one");
+    let metrics = ["reward_accuracy", "reward_margin", "objective_loss"];
+    for (metric, key) in metrics.into_iter().zip(["eval_reward_accuracy", "eval_reward_margin", "eval_loss"]) {
+        assert_close(&record["evaluation"][key], &evaluated[metric], 1e-9, metric);
+        if !has_init_adapter {
+            assert_close(&record["baseline"][key], &evaluated["base"][metric], 1e-9, metric);
+        }
+    }
+
+    let base_is_reference = config == "objective: dpo";
+    assert_eq!(evaluated["difference"]["reward_accuracy"]["value"].is_null(), base_is_reference);
+    if base_is_reference {
+        let alone = Project::empty();
+        let [run, data] = ["runs/one", "data/val.jsonl"].map(|name| project.path(name).display().to_string());
+        let without_config = alone.json(&format!("eval --adapter {run} --data {data}"));
+        assert_eq!(without_config["reward_margin"], evaluated["reward_margin"]);
+        assert_workbench_shows(&project, &evaluated, &metrics, "objective_loss");
+    }
+}
+
+/// A project that has trained by GRPO, with a program that rewards a question's length, and marks that it has run.
+fn rewarded_project() -> Project {
+    let rewards = "[{type: chrf, weight: 3}, {type: command, command: sh reward.sh, weight: 0.01}]";
+    let project = objectives::project(&format!(
+        "objective: grpo\nrewards: {rewards}\nnum_generations: 4\ntrain_batch_size: 4\nmax_completion_length: 6"
+    ));
+    project.write("reward.sh", "touch started; while read -r line; do echo ${#line}; done");
+    project.json("train --run-dir runs/one");
+    std::fs::remove_file(project.path("started")).unwrap();
+    project
+}
+
+fn assert_agreement_on_rewards() {
+    let project = rewarded_project();
+    let record = project.record("runs/one");
+    for flags in ["", "--generate"] {
+        let evaluated = project.json(&format!("eval --base {flags}"));
+        assert_close(&record["evaluation"]["eval_reward"], &evaluated["reward"], 1e-9, "the reward");
+        assert_close(&record["baseline"]["eval_reward"], &evaluated["base"]["reward"], 1e-9, "the base's reward");
+    }
+
+    // The reply that is compared with the reference is not cut at `max_completion_length`.
+    let evaluated = project.json("eval --base --generate");
+    assert_eq!(evaluated["chrf"], project.json("eval --generate --no-rewards")["chrf"]);
+    assert_workbench_shows(&project, &evaluated, &["reward", "chrf"], "loss");
+}
+
+#[test]
+fn a_program_that_only_a_runs_record_names_is_not_started() {
+    let project = rewarded_project();
+    let elsewhere = Project::empty();
+    let [run, data] = ["runs/one", "data/val.jsonl"].map(|name| project.path(name).display().to_string());
+    elsewhere.fails(&format!("eval --adapter {run} --data {data}"), 0, "`sh reward.sh` is not among");
+    elsewhere.fails(&format!("eval {run}/config --adapter {run}"), 0, "`sh reward.sh` is not among");
+    assert!(project.json("eval --no-rewards").get("reward").is_none());
+
+    project.configure("");
+    project.fails("eval", 0, "`sh reward.sh` is not among");
+    assert!(!project.path("started").exists());
+}
+
+#[test]
+fn tuning_lowers_the_loss_of_the_runs_objective() {
+    for (project, kind, metric, sign) in [
+        (objectives::project("objective: dpo"), "objective_loss", "objective_loss", 1.0),
+        (rewarded_project(), "negative_reward", "reward", -1.0),
+    ] {
+        project.json("train --run-dir runs/one --resume");
+        let tuned = project.json("tune --adapter a=runs/one --rows 2");
+        assert_eq!(tuned["sets"][0]["loss_kind"], kind);
+
+        let scale = tuned["scales"][0].as_str().unwrap();
+        let evaluated = project.json(&format!("eval --adapter a=runs/one --scale {scale}"));
+        assert_close(&tuned["loss"], &json!(sign * evaluated[metric].as_f64().unwrap()), 1e-3, kind);
+    }
+}
+
+#[test]
+fn the_base_in_results_has_untrained_new_modules() {
+    let project = Project::new("max_steps: 4\nlearning_rate: 0.02\nval_rows: 3");
+    write_graph(&project, "- also: {mlp: {width: 64, inner: 8}}");
+    project.json("train --run-dir runs/one");
+
+    let evaluated = project.json("eval --base");
+    assert_ne!(evaluated["base"]["loss"], project.json("eval --adapter a=runs/one --scale a=0")["loss"]);
+    assert_workbench_shows(&project, &evaluated, &["loss"], "loss");
 }

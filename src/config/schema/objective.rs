@@ -101,6 +101,11 @@ impl Reward {
         Self(RewardSettings { kind, ..RewardSettings::default() })
     }
 
+    /// Whether it compares a reply with the row's reference.
+    pub fn needs_reference(&self) -> bool {
+        matches!(self.0.kind, RewardKind::ExactMatch | RewardKind::FinalNumber | RewardKind::Chrf)
+    }
+
     pub fn name(&self) -> String {
         let Self(settings) = self;
         settings.name.clone().unwrap_or_else(|| spelled(settings.kind))

@@ -134,6 +134,11 @@ impl SetSource {
         Ok(source)
     }
 
+    /// The experiment with whose settings its rows are read.
+    pub fn experiment(&self) -> &Experiment {
+        &self.experiment
+    }
+
     /// The test split of the same data, unless the set is a file.
     pub fn test_split(&self) -> Option<Self> {
         match self.rows {

@@ -54,14 +54,19 @@ impl WrittenRow {
 impl Dataset {
     /// Fills in its `problems`.
     pub(in crate::data) fn read_problems(&mut self) -> Result<()> {
+        self.problems = self.problems_in_files()?;
+        Ok(())
+    }
+
+    /// Each row as rewards see it.
+    pub fn problems_in_files(&self) -> Result<Vec<Problem>> {
         let mut problems = Vec::new();
         self.read_again(&mut |row| {
             let input = row.content.input().into();
             let reference = row.content.reply().into();
             problems.push(Problem { input, reference, columns: row.columns });
         })?;
-        self.problems = problems;
-        Ok(())
+        Ok(problems)
     }
 
     /// Calls `on_row` with each of the dataset's rows, in order. It is an error if the files no longer have them.

@@ -23,7 +23,10 @@ use crate::{
         shared::SharedState,
     },
     error::{Error, Result, input_error, without_panic},
-    eval::{CheckedSet, Compared, Evaluation, Examples, NamedSet, Outcome, Scope, SetList, Side, Table},
+    eval::{
+        CheckedSet, Compared, Criterion, Evaluation, Examples, NamedSet, Outcome, Scope, SetList, SetObjective, Side,
+        Table,
+    },
     graph::Pause,
     infer::AdaptedModel,
     random::Key,
@@ -50,6 +53,7 @@ pub struct Memory {
 
 struct ResultsJob {
     evaluations: Compared<Evaluation>,
+    criterion: Criterion,
     published_at: Instant,
 }
 
@@ -140,10 +144,14 @@ impl TableInputs<'_> {
     /// Makes the table the one that is shown, and starts to compute what it lacks. If it is that already, nothing changes.
     fn show(&self, set: &NamedSet, jobs: &mut Jobs, workspace: &mut Workspace) -> Result<()> {
         let checked = workspace.sets.load(set, self.list, self.reporter)?;
-        let outcome_keys = self.mixes.map(|mix| version_on_disk(mix, &self.loaded.adapted).with(checked.version.0));
+        let caveats = Recorder::new(self.reporter);
+        let SetObjective { criterion, version } = self.list.objective_of(set, &checked.rows.data, &caveats);
+        let set_version = checked.version.with(version.0);
+
+        let outcome_keys = self.mixes.map(|mix| version_on_disk(mix, &self.loaded.adapted).with(set_version.0));
         let job_key = outcome_keys.judged.with(outcome_keys.baseline.0);
         // Unlike those keys, this stays the same when an adapter's files are written again.
-        let choice = checked.version.with(hash_of_mix(&self.mixes.judged).0).with(hash_of_mix(&self.mixes.baseline).0);
+        let choice = set_version.with(hash_of_mix(&self.mixes.judged).0).with(hash_of_mix(&self.mixes.baseline).0);
 
         // Starting again at each checkpoint of a run in training would never finish a large set.
         let is_under_way = jobs.is_running(Slot::Results) && workspace.results.shown_choice == choice;
@@ -154,18 +162,20 @@ impl TableInputs<'_> {
         jobs.cancel(Slot::Results);
         put_table_aside(workspace);
         let examples = self.examples(&checked, workspace)?;
-        let caveats = Recorder::new(self.reporter);
-        let mut evaluation_of = |side: Side| {
+        let mut evaluation_of = |side: Side| -> Result<Evaluation> {
             let rows = self.rows_for(&self.mixes[side], set, &checked.rows, &caveats)?;
-            self.evaluation(&self.mixes[side], &rows, outcome_keys[side], workspace)
+            // The reference model's scores hold only for the tokens that they were computed on.
+            let can_share = criterion.has_rewards() || Arc::ptr_eq(&rows.data, &checked.rows.data);
+            let of_side =
+                if can_share { criterion.clone() } else { self.list.objective_of(set, &rows.data, &Silent).criterion };
+
+            let known = workspace.results.outcomes.take(outcome_keys[side]).unwrap_or_default();
+            Ok(self.evaluation(&self.mixes[side], &rows)?.judged_by(&of_side).resuming(known))
         };
         let evaluations = Compared { judged: evaluation_of(Side::Judged)?, baseline: evaluation_of(Side::Baseline)? };
 
         let mut table = Table::new(examples, evaluations.map(|evaluation| evaluation.outcomes().to_vec()));
         checked.report_caveats(&self.mixes.judged, &caveats);
-        if self.loaded.adapted.has_new_modules() {
-            caveats.note("both models have the mix's new modules; `loradeck eval --base` compares with untrained ones");
-        }
 
         let mut results = workspace.shared.results();
         let total = checked.rows.data.len();
@@ -174,7 +184,7 @@ impl TableInputs<'_> {
         results.table = Some(table);
         workspace.results.shown_keys = Some(outcome_keys);
         workspace.results.shown_choice = choice;
-        jobs.start_keyed(Slot::Results, job_key, ResultsJob { evaluations, published_at: Instant::now() });
+        jobs.start_keyed(Slot::Results, job_key, ResultsJob { evaluations, criterion, published_at: Instant::now() });
         Ok(())
     }
 
@@ -215,11 +225,16 @@ impl TableInputs<'_> {
         Ok(rows)
     }
 
-    fn evaluation(&self, mix: &Mix, rows: &LoadedSet, key: Key, workspace: &mut Workspace) -> Result<Evaluation> {
-        let runner = self.loaded.adapted.runner_from_files(mix, self.reporter)?;
-        let batch_size = self.loaded.prompts.experiment.train.eval_batch_size.get();
-        let known = workspace.results.outcomes.take(key).unwrap_or_default();
-        Ok(Evaluation::new(runner, rows, Scope::Everything, batch_size).resuming(known))
+    fn evaluation(&self, mix: &Mix, rows: &LoadedSet) -> Result<Evaluation> {
+        let adapted = &self.loaded.adapted;
+        let experiment = &self.loaded.prompts.experiment;
+        let runner = if mix.adapters.is_empty() && adapted.has_new_modules() {
+            let base = adapted.model.with_untrained_modules(experiment)?;
+            AdaptedModel::new(base).base_runner()
+        } else {
+            adapted.runner_from_files(mix, self.reporter)?
+        };
+        Ok(Evaluation::new(runner, rows, Scope::Everything, experiment.train.eval_batch_size.get()))
     }
 }
 
@@ -245,6 +260,7 @@ impl Job<Workspace> for ResultsJob {
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
         let Some(behind) = self.side_behind() else {
             self.publish(&workspace.shared);
+            self.criterion.finish(pause)?;
             return Ok(JobStatus::Finished);
         };
         self.evaluations[behind].step(&mut workspace.decoder, pause)?;
@@ -266,6 +282,10 @@ impl Job<Workspace> for ResultsJob {
     }
 
     fn fail(&mut self, workspace: &mut Workspace, error: Error) {
+        // A reward program may have failed in a way that puts its earlier answers in doubt, so those are not kept.
+        if self.criterion.has_rewards() {
+            workspace.results.shown_keys = None;
+        }
         workspace.shared.results().heading.failure = Some(error.to_string());
         self.publish(&workspace.shared);
     }

@@ -18,11 +18,12 @@ use crate::{
         scheduler::{Job, JobStatus, Priority},
     },
     error::{Error, Result},
-    eval::{CheckedSet, Evaluation, Scope, SetList, SetRole, spread},
+    eval::{CheckedSet, Evaluation, Scope, SetList, SetObjective, SetRole, spread},
     graph::Pause,
     infer::AdaptedModel,
     model::Model,
     random::Key,
+    report::Silent,
 };
 
 /// The losses that are known, by the versions of the set and of the model.
@@ -39,6 +40,14 @@ struct MixerSet {
     name: String,
     /// Its rows, or why they cannot be read.
     rows: Result<CheckedSet>,
+    objective: SetObjective,
+}
+
+impl MixerSet {
+    /// The key of the loss on these rows of a model with this version.
+    fn key_of_loss(&self, rows: &CheckedSet, model_version: Key) -> Key {
+        model_version.with(rows.version.0).with(self.objective.version.0)
+    }
 }
 
 /// What both of the jobs show.
@@ -102,7 +111,13 @@ impl Panel {
         let mut sets = Vec::new();
         for set in shown {
             let rows = workspace.sets.load(&set, &list, &reporter);
-            sets.push(MixerSet { name: set.name, rows });
+            let mut objective = match &rows {
+                Ok(checked) => list.objective_of(&set, &checked.rows.data, &Silent),
+                Err(_) => SetObjective::default(),
+            };
+            // Rewards would need whole replies and the user's program for each move of a slider.
+            objective.criterion = objective.criterion.without_rewards();
+            sets.push(MixerSet { name: set.name, rows, objective });
         }
         sets
     }
@@ -120,7 +135,7 @@ impl Panel {
         };
 
         let loss_at =
-            |version: Key| losses.get(version.with(checked.version.0)).copied().filter(|loss| loss.is_finite());
+            |version: Key| losses.get(set.key_of_loss(checked, version)).copied().filter(|loss| loss.is_finite());
         let of_mix = loss_at(self.adapted.version_at(&self.state.mix));
         SetLoss {
             name,
@@ -139,16 +154,18 @@ impl SetLossesJob {
     fn next_scoring(&self, sets: &[MixerSet], losses: &Losses) -> Result<Option<Scoring>> {
         let Panel { adapted, experiment, .. } = &*self.panel;
         for mix in &self.mixes {
-            for set in sets.iter().filter_map(|set| set.rows.as_ref().ok()) {
-                let key = adapted.version_at(mix).with(set.version.0);
+            for set in sets {
+                let Ok(checked) = &set.rows else { continue };
+                let key = set.key_of_loss(checked, adapted.version_at(mix));
                 if losses.get(key).is_some() {
                     continue;
                 }
 
-                let sequences = spread(set.rows.data.len(), sample_rows(&adapted.model));
+                let sequences = spread(checked.rows.data.len(), sample_rows(&adapted.model));
                 let batch_size = experiment.train.eval_batch_size.get();
                 let runner = adapted.runner_at(mix)?;
-                let evaluation = Evaluation::of_sequences(runner, &set.rows, sequences, Scope::Loss, batch_size);
+                let evaluation = Evaluation::of_sequences(runner, &checked.rows, sequences, Scope::Loss, batch_size)
+                    .judged_by(&set.objective.criterion);
                 return Ok(Some(Scoring { key, evaluation }));
             }
         }

@@ -16,7 +16,7 @@ use crate::{
     eval::{RowLimits, SetList, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets},
     export::Export,
     graph::Pause,
-    infer::AdaptedModel,
+    infer::{AdaptedModel, SharedDecoder},
     report::{ProgressReport, Recorder, Reporter, Silent},
     text::{duration, plural},
 };
@@ -101,7 +101,7 @@ impl Job<Workspace> for TaskJob {
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
         let shared = &workspace.shared;
         let status = match &mut self.work {
-            Work::Tune(task) => task.step(&self.snapshot, shared, pause, &self.reporter)?,
+            Work::Tune(task) => task.step(&self.snapshot, shared, &mut workspace.decoder, pause, &self.reporter)?,
             Work::Export(export) => match export.step(pause, &self.reporter)? {
                 Some(exported) => {
                     shared.announce_result(exported.title(), exported.to_string());
@@ -160,11 +160,12 @@ impl TuneTask {
         &mut self,
         snapshot: &AdaptedModel,
         shared: &SharedState,
+        decoder: &mut SharedDecoder,
         pause: Pause,
         reporter: &dyn Reporter,
     ) -> Result<JobStatus> {
         reporter.progress(ProgressReport::open_ended(&self.describe_progress()))?;
-        let result = self.tuning.step(pause)?;
+        let result = self.tuning.step(decoder, pause)?;
 
         // The sliders decide whose new modules are in use, so on a model that has any they move only at the end.
         let shows_better_mix = !snapshot.has_new_modules() && *self.tuning.best() != self.shown;

@@ -3,6 +3,7 @@
 //! The counts of two groups of rows add up to those of both, so a group can also be taken out of a total.
 
 use super::{
+    objective::ObjectiveCounts,
     summary::Measure,
     task::{Task, are_equal, field, parse_json},
     text::TextCounts,
@@ -18,6 +19,7 @@ pub struct Counts {
     /// How many of them are ranked correctly.
     correct_pairs: f64,
     margin_sum: f64,
+    pub objective: ObjectiveCounts,
     pub text: TextCounts,
     /// Replies that are a label, or that are JSON.
     valid: f64,
@@ -57,11 +59,12 @@ impl Counts {
         self.text.replies > 0.0
     }
 
-    /// Counts a row's loss, and its margin if it is a preference pair.
+    /// Counts a row's loss, its margin if it is a preference pair, and what an objective makes of it.
     pub fn count_losses(&mut self, outcome: &Outcome) {
         let loss = outcome.loss.unwrap_or_default();
         self.loss += loss.sum;
         self.tokens += loss.tokens as f64;
+        self.objective.count(outcome);
 
         if let Some(margin) = outcome.margin() {
             self.pairs += 1.0;
@@ -115,6 +118,7 @@ impl Counts {
         self.correct_pairs += factor * other.correct_pairs;
         self.margin_sum += factor * other.margin_sum;
         self.valid += factor * other.valid;
+        self.objective.add(&other.objective, factor);
         self.text.add(&other.text, factor);
 
         for (part, other) in self.parts.iter_mut().zip(&other.parts) {
@@ -127,6 +131,7 @@ impl Counts {
     /// The value of each measure that applies to a set with the counts `total`. One that has no rows here is NaN.
     pub fn measures(&self, task: &Task, total: &Self) -> Vec<Measured> {
         let mut measures = vec![Measured { measure: Measure::Loss, value: self.loss / self.tokens }];
+        measures.extend(self.objective.measures(&total.objective));
         if total.pairs > 0.0 {
             measures.push(Measured { measure: Measure::PairAccuracy, value: self.correct_pairs / self.pairs });
             measures.push(Measured { measure: Measure::PairMargin, value: self.margin_sum / self.pairs });

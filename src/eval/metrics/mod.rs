@@ -1,16 +1,19 @@
 //! Turns losses and replies into figures.
 //!
 //! `task` tells whether the references are labels, JSON or free text, and a [`Judge`] holds those of one set. `tally`
-//! adds the rows to its `counts`, with `text` for the measures of any text, and gives a `summary`.
+//! adds the rows to its `counts`, with `text` for the measures of any text and `objective` for those of pairs and rewards,
+//! and gives a `summary`.
 
 mod counts;
 mod judge;
+mod objective;
 mod summary;
 mod tally;
 mod task;
 mod text;
 
 pub use judge::{Judge, reference_text};
+pub use objective::ObjectiveCounts;
 pub use summary::{Confusion, Figure, FigureCells, Measure, Summary};
 pub use tally::{MIN_INTERVAL_ROWS, Tally};
 pub use task::Task;

@@ -8,6 +8,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Measure {
     Loss,
+    /// The share of pairs that their objective ranks correctly. This and the next are the figures that a run logs.
+    RewardAccuracy,
+    /// The mean over pairs of the chosen reply's implicit reward less the rejected one's.
+    RewardMargin,
+    /// The loss of the pairs' objective, which a run logs as `eval_loss`.
+    ObjectiveLoss,
+    /// The mean weighted reward of the replies.
+    Reward,
     /// The share of preference pairs whose chosen reply has the lower loss per token.
     PairAccuracy,
     /// The mean over pairs of the rejected reply's loss per token minus the chosen one's.
@@ -67,13 +75,14 @@ impl Summary {
 impl Measure {
     /// Whether a higher value is better.
     pub fn rises(&self) -> bool {
-        !matches!(self, Self::Loss | Self::Wer | Self::NoLabel)
+        !matches!(self, Self::Loss | Self::ObjectiveLoss | Self::Wer | Self::NoLabel)
     }
 
     /// The most by which two of its values can differ.
     fn range(&self) -> f64 {
         match self {
             Self::Loss | Self::PairMargin | Self::Wer => f64::INFINITY,
+            Self::RewardMargin | Self::ObjectiveLoss | Self::Reward => f64::INFINITY,
             Self::Chrf => 100.0,
             _ => 1.0,
         }
@@ -96,6 +105,10 @@ impl fmt::Display for Measure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Loss => "loss",
+            Self::RewardAccuracy => "reward_accuracy",
+            Self::RewardMargin => "reward_margin",
+            Self::ObjectiveLoss => "objective_loss",
+            Self::Reward => "reward",
             Self::PairAccuracy => "pair_accuracy",
             Self::PairMargin => "pair_margin",
             Self::ExactMatch => "exact_match",

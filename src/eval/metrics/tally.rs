@@ -9,7 +9,7 @@ use std::{cmp::Reverse, collections::HashMap};
 
 use super::{
     counts::{Counts, Measured},
-    summary::{Confusion, Figure, Summary},
+    summary::{Confusion, Figure, Measure, Summary},
     task::Task,
 };
 use crate::{eval::Outcome, text::clip};
@@ -94,13 +94,22 @@ impl Tally {
         let judged = self.jackknife();
         let baseline = other.map(Self::jackknife).unwrap_or_default();
 
+        // DPO's reference model ranks no pair correctly, and no pair wrongly. Any model at all would beat that share of 0.
+        let baseline_ranks_no_pair =
+            other.is_some_and(|other| other.groups.iter().all(|group| group.objective.ties_every_pair()));
+
         let mut figures = Vec::new();
         for (index, measured) in judged.measures.into_iter().enumerate() {
             let differences = differences_in_measure(&judged.without_group, &baseline.without_group, index);
+            let mut baseline_value = baseline.measures.get(index).and_then(|other| finite(other.value));
+            if measured.measure == Measure::RewardAccuracy && baseline_ranks_no_pair {
+                baseline_value = None;
+            }
+
             figures.push(Figure {
                 measure: measured.measure,
                 value: finite(measured.value),
-                other: baseline.measures.get(index).and_then(|other| finite(other.value)),
+                other: baseline_value,
                 margin: interval_margin(&differences),
             });
         }

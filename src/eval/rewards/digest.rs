@@ -15,6 +15,7 @@ use crate::{
     config::{Reward, TrainConfig},
     error::Result,
     files::digest,
+    random::Key,
     runs::RewardProgram,
 };
 
@@ -24,17 +25,33 @@ const OUTPUT_OPTION_PARTS: [&str; 4] = ["log", "out", "output", "cache"];
 /// Each of the config's reward programs as it is now, in the order of `rewards`. Built-in rewards have no entry.
 pub fn digest_programs(config: &TrainConfig) -> Result<Vec<RewardProgram>> {
     let mut programs = Vec::new();
-    for Reward(settings) in config.rewards.iter() {
-        let Some(command) = &settings.command else { continue };
-        let directory = settings.directory.as_deref().unwrap_or(Path::new("."));
+    for reward in config.rewards.iter() {
+        let Some(command) = &reward.0.command else { continue };
 
         let mut files = IndexMap::new();
-        for (name, path) in files_of(command, directory) {
+        for (name, path) in files_of_reward(reward) {
             files.insert(name, digest([path])?);
         }
         programs.push(RewardProgram { command: command.clone(), files });
     }
     Ok(programs)
+}
+
+/// A hash of when the programs' files were written. Unlike their digests, it is quick however large they are.
+pub fn programs_version(config: &TrainConfig) -> Key {
+    let mut version = Key::default();
+    for reward in config.rewards.iter() {
+        for path in files_of_reward(reward).values() {
+            let written_at = path.metadata().and_then(|metadata| metadata.modified()).ok();
+            version = version.named(&format!("{written_at:?}"));
+        }
+    }
+    version
+}
+
+fn files_of_reward(Reward(settings): &Reward) -> IndexMap<String, PathBuf> {
+    let directory = settings.directory.as_deref().unwrap_or(Path::new("."));
+    files_of(settings.command.as_deref().unwrap_or_default(), directory)
 }
 
 /// The files of a command that runs in `directory`, by their names.

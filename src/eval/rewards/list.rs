@@ -68,6 +68,11 @@ impl Rewards {
     }
 }
 
+/// The reward of a reply that has these scores, one for each of the config's `rewards`.
+pub fn weighted_sum(config: &TrainConfig, scores: &[f32]) -> f64 {
+    scores.iter().enumerate().map(|(index, &score)| config.reward_weight(index) * f64::from(score)).sum()
+}
+
 fn within_reward(error: Error, name: &str) -> Error {
     error.within(format_args!("the reward {}", quote(name)))
 }

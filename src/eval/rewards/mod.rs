@@ -9,10 +9,12 @@ mod command;
 mod dialogue;
 mod digest;
 mod list;
+mod of_set;
 mod process;
 mod python_imports;
 mod reaper;
 
-pub use attempt::Attempt;
-pub use digest::digest_programs;
-pub use list::Rewards;
+pub use attempt::{Attempt, reply_text};
+pub use digest::{digest_programs, programs_version};
+pub use list::{Rewards, weighted_sum};
+pub use of_set::{ReplyToReward, Rewarded, SetRewards};

@@ -6,7 +6,7 @@
 use std::{path::Path, sync::Arc};
 
 use crate::{
-    config::{EvalSet, Experiment, Mix, TrainConfig, root_of},
+    config::{EvalSet, Experiment, Mix, ObjectiveName, TrainConfig, root_of},
     data::{SetSource, Split, data_extension},
     error::{Result, input_error},
     files::absolute,
@@ -55,6 +55,7 @@ fn split_set(experiment: &Experiment, split: Split) -> NamedSet {
 
 impl SetList {
     pub fn new(experiment: &Experiment, tokenizer: &Arc<Tokenizer>, mix: &Mix) -> Self {
+        let experiment = &able_to_read_pairs_of(mix, experiment);
         let config = &experiment.train;
         let mut sets = Vec::new();
 
@@ -152,6 +153,35 @@ impl SetList {
         }
         let source = SetSource::new(&name, &EvalSet::Path(path), &self.experiment)?;
         Ok(NamedSet { name, role: SetRole::Named, source: Ok(source) })
+    }
+}
+
+/// The experiment, with the objective of a run of its own that has trained one of the mix's adapters on pairs. Only such an
+/// objective reads pairs, and the run may have had it from a `--set`, or there may be no train file.
+fn able_to_read_pairs_of(mix: &Mix, experiment: &Experiment) -> Experiment {
+    let mut adjusted = experiment.clone();
+    let is_set_by_flag = experiment.overrides().iter().any(|flag| flag.key == "objective");
+    if is_set_by_flag || experiment.train.objective != ObjectiveName::Sft {
+        return adjusted;
+    }
+
+    for (_, entry) in mix.applied() {
+        let Some(run) = run_of(entry.path.as_ref()) else { continue };
+        let Ok(record) = Record::stored(&run) else { continue };
+        let objective: ObjectiveName = serde_json::from_value(record.setting("objective")).unwrap_or_default();
+        if objective.takes_pairs() && is_run_of(experiment, &run, &record) {
+            adjusted.train.objective = objective;
+            break;
+        }
+    }
+    adjusted
+}
+
+/// Whether `run` was trained for this experiment. One that has no train file stands for that of any run.
+pub(super) fn is_run_of(experiment: &Experiment, run: &Path, record: &Record) -> bool {
+    match experiment.train_file() {
+        Some(file) => file.starts_with(run) || record.is_of(run, Some(file)),
+        None => true,
     }
 }
 

@@ -1,10 +1,12 @@
 //! The sets of rows on which a mix is judged: `list` says which there are, `loader` reads them, and `held_out` keeps
-//! their scores honest.
+//! their scores honest. `objective` says what each is judged by.
 
 mod held_out;
 mod list;
 mod loader;
+mod objective;
 
 pub use held_out::CheckedSet;
 pub use list::{NamedSet, SetList, SetRole};
 pub use loader::{SetLoader, reply_labels};
+pub use objective::SetObjective;

@@ -80,12 +80,12 @@ impl Tuning {
     }
 
     /// Scores one batch, and gives the result after the last. If `pause` cancels the step, it can be taken again.
-    pub fn step(&mut self, pause: Pause) -> Result<Option<TuneResult>> {
+    pub fn step(&mut self, decoder: &mut SharedDecoder, pause: Pause) -> Result<Option<TuneResult>> {
         match &mut self.stage {
             None => self.stage = Some(self.next_stage()?),
             Some(Stage::Trial { mix, evaluations }) => {
                 if let Some(evaluation) = evaluations.iter_mut().find(|evaluation| !evaluation.is_finished()) {
-                    evaluation.step(&mut SharedDecoder::default(), pause)?;
+                    evaluation.step(decoder, pause)?;
                     return Ok(None);
                 }
 
@@ -100,8 +100,13 @@ impl Tuning {
             Some(Stage::Report { before, after }) => {
                 let mut evaluations = before.iter_mut().chain(after.iter_mut());
                 if let Some(evaluation) = evaluations.find(|evaluation| !evaluation.is_finished()) {
-                    evaluation.step(&mut SharedDecoder::default(), pause)?;
+                    evaluation.step(decoder, pause)?;
                     return Ok(None);
+                }
+
+                for set in &self.sets {
+                    set.searched.criterion.finish(pause)?;
+                    set.held_out.criterion.finish(pause)?;
                 }
 
                 let mix = self.state.best.clone();
@@ -127,6 +132,7 @@ impl Tuning {
 
     fn evaluation(&self, runner: &Runner, rows: &SomeRows) -> Evaluation {
         Evaluation::of_sequences(runner.clone(), &rows.set, rows.sequences.clone(), Scope::Loss, self.batch_size)
+            .judged_by(&rows.criterion)
     }
 
     /// An evaluation of any model on each set's held-out rows.
@@ -144,6 +150,7 @@ fn changes(sets: &[TuningSet], mix: &Mix, before: &[Evaluation], after: &[Evalua
     for (index, set) in sets.iter().enumerate() {
         changes.push(SetChange {
             name: set.name.clone(),
+            loss_kind: set.criterion().loss_kind(),
             weight: mix.weight(&set.name),
             searched_rows: set.searched.sequences.len(),
             rows: set.held_out.sequences.len(),

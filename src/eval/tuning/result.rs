@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::{config::Mix, report::Reporter, text::plural};
+use crate::{config::Mix, eval::LossKind, report::Reporter, text::plural};
 
 /// With fewer rows than this to search on or to report on, a set's figures are mostly chance.
 const MIN_ROWS: usize = 16;
@@ -22,6 +22,7 @@ pub struct TuneResult {
 #[derive(Clone, Debug, Serialize)]
 pub struct SetChange {
     pub name: String,
+    pub loss_kind: LossKind,
     pub weight: f64,
     pub searched_rows: usize,
     /// The number of held-out rows.
@@ -110,6 +111,14 @@ impl fmt::Display for TuneResult {
                 let rows = plural(*rows, "row");
                 let verdict = if after > before { ", which is worse" } else { "" };
                 write!(f, "\n  {name} (weight {weight}, {rows}): {before:.4} to {after:.4}{verdict}")?;
+            }
+        }
+
+        for SetChange { name, loss_kind, .. } in &self.sets {
+            match loss_kind {
+                LossKind::CrossEntropy => {}
+                LossKind::ObjectiveLoss => write!(f, "\nThe loss on {name} is that of its preference objective.")?,
+                LossKind::NegativeReward => write!(f, "\nThe loss on {name} is the negative of its mean reward.")?,
             }
         }
 

@@ -4,7 +4,7 @@ use super::{TuneResult, Tuning, result::WeightedMean};
 use crate::{
     config::{Experiment, Mix},
     error::Result,
-    eval::total_loss,
+    eval::judged_loss,
     infer::AdaptedModel,
     report::{Recorder, Reporter},
     runs::saved_mix,
@@ -65,7 +65,7 @@ fn held_out_loss(
     let mut mean = WeightedMean::default();
     for (set, evaluation) in tuned.sets.iter().zip(tuning.held_out_evaluations(&other.runner())) {
         let outcomes = evaluation.run_to_end(reporter)?;
-        mean.add(set.weight, total_loss(&outcomes).mean().unwrap_or(0.0));
+        mean.add(set.weight, judged_loss(&outcomes));
     }
     Ok(mean.value())
 }

@@ -224,7 +224,8 @@ impl Walk<'_> {
                 }
             }
 
-            let has_gained_too_little = self.best_loss >= loss_before * (1.0 - MIN_GAIN);
+            // The loss of rewards may be negative.
+            let has_gained_too_little = self.best_loss >= loss_before * (1.0 - MIN_GAIN.copysign(loss_before));
             if has_gained_too_little {
                 break;
             }

@@ -3,8 +3,8 @@
 use crate::{
     data::{LoadedSet, Split},
     error::{ErrorKind, Result, bail},
-    eval::{CheckedSet, NamedSet, SetList, SetLoader, SetRole, spread},
-    report::Reporter,
+    eval::{CheckedSet, Criterion, NamedSet, SetList, SetLoader, SetRole, spread},
+    report::{Reporter, Silent},
 };
 
 /// Without a test split, one row in this many is held out.
@@ -22,13 +22,14 @@ pub struct RowLimits {
 pub struct SomeRows {
     pub set: LoadedSet,
     pub sequences: Vec<usize>,
+    pub criterion: Criterion,
 }
 
 impl SomeRows {
     /// At most `limit` of the `candidates`, evenly spaced.
-    fn spread_over(set: &LoadedSet, candidates: &[usize], limit: usize) -> Self {
+    fn spread_over(set: &LoadedSet, criterion: &Criterion, candidates: &[usize], limit: usize) -> Self {
         let sequences = spread(candidates.len(), limit).into_iter().map(|index| candidates[index]).collect();
-        Self { set: set.clone(), sequences }
+        Self { set: set.clone(), sequences, criterion: criterion.clone() }
     }
 }
 
@@ -44,6 +45,11 @@ pub struct TuningSet {
 }
 
 impl TuningSet {
+    /// What the whole set is judged by.
+    pub fn criterion(&self) -> &Criterion {
+        &self.searched.criterion
+    }
+
     /// The whole set, and its test split if that is used.
     pub fn checked_sets(&self) -> impl Iterator<Item = &CheckedSet> {
         std::iter::once(&self.whole).chain(&self.test)
@@ -71,12 +77,14 @@ impl TuningSet {
 
         let data = &whole.rows.data;
         let all: Vec<_> = (0..data.len()).collect();
+        let criterion = list.objective_of(set, data, reporter).criterion;
         let searched;
         let held_out;
         if let Some(test) = &test {
+            let test_criterion = list.objective_of(set, &test.rows.data, &Silent).criterion;
             let of_test: Vec<_> = (0..test.rows.data.len()).collect();
-            searched = SomeRows::spread_over(&whole.rows, &all, limits.searched);
-            held_out = SomeRows::spread_over(&test.rows, &of_test, limits.held_out);
+            searched = SomeRows::spread_over(&whole.rows, &criterion, &all, limits.searched);
+            held_out = SomeRows::spread_over(&test.rows, &test_criterion, &of_test, limits.held_out);
         } else {
             // The last row of each group is held out. A set that does not fill one group gives its second row.
             let rows: Vec<_> = data.rows_in_use().collect();
@@ -84,8 +92,8 @@ impl TuningSet {
             let place_of = |sequence: usize| rows.partition_point(|&row| row < data.row_of(sequence));
             let is_held_out = |sequence: &usize| place_of(*sequence) % HELD_OUT_EVERY == place_in_group;
             let (held, others): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held_out);
-            searched = SomeRows::spread_over(&whole.rows, &others, limits.searched);
-            held_out = SomeRows::spread_over(&whole.rows, &held, limits.held_out);
+            searched = SomeRows::spread_over(&whole.rows, &criterion, &others, limits.searched);
+            held_out = SomeRows::spread_over(&whole.rows, &criterion, &held, limits.held_out);
         }
 
         let name = set.name.clone();

@@ -36,6 +36,7 @@ pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Result<
         row_digests: Some(plan.corpus.digests(&plan.experiment)),
         inputs: input_digests(&plan.experiment),
         reward_programs: digest_programs(&plan.experiment.train)?,
+        reply_tokens_hash: plan.reply_tokens_hash(),
         template_time: plan.corpus.origin.now,
         origin: run.into(),
         experiment: plan.experiment.train_file().map(Into::into),

@@ -14,7 +14,7 @@ use crate::{
     config::TrainConfig,
     data::{Batch, OwnedSequence},
     error::{Error, Result},
-    eval::rewards::Rewards,
+    eval::{preference::reference_adapters, rewards::Rewards},
     graph::Pause,
     infer::Runner,
     nn::Attached,
@@ -36,7 +36,7 @@ impl Grpo {
         let config = &plan.experiment.train;
         Ok(Self {
             rewards: Rewards::new(config)?,
-            reference: plan.reference_adapters()?,
+            reference: reference_adapters(&plan.experiment.train_at_commits(), &plan.model)?,
             iterations: config.num_iterations.get(),
             rollout: None,
         })

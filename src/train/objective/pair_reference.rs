@@ -1,28 +1,19 @@
-//! The reference model's log-probabilities of preference pairs. They are computed when they are first needed, and kept.
+//! The reference model's log-probabilities of the training pairs. They are computed when they are first needed, and kept.
 //!
 //! Their last bits depend on what shares the batch, so a training pair's are always computed with the pairs of its step
 //! in the first epoch. A resumed run then has the same ones without storing any.
 
-use std::{collections::HashMap, ops::Range};
+use std::ops::Range;
 
 use crate::{
     config::TrainConfig,
     data::Dataset,
     error::Result,
+    eval::preference::{ReferenceLogProbs, ReferenceScores},
     graph::Pause,
     infer::Runner,
     train::{plan::RunPlan, ranks},
 };
-
-/// The reference model's log-probability of each side of a pair.
-#[derive(Clone, Copy, Default)]
-pub struct ReferenceLogProbs {
-    pub chosen: f64,
-    pub rejected: f64,
-}
-
-/// The log-probabilities that have been computed, by the pair's index in its dataset.
-pub type ReferenceScores = HashMap<usize, ReferenceLogProbs>;
 
 /// The reference's scores of the train split, which are filled in during the first epoch.
 pub struct TrainReference {
@@ -90,7 +81,7 @@ fn steps_scored_together(step: usize, tokens_in_a_batch: usize) -> Range<usize> 
 }
 
 /// The reference's log-probabilities of the pairs at these indices. Each rank computes its share, and all get all.
-pub fn score_pairs(
+fn score_pairs(
     reference: &Runner,
     data: &Dataset,
     pairs: &[usize],
@@ -123,9 +114,9 @@ fn score_share(
         let first = places[0];
         let losses = reference.pair_losses(data, &pairs[first..first + places.len()], pause)?;
         for (&place, pair) in places.iter().zip(losses) {
-            // They pass between ranks as f32, so they are rounded to that with a single rank too.
-            log_probs[2 * place] = f64::from(-pair.chosen.sum as f32);
-            log_probs[2 * place + 1] = f64::from(-pair.rejected.sum as f32);
+            let ReferenceLogProbs { chosen, rejected } = ReferenceLogProbs::of(pair);
+            log_probs[2 * place] = chosen;
+            log_probs[2 * place + 1] = rejected;
         }
     }
     Ok(log_probs)

@@ -1,43 +1,61 @@
 //! Trains and evaluates on preference pairs, by any of their formulas. A step's loss is the mean over its pairs.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
 use super::{
     interface::{Objective, Pass, Step, StepFigures},
-    pair_loss::Formula,
-    pair_reference::{ReferenceScores, TrainReference, score_pairs},
+    pair_reference::TrainReference,
     pair_scoring::{PairMeans, Scoring},
 };
 use crate::{
-    data::Sides,
+    data::{LoadedSet, Sides, Split},
     error::Result,
+    eval::{
+        Criterion, Evaluation, Scope,
+        preference::{PAIRS_IN_A_BATCH, Preference, reference_adapters},
+    },
     graph::Pause,
-    infer::Runner,
     nn::Attached,
+    report::Silent,
     runs::{ObjectiveFigures, metrics::MetricsRow},
     train::{plan::RunPlan, ranks},
 };
 
-/// Validation takes this many pairs at once, whatever the live `eval_batch_size` is.
-const VALIDATION_BATCH: usize = 4;
-
 pub struct Pairs {
-    formula: Formula,
+    /// It judges the validation split.
+    preference: Rc<Preference>,
     /// The adapters of the reference model, if the formula has one.
     reference: Option<Arc<Attached>>,
     train_reference: TrainReference,
-    /// The reference's scores of the validation split. They are computed at the first evaluation.
-    val_reference: ReferenceScores,
 }
 
 impl Pairs {
-    pub fn new(plan: &RunPlan, formula: Formula) -> Result<Self> {
+    pub fn new(plan: &RunPlan, preference: Preference) -> Result<Self> {
+        let reference = reference_adapters(&plan.experiment.train_at_commits(), &plan.model)?;
         Ok(Self {
-            formula,
-            reference: plan.reference_adapters()?,
+            preference: Rc::new(preference.with_reference(reference.clone())),
+            reference,
             train_reference: TrainReference::new(plan),
-            val_reference: ReferenceScores::new(),
         })
+    }
+
+    /// Judges this rank's share of a set's pairs, and returns its terms of the means.
+    fn judge_share(&self, step: &Step, set: &LoadedSet, pause: Pause) -> Result<PairMeans> {
+        let all_pairs: Vec<_> = (0..set.data.len()).collect();
+        let share = ranks::share(&all_pairs);
+        let criterion = Criterion::Preference(self.preference.clone());
+        let evaluation =
+            Evaluation::of_sequences(step.policy.clone(), set, share.into(), Scope::Loss, PAIRS_IN_A_BATCH);
+        let outcomes = evaluation.judged_by(&criterion).run(pause, &Silent)?;
+
+        let nll_batch_size = all_pairs.len();
+        let mut scoring = Scoring::new(step.config, &set.data, &all_pairs, nll_batch_size);
+        for (&index, outcome) in share.iter().zip(outcomes) {
+            if let Some(verdict) = outcome.verdict {
+                scoring.count(index, verdict);
+            }
+        }
+        Ok(scoring.means)
     }
 }
 
@@ -51,10 +69,9 @@ impl Objective for Pairs {
     fn run_passes(&mut self, step: &Step, pass: Pass) -> Result<StepFigures> {
         let Step { plan, config, rows, .. } = *step;
         let data = &*plan.corpus.train;
-        let batch_size = config.train_batch_size.get();
 
-        let scoring = Scoring::new(self.formula, config, data, &self.train_reference.scores, rows, batch_size);
-        let local = scoring.train_share(&plan.model, ranks::per_rank_batch_size(batch_size), pass);
+        let scoring = Scoring::new(config, data, rows, config.train_batch_size.get());
+        let local = scoring.train_share(self.preference.formula, &self.train_reference.scores, &plan.model, pass);
         let means = PairMeans::sum_over_ranks(local)?;
 
         let mut trained_tokens = 0;
@@ -74,22 +91,8 @@ impl Objective for Pairs {
     }
 
     fn validate(&mut self, step: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()> {
-        let Some(data) = &step.plan.corpus.val else { return Ok(()) };
-        let all_pairs: Vec<_> = (0..data.len()).collect();
-
-        if let Some(attached) = self.reference.clone()
-            && self.val_reference.is_empty()
-        {
-            let reference = Runner { attached, ..step.policy.clone() };
-            self.val_reference = score_pairs(&reference, data, &all_pairs, VALIDATION_BATCH, pause)?;
-        }
-
-        let nll_batch_size = all_pairs.len();
-        let scoring = Scoring::new(self.formula, step.config, data, &self.val_reference, &all_pairs, nll_batch_size);
-        // The batches are the same as the reference's. Before the first step the model is the reference, and only equal
-        // batches give it a margin of exactly 0.
-        let local = scoring.evaluate_share(&step.policy, VALIDATION_BATCH, pause);
-        let means = PairMeans::sum_over_ranks(local)?;
+        let Some(val) = step.plan.corpus.split(Split::Val) else { return Ok(()) };
+        let means = PairMeans::sum_over_ranks(self.judge_share(step, &val, pause))?;
 
         row.eval_loss = Some(means.loss);
         row.eval_reward_margin = Some(means.margin);

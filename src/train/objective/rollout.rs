@@ -9,7 +9,7 @@ use crate::{
     config::TrainConfig,
     data::{Dataset, Encoder},
     error::{Error, Result},
-    eval::rewards::{Attempt, Rewards},
+    eval::rewards::{Attempt, Rewards, reply_text, weighted_sum},
     graph::Pause,
     infer::{Request, Runner, Sampling, generate_in_order},
     random::Key,
@@ -61,7 +61,7 @@ pub struct ReplyView {
 impl SampledReply {
     /// The weighted sum of its rewards.
     pub fn reward(&self, config: &TrainConfig) -> f64 {
-        self.rewards.iter().enumerate().map(|(index, &reward)| config.reward_weight(index) * f64::from(reward)).sum()
+        weighted_sum(config, &self.rewards)
     }
 
     pub fn has_ended(&self, encoder: &Encoder) -> bool {
@@ -69,8 +69,7 @@ impl SampledReply {
     }
 
     pub fn text(&self, encoder: &Encoder) -> String {
-        let length = if self.has_ended(encoder) { self.ids.len() - 1 } else { self.ids.len() };
-        encoder.tokenizer.decode(&self.ids[..length])
+        reply_text(&self.ids, encoder)
     }
 }
 
@@ -147,11 +146,8 @@ impl Sampler<'_> {
     fn score(&self, replies: &[SampledReply], rewards: &mut Rewards, pause: Pause) -> Result<Vec<f64>> {
         let mut attempts = Vec::with_capacity(replies.len());
         for reply in replies {
-            attempts.push(Attempt {
-                problem: &self.data.problems[self.data.row_of(reply.prompt)],
-                text: reply.text(self.encoder),
-                tokens: reply.ids.len(),
-            });
+            let problem = &self.data.problems[self.data.row_of(reply.prompt)];
+            attempts.push(Attempt::new(problem, &reply.ids, self.encoder));
         }
         rewards.score(&attempts, pause)
     }

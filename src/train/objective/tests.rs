@@ -1,42 +1,19 @@
-//! Checks each objective's derivatives against its loss, and GRPO against TRL.
+//! Checks GRPO's derivatives against its loss, and its numbers against TRL's.
 
 use super::{
-    dpo, grpo, orpo,
-    pair_loss::{Formula, Side},
+    grpo,
     rollout::{Rollout, SampledReply},
-    simpo,
 };
 use crate::{
-    config::{Experiment, LossType, ScaleRewards, TrainConfig},
+    config::{Experiment, ScaleRewards, TrainConfig},
     report::Silent,
     runs::metrics::MetricsRow,
+    testing::assert_is_gradient,
     train::step::{Diagnostics, TrainState},
 };
 
 fn defaults() -> TrainConfig {
     crate::testing::experiment("llama", &[]).train
-}
-
-#[track_caller]
-fn assert_is_gradient(gradient: f64, loss: impl Fn(f64) -> f64) {
-    let numeric = (loss(1e-6) - loss(-1e-6)) / 2e-6;
-    assert!((gradient - numeric).abs() < 1e-6, "{gradient} is not {numeric}");
-}
-
-#[test]
-fn each_pair_loss_has_the_gradients_that_it_reports() {
-    let formulas: [(Formula, _); 4] =
-        [(dpo::loss, None), (dpo::loss, Some(LossType::Ipo)), (orpo::loss, None), (simpo::loss, None)];
-    let chosen = Side { log_prob: -4.0, reference: -5.0, tokens: 3.0 };
-    let rejected = Side { log_prob: -2.5, reference: -3.0, tokens: 7.0 };
-    let moved = |side: Side, by: f64| Side { log_prob: side.log_prob + by, ..side };
-
-    for (formula, loss_type) in formulas {
-        let config = TrainConfig { beta: Some(0.7), loss_type, ..defaults() };
-        let reported = formula(&config, chosen, rejected);
-        assert_is_gradient(reported.chosen_gradient, |by| formula(&config, moved(chosen, by), rejected).loss);
-        assert_is_gradient(reported.rejected_gradient, |by| formula(&config, chosen, moved(rejected, by)).loss);
-    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use super::run_plan::RunPlan;
 use crate::{
-    config::{Metric, RewardKind, spelled},
+    config::{Metric, spelled},
     data::{Dataset, Stats},
     error::{Result, input_error},
     infer::{Probe, PromptFormat},
@@ -169,7 +169,7 @@ impl RunPlan {
             return Err(error.at_key("objective"));
         }
 
-        if let Some(reward) = config.rewards.iter().find(|reward| compares_with_reference(&reward.0.kind))
+        if let Some(reward) = config.rewards.iter().find(|reward| reward.needs_reference())
             && let Some(line) = data.first_line_without_reply
         {
             let name = reward.name();
@@ -180,9 +180,4 @@ impl RunPlan {
         }
         Ok(())
     }
-}
-
-/// Whether a reward of this kind compares a reply with the row's reference.
-fn compares_with_reference(kind: &RewardKind) -> bool {
-    matches!(kind, RewardKind::ExactMatch | RewardKind::FinalNumber | RewardKind::Chrf)
 }

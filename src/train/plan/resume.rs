@@ -1,16 +1,19 @@
 //! Plans the resumption of a run, with the settings, rows and base weights that it began with.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use serde_json::json;
 
 use super::{
     precision::Bf16Products,
     run_plan::{PlanParts, RunPlan},
 };
 use crate::{
-    config::{Change, Experiment, Setting, Timing, changes, flatten, keys},
+    config::{Change, Experiment, ObjectiveName, Setting, Timing, changes, flatten, keys},
     data::Encoder,
     error::{Result, bail, input_error},
     eval::rewards::digest_programs,
+    files::sha256,
     model::{Model, device::Placement},
     report::Reporter,
     runs::{self, Record, START_AGAIN, first_changed_file},
@@ -44,8 +47,38 @@ pub fn plan_to_resume(run: &Path, overrides: &[Setting], reporter: &dyn Reporter
     let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, stored_bf16);
 
     let mut plan = RunPlan::from_parts(PlanParts { experiment, model, adapter, corpus, placement })?;
+    ensure_same_reply_tokens(&record, &plan)?;
     plan.set_token_rows(record.fitted.token_rows)?;
     Ok(RunPlan { bf16_products, ..plan })
+}
+
+impl RunPlan {
+    /// A hash of the vocabulary and the stop tokens, if the run generates replies. Its rows are stored as tokens, so nothing
+    /// else of the model's tokenizer and chat template matters once it has begun.
+    pub(in crate::train) fn reply_tokens_hash(&self) -> Option<String> {
+        let config = &self.experiment.train;
+        if config.objective != ObjectiveName::Grpo && !config.metric_for_best_model.needs_replies() {
+            return None;
+        }
+
+        let encoder = &self.corpus.encoder;
+        let vocabulary: BTreeMap<_, _> = encoder.tokenizer.inner.get_vocab(true).into_iter().collect();
+        Some(sha256(json!([encoder.stops, vocabulary]).to_string().as_bytes()))
+    }
+}
+
+/// Refuses a plan under which the run's replies would end elsewhere, or read otherwise, than they have so far.
+fn ensure_same_reply_tokens(record: &Record, plan: &RunPlan) -> Result<()> {
+    let Some(stored) = &record.reply_tokens_hash else { return Ok(()) };
+    if plan.reply_tokens_hash().is_none_or(|current| current == *stored) {
+        return Ok(());
+    }
+
+    let model = display_path(plan.model.name().unwrap_or_default().as_ref());
+    Err(input_error!(
+        "the vocabulary or the stop tokens of {model} have changed since this run began, so it cannot go on"
+    )
+    .note(format_args!("Put back its tokenizer, chat template and generation_config.json, {START_AGAIN}")))
 }
 
 /// Refuses changes with which the run would no longer be the same run.

@@ -7,7 +7,7 @@ use candle_core::Device;
 use super::precision::Bf16Products;
 use crate::{
     adapter::{
-        Adapter, Registry, Scales,
+        Adapter,
         file::{AdapterFiles, Purpose},
     },
     config::{Experiment, Interval},
@@ -17,7 +17,7 @@ use crate::{
     model::{Model, device::Placement},
     nn::Attached,
     ops::Compute,
-    report::{Reporter, Silent},
+    report::Reporter,
     runs::adapter_path,
     train::step::Schedule,
 };
@@ -68,26 +68,6 @@ impl RunPlan {
     /// with must be computed so, or the two would differ before the first step.
     pub(in crate::train) fn training_reference(&self, attached: Arc<Attached>) -> Result<Runner> {
         Ok(Runner { model: self.model.clone(), attached, compute: Some(self.training_compute()?) })
-    }
-
-    /// The adapters of the reference model, if the objective has one: a frozen copy of
-    /// `init_adapter`, or none. The base weights are shared.
-    pub(in crate::train) fn reference_adapters(&self) -> Result<Option<Arc<Attached>>> {
-        let config = self.experiment.train_at_commits();
-        if !config.needs_reference() {
-            return Ok(None);
-        }
-        let Some(source) = config.reference_adapter() else {
-            let mut base = Attached::default();
-            base.allows_untrained_tokens = true;
-            return Ok(Some(base.into()));
-        };
-
-        let files = AdapterFiles::find(&adapter_path(source)?, &Silent)?;
-        let adapter = files.load(&self.model.base_modules, &self.model.compute()?.device, Purpose::Inference)?;
-        let scales = Scales::new(&Registry::new([("", &adapter)]));
-        let dropout = 0.0;
-        Ok(Some(scales.attached(dropout)))
     }
 
     /// The adapter that an experiment would train, for which the model needs no weights.

@@ -252,12 +252,18 @@ fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, mode
     labelled_texts(painter, inside, parts);
 }
 
-/// A model's reply, with the words that the reference lacks marked.
+/// A model's reply after any reward, with the words that the reference lacks marked.
 fn reply(painter: &Painter, row: &ResultRow, side: Side, role: Role) -> Spans {
-    match &row.replies[side] {
-        Some(reply) => marked_words(painter, reply, Some(&row.reference), role),
-        None => vec![painter.span(Role::Quiet, "…")],
+    let Some(reply) = &row.replies[side] else {
+        return vec![painter.span(Role::Quiet, "…")];
+    };
+
+    let mut spans = Vec::new();
+    if let Some(reward) = row.rewards[side] {
+        spans.push(painter.span(Role::Quiet, format_args!("reward {}  ", Measure::Reward.format(reward))));
     }
+    spans.extend(marked_words(painter, reply, Some(&row.reference), role));
+    spans
 }
 
 /// The loss and the text of one side of a preference pair, with the words that the other side lacks marked.

@@ -3,8 +3,9 @@
 use crate::{
     config::{ObjectiveName, TrainConfig},
     data::Dataset,
+    eval::preference::pair_batch,
     ops::Packing,
-    train::{objective::pair_batch, plan::RunPlan, ranks},
+    train::{plan::RunPlan, ranks},
 };
 
 /// How many of the first epoch's batches are measured. The batch with the longest row is always measured too.

@@ -6,8 +6,8 @@
 //! NLL − β·log σ(o_chosen − o_rejected)
 //! ```
 //!
-//! As in TRL, NLL is the mean cross-entropy of a batch's chosen sequences, with their prompts. `pair_scoring` adds
-//! that term.
+//! As in TRL, NLL is the mean cross-entropy of a batch's chosen sequences, with their prompts. Whoever sums
+//! over the pairs adds that term.
 
 use super::pair_loss::{PairLoss, Side, logistic_gradient, logistic_loss};
 use crate::config::TrainConfig;
