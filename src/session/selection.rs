@@ -12,7 +12,7 @@ use crate::{
     adapter::file::{self, AdapterFiles},
     config::{Experiment, Mix, MixEntry, ScaleSetting, Selector, Setting, Source, find_here},
     error::{FileResult, Result, bail, input_error},
-    files::{Repo, absolute},
+    files::{Repo, absolute, file_name},
     model::{Model, may_bring_vocabulary},
     report::{Reporter, Silent},
     runs::{self, DefaultRun, ListedRun, Merit, Status, adapter_path, run_of},
@@ -178,6 +178,7 @@ impl Selection {
         if let Some(merit) = merit
             && let Some((name, entry)) = self.mix.adapters.first()
         {
+            self.ensure_model_is_that_of(entry.path.as_ref())?;
             let which = match merit {
                 Merit::Newest => "the newest run",
                 Merit::Winner => "the newest sweep's winner",
@@ -189,6 +190,24 @@ impl Selection {
             reporter.note("this experiment has no run with an adapter yet, so this is the base model alone");
         }
         Ok(())
+    }
+
+    /// Fails if the train file names another model than the one that this run was trained on. An adapter may fit a
+    /// model of the same shapes, and would then give wrong results.
+    fn ensure_model_is_that_of(&self, run: &Path) -> Result<()> {
+        let trained_on = runs::Record::stored(run)?.setting("base_model");
+        let (Some(trained_on), Some(configured)) = (trained_on.as_str(), &self.experiment.train.base_model) else {
+            return Ok(());
+        };
+        if model_name(trained_on) == model_name(configured) || self.experiment.is_overridden("base_model") {
+            return Ok(());
+        }
+
+        let trained_on = display_path(trained_on.as_ref());
+        let configured = display_path(configured.as_ref());
+        let error =
+            input_error!("{} was trained on {trained_on}, and the config names {configured}", display_path(run));
+        Err(error.note(format_args!("Train again, or add `--model {}`.", shell_word(&trained_on))))
     }
 
     /// For the workbench, which opens its model in another process: gives the experiment the vocabulary of the mix's
@@ -218,6 +237,12 @@ fn is_missing_from(mix: &Mix, file: &Path, default: &DefaultRun) -> Result<bool>
 
     let is_in_mix = mix.adapters.values().any(|entry| run_of(entry.path.as_ref()).as_ref() == Some(folder));
     Ok(is_newer && record.status != Status::Running && !is_in_mix)
+}
+
+/// The last part of a model's hub id or folder, without a revision. It stays the same when a project is moved.
+fn model_name(base_model: &str) -> String {
+    let last_part = file_name(base_model.as_ref()).to_lowercase();
+    last_part.split('@').next().unwrap_or_default().into()
 }
 
 fn set_scale(mix: &mut Mix, setting: &str) -> Result<()> {

@@ -167,6 +167,8 @@ fn a_run_that_could_not_learn_what_is_meant_is_refused() {
         "every train row has an empty",
     );
 
+    project.fails("train --set added_tokens=[§]", 2, "this tokenizer spells a byte so");
+
     let columns = "columns: {prompt_template: ['{contxt} {prompt}', '{prompt}'], completion: completion}";
     project.write("typo.yaml", format!("{}{columns}", project.read("train.yaml")));
     project.fails("train typo.yaml", 2, "did you mean `context`");
@@ -176,6 +178,18 @@ fn a_run_that_could_not_learn_what_is_meant_is_refused() {
     }
     project.fails("train --set chat_template=chatml", 2, "the tokenizer lacks ChatML's tokens");
     assert_eq!(project.names("runs"), [""; 0]);
+}
+
+#[test]
+fn the_newest_run_is_not_put_on_another_model_unless_that_is_asked_for() {
+    let project = Project::new("max_steps: 1\nval_rows: 2");
+    project.json("train");
+
+    copy_tree(case("models/llama"), project.path("other"));
+    project.write("train.yaml", "base_model: ./other\ndata_dir: data\nval_rows: 2\n");
+    project.fails("eval", 2, "and the config names other");
+    let warnings = project.json("eval . --model ./other")["warnings"].to_string();
+    assert!(warnings.contains("was made for"), "{warnings}");
 }
 
 #[test]

@@ -106,7 +106,7 @@ fn print_commands(points: &[&Point], output: &Output) -> Result<()> {
     for point in points {
         commands.push(slurm::command_line(point)?);
     }
-    output.result(&json!({"commands": commands}), commands.join("\n"))
+    output.exact_result(&json!({"commands": commands}), &commands.join("\n"))
 }
 
 /// Trains the unfinished points through a queue in the sweep's `folder`, and prints the result.

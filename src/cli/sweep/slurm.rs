@@ -109,7 +109,7 @@ pub fn print_scripts(points: &[&Point], output: &Output) -> Result<()> {
     if scripts.len() > 1 {
         output.note(format_args!("the runs need {} arrays, and each has a script of its own", scripts.len()));
     }
-    output.result(&json!({"script": scripts.first(), "scripts": scripts}), scripts.join("\n"))
+    output.exact_result(&json!({"script": scripts.first(), "scripts": scripts}), &scripts.join("\n"))
 }
 
 /// Submits the points with the user's `options` for `sbatch`, in as many arrays as they need, and prints the jobs' ids.

@@ -179,7 +179,7 @@ fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Re
     let mut changed = Vec::new();
     let mut kept_keys = Vec::new();
     for change in changes(&stored, experiment) {
-        if is_overridden(experiment, &change.key) {
+        if experiment.is_overridden(&change.key) {
             changed.push(change);
         } else {
             kept_keys.push(change.key);
@@ -191,7 +191,7 @@ fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Re
     let record = Record::read(run)?;
     for (key, value) in flatten(experiment) {
         let is_as_at_start = changed.iter().all(|change| change.key != key);
-        if is_overridden(experiment, &key) && is_as_at_start && record.setting(&key) != value {
+        if experiment.is_overridden(&key) && is_as_at_start && record.setting(&key) != value {
             kept_keys.push(key);
         }
     }
@@ -212,10 +212,6 @@ fn with_stored_winner(experiment: &Experiment, stored: &Experiment) -> Result<Ex
         return experiment.overridden([Setting::new("init_adapter", used.as_str())]);
     }
     Ok(experiment.clone())
-}
-
-fn is_overridden(experiment: &Experiment, key: &str) -> bool {
-    experiment.overrides().iter().any(|setting| setting.covers(key))
 }
 
 /// Trains in the foreground until the run finishes or is stopped. Edits to the files of `watched` are applied live.

@@ -112,9 +112,9 @@ impl Gpus {
     /// The GPU for `device: auto`. If there is none, `reporter` is told why.
     fn choose_if_any(&self, reporter: &dyn Reporter) -> Option<usize> {
         match self {
-            Self::Unusable(why) => reporter.note(&format!("the CPU is used, since {why}")),
+            Self::Unusable(why) => reporter.warn(&format!("the CPU is used, since {why}")),
             Self::NotBuiltIn(Some(name)) => {
-                reporter.note(&format!("TRAINING ON THE CPU: this build cannot use your {name}; {HOW_TO_GET_CUDA}"));
+                reporter.warn(&format!("TRAINING ON THE CPU: this build cannot use your {name}; {HOW_TO_GET_CUDA}"));
             }
             Self::Visible(gpus) if gpus.is_empty() => reporter.note("no GPU is visible, so the CPU is used"),
             Self::NotBuiltIn(None) | Self::Visible(_) => {}

@@ -8,7 +8,7 @@ use crate::{
     config::TemplateChoice,
     data::DataWarning,
     error::{Result, input_error},
-    text::plural,
+    text::{plural, quote},
 };
 
 /// The most rows that may lose their replies unless `long_rows` is set: one in a hundred, and in a small set one in twenty
@@ -22,6 +22,7 @@ impl RunPlan {
         self.ensure_replies_are_kept()?;
         self.ensure_no_mistake_in_columns()?;
         self.ensure_chatml_can_stop()?;
+        self.ensure_no_token_is_a_byte()?;
         self.ensure_tokens_are_trained()
     }
 
@@ -55,6 +56,27 @@ impl RunPlan {
         if stats.has_only_empty_replies() {
             let error = input_error!("every train row has an empty reply, which would teach the model to say nothing");
             return Err(error.note("`columns` names the column of the replies.").at_key("data_dir"));
+        }
+        Ok(())
+    }
+
+    /// Refuses a new token such as `§`, which is how a byte-level tokenizer spells one of its bytes. The two would share
+    /// an id, so the token could never be written in a reply.
+    fn ensure_no_token_is_a_byte(&self) -> Result<()> {
+        let config = &self.experiment.train;
+        let tokenizer = &self.model.tokenizer;
+        for (key, tokens) in [("added_tokens", &config.added_tokens), ("special_tokens", &config.special_tokens)] {
+            for token in tokens {
+                let is_one_character = token.chars().count() == 1 && !token.is_ascii();
+                if is_one_character
+                    && let Some(id) = tokenizer.inner.token_to_id(token)
+                    && tokenizer.decode_with_special_tokens(&[id]) != *token
+                {
+                    let error =
+                        input_error!("{} cannot be a token, since this tokenizer spells a byte so", quote(token));
+                    return Err(error.note("Use a longer text in its place.").at_key(key));
+                }
+            }
         }
         Ok(())
     }
