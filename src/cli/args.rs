@@ -10,7 +10,6 @@ use crate::{
     data::data_extension,
     error::{Result, bail, input_error},
     files::absolute,
-    runs::{ADAPTER, run_of},
     session::{Choice, NamedPath, Selection, Session},
     text::{display_path, shell_word},
 };
@@ -104,15 +103,12 @@ impl MixArgs {
         })
     }
 
-    /// Whether the flags name only a model and `adapter/` folders inside runs. That is how a loss is checked against
-    /// PEFT's, which knows of no system prompt. Naming the run itself asks for all that it was trained with.
+    /// Whether the flags name only a model and PEFT folders, and no experiment or run. That is how a loss is checked
+    /// against PEFT's, which knows of no system prompt.
     pub fn names_what_peft_loads(&self) -> bool {
-        let is_inside_run = |text: &String| {
-            let path = absolute(NamedPath::parse(text).path);
-            path.ends_with(ADAPTER) && run_of(&path).is_some_and(|run| run != path)
-        };
+        let is_peft_folder = |text: &String| absolute(NamedPath::parse(text).path).join("adapter_config.json").exists();
         let is_model_only = self.experiment_args.config.is_none() && self.experiment_args.overrides.model.is_some();
-        is_model_only && self.mix.is_none() && !self.adapter.is_empty() && self.adapter.iter().all(is_inside_run)
+        is_model_only && self.mix.is_none() && !self.adapter.is_empty() && self.adapter.iter().all(is_peft_folder)
     }
 
     /// The experiment and the mix that the flags mean.
@@ -124,8 +120,9 @@ impl MixArgs {
     /// Runs a `command` on the model and the mix, after telling the user where the mix is from. An error that blames a
     /// config key gets that key's file and line.
     pub fn in_session<T>(&self, output: &Output, command: impl FnOnce(&Session) -> Result<T>) -> Result<T> {
-        let selection = self.selection(output)?;
+        let mut selection = self.selection(output)?;
         selection.explain_mix(output)?;
+        selection.adopt_model_of_runs(output)?;
 
         let session = Session::open(&selection, output)?;
         command(&session).map_err(|error| session.experiment.locate(error))

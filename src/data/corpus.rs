@@ -101,7 +101,8 @@ pub fn load_eval_set(
     reporter: &dyn Reporter,
 ) -> Result<LoadedSet> {
     let key = format!("eval_sets.{name}");
-    let source = SetSource::new(name, set, experiment).map_err(|error| error.at_key(&key))?;
+    let mut source = SetSource::new(name, set, experiment).map_err(|error| error.at_key(&key))?;
+    source.reading = encoder.reading;
     match source.load(&encoder.tokenizer, encoder.now, reporter) {
         Err(error) if error.kind() == ErrorKind::Input => Err(input_error!("{error}").at_key(&key)),
         loaded => loaded,

@@ -24,6 +24,7 @@ use crate::{
     graph::Pause,
     infer::AdaptedModel,
     report::{ProgressReport, Reporter},
+    runs::ensure_no_repeated_start,
 };
 
 /// An export of a mix at its scales. The output appears complete and verified, or not at all: if this is dropped before
@@ -66,6 +67,7 @@ impl Export {
         if request.quant.is_some() && request.format != Format::Gguf {
             bail!("`--quant` is for `--format gguf`; the other formats take `--dtype`");
         }
+        ensure_no_repeated_start(&adapted.mix)?;
         let destination = Destination::check(&adapted, &request)?;
         if request.format != Format::Merged && adapted.model.graph_source.is_some() {
             bail!("a model with an edited graph exports only as a whole model: use `--format merged`");

@@ -72,6 +72,13 @@ impl Prompted {
         // These are assigned, since as a `--set` they would be refused if they are for another objective.
         if let Some(trained) = &recorded.form.columns {
             experiment.train.columns = columns_for_rows(&experiment, trained);
+        } else if recorded.form.prompt_template.is_none()
+            && let Some(columns) = &mut experiment.train.columns
+            && let [only_column] = &prompt_columns(columns)[..]
+        {
+            // The adapter has seen no template, so it gets the bare column.
+            columns.prompt = Some(only_column.clone());
+            columns.prompt_template = None;
         }
         Ok(Self { experiment, form: recorded.form })
     }

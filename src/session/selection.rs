@@ -178,7 +178,6 @@ impl Selection {
         if let Some(merit) = merit
             && let Some((name, entry)) = self.mix.adapters.first()
         {
-            self.ensure_model_is_that_of(entry.path.as_ref())?;
             let which = match merit {
                 Merit::Newest => "the newest run",
                 Merit::Winner => "the newest sweep's winner",
@@ -192,22 +191,33 @@ impl Selection {
         Ok(())
     }
 
-    /// Fails if the train file names another model than the one that this run was trained on. An adapter may fit a
-    /// model of the same shapes, and would then give wrong results.
-    fn ensure_model_is_that_of(&self, run: &Path) -> Result<()> {
-        let trained_on = runs::Record::stored(run)?.setting("base_model");
-        let (Some(trained_on), Some(configured)) = (trained_on.as_str(), &self.experiment.train.base_model) else {
-            return Ok(());
-        };
-        if model_name(trained_on) == model_name(configured) || self.experiment.is_overridden("base_model") {
+    /// Takes the model that the mix's runs were trained on, if the train file names another and the user has not. An
+    /// adapter may fit a model of the same shapes, and would then give wrong results.
+    ///
+    /// The workbench does not call this, since its model is also the one to train next.
+    pub fn adopt_model_of_runs(&mut self, reporter: &dyn Reporter) -> Result<()> {
+        let Some(configured) = self.experiment.train.base_model.clone() else { return Ok(()) };
+        if self.experiment.train_file().is_none() || self.experiment.is_overridden("base_model") {
             return Ok(());
         }
 
-        let trained_on = display_path(trained_on.as_ref());
-        let configured = display_path(configured.as_ref());
-        let error =
-            input_error!("{} was trained on {trained_on}, and the config names {configured}", display_path(run));
-        Err(error.note(format_args!("Train again, or add `--model {}`.", shell_word(&trained_on))))
+        let mut trained_on = Vec::new();
+        for (_, entry) in self.mix.applied() {
+            if let Some(run) = run_of(entry.path.as_ref())
+                && let Ok(record) = runs::Record::stored(&run)
+            {
+                trained_on.extend(record.setting("base_model").as_str().map(String::from));
+            }
+        }
+        let Some(first) = trained_on.first() else { return Ok(()) };
+        if trained_on.iter().any(|model| model_name(model) == model_name(&configured)) {
+            return Ok(());
+        }
+
+        reporter.note(&format!("using {}, which the adapter was trained on", display_path(first.as_ref())));
+        self.experiment = self.experiment.overridden([Setting::new("base_model", first.as_str())])?;
+        hold_to_adapters(&mut self.experiment, &self.mix, reporter);
+        Ok(())
     }
 
     /// For the workbench, which opens its model in another process: gives the experiment the vocabulary of the mix's

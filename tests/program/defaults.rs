@@ -181,15 +181,29 @@ fn a_run_that_could_not_learn_what_is_meant_is_refused() {
 }
 
 #[test]
-fn the_newest_run_is_not_put_on_another_model_unless_that_is_asked_for() {
+fn a_run_is_used_on_its_own_model_unless_another_is_asked_for() {
     let project = Project::new("max_steps: 1\nval_rows: 2");
-    project.json("train");
+    project.json("train --run-dir runs/one");
+    let loss = project.json("eval")["loss"].clone();
 
     copy_tree(case("models/llama"), project.path("other"));
+    project.edit_json("other/config.json", |config| config["rms_norm_eps"] = 0.1.into());
     project.write("train.yaml", "base_model: ./other\ndata_dir: data\nval_rows: 2\n");
-    project.fails("eval", 2, "and the config names other");
+    assert_eq!(project.json("eval")["loss"], loss);
+    assert_eq!(project.json("eval --adapter runs/one")["loss"], loss);
     let warnings = project.json("eval . --model ./other")["warnings"].to_string();
     assert!(warnings.contains("was made for"), "{warnings}");
+}
+
+#[test]
+fn an_adapter_is_not_scored_with_a_prompt_template_that_was_added_after_it() {
+    let project = Project::new("max_steps: 1");
+    project.json("train");
+    let eval = "eval --data data/train.jsonl";
+    let loss = project.json(eval)["loss"].clone();
+
+    project.configure("columns: {prompt_template: 'Question: {prompt}', completion: completion}");
+    assert_eq!(project.json(eval)["loss"], loss);
 }
 
 #[test]

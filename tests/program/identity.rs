@@ -180,10 +180,15 @@ fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
         |flags: &str| project.json(&format!("eval --model ./model --data data/val.jsonl {flags}"))["loss"].clone();
     let expected = eval(". --adapter run");
     copy_tree(project.path("run/adapter"), project.path("copy"));
-    for adapter in ["run", "run/checkpoint-1", "copy", "peft", "a.gguf"] {
+    for adapter in ["run", "a.gguf"] {
         assert_close(&eval(&format!("--adapter {adapter}")), &expected, 1e-5, adapter);
     }
-    assert_eq!(eval("--adapter run/adapter"), eval("--adapter run --set system_prompt=null"));
+    let as_in_peft = eval("--adapter run --set system_prompt=null");
+    for folder in ["run/adapter", "run/checkpoint-1", "copy", "peft"] {
+        let alone = project.json(&format!("eval --data data/val.jsonl --adapter {folder}"));
+        assert_close(&alone["loss"], &expected, 1e-5, folder);
+        assert_close(&eval(&format!("--adapter {folder}")), &as_in_peft, 1e-5, folder);
+    }
     project.fails("eval --model ./model --data data/val.jsonl --adapter run/adapter", 0, "its system prompt was `Say");
     assert_ne!(eval("--adapter run --set chat_template=auto"), expected);
 }

@@ -45,8 +45,10 @@ fn an_adapters_format_outlasts_its_config_and_its_run() {
     std::fs::remove_dir_all(project.path("run")).unwrap();
     for flags in ["--adapter copy", "--model @models/llama --adapter copy"] {
         assert_eq!(reply(&project, &format!("{flags} --prompt noon")), expected, "{flags}");
-        assert_eq!(loss(flags), expected_loss, "{flags}");
     }
+    assert_eq!(loss("--adapter copy"), expected_loss);
+    // A model and a PEFT folder are scored as in PEFT, which has no system prompt unless it is given one.
+    assert_eq!(loss("--model @models/llama --adapter copy --set system_prompt=Tidy"), expected_loss);
 
     project.write("lines.txt", "noon\n");
     project.write("usual.jsonl", r#"{"prompt": "noon"}"#);

@@ -14,6 +14,7 @@ use crate::{
     config::{DataDir, EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
     data::{
         read::{Reader, data_extension},
+        reading::Reading,
         tokens::{Dataset, Encoder},
     },
     error::{Result, bail},
@@ -32,6 +33,7 @@ pub struct SetSource {
     /// The experiment whose columns, template and system prompt apply.
     experiment: Experiment,
     rows: Rows,
+    pub reading: Reading,
 }
 
 #[derive(Clone, Debug)]
@@ -74,7 +76,7 @@ impl SetSource {
         let mut experiment = experiment.clone();
         // A set's rows do not depend on the other sets, so neither may its `version`.
         experiment.train.eval_sets.clear();
-        Self { name: name.into(), experiment, rows }
+        Self { name: name.into(), experiment, rows, reading: Reading::Careful }
     }
 
     /// The first of `splits` that an experiment has.
@@ -178,9 +180,10 @@ impl SetSource {
         reporter: &dyn Reporter,
     ) -> Result<Option<LoadedSet>> {
         let mut encoder = Encoder::new(tokenizer, &self.experiment.train, now)?;
+        encoder.reading = self.reading;
         let data = match &self.rows {
             Rows::Source(index) => {
-                let found_splits = Splits::find(&self.experiment, reporter)?;
+                let found_splits = Splits::find_for(self.reading, &self.experiment, reporter)?;
                 let data = found_splits.load_source_val(*index, &encoder, reporter)?;
                 if let Some(source_encoder) = found_splits.source_encoder(*index, &encoder)? {
                     encoder = source_encoder;
@@ -203,7 +206,7 @@ impl SetSource {
 
     /// Loads the first of `splits` that the experiment has.
     fn load_first_of(&self, splits: &[Split], encoder: &Encoder, reporter: &dyn Reporter) -> Result<Option<Dataset>> {
-        let found_splits = Splits::find(&self.experiment, reporter)?;
+        let found_splits = Splits::find_for(self.reading, &self.experiment, reporter)?;
         for &split in splits {
             if let Some(data) = found_splits.load(split, encoder, reporter)? {
                 return Ok(Some(data));

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     config::{Experiment, ObjectiveName, TrainConfig},
     data::{
+        reading::Reading,
         row::{DataRow, LabelCounter},
         tokens::{Dataset, DatasetBuilder, Encoder, SourceLoader, Weight},
     },
@@ -189,7 +190,8 @@ impl Dataset {
         reporter: &dyn Reporter,
     ) -> Result<Self> {
         let mut reader = reader_for(experiment, path);
-        if reader.columns.is_none() && reader.objective != ObjectiveName::Grpo {
+        let may_have_labels = encoder.reading == Reading::Careful && reader.objective != ObjectiveName::Grpo;
+        if reader.columns.is_none() && may_have_labels {
             reader.columns = columns_for_file(path, experiment)?;
         }
 

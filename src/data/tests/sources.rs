@@ -4,8 +4,13 @@ use std::fs;
 
 use serde_json::json;
 
-use super::{error_text, load_corpus};
-use crate::{data::Corpus, error::Result, report::Silent, testing::case};
+use super::{encoder, error_text, load_corpus};
+use crate::{
+    data::{Corpus, Reading, load_eval_set},
+    error::Result,
+    report::Silent,
+    testing::{case, experiment},
+};
 
 /// Loads a folder with files of these names. Each has one row, with its number as the prompt and an unread column.
 fn load_folder(names: &[&str]) -> Result<Corpus> {
@@ -109,4 +114,18 @@ fn a_template_column_that_no_row_has_gets_a_warning() {
             "these train columns are not read: context"
         ]
     );
+}
+
+#[test]
+fn a_run_that_reads_its_rows_literally_reads_its_sets_so_too() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("set.csv");
+    fs::write(&file, "text,label\nmy card is late,card\nit was stolen,theft\n").unwrap();
+    let experiment = experiment("llama", &[&format!("eval_sets.other={}", file.display())]);
+
+    let mut encoder = encoder(None, &[]).unwrap();
+    encoder.reading = Reading::Literal;
+    let set = load_eval_set("other", &experiment.train.eval_sets["other"], &experiment, &encoder, &Silent).unwrap();
+
+    assert_eq!(encoder.tokenizer.decode(&set.data.sequence(0).ids()), "my card is late");
 }
