@@ -191,7 +191,7 @@ fn ranks_sum_on_their_cards_or_say_why_not_and_give_the_numbers_of_one() {
     for (run, cards, fault, reason) in [
         ("nccl", "9.0,9.0", "", None),
         ("one-card", "9.0", "", Some("invalid usage")),
-        ("refused", "9.0,9.0", "refuses", Some("it fails in 1 of the other processes")),
+        ("refused", "9.0,9.0", "refuses", Some("MPI rank 1: NCCL reports: unhandled error")),
         ("wrong", "9.0,9.0", "wrong", Some("its sum differs from MPI's")),
     ] {
         let mut command = crate::ranks::with_mpi::mpirun(&project, 2, &format!("train --run-dir {run}"));
