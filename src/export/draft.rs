@@ -26,7 +26,7 @@ use crate::{
     files::{Staged, write_atomic},
     infer::{AdaptedModel, PromptFormat},
     report::Reporter,
-    text::{display_path, quote},
+    text::display_path,
 };
 
 /// The fraction of the mix's weight change that must survive rounding. Below it, a merged model is written in f32, or
@@ -128,10 +128,9 @@ impl Draft {
             return Ok(Written::new(reloaded, commands::vllm_with_adapter(model, encoder, out, &contents)));
         };
 
+        let warning = format!("vLLM cannot serve this adapter, since {obstacle}: use `--format merged` for that.");
         let mut written = Written::new(reloaded, commands::loradeck_with_adapter(model, out));
-        written
-            .warnings
-            .push(format!("vLLM cannot serve this adapter, since {obstacle}: use `--format merged` for that."));
+        written.warnings.push(warning);
         Ok(written)
     }
 
@@ -163,16 +162,7 @@ impl Draft {
         // A warning together with f32 means that 16 bits would lose the mix, so a server must not round it either.
         let needs_f32 = self.rounding_warning.is_some() && self.dtype == Some(DType::F32);
         let serve = commands::merged(model, encoder, &self.request.out, needs_f32);
-        let mut written = Written::new(reload_model(&self.path)?, serve);
-
-        if let Some(token) = model.tokenizer.token_garbled_by_transformers() {
-            written.warnings.push(format!(
-                "For this family, `AutoTokenizer` and vLLM garble an added token such as {} when they decode it. \
-                 `PreTrainedTokenizerFast` and `--format gguf` do not.",
-                quote(&token)
-            ));
-        }
-        Ok(written)
+        Ok(Written::new(reload_model(&self.path)?, serve))
     }
 
     pub fn begin_gguf(&self, encoder: &Encoder, quant: Quant, reporter: &dyn Reporter) -> Result<GgufModelWriter> {

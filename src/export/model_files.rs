@@ -5,8 +5,10 @@ use std::{fs, path::Path};
 use candle_core::DType;
 use serde_json::{Map, Value};
 
-use super::built_in_format::with_format;
-use super::modelfile::{Import, Modelfile};
+use super::{
+    built_in_format::with_format,
+    modelfile::{Import, Modelfile},
+};
 use crate::{
     adapter::file::{CHAT_TEMPLATE, gguf_names::architecture},
     data::Encoder,
@@ -33,6 +35,7 @@ pub fn write_config_files(
     folder: &Path,
 ) -> Result<()> {
     model.tokenizer.write(folder)?;
+    model.tokenizer.keep_decoder_in(folder)?;
     if let Some(base) = &model.base {
         if !model.tokenizer.is_changed() {
             copy_from_base(base, &SLOW_TOKENIZER_FILES, folder)?;

@@ -72,6 +72,7 @@ impl Exported {
             sentences.push(format!("{verb} the system prompt {}", json!(text)));
         }
         if let Some(templates) = &prompt.form.prompt_template {
+            // A chat template cannot fill a form that has several fields.
             let verb = if prompt.form.frame_of_plain_message().is_some() { verb } else { "Give it" };
             sentences.push(format!("{verb} the form {} for each message", json!(templates)));
         }

@@ -256,12 +256,34 @@ fn the_commands_limit_the_context_to_where_llama_cpp_is_right() {
 }
 
 #[test]
-fn what_ollama_or_transformers_cannot_do_with_an_export_is_named() {
+fn what_ollama_cannot_do_with_an_export_is_named() {
     let project = Project::empty();
     let exported = project.json(&format!("export --model {} --format gguf --out a.gguf", family("qwen3vl")));
     assert!(!commands(&exported).contains("ollama"));
     assert!(exported["warning"].as_str().unwrap().contains("vision tower"));
+}
 
-    let exported = project.json("export --model @models/qwen2 --set added_tokens=[Rückgabe] --format merged --out out");
-    assert!(exported["warning"].as_str().unwrap().contains("`Rückgabe`"));
+#[test]
+fn a_merged_qwen_makes_transformers_keep_the_decoder_of_its_added_tokens() {
+    let project = Project::empty();
+    let settings_in = |folder: &str| -> Value {
+        serde_json::from_str(&project.read(&format!("{folder}/tokenizer_config.json"))).unwrap()
+    };
+
+    project.json("export --model @models/qwen2 --set added_tokens=[Rückgabe] --format merged --out first");
+    project.json("export --model ./first --format merged --out second");
+    for folder in ["first", "second"] {
+        let settings = settings_in(folder);
+        assert_eq!(settings["tokenizer_class"], "PreTrainedTokenizerFast");
+        let (module, class) = settings["auto_map"]["AutoTokenizer"][1].as_str().unwrap().split_once('.').unwrap();
+        assert!(project.read(&format!("{folder}/{module}.py")).contains(&format!("class {class}(")));
+    }
+
+    // No other export needs code.
+    project.json("export --model @models/qwen2 --set added_tokens=[refund] --format merged --out plain");
+    project.json("export --model @models/qwen3 --set added_tokens=[Rückgabe] --format merged --out qwen3");
+    for folder in ["plain", "qwen3"] {
+        assert_eq!(settings_in(folder)["auto_map"], Value::Null);
+        assert_eq!(settings_in(folder)["model_input_names"], json!(["input_ids", "attention_mask"]));
+    }
 }

@@ -17,6 +17,7 @@ use crate::{
 
 const CHECKSUM_LINE_START: &str = "# Written by `loradeck export`, with the SHA-256 ";
 
+/// A larger file is not one that an export has written.
 const MAX_BYTES: u64 = 1 << 24;
 
 fn checksum_line(text: &str) -> String {
@@ -61,7 +62,7 @@ impl State {
     }
 }
 
-/// The name that a Modelfile takes if so many others are taken.
+/// The name of the Modelfile of `gguf`, when this many better names are `taken`.
 fn nth_name(gguf: &Path, taken: usize) -> PathBuf {
     match taken {
         0 => gguf.with_file_name("Modelfile"),
@@ -128,7 +129,11 @@ pub fn replace_earlier(gguf: &Path, wanted: Option<&Modelfile>, force: bool) -> 
     for Earlier { path, state } in find_earlier(gguf, wanted)? {
         if state == State::Current {
             replacement.path.get_or_insert(path);
-        } else if state != State::Outdated || !force {
+            continue;
+        }
+
+        let may_be_lost = force && state == State::Outdated;
+        if !may_be_lost {
             replacement.backups.push(move_aside(&path)?);
         } else if let Some(wanted) = wanted {
             write_atomic(&path, with_checksum(&wanted.text))?;

@@ -9,10 +9,13 @@ use tokenizers::{DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorW
 use crate::error::{Error, Result};
 
 /// The key of tokenizer_config.json, and of config.json, that names the class.
-pub const CLASS_KEY: &str = "tokenizer_class";
+const CLASS_KEY: &str = "tokenizer_class";
+
+/// The key of tokenizer_config.json that names classes in the checkpoint's own Python files.
+pub const CODE_KEY: &str = "auto_map";
 
 /// The name, in transformers 4 and 5, of the class that reads tokenizer.json as it is.
-pub const AS_STORED: &str = "PreTrainedTokenizerFast";
+const AS_STORED: &str = "PreTrainedTokenizerFast";
 
 const QWEN2_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -161,8 +164,17 @@ impl Class {
     }
 }
 
+/// Makes the `settings` of a tokenizer_config.json name the class that reads tokenizer.json as it is.
+pub fn name_class_as_stored(settings: &mut Map<String, Value>) {
+    settings.insert(CLASS_KEY.into(), AS_STORED.into());
+    // Any classes in the base's own Python files are not copied.
+    settings.shift_remove(CODE_KEY);
+    // In transformers 4 this class would also give `token_type_ids`, which `generate` refuses.
+    settings.entry("model_input_names").or_insert(json!(["input_ids", "attention_mask"]));
+}
+
 fn has_own_code(settings: &Map<String, Value>) -> bool {
-    settings.get("auto_map").is_some_and(|classes| classes.is_array() || !classes["AutoTokenizer"].is_null())
+    settings.get(CODE_KEY).is_some_and(|classes| classes.is_array() || !classes["AutoTokenizer"].is_null())
 }
 
 fn flag(settings: &Map<String, Value>, name: &str) -> Option<bool> {

@@ -8,10 +8,7 @@ use std::{
 
 use serde_json::{Map, Value, json};
 
-use super::{
-    added_text::garbled_tokens,
-    class::{AS_STORED, CLASS_KEY, Rule},
-};
+use super::class::name_class_as_stored;
 use crate::{
     error::{Error, FileResult, Result},
     files::{self, read_json, write_atomic, write_json},
@@ -125,15 +122,6 @@ impl Tokenizer {
         self.changed.is_some()
     }
 
-    /// An added token that transformers would garble in a model's folder, because it puts its own decoder in place of the
-    /// stored one.
-    pub fn token_garbled_by_transformers(&self) -> Option<String> {
-        if !matches!(Rule::of(&self.model_type), Rule::Always(_)) {
-            return None;
-        }
-        garbled_tokens(&self.inner).into_iter().next()
-    }
-
     /// Whether both are known to be the same, given that they are of one base model.
     pub fn is_same_as(&self, other: &Self) -> bool {
         std::ptr::eq(self, other) || (!self.is_changed() && !other.is_changed())
@@ -183,13 +171,13 @@ impl Tokenizer {
         settings.insert("added_tokens_decoder".into(), by_id);
         settings.extend(self.specials.clone());
         // The file has the pipeline that is in use. The base's class could build another, where no config.json overrides it.
-        settings.insert(CLASS_KEY.into(), AS_STORED.into());
+        name_class_as_stored(&mut settings);
 
         self.write_with_settings(folder, &settings)
     }
 
     /// Writes its tokenizer.json, and `settings` as its tokenizer_config.json.
-    fn write_with_settings(&self, folder: &Path, settings: &Map<String, Value>) -> Result<()> {
+    pub(super) fn write_with_settings(&self, folder: &Path, settings: &Map<String, Value>) -> Result<()> {
         let pretty = false;
         let text = self.inner.to_string(pretty).map_err(Error::failure)?;
         write_atomic(&folder.join(TOKENIZER_JSON), text)?;

@@ -9,6 +9,7 @@ mod class;
 mod config;
 mod definition;
 mod opening;
+mod stored_decoder;
 #[cfg(test)]
 mod tests;
 
