@@ -83,6 +83,8 @@ lora:
   use_dora: false
 # Continue training this PEFT LoRA adapter: a folder, a run or a hub id. Its own config then replaces the `lora` settings.
 init_adapter: null
+# Also train the embeddings of the special tokens in replies that the base model has never learned, such as its stop token.
+train_unlearned_tokens: true
 
 ## train.yaml: the objective
 

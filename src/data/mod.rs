@@ -33,7 +33,7 @@ pub use read::{PromptRow, Reader, data_extension, is_plain_text};
 pub use reading::Reading;
 pub use row::{
     Content, DataRow, Frame, MAX_LABEL_BYTES, MAX_LABELS, MessageForm, Record, describe_labels, message,
-    parse_messages, same_column_name,
+    parse_messages, same_column_name, usual_role,
 };
 pub use source::{
     HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split,

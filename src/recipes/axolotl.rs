@@ -27,6 +27,9 @@ const DIALECT: Dialect = Dialect {
     default_learning_rate: None,
 };
 
+/// The modules of the plugins that only bring kernels or logging.
+const HARMLESS_PLUGINS: [&str; 4] = [".liger.", ".cut_cross_entropy.", ".kernels.", ".swanlab."];
+
 pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     other_kinds::refuse_for_axolotl(import)?;
     import.copy_model("base_model", "revision_of_model")?;
@@ -35,6 +38,7 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     read_template(import);
     axolotl_data::read(import, reporter)?;
     import.copy_number("sequence_len", "max_seq_length", Some(512.0))?;
+    let bos = import.recipe.get("special_tokens").section()?.get("bos_token");
     read_tokens(import)?;
     let targets = read_adapter(import)?;
 
@@ -51,8 +55,9 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
         targets.fit(import, loaded)?;
         differences::report(import, loaded)?;
     }
+    report_bos(import, &bos, loaded.as_ref());
     read_end_of_turn(import, loaded.as_ref());
-    axolotl_steps::read(import, loaded.as_ref(), reporter)
+    axolotl_steps::read(import, loaded.as_ref())
 }
 
 /// Axolotl ends with the best checkpoint only in supervised training, and only if each save follows an evaluation.
@@ -80,6 +85,16 @@ fn read_best_checkpoint(import: &mut Import) -> Result<()> {
     import.set(&given, "load_best_model_at_end", keeps_best);
     settle_best_checkpoint(import, &given);
     Ok(())
+}
+
+/// Reports the recipe's `bos_token`, which is used only if it is the tokenizer's.
+fn report_bos(import: &mut Import, given: &Given, loaded: Option<&Loaded>) {
+    let Some(token) = given.text() else { return };
+    if loaded.is_some_and(|loaded| loaded.model.tokenizer.bos() == Some(token)) {
+        import.not_needed(given, "it is the tokenizer's");
+    } else {
+        import.not_supported(given, "it is in the vocabulary, but rows begin as the tokenizer has it");
+    }
 }
 
 /// Axolotl trains the token that ends a reply only if it is EOS, or is in `eot_tokens`.
@@ -119,7 +134,7 @@ fn read_batch_sizes(import: &mut Import) -> Result<()> {
 fn read_intervals(import: &mut Import, epochs: f64) -> Result<()> {
     // Each is set to Axolotl's default first, and a key that is read later replaces an earlier one.
     import.put("eval_steps", Value::Null);
-    let eval_strategy = import.take("eval_strategy");
+    let eval_strategy = import.recipe.take_any(&["eval_strategy", "evaluation_strategy"]);
     read_interval(import, "eval_steps", &eval_strategy, None, DEFAULT_INTERVAL)?;
     read_times_per_epoch(import, "evals_per_epoch", "eval_steps", epochs)?;
 
@@ -143,10 +158,10 @@ fn read_times_per_epoch(import: &mut Import, theirs: &str, ours: &'static str, e
 
 fn read_plugins(import: &mut Import) {
     let given = import.take("plugins");
-    let is_kernel = |name: &String| name.contains(".liger.") || name.contains(".cut_cross_entropy.");
+    let is_harmless = |name: &String| HARMLESS_PLUGINS.iter().any(|module| name.contains(module));
 
-    if given.items().iter().all(is_kernel) {
-        import.not_needed(&given, "loradeck has its own kernels");
+    if given.items().iter().all(is_harmless) {
+        import.not_needed(&given, "loradeck has its own kernels and logs");
     } else {
         import.not_supported(&given, "no plugin is run");
     }
@@ -249,10 +264,6 @@ fn read_tokens(import: &mut Import) -> Result<()> {
 /// Reads the tokens that have a role in `special_tokens`, and returns those that must be in the vocabulary.
 fn read_named_tokens(import: &mut Import, special: &mut Section) -> IndexSet<String> {
     let bos = special.take("bos_token");
-    if bos.is_present() {
-        import.not_supported(&bos, "it is in the vocabulary, but rows begin as the tokenizer has it");
-    }
-
     let eos = special.take("eos_token");
     if let Some(token) = &eos.value {
         import.set(&eos, "eos_token", token.clone());

@@ -1,6 +1,6 @@
 //! Reads the `type` of one of Axolotl's supervised data sets, which says how a row becomes a prompt.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     import::Import,
@@ -9,6 +9,7 @@ use super::{
 };
 use crate::{
     config::{Columns, DataSource},
+    data::usual_role,
     error::Result,
     report::Reporter,
 };
@@ -110,6 +111,7 @@ pub fn read_conversations(import: &mut Import, dataset: &mut Section) -> Option<
     let content = dataset.take("message_field_content");
     import.expect(&content, &["content".into(), "value".into()], "a message's text is in `content` or `value`");
 
+    read_roles(import, dataset);
     let trained_roles = dataset.take("roles_to_train");
     import.expect(&trained_roles, &[json!(["assistant"]), json!(["gpt"])], "the assistant's messages are trained");
 
@@ -117,10 +119,31 @@ pub fn read_conversations(import: &mut Import, dataset: &mut Section) -> Option<
     import.expect(&train_on_eos, &["turn".into()], "the end of each trained turn is trained");
 
     let template = dataset.take("chat_template");
-    let same_as_the_run = ["tokenizer_default".into(), import.setting("chat_template").clone()];
-    import.expect(&template, &same_as_the_run, "a run has one chat template");
+    let of_the_run = match import.setting("chat_template").as_str() {
+        None | Some("auto") => "tokenizer_default".into(),
+        Some(other) => other.into(),
+    };
+    import.expect(&template, &[of_the_run], "a run has one chat template");
 
     import.take_column(dataset, "field_messages").filter(|name| !name.is_empty())
+}
+
+/// Reads `roles`, which lists for each role the names that it has in the data.
+fn read_roles(import: &mut Import, dataset: &mut Section) {
+    let given = dataset.take("roles");
+    let Some(Value::Object(names_by_role)) = &given.value else { return };
+
+    let mut are_usual = true;
+    for (role, names) in names_by_role {
+        let is_usual = |name: &Value| name.as_str().and_then(usual_role) == Some(role.as_str());
+        are_usual &= names.as_array().is_some_and(|names| names.iter().all(is_usual));
+    }
+
+    if are_usual {
+        import.not_needed(&given, "these are the roles' usual names");
+    } else {
+        import.not_supported(&given, "roles are known only by their usual names");
+    }
 }
 
 /// A type that is a mapping, with a `format` for the prompt. `column_names` are those of the data's first row.

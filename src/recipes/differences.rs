@@ -1,47 +1,18 @@
-//! Reports what a tool does with a recipe's model that is not done here, although no key of the recipe asks for it.
+//! Reports what a tool does with a recipe's model and rows that is not done here, although no key of the recipe asks for it.
 
-use super::{import::Import, loaded::Loaded, section::Given};
+use super::{import::Import, loaded::Loaded, mended_rows, router_loss, section::Given};
 use crate::{
     config::{ObjectiveName, TargetModules, Tool},
     data::{self, Encoder},
     error::Result,
 };
 
-/// The weight of the router loss in transformers, if a model's config gives none.
-const DEFAULT_ROUTER_WEIGHT: f64 = 0.001;
-
 /// Reports the differences that more than one tool has.
 pub fn report(import: &mut Import, loaded: &Loaded) -> Result<()> {
-    report_router_loss(import, loaded)?;
+    router_loss::report(import, loaded)?;
+    mended_rows::report(import, loaded);
     report_pair_ends(import, loaded);
     report_embedding_rate(import, loaded);
-    Ok(())
-}
-
-/// Reports the loss with which transformers balances the load on a sparse model's experts, if the tool adds it.
-fn report_router_loss(import: &mut Import, loaded: &Loaded) -> Result<()> {
-    let tool = import.tool();
-    let key = if tool == Tool::LlamaFactory { "moe_aux_loss_coef" } else { "router_aux_loss_coef" };
-    let given = import.take(key);
-
-    // TRL's trainers for SFT and DPO ask for the loss. Any other adds it only if the model's config does.
-    let objective = loaded.experiment.train.objective;
-    let is_asked_for = match tool {
-        Tool::Trl => matches!(objective, ObjectiveName::Sft | ObjectiveName::Dpo),
-        Tool::Axolotl => objective == ObjectiveName::Dpo,
-        Tool::LlamaFactory => given.is_present(),
-    };
-    let config = &loaded.config;
-    let has_experts = loaded.model.base_modules.experts().next().is_some();
-    let has_router_loss = has_experts && !config.model_type.starts_with("gemma4");
-    let weight = given.number()?.or(config.router_aux_loss_coef).unwrap_or(DEFAULT_ROUTER_WEIGHT);
-
-    if has_router_loss && weight != 0.0 && (is_asked_for || config.output_router_logits == Some(true)) {
-        let what_happens = format!("the routers' load-balancing loss, times {weight}, is not added to the loss");
-        import.not_supported(&given, what_happens);
-    } else {
-        import.not_needed(&given, "the model's loss has no term for routers");
-    }
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     config::{Experiment, Tool, root_of, show},
-    error::Result,
+    error::{ErrorKind, Result},
     files::{absolute, relative, resolve},
     text::{clip, display_path},
 };
@@ -146,6 +146,19 @@ impl Import {
     /// Reports a key as not supported, even if the recipe leaves it at the tool's default.
     pub fn not_supported(&mut self, given: &Given, what_happens: impl Into<String>) {
         self.report.not_supported.push(line(given, what_happens));
+    }
+
+    /// The `outcome` of reading what `given` names. A failure gives `None`, and is listed as not supported with the `doubt`
+    /// that it leaves.
+    pub fn or_report<T>(&mut self, outcome: Result<T>, given: &Given, doubt: &str) -> Result<Option<T>> {
+        match outcome {
+            Ok(value) => Ok(Some(value)),
+            Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
+            Err(error) => {
+                self.not_supported(given, format!("{doubt}: {}", error.headline()));
+                Ok(None)
+            }
+        }
     }
 
     /// Reports a key as not needed if its value is one of the `usual` ones, and otherwise as not supported.

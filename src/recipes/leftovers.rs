@@ -9,7 +9,8 @@ const HARMLESS: &[(&str, &str)] = &[
     (
         "flash_attention flash_attn* attn_implementation sdp_attention xformers_attention eager_attention flex_attention \
          liger_* use_liger* enable_liger_kernel cut_cross_entropy chunked_cross_entropy* lora_mlp_kernel lora_qkv_kernel \
-         lora_o_kernel use_unsloth* unsloth_* torch_compile* use_kernels tiled_mlp*",
+         lora_o_kernel use_unsloth* unsloth_* torch_compile* use_kernels use_v1_kernels tiled_mlp* \
+         experts_implementation use_scattermoe use_sonicmoe fused_attn_kernel gemma4_hybrid_attn_impl flex_attn_*",
         "loradeck has its own kernels",
     ),
     (
@@ -18,7 +19,7 @@ const HARMLESS: &[(&str, &str)] = &[
     ),
     (
         "wandb_* mlflow_* comet_* swanlab_* trackio_* use_wandb use_mlflow use_comet use_swanlab use_tensorboard report_to \
-         run_name project plot_loss logging_* log_level* disable_tqdm include_* debug print_param_status",
+         run_name project plot_loss logging_* log_level* disable_tqdm include_* debug print_param_status otel_* use_otel_metrics",
         "a run writes metrics.jsonl and TensorBoard's events",
     ),
     (
@@ -40,16 +41,22 @@ const HARMLESS: &[(&str, &str)] = &[
     ),
     (
         "gradient_checkpointing_kwargs use_reentrant_gc activation_offloading torch_empty_cache_steps gc_steps use_cache \
-         precompute_ref_* eval_accumulation_steps",
+         precompute_ref_* eval_accumulation_steps experimental_skip_move_to_device ple_cpu_offload",
         "it only saves memory or time",
     ),
-    ("data_seed shuffle_dataset", "`seed` draws the order of the rows"),
-    ("local_rank ddp_* env device_map", "one process trains, unless mpirun starts several"),
+    ("data_seed shuffle_dataset shuffle_merged_datasets", "`seed` draws the order of the rows"),
+    (
+        "local_rank ddp_* fsdp_version tensor_parallel_size context_parallel_size env device_map",
+        "one process trains, unless mpirun starts several",
+    ),
     (
         "strict do_train do_eval loss_watchdog_* eval_table_size eval_max_new_tokens compute_accuracy predict_with_generate",
         "a run trains and evaluates",
     ),
-    ("bnb_4bit_* use_bnb_nested_quant quantization_method quantization_type double_quantization", "see `quantize`"),
+    (
+        "bnb_4bit_* bnb_config_kwargs use_bnb_nested_quant quantization_method quantization_type double_quantization",
+        "see `quantize`",
+    ),
 ];
 
 /// Keys for features that are off by default, and what happens here if they are on.
@@ -61,15 +68,22 @@ const FEATURES: &[(&str, &str)] = &[
     ("label_smoothing* dpo_label_smoothing", "labels are not smoothed"),
     ("pref_ftx rpo_alpha", "no supervised term is added to the loss"),
     (
-        "deepspeed fsdp fsdp_config",
+        "deepspeed fsdp fsdp_config ddp use_ray ray_num_workers dp_shard_size dp_replicate_size",
         "the step count is for one device, so multiply `train_batch_size` by the number that you used",
     ),
     ("streaming dataset_streaming", "all the data is read before training"),
     ("router_aux_loss_coef moe_aux_loss_coef", "no load-balancing loss of routers is added"),
+    ("dataset_exact_deduplication", "a row that repeats another is trained too"),
+    ("drop_system_message", "a row's system message is kept"),
+    (
+        "processor_type skip_prepare_dataset image_max_pixels video_max_pixels",
+        "no image is read, and rows are tokenised and masked as for a text model",
+    ),
     ("mask_history", "every reply of a conversation is trained"),
     ("resume_from_checkpoint", "training starts at step 0; `init_adapter` can start from that checkpoint's weights"),
     (
-        "pissa_init use_galore use_apollo use_badam use_llama_pro relora shift_attn create_new_adapter",
+        "pissa_init use_galore use_apollo use_badam use_llama_pro relora shift_attn create_new_adapter gptq \
+         cosine_constant_lr_ratio lr_quadratic_warmup fp8 quantize_moe_experts",
         "it is not implemented",
     ),
 ];

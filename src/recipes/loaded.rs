@@ -1,4 +1,6 @@
-//! Opens the model of a recipe, for the settings whose meaning depends on it. Its weights are not read.
+//! Opens the model and the rows of a recipe, for the settings whose meaning depends on them. The weights are not read.
+
+use std::num::NonZeroUsize;
 
 use serde::Deserialize;
 
@@ -7,19 +9,24 @@ use super::{
     section::Given,
 };
 use crate::{
-    config::{Experiment, TemplateChoice},
-    data::{self, Content, Encoder},
-    error::{ErrorKind, FileResult, Result},
+    config::{DataDir, Experiment, TemplateChoice, Tool},
+    data::{self, Content, Corpus, Encoder, Reading, Splits},
+    error::{FileResult, Result},
     files::TempFolder,
     model::Model,
     report::Reporter,
 };
 
-/// The experiment with the settings so far, and its model.
+/// The most rows of a source that are read only for the report, so that an import need not download a large data set.
+pub const MAX_EXAMINED_ROWS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+
+/// The experiment with the settings so far, with its model and its rows.
 pub struct Loaded {
     pub experiment: Experiment,
     pub model: Model,
     pub config: ModelConfig,
+    /// The rows as the tools take them, with nothing mended. It is `None` if they could not be read.
+    pub literal_corpus: Option<Corpus>,
     /// It holds the template that the import has not written yet.
     _folder: TempFolder,
 }
@@ -41,20 +48,19 @@ pub struct RowEnds {
 }
 
 impl Loaded {
-    /// Gives `None` if the model cannot be opened, and the report then says so.
+    /// Gives `None` if the model cannot be opened. The report says so, and also if the rows cannot be read.
     pub fn open(import: &mut Import, reporter: &dyn Reporter) -> Result<Option<Self>> {
         // If the settings have a mistake, `Import::finish` reports it.
         let Ok(experiment) = import.experiment() else { return Ok(None) };
-        match Self::of(experiment, import.template.as_deref(), reporter) {
-            Ok(loaded) => Ok(Some(loaded)),
-            Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
-            Err(error) => {
-                let cause = error.headline();
-                let why = format!("it could not be read, so its targets, router loss and tokens may differ: {cause}");
-                import.not_supported(&Given::absent("the model"), why);
-                Ok(None)
-            }
-        }
+
+        let opened = Self::of(experiment, import.template.as_deref(), reporter);
+        let doubt = "it could not be read, so its targets, router loss and tokens may differ";
+        let Some(mut loaded) = import.or_report(opened, &Given::absent("the model"), doubt)? else { return Ok(None) };
+
+        let doubt = "they could not be read, so see with `check` what is trained and scored";
+        let corpus = loaded.read_literally(import.tool(), reporter);
+        loaded.literal_corpus = import.or_report(corpus, &Given::absent("the rows"), doubt)?;
+        Ok(Some(loaded))
     }
 
     fn of(mut experiment: Experiment, template: Option<&str>, reporter: &dyn Reporter) -> Result<Self> {
@@ -70,7 +76,25 @@ impl Loaded {
             Some(config) => config.keys()?,
             None => ModelConfig::default(),
         };
-        Ok(Self { experiment, model, config, _folder: folder })
+        Ok(Self { experiment, model, config, literal_corpus: None, _folder: folder })
+    }
+
+    fn read_literally(&self, tool: Tool, reporter: &dyn Reporter) -> Result<Corpus> {
+        let mut experiment = self.experiment.clone();
+        // Axolotl's number of steps follows from that of its rows, so all of those are read.
+        if tool != Tool::Axolotl {
+            let mut sources = experiment.data_dir()?.sources();
+            for source in &mut sources {
+                source.rows = Some(source.rows.unwrap_or(MAX_EXAMINED_ROWS).min(MAX_EXAMINED_ROWS));
+            }
+            experiment.train.data_dir = Some(DataDir::Sources(sources));
+        }
+
+        let mut encoder = Encoder::new(&self.model.tokenizer, &experiment.train, data::now())?;
+        encoder.reading = Reading::Literal;
+        let splits = Splits::find_for(Reading::Literal, &experiment, reporter)?;
+        let no_lower_limit = None;
+        Corpus::from_splits(splits, encoder.into(), no_lower_limit, reporter)
     }
 
     /// The id of a token, if there is such a token and the tokenizer has it.

@@ -4,8 +4,8 @@
 //! one of the report's three lists. One that no reader takes, and that is not known to be harmless, counts as not supported,
 //! so nothing that changes the numbers is dropped in silence.
 //!
-//! What a tool does also depends on the model. So each reader ends by opening that, to fit the `targets` to it and to
-//! report the `differences` that no key shows.
+//! What a tool does also depends on the model and the rows. So each reader ends by opening those, to fit the `targets`
+//! and to report the `differences` that no key shows.
 
 mod axolotl;
 mod axolotl_data;
@@ -19,8 +19,10 @@ mod llama_factory;
 mod llama_factory_data;
 mod llama_factory_template;
 mod loaded;
+mod mended_rows;
 mod other_kinds;
 mod report;
+mod router_loss;
 mod section;
 mod sources;
 mod targets;
@@ -33,8 +35,8 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use self::import::Import;
 pub use self::import::{Imported, NewFile};
+use self::{import::Import, section::Given};
 use crate::{
     config::{Source, Tool},
     error::{Result, input_error},
@@ -57,6 +59,9 @@ pub fn import(file: &Path, folder: &Path, model: Option<String>, reporter: &dyn 
     };
 
     let mut import = Import::new(tool, recipe, file, folder, model);
+    // No tool trains a token's embedding unless its recipe says so.
+    import.set(&Given::absent("unlearned tokens"), "train_unlearned_tokens", false);
+
     let outcome = match tool {
         Tool::Axolotl => axolotl::read(&mut import, reporter),
         Tool::LlamaFactory => llama_factory::read(&mut import, reporter),

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::{Columns, DataSource},
     data::{Layout, Record, data_extension, first_record},
-    error::{Error, ErrorKind, Result, input_error},
+    error::{Error, Result, input_error},
     files::HubRepo,
     report::Reporter,
     text::quote,
@@ -138,16 +138,9 @@ fn not_found(given: &Given, name: &str) -> Error {
 
 /// The first row of a source, which `given` names. It is empty if it cannot be read, and the report then says so.
 pub fn first_row(import: &mut Import, given: &Given, source: &DataSource, reporter: &dyn Reporter) -> Result<Record> {
-    match first_record(source, reporter) {
-        Ok(row) => Ok(row),
-        Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
-        Err(error) => {
-            let cause = error.headline();
-            let why = format!("its first row could not be read, so see with `check` what is trained: {cause}");
-            import.not_supported(given, why);
-            Ok(Record::new())
-        }
-    }
+    let doubt = "its first row could not be read, so see with `check` what is trained";
+    let row = import.or_report(first_record(source, reporter), given, doubt)?;
+    Ok(row.unwrap_or_default())
 }
 
 /// The file of a folder's validation or test split, if that is one file.

@@ -148,6 +148,10 @@ fn a_stop_token_that_the_base_never_learned_is_trained() {
         assert!(check["trained_parameters"].as_u64().unwrap() > plain, "{model}");
         assert!(check["warnings"].to_string().contains("never learned `<|im_end|>`"), "{model}");
 
+        let check = project.json("check --set train_unlearned_tokens=false");
+        assert_eq!(check["trained_parameters"], plain, "{model}");
+        assert!(check["warnings"].to_string().contains("`train_unlearned_tokens: true`"), "{model}");
+
         project.json("train --run-dir run --stop-at 5");
         project.json("resume run");
         assert_eq!(project.record("run")["fitted"]["token_rows"], json!([2]));

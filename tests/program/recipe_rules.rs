@@ -189,6 +189,109 @@ fn targets_reach_what_they_do_in_each_tool_and_its_router_loss_is_listed() {
 }
 
 #[test]
+fn a_router_loss_is_listed_only_where_the_tool_adds_it() {
+    let project = project_of_two_turns();
+    for name in ["qwen3moe", "gptoss"] {
+        copy_tree(family(name), project.path(name));
+    }
+    copy_tree(family("qwen3moe"), project.path("asking"));
+    project.edit_json("asking/config.json", |config| config["output_router_logits"] = true.into());
+
+    project.write("pairs/train.jsonl", r#"{"instruction": "a", "prompt": "a", "chosen": "b", "rejected": "c"}"#);
+    let columns = json!({"chosen": "chosen", "rejected": "rejected"});
+    let pairs = json!({"file_name": "pairs/train.jsonl", "ranking": true, "columns": columns});
+    project.edit_json("dataset_info.json", |info| info["pairs"] = pairs.clone());
+
+    let factory = "model_name_or_path: model\ntemplate: empty";
+    let turned_on = "model_config: {output_router_logits: true}";
+    let axolotl_dpo = "rl: dpo\ndatasets: [{path: pairs, type: passthrough.default}]";
+    for (index, (model, recipe, weight)) in [
+        ("gptoss", format!("{TRL}\ndataset_name: pairs\nbeta: 0.1\nrouter_aux_loss_coef: 0.5"), Some("0.5")),
+        ("qwen3moe", format!("{TRL}\ndataset_name: pairs\noutput_dir: orpo"), None),
+        ("asking", format!("{TRL}\ndataset_name: pairs\noutput_dir: orpo"), Some("0.001")),
+        ("qwen3moe", format!("{AXOLOTL}\n{AXOLOTL_CHAT}\n{turned_on}"), Some("0.001")),
+        ("model", format!("{AXOLOTL}\n{AXOLOTL_CHAT}\n{turned_on}"), None),
+        ("asking", format!("{AXOLOTL}\n{AXOLOTL_CHAT}\nmodel_config: {{output_router_logits: false}}"), None),
+        ("qwen3moe", format!("{AXOLOTL}\n{axolotl_dpo}\nrouter_aux_loss_coef: 0"), Some("0.001")),
+        ("gptoss", format!("{factory}\ndataset: chat\nmoe_aux_loss_coef: 0.1"), None),
+        ("asking", format!("{factory}\ndataset: chat\nmoe_aux_loss_coef: 0"), Some("0.001")),
+        ("asking", format!("{factory}\ndataset: pairs\nstage: dpo\nmoe_aux_loss_coef: 0.1"), None),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        project.write("recipe.yaml", &recipe);
+        let report = project.json(&format!("init case-{index} --from recipe.yaml --model {model}"));
+        let listed = report["not_supported"].to_string();
+        let listed_weight = listed.split_once("loss, times ").and_then(|(_, rest)| rest.split(',').next());
+        assert_eq!(listed_weight, weight, "{model}: {recipe}");
+    }
+}
+
+#[test]
+fn a_stop_token_that_the_base_never_learned_stays_untrained_as_in_the_tools() {
+    let project = project_with("chat/train.jsonl", 2, conversation);
+    project.edit_rows("model", "model.embed_tokens.weight", |row, values| {
+        if row < 3 {
+            values.fill(0.0);
+        }
+    });
+
+    let check = import(&project, "a", &format!("{AXOLOTL}\n{AXOLOTL_CHAT}")).check;
+    assert_eq!(check["trained_parameters"], 2 * 2 * Q_AND_V_WIDTHS);
+    assert!(check["warnings"].to_string().contains("`train_unlearned_tokens: true`"), "{check}");
+}
+
+#[test]
+fn rows_that_are_mended_here_and_not_in_the_tool_are_listed() {
+    let project = project_with("repeated/train.jsonl", 4, conversation);
+    project.write("repeated/test.jsonl", json_lines(["noon 0", "new"].map(|text| conversation(text.into()))));
+
+    let messages = json!([
+        {"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0},
+        {"role": "user", "content": "c"}, {"role": "assistant", "content": "d"},
+    ]);
+    project.write("marked/train.jsonl", json!({"messages": messages}).to_string());
+
+    let mut stopped = conversation("a".into());
+    stopped["messages"][1]["content"] = "b<|im_end|>".into();
+    project.write("stopped/train.jsonl", stopped.to_string());
+    project.write("begun/train.jsonl", r#"{"text": "<s>a"}"#);
+    project.write("ended/train.jsonl", r#"{"text": "a<|im_end|>"}"#);
+
+    let listed = |folder: &str, recipe: String| keys(&import(&project, folder, &recipe).report, "not_supported");
+    assert_eq!(listed("a", format!("{TRL}\ndataset_name: repeated\neval_strategy: epoch")), ["the held-out rows"]);
+    assert_eq!(listed("b", format!("{AXOLOTL}\n{}", AXOLOTL_CHAT.replace("chat/", "marked/"))), ["marked replies"]);
+    assert_eq!(listed("c", format!("{TRL}\ndataset_name: stopped")), ["the end of a reply"]);
+    assert_eq!(listed("d", format!("{TRL}\ndataset_name: begun")), ["the start of a text"]);
+    assert_eq!(listed("e", format!("{TRL}\ndataset_name: ended")), [""; 0]);
+
+    // TRL trains all of a conversation, and then a mark changes nothing here either.
+    let Imported { report, check } = import(&project, "f", &format!("{TRL}\ndataset_name: marked"));
+    assert_eq!(keys(&report, "not_supported"), [""; 0]);
+    assert_eq!(check["train"]["trained_tokens"], check["train"]["tokens"].as_u64().unwrap() - 1);
+}
+
+#[test]
+fn axolotls_keys_are_listed_only_if_they_ask_for_something_else() {
+    let project = project_with("chat/train.jsonl", 25, conversation);
+    let recipe = |bos: &str, user: &str, template: &str| {
+        format!(
+            "{AXOLOTL}\nwarmup_steps: 0.1\nspecial_tokens: {{bos_token: '{bos}'}}\nchat_template: chatml\ngptq: false\n\
+             datasets: [{{path: chat, type: chat_template, roles: {{user: [{user}]}}, chat_template: {template}}}]"
+        )
+    };
+
+    let Imported { report, check } = import(&project, "usual", &recipe("<s>", "human", "chatml"));
+    assert_eq!(keys(&report, "not_supported"), [""; 0]);
+    assert_eq!([&check["steps"], &check["warmup_steps"]], [25, 3]);
+
+    let report = import(&project, "other", &recipe("<|im_start|>", "gpt", "tokenizer_default")).report;
+    let expected = ["datasets.0.roles", "datasets.0.chat_template", "special_tokens.bos_token"];
+    assert_eq!(keys(&report, "not_supported"), expected);
+}
+
+#[test]
 fn names_that_match_nothing_are_passed_over_and_others_join_the_linear_layers() {
     let project = project_with("chat/train.jsonl", 2, conversation);
     let recipe = format!("{AXOLOTL}\n{AXOLOTL_CHAT}\nlora_target_modules: [q_proj, v_proj, wqkv]");

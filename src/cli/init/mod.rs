@@ -87,9 +87,8 @@ fn from_recipe(recipe: &Path, folder: &Path, model: Option<String>, output: &Out
     json["folder"] = json!(folder);
     json["files"] = json!(names);
 
-    let advice = "The order of the rows, the first weights and the validation rows are drawn anew, as with another seed.\n\
-         Unlike that tool, loradeck trains the embeddings of a stop token that the base never learned, and scores no\n\
-         validation row that is also trained on. `check` says if either applies.\n";
+    let advice =
+        "The order of the rows, the first weights and the validation rows are drawn anew, as with another seed.\n";
     output.result(&json, format!("{report}{}", closing_lines(folder, &names, advice)))
 }
 

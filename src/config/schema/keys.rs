@@ -99,6 +99,8 @@ config_struct! {
         lora: Lora;
         /// Continue training this PEFT LoRA adapter: a folder, a run or a hub id. Its own config then replaces the `lora` settings.
         init_adapter: Option<String> = "null", path_or_hub_id, sways([Aspect::Reference]);
+        /// Also train the embeddings of the special tokens in replies that the base model has never learned, such as its stop token.
+        train_unlearned_tokens: bool = "true", needs(Needs::NewAdapter);
 
         #[section = "the objective"]
         /// The training method: `sft` (supervised fine-tuning), `dpo`, `orpo` or `simpo` (on chosen and rejected replies), or `grpo` (on rewards).

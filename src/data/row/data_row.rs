@@ -79,6 +79,12 @@ impl Content {
         }
     }
 
+    /// Whether a mark such as `weight: 0` leaves out a reply that would be trained.
+    pub fn has_marked_reply(&self) -> bool {
+        let Self::Chat { messages, first_trained, .. } = self else { return false };
+        messages.iter().skip(*first_trained).any(|message| message["role"] == "assistant" && !is_trained_reply(message))
+    }
+
     /// Whether a text that would be trained is blank. A reply that only calls a tool does not count as blank.
     pub fn has_empty_reply(&self) -> bool {
         match self {

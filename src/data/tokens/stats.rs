@@ -77,6 +77,9 @@ pub struct Stats {
     /// The columns that `prompt_template` names but does not require, each with whether any row has it.
     #[serde(skip)]
     pub optional_columns: BTreeMap<String, bool>,
+    /// Rows in which a mark such as `weight: 0` leaves a reply out of the loss.
+    #[serde(skip)]
+    pub with_marked_replies: usize,
 }
 
 impl Stats {
@@ -113,6 +116,9 @@ impl Stats {
         }
         if encoded.is_too_long {
             self.too_long += 1;
+        }
+        if row.content.has_marked_reply() {
+            self.with_marked_replies += 1;
         }
 
         self.count_columns(row);

@@ -20,7 +20,9 @@ impl RunPlan {
         if self.adds_tokens() {
             ids.clone_from(&self.model.base_modules.new_tokens);
         }
-        ids.extend(self.unlearned_tokens().unwrap_or_default());
+        if self.experiment.train.train_unlearned_tokens {
+            ids.extend(self.unlearned_tokens().unwrap_or_default());
+        }
         self.set_token_rows(ids)
     }
 
@@ -44,6 +46,7 @@ impl RunPlan {
     }
 
     /// The special and added tokens in the training rows' replies that the base model has, and has never learned to write.
+    /// It is `None` if the base model's weights are not on disk.
     fn unlearned_tokens(&self) -> Option<Vec<u32>> {
         let mut candidates = BTreeSet::new();
         candidates.extend(self.model.tokenizer.inner.get_added_tokens_decoder().into_keys());
@@ -81,8 +84,12 @@ impl RunPlan {
 
         let untrained = self.untrained_in(head, &unlearned);
         if !untrained.is_empty() {
+            let remedy = match self.experiment.train.init_adapter {
+                Some(_) => "a new one would",
+                None => "it would with `train_unlearned_tokens: true`",
+            };
             reporter.warn(&format!(
-                "the base model has never learned {}, and this adapter cannot teach it; a new one would",
+                "the base model has never learned {}, and this adapter cannot teach it; {remedy}",
                 self.describe_tokens(&untrained)
             ));
         } else if !unlearned.is_empty() {
