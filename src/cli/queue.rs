@@ -13,7 +13,7 @@ use crate::{
     data::now,
     error::{Result, bail},
     files::absolute,
-    queue::{Devices, Entry, Queue, schedule},
+    queue::{Devices, Entry, GridUse, Queue, schedule},
     text::plural,
     train::StopAt,
 };
@@ -48,6 +48,9 @@ enum Command {
         /// Drop the worse half of the runs at each of these steps, or fractions of the run
         #[arg(long, value_name = "0.25,0.5", value_delimiter = ',', requires = "grid")]
         halve_at: Vec<StopAt>,
+        /// Train every combination, even if the runs are equal or cannot be compared
+        #[arg(long, requires = "grid", conflicts_with = "halve_at")]
+        unranked: bool,
     },
     /// Take a run out of the queue; one that is training is saved and stopped
     Cancel {
@@ -97,9 +100,10 @@ enum Scheduler {
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     match args.command {
         None => print_queue(&args.place.queue()?, Scheduler::LeftAlone, output)?,
-        Some(Command::Add { experiment_args, grid, halve_at }) => {
+        Some(Command::Add { experiment_args, grid, halve_at, unranked }) => {
             let experiment = experiment_args.load()?;
-            let added = Queue::submit(&experiment, &grid, &halve_at, output)?;
+            let grid_use = if unranked { GridUse::Unranked } else { GridUse::Ranked { halve_at: &halve_at } };
+            let added = Queue::submit(&experiment, &grid, grid_use, output)?;
             output.note(format_args!("queued {}", plural(added, "run")));
             print_queue(&Queue::of(&experiment.train.output_dir), Scheduler::Started, output)?;
         }

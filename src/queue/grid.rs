@@ -51,13 +51,20 @@ pub enum GridUse<'a> {
     Unranked,
 }
 
+impl<'a> GridUse<'a> {
+    /// Where the runs are halved.
+    pub fn halve_at(self) -> &'a [StopAt] {
+        match self {
+            Self::Ranked { halve_at } => halve_at,
+            Self::Unranked => &[],
+        }
+    }
+}
+
 impl Grid {
     /// Builds the combinations of `axes`, each of which is `KEY=A,B,…`. Fails if any gives an invalid config.
     pub fn new(experiment: &Experiment, axes: &[String], grid_use: GridUse, reporter: &dyn Reporter) -> Result<Self> {
-        let halve_at = match grid_use {
-            GridUse::Ranked { halve_at } => halve_at,
-            GridUse::Unranked => &[],
-        };
+        let halve_at = grid_use.halve_at();
         if !halve_at.is_sorted_by(is_before) {
             bail!(
                 "the values to halve at must rise, and be all steps (100,200) or all fractions of the run (0.25,0.5)"

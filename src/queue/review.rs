@@ -26,7 +26,8 @@ use crate::{
     train::folder::input_digests,
 };
 
-const UNRANKED_HINT: &str = "`loradeck sweep --unranked` trains such a grid all the same.";
+const UNRANKED_HINT: &str =
+    "With `--unranked`, `loradeck sweep` and `loradeck queue add` train such a grid all the same.";
 
 /// One combination of a grid's values.
 pub struct Combination {

@@ -21,7 +21,7 @@ use crate::{
     report::Reporter,
     runs::{Worker, has_trainer},
     text::display_path,
-    train::{StopAt, folder},
+    train::folder,
 };
 
 const FOLDER: &str = ".queue";
@@ -164,20 +164,20 @@ impl Queue {
     pub fn submit(
         experiment: &Experiment,
         axes: &[String],
-        halve_at: &[StopAt],
+        grid_use: GridUse,
         reporter: &dyn Reporter,
     ) -> Result<usize> {
         let queue = Self::of(&experiment.train.output_dir);
         // A queue that cannot be read is reported before any folder is made.
         queue.read()?;
-        if axes.is_empty() && !halve_at.is_empty() {
+        if axes.is_empty() && !grid_use.halve_at().is_empty() {
             bail!("halving compares the runs of a grid, so give a grid too, such as learning_rate=1e-4,3e-4");
         }
 
         let points = if axes.is_empty() {
             vec![queue.reserve_point(experiment)?]
         } else {
-            let mut grid = Grid::new(experiment, axes, GridUse::Ranked { halve_at }, reporter)?;
+            let mut grid = Grid::new(experiment, axes, grid_use, reporter)?;
             grid.create_folder(experiment)?;
             grid.points
         };

@@ -47,7 +47,9 @@ impl fmt::Display for Unlike {
             Self::In(Aspect::Prompts) => "their losses count different tokens of the prompts",
             Self::In(Aspect::Reference) => "each is measured against another reference model",
             Self::In(Aspect::Reward | Aspect::LengthReward) => "they have different rewards",
-            Self::In(Aspect::TrainingLoss) => "they have no validation rows, and their training losses are unlike",
+            Self::In(Aspect::TrainingLoss) => {
+                "they have no validation rows, and their last training losses are of other batches or settings"
+            }
             Self::GrpoWithoutValidation => "they have no validation rows, and GRPO's loss says nothing of a run",
         })
     }

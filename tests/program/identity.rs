@@ -86,7 +86,7 @@ fn a_resume_takes_its_own_rows_whatever_has_become_of_the_files_and_refuses_othe
 fn a_sweeps_later_points_keep_its_config_or_are_refused() {
     let project = Project::new("max_steps: 20\nval_rows: 0");
     let commands = project.json("sweep --grid seed=3 --dry-run")["commands"].clone();
-    let mut child = project.spawn("sweep --grid seed=1,2");
+    let mut child = project.spawn("sweep --grid seed=1,2 --unranked");
     let sweep = project.only_run();
     project.await_step(&format!("{sweep}/seed=1"), 1);
     project.configure("max_steps: 2\nval_rows: 0");

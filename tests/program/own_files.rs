@@ -140,8 +140,8 @@ fn of_several_inits_at_once_one_writes_and_equal_sweeps_take_turns() {
     assert_eq!(winners.len(), 1);
     assert!(project.read("new/train.yaml").contains(&format!("owner/model-{}", winners[0])));
 
-    let mut first = project.spawn("sweep --grid seed=1,2");
-    let mut second = project.spawn("sweep --grid seed=1,2");
+    let mut first = project.spawn("sweep --grid seed=1,2 --unranked");
+    let mut second = project.spawn("sweep --grid seed=1,2 --unranked");
     assert!(first.wait().unwrap().success());
     assert!(second.wait().unwrap().success());
     assert_eq!(project.rows(&format!("{}/seed=2", project.only_run()), "loss").len(), 3);

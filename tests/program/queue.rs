@@ -43,7 +43,7 @@ fn the_queue_waits_for_the_device_keeps_its_order_and_outlives_killed_processes(
     let first = project.json("queue add")["queue"][0].clone();
     project.await_step(run_of(&first), 7);
 
-    project.json("queue add --set max_steps=3 --grid seed=1,2,3");
+    project.json("queue add --set max_steps=3 --grid seed=1,2,3 --unranked");
     // The queued runs have the config as it was.
     project.configure("learning_rate: 0.5");
     project.json("queue move 4 2");
@@ -81,7 +81,7 @@ fn a_run_that_is_stopped_leaves_the_list_even_with_no_scheduler() {
     let _stop_on_drop = StopOnDrop(&project);
     let first = project.json("queue add")["queue"][0].clone();
     project.await_step(run_of(&first), 1);
-    project.json("queue add --grid seed=1,2");
+    project.json("queue add --grid seed=1,2 --unranked");
     kill_scheduler(&project, trainer_of(&project, &first).unwrap());
     assert_eq!(queued(&project)[0]["state"], "training");
 

@@ -34,7 +34,7 @@ fn cluster(config: &str) -> Project {
 #[test]
 fn a_sweep_is_cut_into_arrays_whose_tasks_save_and_requeue_before_their_time_limit() {
     let project = cluster("max_steps: 1000000\nval_rows: 0");
-    let submitted = project.json("sweep --grid seed=1,2,3 --slurm");
+    let submitted = project.json("sweep --grid seed=1,2,3 --unranked --slurm");
     assert_eq!(submitted["job_ids"], serde_json::json!(["0", "1"]));
     assert!(project.read("jobs/0").contains("--array=0-1\n"));
     assert!(project.read("jobs/1").contains("--signal=B:USR1@"));

@@ -20,7 +20,7 @@ pub enum Aspect {
     Reward,
     /// The scale of the `length` reward.
     LengthReward,
-    /// What changes a training loss without making the model any better or worse.
+    /// What changes a training loss without making the model any better or worse, such as which rows the last batches have.
     TrainingLoss,
 }
 

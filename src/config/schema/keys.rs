@@ -164,23 +164,23 @@ config_struct! {
         /// Adam's epsilon, which is added to the denominator of its update.
         adam_epsilon: f64 = "1.0e-8", timing(Live);
         /// How many passes to make over the training rows. It may be fractional.
-        num_epochs: f64 = "3.0", timing(Live), sets_run_length, starter(4), needs(Needs::Epochs);
+        num_epochs: f64 = "3.0", timing(Live), sets_run_length, starter(4), needs(Needs::Epochs), sways([Aspect::TrainingLoss]);
         /// Train for exactly this many optimiser steps. It overrides `num_epochs`, unless it is `null` or -1.
         #[serde(deserialize_with = "steps_or_unset")]
         #[schemars(with = "Option<i64>")]
-        max_steps: Option<NonZeroUsize> = "null", timing(Live), sets_run_length;
+        max_steps: Option<NonZeroUsize> = "null", timing(Live), sets_run_length, sways([Aspect::TrainingLoss]);
         /// The learning rate schedule: `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or `constant`.
         lr_scheduler_type: Scheduler = "linear", timing(Live), model_card(3);
         /// Rows in a training batch, in total and not per device. For dpo, orpo and simpo it counts pairs, and for grpo sampled replies.
-        train_batch_size: NonZeroUsize = "8", resumable(2), model_card(6), starter(4);
+        train_batch_size: NonZeroUsize = "8", resumable(2), model_card(6), starter(4), sways([Aspect::TrainingLoss]);
         /// Rows in an evaluation batch. It affects only speed and memory.
         eval_batch_size: NonZeroUsize = "8", timing(Live), needs(Needs::Impossible);
         /// How many batches are accumulated for each optimiser step.
-        gradient_accumulation_steps: NonZeroUsize = "1", resumable(2), model_card(6), starter(4);
+        gradient_accumulation_steps: NonZeroUsize = "1", resumable(2), model_card(6), starter(4), sways([Aspect::TrainingLoss]);
         /// Shuffle the training rows for each epoch.
-        shuffle: bool = "true";
+        shuffle: bool = "true", sways([Aspect::TrainingLoss]);
         /// The random seed for the initial weights, the order of the rows and dropout. `random_seed` chooses the validation rows.
-        seed: u64 = "42", model_card(9);
+        seed: u64 = "42", model_card(9), sways([Aspect::TrainingLoss]);
 
         #[section = "device, precision and memory"]
         /// Where to compute: `auto` (the GPU with the most free memory, or else the CPU), `cpu`, `cuda` or `cuda:N`.
@@ -201,7 +201,7 @@ config_struct! {
         /// The folder in which each new run gets a folder of its own.
         output_dir: PathBuf = "runs", path, needs(Needs::Impossible);
         /// Log the training metrics after every N steps.
-        logging_steps: NonZeroUsize = "1", timing(Live), needs(Needs::Impossible);
+        logging_steps: NonZeroUsize = "1", timing(Live), needs(Needs::Impossible), sways([Aspect::TrainingLoss]);
         /// Evaluate every N steps, every `epoch`, or every fraction of the run such as 0.25, and also at the end. `null` is only at the end.
         eval_steps: Option<Interval> = "50", timing(Live), starter(5), needs(Needs::EarlyStopping);
         /// Evaluate before the first step too, so that each curve starts from the model as the run began.

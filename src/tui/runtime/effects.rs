@@ -18,7 +18,7 @@ use crate::{
     engine::{protocol::Command, request_stop},
     error::{Error, Result, input_error},
     files::{absolute, append_json_row},
-    queue::{Queue, StopAt},
+    queue::{GridUse, Queue, StopAt},
     report::Silent,
     runs::{self, ListedRun, Record},
     serve,
@@ -152,7 +152,7 @@ fn enqueue_in_background(workbench: &Workbench, axes: Vec<String>, halve_at: Vec
     let experiment = workbench.state.experiment.clone();
     let wakeups = workbench.wakeups.clone();
     std::thread::spawn(move || {
-        let added = Queue::submit(&experiment, &axes, &halve_at, &Silent);
+        let added = Queue::submit(&experiment, &axes, GridUse::Ranked { halve_at: &halve_at }, &Silent);
         let _ = wakeups.send(Wakeup::Message(Message::Enqueued(added)));
     });
 }
