@@ -328,6 +328,12 @@ impl Model {
         *self.spare_memory.get()?
     }
 
+    /// Makes a model whose device's memory is not known take it to have these bytes to spare.
+    #[cfg(test)]
+    pub(crate) fn assume_spare_memory(&self, bytes: u64) {
+        self.spare_memory.get_or_init(|| Some(bytes));
+    }
+
     /// About how many bytes a cache takes for a row of this length.
     pub(crate) fn cache_bytes(&self, tokens: usize) -> u64 {
         let value_bytes = self.compute().map_or(size_of::<f32>(), |compute| compute.dtype.size_in_bytes());

@@ -7,7 +7,7 @@ use candle_core::Tensor;
 use super::{
     plan::{Advance, plan_step, reuse_prefixes},
     request::{Finish, Request, RowId, Update},
-    row::{DecoderRow, Pace, Sequence, length_limit},
+    row::{DecoderRow, Pace, Sequence, reserved_length},
     turns::{MAX_ROWS, Turns, share_step},
 };
 use crate::{
@@ -73,7 +73,7 @@ impl Decoder {
         self.rows.is_empty()
     }
 
-    /// Whether a row can join now: if it is the only one, or if there is memory for all of them at their longest.
+    /// Whether a row can join now: if it is the only one, or if there is memory for all of them at their expected lengths.
     ///
     /// In 16 bits a row's logits depend a little on the rows beside it. So this never asks what is free at the moment, or
     /// a resumed run would sample other replies.
@@ -85,9 +85,9 @@ impl Decoder {
             return false;
         }
 
-        let mut bytes = model.cache_bytes(length_limit(request, model));
+        let mut bytes = model.cache_bytes(reserved_length(request, model));
         for row in &self.rows {
-            bytes = bytes.saturating_add(model.cache_bytes(row.limit));
+            bytes = bytes.saturating_add(model.cache_bytes(row.claimed_length()));
         }
         bytes <= memory_for_caches(model)
     }
@@ -178,7 +178,7 @@ impl Decoder {
         }
 
         let budget = if model.compute()?.device.is_cpu() { PROMPT_TOKENS_ON_CPU } else { PROMPT_TOKENS_ON_GPU };
-        let plan = if due.iter().any(|&index| self.rows[index].pace == Pace::Interactive) {
+        let plan = if due.iter().any(|&index| self.rows[index].needs_turns()) {
             self.plan_in_turns(model, &due, budget)
         } else {
             plan_step(model, &mut self.rows, &due, &mut self.kept, budget)

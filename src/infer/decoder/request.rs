@@ -61,6 +61,8 @@ pub struct Request {
     /// The row's adapters at their scales.
     pub attached: Arc<Attached>,
     pub sampling: Sampling,
+    /// If this is set, memory is set aside for only this many new tokens. Rows that grow longer take turns.
+    pub expected_tokens: Option<usize>,
     /// The tokens that end the reply.
     pub stop_tokens: Vec<u32>,
     /// The reply's text ends just before the first of these that it comes to.
@@ -83,6 +85,7 @@ impl Request {
             prompt,
             attached,
             sampling,
+            expected_tokens: None,
             stop_tokens: stop_tokens.into(),
             stop_texts: Vec::new(),
             alternatives: None,

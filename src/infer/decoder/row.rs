@@ -50,7 +50,9 @@ pub struct DecoderRow {
     pub sequence: Sequence,
     pub request: Request,
     /// The length at which the row ends.
-    pub limit: usize,
+    limit: usize,
+    /// The length for which memory has been set aside.
+    reserved: usize,
     pub pace: Pace,
     /// How many tokens at the end of `sequence` are the draft.
     drafted_tokens: usize,
@@ -58,10 +60,19 @@ pub struct DecoderRow {
 }
 
 /// The length, with its prompt, at which a request's row ends if no stop comes first.
-pub fn length_limit(request: &Request, model: &Model) -> usize {
+fn length_limit(request: &Request, model: &Model) -> usize {
     let prompt_length = request.prompt.len();
     let reply_length = request.sampling.max_new_tokens.min(model.room_after(prompt_length));
     prompt_length.saturating_add(reply_length)
+}
+
+/// The length, with its prompt, for which memory is set aside when a request's row joins.
+pub fn reserved_length(request: &Request, model: &Model) -> usize {
+    let limit = length_limit(request, model);
+    match request.expected_tokens {
+        Some(expected) => limit.min(request.prompt.len() + expected),
+        None => limit,
+    }
 }
 
 /// As much of a request's draft as one pass can verify, for a row that ends at the length `limit`.
@@ -82,6 +93,7 @@ impl DecoderRow {
     pub fn new(id: RowId, request: Request, pace: Pace, model: &Model) -> Self {
         let prompt = &request.prompt;
         let limit = length_limit(&request, model);
+        let reserved = reserved_length(&request, model);
         let draft = usable_draft(&request, limit, model);
         let drafted_tokens = draft.len();
         let sequence = Sequence {
@@ -96,12 +108,22 @@ impl DecoderRow {
         } else {
             ReplyText::default()
         };
-        Self { id, sequence, request, limit, pace, drafted_tokens, text }
+        Self { id, sequence, request, limit, reserved, pace, drafted_tokens, text }
     }
 
     /// How many of its tokens the model has not seen. Once its prompt is done, that is one.
     pub fn tokens_to_compute(&self) -> usize {
         self.sequence.ids.len() - self.sequence.state.tokens()
+    }
+
+    /// The length for which it has memory set aside, or has taken it.
+    pub fn claimed_length(&self) -> usize {
+        self.reserved.max(self.sequence.ids.len())
+    }
+
+    /// Whether it may need memory that has not been set aside for it, so that the rows must take turns.
+    pub fn needs_turns(&self) -> bool {
+        self.pace == Pace::Interactive || self.sequence.ids.len() > self.reserved
     }
 
     /// What the row, which is at `index` in the decoder, asks of a step.

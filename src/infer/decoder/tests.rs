@@ -236,6 +236,35 @@ fn a_row_that_is_alone_neither_waits_for_room_nor_moves_with_the_others() {
     assert!(others[0].next_update().unwrap().is_some());
 }
 
+#[test]
+fn rows_join_by_their_expected_length_and_take_turns_when_they_outgrow_it() {
+    let adapted = adapted("cases", "llama", &[]);
+    let model = &adapted.model;
+    // The caches get a third of this, which is enough for one whole reply, or for the beginnings of five.
+    model.assume_spare_memory(3 * model.cache_bytes(30));
+    let hopeful = |last| Request { expected_tokens: Some(4), ..request(&adapted, vec![0, last], Sampling::greedy(20)) };
+
+    let mut decoder = SharedDecoder::default();
+    let mut streams: Vec<_> = (9..20).map_while(|last| decoder.try_add(model, &hopeful(last))).collect();
+    assert_eq!(streams.len(), 5);
+
+    let mut replies = vec![None; streams.len()];
+    let mut steps = 0;
+    while replies.contains(&None) {
+        decoder.step_without_pause().unwrap();
+        steps += 1;
+        for (stream, reply) in streams.iter_mut().zip(&mut replies) {
+            if let Some(ended) = reply_if_ended(stream) {
+                *reply = Some(ended.ids);
+            }
+        }
+    }
+    assert!(steps > 20, "all the rows were held at once");
+    for (last, reply) in (9..).zip(replies) {
+        assert_eq!(reply, Some(generate_one(model, hopeful(last), &Silent).unwrap().ids));
+    }
+}
+
 /// Reads the updates that a stream has, and gives its reply if that has ended.
 fn reply_if_ended(stream: &mut ReplyStream) -> Option<Reply> {
     let last = std::iter::from_fn(|| stream.next_update().unwrap()).last()?;
