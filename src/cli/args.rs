@@ -122,7 +122,7 @@ impl MixArgs {
     pub fn in_session<T>(&self, output: &Output, command: impl FnOnce(&Session) -> Result<T>) -> Result<T> {
         let mut selection = self.selection(output)?;
         selection.explain_mix(output)?;
-        selection.adopt_model_of_runs(output)?;
+        selection.settle_model(output)?;
 
         let session = Session::open(&selection, output)?;
         command(&session).map_err(|error| session.experiment.locate(error))

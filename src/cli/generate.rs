@@ -29,6 +29,8 @@ use crate::{
 const MAX_PROMPT_BYTES: u64 = 16 << 20;
 /// The most tokens in a row's prompt, for a model that states no context length.
 const MAX_PROMPT_TOKENS: usize = 32_768;
+/// Memory is set aside for this many tokens of each reply. Few come near `--max-new-tokens`.
+const EXPECTED_REPLY_TOKENS: usize = 256;
 
 /// Generate a reply to a prompt, or to each row of a file
 #[derive(clap::Args)]
@@ -100,6 +102,7 @@ impl Args {
         let sampling = self.sampling(session.experiment.train.seed);
         let mut request = Request::new(Vec::new(), adapted.runner().attached, &encoder.stops, sampling);
         request.stop_texts = self.stop.clone();
+        request.expected_tokens = Some(EXPECTED_REPLY_TOKENS);
         request
     }
 }
@@ -147,7 +150,8 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
     let start = Instant::now();
     let request = Request { prompt: prompt_ids, ..args.request(session, &adapted, &encoder) };
     let reply = generate_one(&adapted.model, request, output)?;
-    if reply.finish == Finish::Length {
+    let is_cut = reply.finish == Finish::Length;
+    if is_cut {
         let tokens = plural(reply.ids.len(), "token");
         let is_at_limit = reply.ids.len() == args.max_new_tokens;
         let cause = if is_at_limit { "by `--max-new-tokens`" } else { "where the model's context is full" };
@@ -155,7 +159,6 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
     }
 
     let seconds = start.elapsed().as_secs_f64();
-    let is_cut = reply.finish == Finish::Length;
     let json = json!({"text": reply.text, "token_ids": reply.ids, "cut": is_cut, "seconds": seconds});
     output.exact_result(&json, &reply.text)
 }
@@ -212,56 +215,72 @@ fn row_request(template: &Request, prompt: Vec<u32>, index: u64) -> Request {
     Request { prompt, sampling, ..template.clone() }
 }
 
-/// Where the replies go.
+/// Where the replies are to go.
 struct Destination {
+    file: RowFile,
+    /// `None` for stdout.
+    marker: Option<UnfinishedMarker>,
+    /// The inputs with which an interrupted command has begun the file.
+    begun: Option<ReplyInputs>,
+}
+
+/// A destination that is ready for the next reply.
+struct OpenDestination {
     writer: RowWriter,
     /// The rows that an interrupted command has written there already.
     kept_rows: usize,
-    /// `None` for stdout.
     marker: Option<UnfinishedMarker>,
 }
 
 impl Destination {
-    /// Creates the file, or continues it if it has been `begun` with the same inputs.
+    /// Fails if `out` exists, unless it is an unfinished file of replies.
+    fn at(out: &Path) -> Result<Self> {
+        let file = RowFile::at(out)?;
+        let marker = file.path().map(UnfinishedMarker::beside);
+        let begun = match &marker {
+            Some(marker) => marker.read()?,
+            None => None,
+        };
+        if begun.is_none() {
+            file.ensure_absent()?;
+        }
+        Ok(Self { file, marker, begun })
+    }
+
+    /// Creates the file, or continues it if it has been begun with the same inputs.
     fn open(
-        file: RowFile,
-        begun: Option<ReplyInputs>,
-        inputs: &ReplyInputs,
+        self,
         rows: &[PromptRow],
+        adapted: &AdaptedModel,
+        request: &Request,
         output: &Output,
-    ) -> Result<Self> {
+    ) -> Result<OpenDestination> {
+        let Self { file, marker, begun } = self;
         let given: Vec<&Record> = rows.iter().map(|row| &row.columns).collect();
         let added = vec!["reply".into()];
-        let marker = file.path().map(UnfinishedMarker::beside);
+        let Some(marker) = marker else {
+            return Ok(OpenDestination { writer: file.create(&given, added, output)?, kept_rows: 0, marker: None });
+        };
 
-        if let Some(begun) = begun
-            && let Some(path) = file.path()
-        {
-            begun.ensure_same(inputs, path)?;
+        let inputs = ReplyInputs::of(rows, adapted, request)?;
+        if let Some(begun) = begun {
+            begun.ensure_same(&inputs, marker.out())?;
             let (writer, kept_rows) = file.reopen(&given, added)?;
             output.note(format_args!("continuing after {}", plural(kept_rows, "row")));
-            return Ok(Self { writer, kept_rows, marker });
+            return Ok(OpenDestination { writer, kept_rows, marker: Some(marker) });
         }
 
         let writer = file.create(&given, added, output)?;
-        if let Some(marker) = &marker {
-            marker.write(inputs)?;
-        }
-        Ok(Self { writer, kept_rows: 0, marker })
+        marker.write(&inputs)?;
+        Ok(OpenDestination { writer, kept_rows: 0, marker: Some(marker) })
     }
 }
 
 fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output: &Output) -> Result<()> {
-    let file = RowFile::at(out)?;
-    let begun = match file.path() {
-        Some(path) => UnfinishedMarker::beside(path).read()?,
-        None => None,
-    };
-    if begun.is_none() {
-        file.ensure_absent()?;
-    }
+    let destination = Destination::at(out)?;
 
     let prompted = session.prompted()?;
+    prompted.ensure_rows_fit()?;
     let encoder = prompted.encoder(&session.model.tokenizer)?;
     let config = prompted.experiment.config_for_new_rows();
     let columns = config.columns.clone().or_else(|| own_columns(&prompted.experiment));
@@ -269,8 +288,7 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let rows = read_rows(data, &reader, session, &encoder, output)?;
     let adapted = session.load()?;
     let template = args.request(session, &adapted, &encoder);
-    let inputs = ReplyInputs::of(&rows, &adapted, &template)?;
-    let Destination { mut writer, kept_rows, marker } = Destination::open(file, begun, &inputs, &rows, output)?;
+    let OpenDestination { mut writer, kept_rows, marker } = destination.open(&rows, &adapted, &template, output)?;
 
     let bar = output.counter("generating", rows.len() - kept_rows);
     let numbered_rows = rows.into_iter().zip(0..).skip(kept_rows);

@@ -65,6 +65,11 @@ impl UnfinishedMarker {
         Self { out: out.into(), path: out.with_added_extension("unfinished") }
     }
 
+    /// The file of replies.
+    pub fn out(&self) -> &Path {
+        &self.out
+    }
+
     /// The inputs with which the file was begun, if it is there and unfinished.
     pub fn read(&self) -> Result<Option<ReplyInputs>> {
         if !is_taken(&self.out) || !is_taken(&self.path) {

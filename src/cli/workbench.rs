@@ -57,6 +57,9 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         offline = Some(offline_demo as fn() -> _);
     }
     let mut selection = found.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
+    if selection.experiment.train_file().is_none() {
+        selection.settle_model(output)?;
+    }
     selection.adopt_vocabulary()?;
     output.clear_bar();
 

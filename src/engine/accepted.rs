@@ -8,11 +8,12 @@ use super::{
     shared::SharedState,
 };
 use crate::{
-    config::Experiment,
+    config::{Experiment, Mix},
     data::{self, Dataset, Encoder},
     error::Result,
     infer::Probe,
-    session::Setup,
+    report::Reporter,
+    session::{Setup, on_model_of_runs},
 };
 
 #[derive(Clone)]
@@ -22,6 +23,8 @@ pub struct Accepted {
     pub probes: Vec<Probe>,
     /// Whether to load the weights at once, before anything needs them.
     pub preloads_weights: bool,
+    /// Whether it has the model that the mix's runs were trained on, in place of the config's. It then has no plan.
+    pub is_for_runs: bool,
 }
 
 /// The example prompts in the config, or if it has none the first rows of `data`.
@@ -48,7 +51,17 @@ impl Accepted {
         let data = setup.plan.as_ref().map(|plan| plan.corpus.val.as_deref().unwrap_or(&plan.corpus.train));
         let encoder = Encoder::new(&setup.model.tokenizer, &setup.experiment.config_for_new_rows(), data::now())?;
         let probes = probes_of(&setup.experiment, &encoder, data)?;
-        Ok(Self { setup, probes, preloads_weights: true })
+        Ok(Self { setup, probes, preloads_weights: true, is_for_runs: false })
+    }
+
+    /// The same config on the model that the mix's runs were trained on, if that is another. It shares the weights of
+    /// `loaded` if it can.
+    pub fn on_model_of(&self, mix: &Mix, loaded: Option<&Setup>, reporter: &dyn Reporter) -> Result<Option<Self>> {
+        let Some(experiment) = on_model_of_runs(&self.setup.experiment, mix, reporter)? else {
+            return Ok(None);
+        };
+        let setup = Setup::of_model(&experiment, loaded, reporter)?;
+        Ok(Some(Self { preloads_weights: self.preloads_weights, is_for_runs: true, ..Self::new(setup)? }))
     }
 
     /// Describes the model and the planned adapter to the viewers.

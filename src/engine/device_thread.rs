@@ -15,16 +15,22 @@ use super::{
 };
 use crate::{
     adapter::Scales,
+    config::Mix,
     error::{Error, ErrorKind, Result, without_panic},
     infer::LiveAdapter,
     session::{Setup, load_weights},
+    text::display_path,
 };
 
 /// The state of the thread that owns the device.
 pub struct DeviceThread {
     pub shared: Arc<SharedState>,
-    /// `None` until a config has been accepted.
+    /// The config that a new run would train. It is `None` until one has been accepted.
+    accepted: Option<Accepted>,
+    /// The model that the mix is used on: the config's, or the one that the mix's runs were trained on.
     pub loaded: Option<LoadedModel>,
+    /// The adapters for which that model has been chosen, with whether each is applied.
+    model_chosen_for: Vec<(String, bool)>,
     pub jobs: Jobs,
     workspace: Workspace,
     /// The version of the inbox that the jobs are for, or `None` if something else has changed since they were started.
@@ -34,11 +40,19 @@ pub struct DeviceThread {
 impl DeviceThread {
     pub fn new(shared: Arc<SharedState>) -> Self {
         let workspace = Workspace::new(shared.clone());
-        Self { shared, loaded: None, jobs: Jobs::new(Instant::now), workspace, followed_version: None }
+        Self {
+            shared,
+            accepted: None,
+            loaded: None,
+            model_chosen_for: Vec::new(),
+            jobs: Jobs::new(Instant::now),
+            workspace,
+            followed_version: None,
+        }
     }
 
     pub fn accepted(&self) -> Option<&Accepted> {
-        self.loaded.as_ref().map(|loaded| &loaded.accepted)
+        self.accepted.as_ref()
     }
 
     /// Whether the model has modules from a graph.yaml, which have only one set of weights at a time.
@@ -51,11 +65,58 @@ impl DeviceThread {
         self.loaded.as_ref().is_some_and(|loaded| Arc::ptr_eq(&loaded.adapted.model, &accepted.setup.model))
     }
 
-    /// Switches to a new config, and tells the viewers. If its model is the current one, the adapters are kept.
+    /// Switches to a new config, and tells the viewers.
     pub fn use_config(&mut self, accepted: Accepted) {
-        self.followed_version = None;
         accepted.publish(&self.shared);
+        self.accepted = Some(accepted.clone());
+
+        let mix = self.shared.inbox().mixer_state.mix.clone();
+        let for_mix = self.config_for(&mix, accepted);
+        self.use_model(for_mix);
+    }
+
+    /// Switches models if the mix has other adapters now, and those need another. A task keeps its model to its end.
+    fn follow_model_of_mix(&mut self, mix: &Mix) {
+        if self.model_chosen_for == applied_or_not(mix) || self.jobs.is_running(Slot::Task) {
+            return;
+        }
+        let Some(accepted) = self.accepted.clone() else { return };
+
+        let for_mix = self.config_for(mix, accepted);
+        if !self.has_model_of(&for_mix) {
+            self.use_model(for_mix);
+        }
+    }
+
+    /// The config with the model that the mix is to be used on. A run that is training keeps its own.
+    fn config_for(&mut self, mix: &Mix, accepted: Accepted) -> Accepted {
+        self.model_chosen_for = applied_or_not(mix);
+        let is_running = self.shared.inbox().running;
+        if is_running {
+            return accepted;
+        }
+
+        let reporter = self.shared.reporter(Event::Loading);
+        let loaded = self.loaded.as_ref().map(|loaded| &loaded.accepted.setup);
+        match without_panic(|| accepted.on_model_of(mix, loaded, &reporter)) {
+            Ok(for_runs) => for_runs.unwrap_or(accepted),
+            Err(error) => {
+                self.shared.alert(error.within("the model that the adapter was trained on cannot be used"));
+                accepted
+            }
+        }
+    }
+
+    /// Puts the mix on the model of this config. If that is the current one, the adapters are kept.
+    fn use_model(&mut self, accepted: Accepted) {
+        self.followed_version = None;
         self.shared.publish(Event::Ready { is_ready: accepted.setup.model.has_weights() });
+
+        let was_for_runs = self.loaded.as_ref().is_some_and(|loaded| loaded.accepted.is_for_runs);
+        if accepted.is_for_runs && !(was_for_runs && self.has_model_of(&accepted)) {
+            let model = display_path(accepted.setup.model.name().unwrap_or_default().as_ref());
+            self.shared.inform(format_args!("the mix is used on {model}, which it was trained on"));
+        }
 
         if self.has_model_of(&accepted)
             && let Some(loaded) = &mut self.loaded
@@ -157,6 +218,7 @@ impl DeviceThread {
             return;
         }
 
+        self.follow_model_of_mix(&state.mix);
         // A mix that is refused is taken back if another may work. That changes the inbox, so this is called again.
         if self.apply_mix(&state).is_err() {
             return;
@@ -261,6 +323,12 @@ impl DeviceThread {
         }
         tasks::follow(jobs, workspace, loaded);
 
+        if view != Focus::Elsewhere
+            && let Err(error) = without_panic(|| loaded.prepare_base())
+        {
+            shared.alert(error);
+            return;
+        }
         match view {
             Focus::Mixer => follow_mixer(jobs, workspace, loaded, state),
             Focus::Targets => delta_norms::follow(jobs, &loaded.adapted),
@@ -274,6 +342,11 @@ impl DeviceThread {
             Focus::Elsewhere => {}
         }
     }
+}
+
+/// The path of each of a mix's adapters, with whether it is applied.
+fn applied_or_not(mix: &Mix) -> Vec<(String, bool)> {
+    mix.adapters.values().map(|entry| (entry.path.clone(), mix.is_applied(entry))).collect()
 }
 
 fn follow_mixer(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &mut LoadedModel, state: &MixerState) {

@@ -27,6 +27,8 @@ use crate::{
 pub struct LoadedModel {
     pub accepted: Accepted,
     pub adapted: AdaptedModel,
+    /// If the graph has new modules, the same model with those untrained. See [`Self::base`].
+    untrained: Option<AdaptedModel>,
     pub prompts: Prompts,
     /// Whether loading the weights has failed. It is not tried again until the config changes or a run is launched.
     pub has_failed_to_load: bool,
@@ -75,6 +77,7 @@ impl LoadedModel {
     pub fn new(accepted: Accepted) -> Self {
         Self {
             adapted: AdaptedModel::new(accepted.setup.model.clone()),
+            untrained: None,
             prompts: Prompts::of_config(&accepted),
             has_failed_to_load: false,
             published_registry: None,
@@ -92,6 +95,21 @@ impl LoadedModel {
 
     pub fn has_weights(&self) -> bool {
         self.adapted.model.has_weights()
+    }
+
+    /// Makes [`Self::base`] ready. The weights must be loaded.
+    pub fn prepare_base(&mut self) -> Result<()> {
+        if self.untrained.is_none() && self.adapted.has_new_modules() {
+            let model = self.adapted.model.with_untrained_modules(&self.accepted.setup.experiment)?;
+            self.untrained = Some(AdaptedModel::new(model));
+        }
+        Ok(())
+    }
+
+    /// The model that is the base when it has no adapter. The mix's own is not if it has new modules, since their weights
+    /// are the mix's.
+    pub fn base(&self) -> &AdaptedModel {
+        self.untrained.as_ref().unwrap_or(&self.adapted)
     }
 
     /// Loads the mix's adapters and sets their scales. If that fails, it tells the viewers why, takes the shared mix back
@@ -181,13 +199,16 @@ impl LoadedModel {
         let setup = &self.accepted.setup;
         let tokenizer = &setup.model.tokenizer;
         let prompted = Prompted::new(&self.adapted.mix, &setup.experiment, tokenizer, reporter)?;
+        if let Err(error) = prompted.ensure_rows_fit() {
+            reporter.warn(&error.headline());
+        }
         let encoder = Arc::new(prompted.encoder(tokenizer)?);
         let experiment = prompted.experiment;
         let mut list = SetList::new(&experiment, tokenizer, &self.adapted.mix);
         sets.keep_only(&list);
 
         let has_format_of_config = experiment.train == setup.experiment.train;
-        if has_format_of_config {
+        if has_format_of_config && !self.accepted.is_for_runs {
             if let Some(plan) = &setup.plan {
                 sets.take_from(&plan.corpus, &list);
             }
@@ -201,7 +222,7 @@ impl LoadedModel {
         }
 
         let mut rows = None;
-        if setup.plan.is_some() {
+        if setup.plan.is_some() || self.accepted.is_for_runs {
             sets.remove_absent(&mut list, reporter);
             let first_set = chosen_set(&list, None)?;
             rows = Some(sets.load(first_set, &list, reporter)?.rows.data);

@@ -1,12 +1,15 @@
 //! Tests of how the jobs share the device with each other and with a run. The test's thread is the device thread.
 
 use std::{
+    fs,
     io::{Read, Write},
     net::TcpStream,
+    path::Path,
     sync::{Arc, atomic::Ordering::SeqCst, mpsc},
     time::Duration,
 };
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use super::{
@@ -20,12 +23,12 @@ use super::{
 };
 use crate::{
     adapter::file::WEIGHTS,
-    config::{Mix, MixEntry},
+    config::{Experiment, Mix, MixEntry},
     export::{self, Format},
     files::TensorFile,
     report::Silent,
     serve,
-    session::{MemoryCheck, RunRequest, RunStart, Setup},
+    session::{MemoryCheck, RunRequest, RunStart, Setup, train},
     testing::{case, experiment, plan},
     train::{Outcome, TrainEvent, Trainer},
 };
@@ -37,15 +40,32 @@ struct Bench {
     folder: TempDir,
 }
 
+/// The losses on the probe and on a set.
+#[derive(Debug, PartialEq)]
+struct Figures {
+    mix: [f64; 2],
+    base: [f64; 2],
+}
+
+/// Writes a train.yaml for a short run on this model, and loads the folder's experiment.
+fn experiment_in(folder: &Path, model: &str) -> Experiment {
+    let rows = case("data/pairs/train.jsonl");
+    let config = json!({"base_model": model, "data_dir": rows, "device": "cpu", "max_steps": 2, "learning_rate": 0.01});
+    fs::write(folder.join("train.yaml"), config.to_string()).unwrap();
+    Experiment::load(folder).unwrap()
+}
+
 impl Bench {
     fn new(settings: &[&str]) -> Self {
+        let rows = format!("data_dir={}", case("data/pairs/train.jsonl"));
+        Self::of(&experiment("llama", &[&[&rows, "val_share=0.5", "eval_on_start=false"], settings].concat()))
+    }
+
+    fn of(experiment: &Experiment) -> Self {
         let shared = Arc::new(SharedState::default());
         shared.viewers.store(1, SeqCst);
-
-        let rows = format!("data_dir={}", case("data/pairs/train.jsonl"));
-        let experiment = experiment("llama", &[&[&rows, "val_share=0.5", "eval_on_start=false"], settings].concat());
         let mut device = DeviceThread::new(shared.clone());
-        device.use_config(Accepted::new(Setup::of_plan(plan(&experiment))).unwrap());
+        device.use_config(Accepted::new(Setup::of_plan(plan(experiment))).unwrap());
 
         let mut bench = Self { shared, device, folder: tempfile::tempdir().unwrap() };
         bench.finish_jobs();
@@ -57,10 +77,29 @@ impl Bench {
     }
 
     fn show_mixer(&self, scale: f64) {
-        let entry = MixEntry { scale, ..MixEntry::new(case("adapters/llama-lora")) };
-        let mix = Mix { adapters: [("a".to_owned(), entry)].into(), ..Mix::default() };
+        self.show_adapter(MixEntry { scale, ..MixEntry::new(case("adapters/llama-lora")) });
+    }
+
+    fn show_adapter(&self, entry: MixEntry) {
+        self.show_mix(Mix { adapters: [("a".to_owned(), entry)].into(), ..Mix::default() });
+    }
+
+    fn show_mix(&self, mix: Mix) {
         self.shared
             .receive(Command::MixerState(MixerState { mix, focus: Focus::Mixer, ..MixerState::default() }.into()));
+    }
+
+    /// The Mixer's figures for a run's adapter, or for no adapter.
+    fn figures_of(&mut self, run: Option<&Path>) -> Figures {
+        match run {
+            Some(run) => self.show_adapter(MixEntry::new(run.to_string_lossy())),
+            None => self.show_mix(Mix::default()),
+        }
+        self.finish_jobs();
+
+        let scores = self.preview().scores.unwrap();
+        let set = self.latest(|event| if let Event::SetLosses(mut sets) = event { sets.pop() } else { None });
+        Figures { mix: [scores.loss.into(), set.mix.unwrap().loss], base: [scores.base_loss.into(), set.base.unwrap()] }
     }
 
     fn open_run(&self) -> Trainer {
@@ -187,7 +226,7 @@ fn an_export_has_the_weights_of_its_start_while_the_run_trains_on() {
     bench.finish_jobs();
 
     // Before the first step, every B is 0.
-    let largest_b = |folder: &std::path::Path| {
+    let largest_b = |folder: &Path| {
         let file = TensorFile::open(&folder.join(WEIGHTS)).unwrap();
         let mut largest = 0f32;
         for name in file.names().iter().filter(|name| name.contains("lora_B")) {
@@ -212,4 +251,35 @@ fn moving_a_slider_by_hand_cancels_tuning_and_keeps_the_move() {
     bench.finish_jobs();
     assert_eq!(bench.last_notice().text, "cancelled");
     assert_eq!(bench.shared.inbox().mixer_state.mix.settings(), ["a=0.123"]);
+}
+
+#[test]
+fn the_base_model_has_none_of_the_mixs_new_modules() {
+    let folder = tempfile::tempdir().unwrap();
+    let graph =
+        "- through: {base: model.embed_tokens}\n- also: {mlp: {width: 64, inner: 8}}\n- through: {base: lm_head}";
+    fs::write(folder.path().join("graph.yaml"), graph).unwrap();
+    let experiment = experiment_in(folder.path(), &case("models/llama"));
+    let experiment = experiment.with("lora.target_modules", "[lm_head]").unwrap();
+    let run = train(&experiment, None).unwrap();
+
+    let untrained = Bench::of(&experiment).figures_of(None);
+    let trained = Bench::of(&experiment).figures_of(Some(&run));
+    assert_eq!(trained.base, untrained.mix);
+    assert_ne!(trained.mix, untrained.mix);
+}
+
+#[test]
+fn a_run_is_shown_on_its_own_model_while_the_config_names_the_next_runs() {
+    let folder = tempfile::tempdir().unwrap();
+    let first = experiment_in(folder.path(), &case("models/llama"));
+    let run = train(&first, None).unwrap();
+    let expected = Bench::of(&first).figures_of(Some(&run));
+
+    let next_model = case("models/qwen2");
+    let mut bench = Bench::of(&experiment_in(folder.path(), &next_model));
+    let of_next_model = bench.figures_of(None);
+    assert_eq!(bench.figures_of(Some(&run)), expected);
+    assert_eq!(bench.device.accepted().unwrap().setup.model.name(), Some(next_model.as_str()));
+    assert_eq!(bench.figures_of(None), of_next_model);
 }

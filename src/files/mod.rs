@@ -21,7 +21,7 @@ pub use disk::Writer as DiskWriter;
 pub use held_folder::{HeldFolder, is_same_file};
 pub use hub::{BranchFinder, Commits, HubKind, HubName, HubRepo, Listing, short_commit};
 pub use paths::{absolute, cache_home, file_name, relative, resolve, this_program};
-pub use read::{digest, entries, hex, read_json, read_text, sha256};
+pub use read::{digest, digest_weights, entries, hex, read_json, read_text, sha256};
 pub use repo::{Repo, is_dataset_id};
 pub use temporary::{TempFolder, is_temporary, remove_temporaries};
 pub use tensor_writer::{TensorWriter, write_tensors};

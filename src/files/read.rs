@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::Read,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
@@ -66,6 +67,28 @@ pub fn digest<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<Stri
         }
     }
     Ok(hex(&hash.finalize()))
+}
+
+/// A digest of a file of weights, which would take minutes to read whole. Training or merging changes whole tensors, so
+/// evenly spaced blocks show it. Runs store these digests, so what they cover must not change.
+pub fn digest_weights(path: &Path) -> Result<String> {
+    const SAMPLED_BLOCKS: u64 = 1024;
+    const BLOCK_BYTES: u64 = 4096;
+
+    let file = File::open(path).reading(path)?;
+    let size = file.metadata().reading(path)?.len();
+    if size <= SAMPLED_BLOCKS * BLOCK_BYTES {
+        return digest([path]);
+    }
+
+    let stride = size / SAMPLED_BLOCKS;
+    let mut sampled = size.to_le_bytes().to_vec();
+    let mut block = [0; BLOCK_BYTES as usize];
+    for index in 0..SAMPLED_BLOCKS {
+        file.read_exact_at(&mut block, index * stride).reading(path)?;
+        sampled.extend(block);
+    }
+    Ok(sha256(&sampled))
 }
 
 /// Bytes in lower-case hexadecimal.

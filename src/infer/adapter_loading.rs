@@ -4,13 +4,14 @@ use std::path::Path;
 
 use candle_core::Device;
 
+use super::model_name::is_same_model;
 use crate::{
     adapter::{
         Adapter,
         file::{self, AdapterFiles, Purpose},
     },
     error::Result,
-    files::{Repo, TempFolder, file_name},
+    files::{Repo, TempFolder},
     model::Model,
     report::{Reporter, Silent},
     runs::{TrainedOn, adapter_path},
@@ -73,11 +74,11 @@ pub fn frozen_copy(model: &Model, adapter: &Adapter) -> Result<Adapter> {
     read_adapter(model, &folder.path().to_string_lossy(), &Silent)
 }
 
-/// A warning if the adapter names another base model. Only the last parts of the two names are compared.
+/// A warning if the adapter names another base model.
 fn base_model_warning(model: &Model, name: &str, adapter: &Adapter) -> Option<String> {
     let made_for = adapter.base_model.as_deref()?;
     let in_use = model.name()?;
-    if file_name(made_for.as_ref()).eq_ignore_ascii_case(&file_name(in_use.as_ref())) {
+    if is_same_model(made_for, in_use) {
         return None;
     }
     Some(format!(

@@ -4,6 +4,7 @@ mod adapted_model;
 mod adapter_loading;
 mod cached_forward;
 mod decoder;
+mod model_name;
 mod probe;
 mod prompt_format;
 mod score;
@@ -14,6 +15,7 @@ pub use adapted_model::{AdaptedModel, LiveAdapter};
 pub use decoder::{
     Finish, MAX_ROWS, Reply, ReplyStream, Request, Sampling, SharedDecoder, Update, generate_in_order, generate_one,
 };
+pub use model_name::is_same_model;
 pub use probe::{Assessment, Predictions, Probe};
 pub use prompt_format::{PromptFormat, template_file_of};
 pub use score::{LossSum, PairLosses, Runner};

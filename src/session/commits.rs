@@ -1,6 +1,7 @@
 //! Decides at which commits the repositories on the hub are opened.
 //!
-//! A new run takes the newest. Whatever uses an adapter takes those on which that was trained.
+//! Whatever uses an adapter takes those on which that was trained. A new run takes the newest, and so does a command
+//! whose model no adapter holds to a commit.
 
 use crate::{
     adapter::file::AdapterFiles,
@@ -33,6 +34,24 @@ pub fn at_newest_commits(
         }
     }
     Ok(held)
+}
+
+/// Holds the experiment's model and tokenizer to their newest commits, unless they are held to any.
+pub(super) fn hold_model_to_newest(experiment: &mut Experiment, reporter: &dyn Reporter) -> Result<()> {
+    let mut finder = BranchFinder::knowing(experiment.commits.clone());
+    for name in experiment.hub_names() {
+        if is_part_of_model(name.kind)
+            && let Some(commit) = finder.commit_of(&name, reporter)?
+        {
+            experiment.commits.set(&name, &commit);
+        }
+    }
+    Ok(())
+}
+
+/// Whether a repository of this kind has been downloaded once the model's weights are open.
+pub(super) fn is_part_of_model(kind: HubKind) -> bool {
+    matches!(kind, HubKind::Model | HubKind::Tokenizer)
 }
 
 /// If `name` is the model and has no revision of its own, the one on which the initial adapter was trained.

@@ -5,7 +5,11 @@
 
 use std::sync::Arc;
 
-use super::{Prompted, Selection, load_weights};
+use super::{
+    Prompted, Selection,
+    commits::{is_part_of_model, mark_downloaded},
+    load_weights,
+};
 use crate::{
     config::{Experiment, Mix},
     data::Encoder,
@@ -72,6 +76,7 @@ impl<'a> Session<'a> {
     pub fn load_on_demand(&self) -> Result<AdaptedModel> {
         ensure_no_repeated_start(&self.mix)?;
         self.model.bind_on_demand(self.experiment.train.seed, self.reporter)?;
+        mark_downloaded(&self.experiment, is_part_of_model);
         self.load_adapters()
     }
 
@@ -82,7 +87,9 @@ impl<'a> Session<'a> {
 
     /// The sets on which the mix can be judged, in its prompt format.
     pub fn sets(&self) -> Result<SetList> {
-        Ok(SetList::new(&self.prompted()?.experiment, &self.model.tokenizer, &self.mix))
+        let prompted = self.prompted()?;
+        prompted.ensure_rows_fit()?;
+        Ok(SetList::new(&prompted.experiment, &self.model.tokenizer, &self.mix))
     }
 
     /// The experiment in the mix's prompt format.

@@ -7,15 +7,16 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use serde_json::Value;
 
+use super::row_format::{RowFit, RowFormat};
 use crate::{
-    config::{Columns, Experiment, Mix, MixEntry, Piece, Setting, TemplateChoice},
-    data::{self, Encoder, MessageForm, same_column_name},
-    error::Result,
+    config::{Experiment, Mix, MixEntry, Setting, TemplateChoice},
+    data::{self, Encoder, MessageForm},
+    error::{Result, input_error},
     infer::{PromptFormat, template_file_of},
     model::{Tokenizer, read_template},
     report::{Reporter, Silent},
     serve::PartEncoders,
-    text::list,
+    text::{list, quote},
 };
 
 /// An experiment in the prompt format of a mix.
@@ -23,13 +24,21 @@ pub struct Prompted {
     pub experiment: Experiment,
     /// The form of a user's messages. The experiment's rows may have other columns than the adapters' had.
     form: MessageForm,
+    row_fit: RowFit,
+}
+
+/// The format in which a mix is to be prompted, as an adapter or a merged model has recorded it.
+struct Recorded<'a> {
+    format: PromptFormat,
+    /// The path of that adapter.
+    adapter: Option<&'a str>,
 }
 
 impl Prompted {
     /// It warns of each adapter that was trained in another format.
     pub fn new(mix: &Mix, experiment: &Experiment, tokenizer: &Tokenizer, reporter: &dyn Reporter) -> Result<Self> {
-        let as_configured =
-            Self { form: MessageForm::of_config(&experiment.config_for_new_rows()), experiment: experiment.clone() };
+        let form = MessageForm::of_config(&experiment.config_for_new_rows());
+        let as_configured = Self { experiment: experiment.clone(), form, row_fit: RowFit::Fits };
         let configured = as_configured.format();
         let adapters = adapters_that_decide(mix);
 
@@ -49,6 +58,24 @@ impl Prompted {
         Ok(prompted)
     }
 
+    /// Fails if the experiment's rows cannot be made into prompts like the adapter's.
+    pub fn ensure_rows_fit(&self) -> Result<()> {
+        if self.row_fit == RowFit::Fits {
+            return Ok(());
+        }
+
+        let trained = match &self.form.prompt_template {
+            Some(templates) => {
+                format!("the `prompt_template` {}", list(templates.texts().iter().map(|text| quote(text))))
+            }
+            None => "no `prompt_template`".into(),
+        };
+        let error =
+            input_error!("the adapter was trained with {trained}, and the config's `columns` give other prompts");
+        Err(error
+            .note("Say how to read the rows with `--set columns=…`. With `null`, they have the usual column names."))
+    }
+
     /// The encoder for what users type or send.
     pub fn encoder(&self, tokenizer: &Arc<Tokenizer>) -> Result<Encoder> {
         let mut encoder = Encoder::new(tokenizer, &self.experiment.config_for_new_rows(), data::now())?;
@@ -61,26 +88,34 @@ impl Prompted {
     }
 
     /// Takes on each part of a format that no `--set` has decided.
-    fn adopt(self, recorded: PromptFormat, tokenizer: &Tokenizer) -> Result<Self> {
-        let settings = self.settings_for(&recorded, tokenizer);
-        let mut experiment =
-            if settings.is_empty() { self.experiment } else { self.experiment.overridden(settings)? };
-        if experiment.is_overridden("columns") {
-            return Ok(Self { experiment, form: self.form });
+    fn adopt(mut self, Recorded { format, adapter }: Recorded, tokenizer: &Tokenizer) -> Result<Self> {
+        let configured = self.format();
+        let settings = self.settings_for(&format, tokenizer);
+        let is_system_prompt_given = self.experiment.is_overridden("system_prompt");
+        if !settings.is_empty() {
+            self.experiment = self.experiment.overridden(settings)?;
         }
 
-        // These are assigned, since as a `--set` they would be refused if they are for another objective.
-        if let Some(trained) = &recorded.form.columns {
-            experiment.train.columns = columns_for_rows(&experiment, trained);
-        } else if recorded.form.prompt_template.is_none()
-            && let Some(columns) = &mut experiment.train.columns
-            && let [only_column] = &prompt_columns(columns)[..]
-        {
-            // The adapter has seen no template, so it gets the bare column.
-            columns.prompt = Some(only_column.clone());
-            columns.prompt_template = None;
+        // The rest is assigned, since as a `--set` the columns would be refused if they are for another objective.
+        let rows = RowFormat::new(&format.form, adapter, &self.experiment);
+        if !is_system_prompt_given && !self.experiment.is_overridden("data_dir") {
+            let is_replaced = self.experiment.is_overridden("system_prompt");
+            let replaced = if is_replaced { configured.system_prompt.as_deref() } else { None };
+            rows.fit_system_prompts(&mut self.experiment.train, replaced);
         }
-        Ok(Self { experiment, form: recorded.form })
+        if self.experiment.is_overridden("columns") {
+            return Ok(self);
+        }
+
+        if self.experiment.train_file().is_some() {
+            self.row_fit = rows.fit_columns(&mut self.experiment.train);
+        } else {
+            // Without a template they only name columns, and a file that the user gives may have the usual names.
+            self.experiment.train.columns =
+                format.form.columns.clone().filter(|trained| trained.prompt_template.is_some());
+        }
+        self.form = format.form;
+        Ok(self)
     }
 
     /// The settings that give the experiment the chat template, the arguments and the system prompt of a format.
@@ -152,54 +187,31 @@ pub fn encoders_of_parts(mix: &Mix, experiment: &Experiment, tokenizer: &Arc<Tok
 
 /// The format in which the adapters were trained. If they differ, it is the `configured` one if any has that, and else
 /// the first one's. Where there is neither an adapter's format nor a train file, a merged model's counts.
-fn recorded_format(
-    adapters: &[String],
+fn recorded_format<'a>(
+    adapters: &'a [String],
     experiment: &Experiment,
     configured: &PromptFormat,
     tokenizer: &Tokenizer,
-) -> Result<Option<PromptFormat>> {
+) -> Result<Option<Recorded<'a>>> {
     let mut first = None;
     for path in adapters {
         let Some(format) = PromptFormat::of_adapter(path)? else { continue };
-        if experiment.train_file().is_some() && format.differences(configured, tokenizer).is_empty() {
-            return Ok(Some(format));
+        let is_as_configured =
+            experiment.train_file().is_some() && format.differences(configured, tokenizer).is_empty();
+        let recorded = Recorded { format, adapter: Some(path) };
+        if is_as_configured {
+            return Ok(Some(recorded));
         }
-        first.get_or_insert(format);
+        first.get_or_insert(recorded);
     }
 
     if first.is_none()
         && experiment.train_file().is_none()
         && let Some(model) = &experiment.train.base_model
     {
-        return Ok(PromptFormat::of_merged_model(model.as_ref()));
+        return Ok(PromptFormat::of_merged_model(model.as_ref()).map(|format| Recorded { format, adapter: None }));
     }
     Ok(first)
-}
-
-/// The `columns` with which to read an experiment's rows, for an adapter whose own were read with `trained`.
-fn columns_for_rows(experiment: &Experiment, trained: &Columns) -> Option<Columns> {
-    if experiment.train_file().is_none() {
-        // Without a template they only name columns, and a file that the user gives may have the usual names.
-        return trained.prompt_template.is_some().then(|| trained.clone());
-    }
-
-    // The adapter's prompts can be made only if the rows have their columns, as they do when a template was reworded.
-    let configured = experiment.train.columns.clone()?;
-    let available = prompt_columns(&configured);
-    let needed = prompt_columns(trained);
-    let has_them = needed.iter().all(|name| available.iter().any(|other| same_column_name(name, other)));
-    if needed.is_empty() || !has_them {
-        return Some(configured);
-    }
-    Some(Columns { prompt: trained.prompt.clone(), prompt_template: trained.prompt_template.clone(), ..configured })
-}
-
-/// The columns from which a row's prompt is made.
-fn prompt_columns(columns: &Columns) -> Vec<String> {
-    let Some(templates) = &columns.prompt_template else {
-        return columns.prompt.iter().cloned().collect();
-    };
-    templates.parsed().iter().flatten().filter_map(Piece::column).map(String::from).collect()
 }
 
 fn first_template_file(adapters: &[String]) -> Result<Option<PathBuf>> {

@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::commits::{hold_to_adapters, update_adapters};
+use super::{
+    commits::{hold_model_to_newest, hold_to_adapters, update_adapters},
+    run_model::on_model_of_runs,
+};
 use crate::{
     adapter::file::{self, AdapterFiles},
     config::{Experiment, Mix, MixEntry, ScaleSetting, Selector, Setting, Source, find_here},
     error::{FileResult, Result, bail, input_error},
-    files::{Repo, absolute, file_name},
+    files::{Repo, absolute},
     model::{Model, may_bring_vocabulary},
     report::{Reporter, Silent},
     runs::{self, DefaultRun, ListedRun, Merit, Status, adapter_path, run_of},
@@ -108,7 +111,7 @@ impl Selection {
     }
 
     /// An experiment with its mix.yaml, or else with the adapter of its default run, or else with none.
-    pub fn of_experiment(mut experiment: Experiment) -> Result<Self> {
+    pub fn of_experiment(experiment: Experiment) -> Result<Self> {
         let default = runs::default_run(&runs::runs_of(&experiment));
 
         if let Some(mix) = runs::saved_mix(&experiment)? {
@@ -118,7 +121,6 @@ impl Selection {
             {
                 newer_run = Some(default.run.folder);
             }
-            hold_to_adapters(&mut experiment, &mix, &Silent);
             return Ok(Self { experiment, mix, origin: MixOrigin::Saved { newer_run } });
         }
 
@@ -127,7 +129,6 @@ impl Selection {
             let name = if Mix::check_name(&experiment.name()).is_ok() { experiment.name() } else { "run".into() };
             mix.adapters.insert(name, MixEntry::new(default.run.folder.to_string_lossy()));
         }
-        hold_to_adapters(&mut experiment, &mix, &Silent);
         let merit = default.map(|default| default.map(|default| default.merit));
         Ok(Self { experiment, mix, origin: MixOrigin::DefaultRun(merit) })
     }
@@ -191,33 +192,18 @@ impl Selection {
         Ok(())
     }
 
-    /// Takes the model that the mix's runs were trained on, if the train file names another and the user has not. An
-    /// adapter may fit a model of the same shapes, and would then give wrong results.
+    /// Takes the model that the mix's runs were trained on, if the train file names another and the user has not. It is
+    /// at the commit that the adapters record, or else at the newest.
     ///
-    /// The workbench does not call this, since its model is also the one to train next.
-    pub fn adopt_model_of_runs(&mut self, reporter: &dyn Reporter) -> Result<()> {
-        let Some(configured) = self.experiment.train.base_model.clone() else { return Ok(()) };
-        if self.experiment.train_file().is_none() || self.experiment.is_overridden("base_model") {
-            return Ok(());
+    /// A workbench with a train file does not call this, since that file's model is the one to train next. Its worker
+    /// follows the mix instead.
+    pub fn settle_model(&mut self, reporter: &dyn Reporter) -> Result<()> {
+        if let Some(adjusted) = on_model_of_runs(&self.experiment, &self.mix, reporter)? {
+            let model = adjusted.train.base_model.as_deref().unwrap_or_default();
+            reporter.note(&format!("using {}, which the adapter was trained on", display_path(model.as_ref())));
+            self.experiment = adjusted;
         }
-
-        let mut trained_on = Vec::new();
-        for (_, entry) in self.mix.applied() {
-            if let Some(run) = run_of(entry.path.as_ref())
-                && let Ok(record) = runs::Record::stored(&run)
-            {
-                trained_on.extend(record.setting("base_model").as_str().map(String::from));
-            }
-        }
-        let Some(first) = trained_on.first() else { return Ok(()) };
-        if trained_on.iter().any(|model| model_name(model) == model_name(&configured)) {
-            return Ok(());
-        }
-
-        reporter.note(&format!("using {}, which the adapter was trained on", display_path(first.as_ref())));
-        self.experiment = self.experiment.overridden([Setting::new("base_model", first.as_str())])?;
-        hold_to_adapters(&mut self.experiment, &self.mix, reporter);
-        Ok(())
+        hold_model_to_newest(&mut self.experiment, reporter).map_err(|error| self.experiment.locate(error))
     }
 
     /// For the workbench, which opens its model in another process: gives the experiment the vocabulary of the mix's
@@ -247,12 +233,6 @@ fn is_missing_from(mix: &Mix, file: &Path, default: &DefaultRun) -> Result<bool>
 
     let is_in_mix = mix.adapters.values().any(|entry| run_of(entry.path.as_ref()).as_ref() == Some(folder));
     Ok(is_newer && record.status != Status::Running && !is_in_mix)
-}
-
-/// The last part of a model's hub id or folder, without a revision. It stays the same when a project is moved.
-fn model_name(base_model: &str) -> String {
-    let last_part = file_name(base_model.as_ref()).to_lowercase();
-    last_part.split('@').next().unwrap_or_default().into()
 }
 
 fn set_scale(mix: &mut Mix, setting: &str) -> Result<()> {

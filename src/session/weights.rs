@@ -1,5 +1,6 @@
 //! Puts a model's weights on its device.
 
+use super::commits::{is_part_of_model, mark_downloaded};
 use crate::{
     config::Experiment,
     error::Result,
@@ -15,6 +16,7 @@ pub fn load_weights(
     reporter: &dyn Reporter,
 ) -> Result<()> {
     model.bind_for(&experiment.train, placement, reporter)?;
+    mark_downloaded(experiment, is_part_of_model);
     kernel_check::report_faults(model.compute()?, reporter);
     Ok(())
 }

@@ -197,6 +197,17 @@ fn a_run_is_used_on_its_own_model_unless_another_is_asked_for() {
     assert_eq!(project.json("eval --adapter runs/one")["loss"], loss);
     let warnings = project.json("eval . --model ./other")["warnings"].to_string();
     assert!(warnings.contains("was made for"), "{warnings}");
+
+    // A model of the same name is another too, and the run's own under another name is not.
+    std::fs::rename(project.path("other"), project.path("llama")).unwrap();
+    project.write("train.yaml", "base_model: ./llama\ndata_dir: data\nval_rows: 2\nmax_steps: 1\n");
+    assert_eq!(project.json("eval")["loss"], loss);
+
+    project.json("train --run-dir runs/two");
+    let loss = project.json("eval")["loss"].clone();
+    std::fs::rename(project.path("llama"), project.path("renamed")).unwrap();
+    project.write("train.yaml", "base_model: ./renamed\ndata_dir: data\nval_rows: 2\n");
+    assert_eq!(project.json("eval")["loss"], loss);
 }
 
 #[test]

@@ -198,9 +198,10 @@ fn a_download_outlasts_a_busy_hub_a_break_and_a_stall() {
     assert_eq!(project.read(&format!("{CACHE}/refs/main")), COMMIT);
     assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/model.safetensors")).is_symlink());
 
+    // With everything cached, the hub is only asked where the branch is.
     let before = hub.count_requests("");
     assert!(hub.generate(&project, "open/model", &[]).status.success());
-    assert_eq!(hub.count_requests(""), before);
+    assert_eq!(hub.count_requests(""), before + 1);
 
     assert_eq!(hub.generate(&project, "open/model/small/v1", &[]).stdout, expected);
     assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/small/v1/config.json")).exists());
@@ -297,6 +298,27 @@ fn a_new_run_takes_the_newest_commit_and_an_old_one_keeps_its_own() {
     assert_eq!(hub.count_requests(LATER_COMMIT), before);
 
     assert_eq!(project.json("check --set init_adapter=old")["commits"]["open/model"], COMMIT);
+}
+
+#[test]
+fn a_model_with_no_adapter_follows_its_branch_while_the_hub_can_be_reached() {
+    let hub = Hub::start();
+    let project = hub.project("");
+    let generate = "generate --model open/model --prompt a --max-new-tokens 1";
+    let cached_commit = || project.read(&format!("{CACHE}/refs/main"));
+    project.json(generate);
+    hub.move_branches();
+
+    // This loads no weights, so the cache must go on taking the commit that has them.
+    project.json("targets --model open/model");
+    hub.state.lock().unwrap().is_down = true;
+    project.fails(generate, 0, "`open/model` is used at its cached commit, 0123456");
+    assert_eq!(cached_commit(), COMMIT);
+
+    hub.state.lock().unwrap().is_down = false;
+    project.fails(generate, 0, "has a new commit on the hub");
+    assert_eq!(cached_commit(), LATER_COMMIT);
+    assert!(project.path(&format!("{CACHE}/snapshots/{LATER_COMMIT}/model.safetensors")).exists());
 }
 
 #[test]

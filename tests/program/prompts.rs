@@ -64,6 +64,44 @@ fn an_adapters_format_outlasts_its_config_and_its_run() {
 }
 
 #[test]
+fn rows_are_read_as_the_run_read_them_or_are_refused() {
+    let project = project_with("rows.csv", "");
+    project.write("rows.csv", "question,topic,answer\nnoon,river,green\nwhy,garden,letter\n");
+    project.json("train --run-dir run");
+    copy_tree(project.path("run/adapter"), project.path("copy"));
+    let loss = |flags: &str| project.json(&format!("eval --data train --adapter {flags}"))["loss"].clone();
+    let expected = loss("run");
+
+    let columns = "columns: {prompt_template: 'On {topic}: {question}', completion: answer}";
+    configure(&project, &format!("[{{path: rows.csv, system_prompt: Later, {columns}}}]"), "");
+    assert_eq!(loss("run"), expected);
+    configure(&project, "rows.csv", columns);
+    assert_eq!(loss("run"), expected);
+
+    // Away from its run, nothing says which of the columns the adapter has seen.
+    for command in ["eval --data train", "generate --data rows.csv --out -"] {
+        project.fails(&format!("{command} --adapter copy"), 2, "was trained with no `prompt_template`");
+    }
+    assert_eq!(loss("copy --set columns=null"), expected);
+    reply(&project, "--adapter copy --prompt noon");
+}
+
+#[test]
+fn an_adapters_template_is_applied_to_a_column_of_another_name_and_after_its_removal() {
+    let project = project_with("rows.csv", "columns: {prompt_template: '{{Q}}:{question}=', completion: answer}");
+    project.write("rows.csv", "question,answer\nnoon,green\nwhy,letter\n");
+    project.json("train --run-dir run");
+    let loss = || project.json("eval --data train --adapter run")["loss"].clone();
+    let expected = loss();
+
+    configure(&project, "rows.csv", "");
+    assert_eq!(loss(), expected);
+    project.write("other.csv", "q,a\nnoon,green\nwhy,letter\n");
+    configure(&project, "other.csv", "columns: {prompt: q, completion: a}");
+    assert_eq!(loss(), expected);
+}
+
+#[test]
 fn a_sources_own_format_is_the_adapters_and_its_fields_can_be_named() {
     let columns = "{prompt_template: 'On_{topic},{q}', completion: a}";
     let project =

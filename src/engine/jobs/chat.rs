@@ -67,7 +67,7 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
         && !jobs.has(Slot::ChatWithBase, prompt_key)
     {
         replies.base = Reply::default();
-        let job = ChatJob::new(Speaker::Base, loaded.adapted.base_runner(), prompt, encoder);
+        let job = ChatJob::new(Speaker::Base, loaded.base().base_runner(), prompt, encoder);
         jobs.start_keyed(Slot::ChatWithBase, prompt_key, job);
     }
     workspace.shared.publish(Event::Chat(replies.clone()));

@@ -64,6 +64,7 @@ struct CurveJob {
     adapted: AdaptedModel,
     probe: Probe,
     probe_key: Key,
+    base_version: Key,
     state_hash: Key,
     points: Vec<CurvePoint>,
     /// Whether it has shown the points that were known at its start. Only that first step is urgent.
@@ -80,6 +81,7 @@ pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState, probe: 
         adapted: loaded.adapted.clone(),
         probe: probe.clone(),
         probe_key: probe_key(probe, &loaded.prompts.encoder),
+        base_version: loaded.base().base_version(),
         state_hash,
         points: curve_points(state, &loaded.adapted),
         has_shown_known: false,
@@ -115,7 +117,7 @@ impl Job<Workspace> for CurveJob {
             return Ok(JobStatus::Finished);
         };
         // There is no reference only if the preview has failed.
-        let base_key = self.key_at(self.adapted.base_version());
+        let base_key = self.key_at(self.base_version);
         let Some(reference) = workspace.previews.reference(&self.probe, base_key) else {
             return Ok(JobStatus::Finished);
         };

@@ -73,10 +73,10 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
     let adapted = &loaded.adapted;
     let encoder = loaded.prompts.encoder.clone();
     let probe_key = probe_key(probe, &encoder);
-    let base_key = adapted.base_version().with(probe_key.0);
+    let base_key = loaded.base().base_version().with(probe_key.0);
     // In 16 bits, checking a draft rounds differently from decoding token by token. With every slider at 0, that must not
     // show as a difference from the base model.
-    let is_base = adapted.runner().attached.is_empty();
+    let is_base = adapted.runner().attached.is_empty() && !adapted.has_new_modules();
     let mix_key = if is_base { base_key } else { adapted.version_at(&adapted.mix).with(probe_key.0) };
 
     let job_key = mix_key.with(state.state_hash().0).with(loaded.probes().len() as u64);
@@ -85,9 +85,7 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
     }
 
     let memory = &mut workspace.previews;
-    // Training changes new modules, and with them the base model's key. The same probe's preview stays on screen then.
-    let outlasts_base = adapted.has_new_modules() && memory.shown.input == probe.input;
-    if memory.shown_base != base_key && !outlasts_base {
+    if memory.shown_base != base_key {
         memory.shown = Preview::default();
     }
     if memory.shown.state_hash != state.state_hash() {
@@ -103,7 +101,7 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
     let job = PreviewJob {
         probe: probe.clone(),
         encoder,
-        base: Speaker { key: base_key, runner: adapted.base_runner(), reply: None },
+        base: Speaker { key: base_key, runner: loaded.base().base_runner(), reply: None },
         mix: Speaker { key: mix_key, runner: adapted.runner(), reply: None },
         is_scored: false,
         streams_reply: memory.shown.mix.text.is_empty(),

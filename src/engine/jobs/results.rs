@@ -17,6 +17,7 @@ use crate::{
     config::Mix,
     data::{self, LoadedSet},
     engine::{
+        accepted::Accepted,
         loaded_model::LoadedModel,
         protocol::{Comparison, ResultsPage, Scored, hash_of_mix},
         scheduler::{Job, JobStatus, Priority},
@@ -32,8 +33,8 @@ use crate::{
     random::Key,
     report::{Recorder, Reporter, Silent},
     runs::adapter_path,
-    session::Prompted,
-    text::quote,
+    session::{Prompted, is_model_chosen, other_model_of_runs},
+    text::{display_path, quote},
 };
 
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
@@ -208,8 +209,11 @@ impl TableInputs<'_> {
         }
 
         let tokenizer = &self.loaded.adapted.model.tokenizer;
-        let experiment = Prompted::new(mix, &self.loaded.accepted.setup.experiment, tokenizer, &Silent)?.experiment;
-        let list = SetList::new(&experiment, tokenizer, &self.loaded.adapted.mix);
+        let prompted = Prompted::new(mix, &self.loaded.accepted.setup.experiment, tokenizer, &Silent)?;
+        if let Err(error) = prompted.ensure_rows_fit() {
+            caveats.warn(&error.headline());
+        }
+        let list = SetList::new(&prompted.experiment, tokenizer, &self.loaded.adapted.mix);
         let source = chosen_set(&list, Some(&set.name))?.source.clone()?;
         if source.version() == set.source.clone()?.version() {
             return Ok(shown.clone());
@@ -225,14 +229,25 @@ impl TableInputs<'_> {
         Ok(rows)
     }
 
+    /// Refuses runs that were trained on another model than the Mixer's, unless the user has chosen that one.
+    fn ensure_is_for_loaded_model(&self, mix: &Mix) -> Result<()> {
+        let Accepted { setup, is_for_runs, .. } = &self.loaded.accepted;
+        if !is_for_runs && is_model_chosen(&setup.experiment) {
+            return Ok(());
+        }
+        let Some(model) = other_model_of_runs(&setup.experiment, mix) else { return Ok(()) };
+
+        let error = input_error!("one side was trained on {}, which is not loaded", display_path(model.as_ref()));
+        Err(error.note("`loradeck eval --adapter RUN` scores each run on its own model."))
+    }
+
     fn evaluation(&self, mix: &Mix, rows: &LoadedSet) -> Result<Evaluation> {
-        let adapted = &self.loaded.adapted;
         let experiment = &self.loaded.prompts.experiment;
-        let runner = if mix.adapters.is_empty() && adapted.has_new_modules() {
-            let base = adapted.model.with_untrained_modules(experiment)?;
-            AdaptedModel::new(base).base_runner()
+        let runner = if mix.adapters.is_empty() {
+            self.loaded.base().base_runner()
         } else {
-            adapted.runner_from_files(mix, self.reporter)?
+            self.ensure_is_for_loaded_model(mix)?;
+            self.loaded.adapted.runner_from_files(mix, self.reporter)?
         };
         Ok(Evaluation::new(runner, rows, Scope::Everything, experiment.train.eval_batch_size.get()))
     }

@@ -53,6 +53,7 @@ impl MixerSet {
 /// What both of the jobs show.
 struct Panel {
     adapted: AdaptedModel,
+    base: AdaptedModel,
     experiment: Experiment,
     state: MixerState,
     points: Vec<CurvePoint>,
@@ -78,6 +79,7 @@ struct SetLossesJob {
 pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState) {
     let panel = Rc::new(Panel {
         adapted: loaded.adapted.clone(),
+        base: loaded.base().clone(),
         experiment: loaded.prompts.experiment.clone(),
         state: state.clone(),
         points: curve_points(state, &loaded.adapted),
@@ -96,6 +98,11 @@ pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState) {
 }
 
 impl Panel {
+    /// The model that computes a mix. An empty one stands for the base model.
+    fn model_for(&self, mix: &Mix) -> &AdaptedModel {
+        if mix.adapters.is_empty() { &self.base } else { &self.adapted }
+    }
+
     /// The sets by which mixes are judged. An experiment with no validation rows shows its training rows in their place.
     fn read_sets(&self, workspace: &mut Workspace) -> Vec<MixerSet> {
         let reporter = workspace.shared.reporter_for_sets();
@@ -136,11 +143,11 @@ impl Panel {
 
         let loss_at =
             |version: Key| losses.get(set.key_of_loss(checked, version)).copied().filter(|loss| loss.is_finite());
-        let of_mix = loss_at(self.adapted.version_at(&self.state.mix));
+        let of_mix = loss_at(self.model_for(&self.state.mix).version_at(&self.state.mix));
         SetLoss {
             name,
             rows: checked.rows.data.len().min(sample_rows(&self.adapted.model)),
-            base: loss_at(self.adapted.version_at(&Mix::default())),
+            base: loss_at(self.base.version_at(&Mix::default())),
             mix: of_mix.map(|loss| MixLoss { mix_hash: self.state.mix_hash(), loss }),
             curve: known_curve(self.state.curve_hash().unwrap_or_default(), &self.points, loss_at),
             is_trained_on: checked.is_trained_on(),
@@ -152,8 +159,8 @@ impl Panel {
 impl SetLossesJob {
     /// The evaluation of the first loss that is not known.
     fn next_scoring(&self, sets: &[MixerSet], losses: &Losses) -> Result<Option<Scoring>> {
-        let Panel { adapted, experiment, .. } = &*self.panel;
         for mix in &self.mixes {
+            let adapted = self.panel.model_for(mix);
             for set in sets {
                 let Ok(checked) = &set.rows else { continue };
                 let key = set.key_of_loss(checked, adapted.version_at(mix));
@@ -162,7 +169,7 @@ impl SetLossesJob {
                 }
 
                 let sequences = spread(checked.rows.data.len(), sample_rows(&adapted.model));
-                let batch_size = experiment.train.eval_batch_size.get();
+                let batch_size = self.panel.experiment.train.eval_batch_size.get();
                 let runner = adapted.runner_at(mix)?;
                 let evaluation = Evaluation::of_sequences(runner, &checked.rows, sequences, Scope::Loss, batch_size)
                     .judged_by(&set.objective.criterion);

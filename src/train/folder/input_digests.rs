@@ -1,10 +1,6 @@
 //! Digests the files that a run depends on besides its data, so that a sweep and a comparison notice a change to one.
 
-use std::{
-    fs::File,
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use serde_json::json;
@@ -12,9 +8,9 @@ use serde_json::json;
 use crate::{
     config::{Experiment, TemplateChoice},
     data::set_files,
-    error::{FileResult, Result},
+    error::Result,
     eval::rewards::digest_programs,
-    files::{digest, entries, file_name, sha256},
+    files::{digest, digest_weights, entries, file_name, sha256},
     runs::adapter_path,
 };
 
@@ -35,10 +31,6 @@ const SETTINGS_FILES: [&str; 13] = [
     "tokenizer_config.json",
     "vocab.json",
 ];
-
-/// Weights take minutes to read whole. Training or merging changes whole tensors, so evenly spaced blocks show it.
-const SAMPLED_BLOCKS: u64 = 1024;
-const BLOCK_BYTES: u64 = 4096;
 
 /// A digest of what is on this machine for each key that names files, other than `data_dir`. Runs store these, so what
 /// they cover must not change. A key whose files cannot be read has none, and is reported when they are loaded.
@@ -98,21 +90,4 @@ fn digest_all(files: &[PathBuf]) -> Result<String> {
         digests += &if has_weights(file) { digest_weights(file)? } else { digest([file])? };
     }
     Ok(sha256(digests.as_bytes()))
-}
-
-fn digest_weights(path: &Path) -> Result<String> {
-    let file = File::open(path).reading(path)?;
-    let size = file.metadata().reading(path)?.len();
-    if size <= SAMPLED_BLOCKS * BLOCK_BYTES {
-        return digest([path]);
-    }
-
-    let stride = size / SAMPLED_BLOCKS;
-    let mut sampled = size.to_le_bytes().to_vec();
-    let mut block = [0; BLOCK_BYTES as usize];
-    for index in 0..SAMPLED_BLOCKS {
-        file.read_exact_at(&mut block, index * stride).reading(path)?;
-        sampled.extend(block);
-    }
-    Ok(sha256(&sampled))
 }
