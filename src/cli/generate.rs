@@ -280,9 +280,12 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let destination = Destination::at(out)?;
 
     let prompted = session.prompted()?;
-    prompted.ensure_rows_fit()?;
     let encoder = prompted.encoder(&session.model.tokenizer)?;
     let config = prompted.experiment.config_for_new_rows();
+    // With no `columns`, a row's prompt is a message, which the encoder puts into the adapter's template.
+    if config.columns.is_some() {
+        prompted.ensure_rows_fit()?;
+    }
     let columns = config.columns.clone().or_else(|| own_columns(&prompted.experiment));
     let reader = Reader { columns, ..Reader::new(&config) };
     let rows = read_rows(data, &reader, session, &encoder, output)?;

@@ -16,7 +16,7 @@ use super::{
     accepted::Accepted,
     device_thread::DeviceThread,
     jobs::Slot,
-    protocol::{self, Command, Event, Focus, MixerState, Notice, Preview, Severity, Task},
+    protocol::{self, Command, Event, Focus, MixerState, Notice, Preview, ResultsRequest, Scored, Severity, Task},
     scheduler::Training,
     shared::SharedState,
     supervisor::RunSupervisor,
@@ -282,4 +282,21 @@ fn a_run_is_shown_on_its_own_model_while_the_config_names_the_next_runs() {
     assert_eq!(bench.figures_of(Some(&run)), expected);
     assert_eq!(bench.device.accepted().unwrap().setup.model.name(), Some(next_model.as_str()));
     assert_eq!(bench.figures_of(None), of_next_model);
+}
+
+#[test]
+fn results_refuse_a_run_of_another_model_than_the_mixers() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = train(&experiment_in(folder.path(), &case("models/llama")), None).unwrap();
+    let mut bench = Bench::of(&experiment_in(folder.path(), &case("models/mistral")));
+
+    let mix = Mix { adapters: [("a".to_owned(), MixEntry::new(run.to_string_lossy()))].into(), ..Mix::default() };
+    let mut request = ResultsRequest::default();
+    request.comparison.models.baseline = Scored::Other("a".into(), mix.into());
+    bench.shared.receive(Command::Results(request.into()));
+    bench.shared.receive(Command::MixerState(MixerState { focus: Focus::Results, ..MixerState::default() }.into()));
+    bench.finish_jobs();
+
+    let failure = bench.shared.results().heading.failure.clone().unwrap();
+    assert!(failure.contains("models/llama, which is not loaded"), "{failure}");
 }

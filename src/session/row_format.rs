@@ -16,6 +16,8 @@ pub struct RowFormat<'a> {
     form: &'a MessageForm,
     /// The config of the adapter's run, if that is a run of this experiment.
     of_run: Option<TrainConfig>,
+    /// Whether the experiment goes on from an adapter. Its rows may then have that one's template filled in, as Chat's do.
+    has_init_adapter: bool,
 }
 
 /// Whether an experiment's rows give the prompts that an adapter knows.
@@ -29,7 +31,8 @@ pub enum RowFit {
 impl<'a> RowFormat<'a> {
     /// `adapter` is the path of the adapter that has this form, unless that is a merged model's.
     pub fn new(form: &'a MessageForm, adapter: Option<&str>, experiment: &Experiment) -> Self {
-        Self { form, of_run: adapter.and_then(|adapter| config_of_own_run(adapter, experiment)) }
+        let of_run = adapter.and_then(|adapter| config_of_own_run(adapter, experiment));
+        Self { form, of_run, has_init_adapter: experiment.train.init_adapter.is_some() }
     }
 
     /// Changes the config's `columns`, and those of each source that has its own.
@@ -82,8 +85,10 @@ impl<'a> RowFormat<'a> {
             return RowFit::Fits;
         }
 
+        let needs_template = templates_of(self.form.columns.as_ref()).is_some() && !self.has_init_adapter;
         match columns {
             Some(columns) => self.fit_by_names(columns),
+            None if needs_template => RowFit::OtherColumns,
             None => RowFit::Fits,
         }
     }

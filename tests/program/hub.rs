@@ -198,10 +198,11 @@ fn a_download_outlasts_a_busy_hub_a_break_and_a_stall() {
     assert_eq!(project.read(&format!("{CACHE}/refs/main")), COMMIT);
     assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/model.safetensors")).is_symlink());
 
-    // With everything cached, the hub is only asked where the branch is.
-    let before = hub.count_requests("");
+    // With everything cached, the hub is only asked where the branch is, by the headers of its config.
+    hub.state.lock().unwrap().requests.clear();
     assert!(hub.generate(&project, "open/model", &[]).status.success());
-    assert_eq!(hub.count_requests(""), before + 1);
+    assert_eq!(hub.count_requests("/resolve/main/config.json"), 1);
+    assert_eq!(hub.count_requests("/config.json"), hub.count_requests(""));
 
     assert_eq!(hub.generate(&project, "open/model/small/v1", &[]).stdout, expected);
     assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/small/v1/config.json")).exists());

@@ -96,6 +96,9 @@ fn an_adapters_template_is_applied_to_a_column_of_another_name_and_after_its_rem
 
     configure(&project, "rows.csv", "");
     assert_eq!(loss(), expected);
+    copy_tree(project.path("run/adapter"), project.path("copy"));
+    project.fails("eval --data train --adapter copy", 2, "was trained with the `prompt_template`");
+
     project.write("other.csv", "q,a\nnoon,green\nwhy,letter\n");
     configure(&project, "other.csv", "columns: {prompt: q, completion: a}");
     assert_eq!(loss(), expected);

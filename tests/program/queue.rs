@@ -166,7 +166,8 @@ fn the_queue_goes_on_after_the_program_is_replaced() {
 
 #[test]
 fn the_workbench_queues_a_grid_while_it_trains_and_the_queue_outlives_it() {
-    let project = Project::new(ENDLESS);
+    // Runs of different lengths can be ranked only on validation rows.
+    let project = Project::new("max_steps: 1000000\nval_rows: 1\nsave_steps: 5");
     let _stop_on_drop = StopOnDrop(&project);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("t").sees("● training");
