@@ -27,6 +27,8 @@ use tokio::{
 };
 
 const MAX_CONNECTIONS: u64 = 1024;
+/// How often a new connection looks for room while all the others are being answered.
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -34,7 +36,7 @@ pub struct Limits {
     head_timeout: Duration,
     /// How long a response may wait for its client to read on.
     write_timeout: Duration,
-    /// Beyond this many, each new connection replaces one that has no request being answered.
+    /// Beyond this many, each new connection replaces one that has no request being answered, or waits until there is one.
     connections: usize,
 }
 
@@ -87,11 +89,8 @@ pub async fn accept_all(mut listener: TcpListener, router: Router, limits: Limit
         // axum's `accept` tries again after an error.
         let (stream, _) = Listener::accept(&mut listener).await;
 
-        open.retain(|connection| !connection.task.is_finished());
-        if open.len() >= limits.connections
-            && let Some(oldest_idle) = open.iter().position(|connection| connection.activity.is_idle())
-        {
-            open.remove(oldest_idle).task.abort();
+        while !make_room(&mut open, limits.connections) {
+            sleep(ROOM_POLL_INTERVAL).await;
         }
 
         let activity = Activity::default();
@@ -100,6 +99,20 @@ pub async fn accept_all(mut listener: TcpListener, router: Router, limits: Limit
         // In a burst of connections, each gets to read its request before it could be taken for an idle one.
         tokio::task::yield_now().await;
     }
+}
+
+/// Whether another connection fits in the `limit`, if need be by closing the oldest of those that are idle.
+fn make_room(open: &mut Vec<Connection>, limit: usize) -> bool {
+    open.retain(|connection| !connection.task.is_finished());
+    if open.len() < limit {
+        return true;
+    }
+
+    let Some(oldest_idle) = open.iter().position(|connection| connection.activity.is_idle()) else {
+        return false;
+    };
+    open.remove(oldest_idle).task.abort();
+    true
 }
 
 async fn serve(stream: TcpStream, router: Router, limits: Limits) {
@@ -214,5 +227,17 @@ mod tests {
         assert_eq!(silent.read(&mut [0]).await.unwrap(), 0);
         assert!(responses.recv().await.is_some());
         assert!(!response.is_closed());
+    }
+
+    #[tokio::test]
+    async fn a_new_connection_waits_while_all_the_others_are_being_answered() {
+        let (address, mut responses) = start(Limits { head_timeout: NEVER, write_timeout: SOON, connections: 1 }).await;
+        let _first = send(address, REQUEST).await;
+        let response = responses.recv().await.unwrap();
+
+        // The first client reads nothing, and so is dropped soon.
+        let _second = send(address, REQUEST).await;
+        assert!(responses.recv().await.is_some());
+        assert!(response.is_closed());
     }
 }

@@ -13,20 +13,22 @@ use super::api_error::ApiError;
 use crate::error::Error;
 
 const MAX_BODY_BYTES: usize = 4 << 20;
-/// A body of up to this size takes little memory, and little time to parse.
-const SMALL_BODY_BYTES: usize = 64 << 10;
+/// A body of up to this size, as most are, is parsed in a moment.
+const SMALL_BODY_BYTES: usize = 4 << 10;
+/// A body of up to this size takes little memory, so the limit on connections is enough of a limit on those.
+const MEDIUM_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-/// The most requests that may be running or waiting, and also the most large bodies that may be held.
-const MAX_REQUESTS: usize = 256;
+/// The most large bodies that may be arriving or waiting to be parsed.
+const MAX_LARGE_BODIES: usize = 256;
 
 type Result<T> = std::result::Result<T, ApiError>;
 
 /// What requests compete for on their way in.
 pub struct Intake {
-    requests: Arc<Semaphore>,
     large_bodies: Arc<Semaphore>,
-    /// Small and large bodies are each parsed one at a time, on a thread of their own.
+    /// The bodies of each size are parsed one at a time, on a thread of their own.
     small_parser: Arc<Semaphore>,
+    medium_parser: Arc<Semaphore>,
     large_parser: Arc<Semaphore>,
 }
 
@@ -34,28 +36,22 @@ pub struct Intake {
 #[derive(Default)]
 pub struct Received {
     bytes: Vec<u8>,
-    /// `None` for a small body.
+    /// `None` unless the body is large.
     place_among_large: Option<OwnedSemaphorePermit>,
 }
 
 impl Default for Intake {
     fn default() -> Self {
         Self {
-            requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
-            large_bodies: Arc::new(Semaphore::new(MAX_REQUESTS)),
+            large_bodies: Arc::new(Semaphore::new(MAX_LARGE_BODIES)),
             small_parser: Arc::new(Semaphore::new(1)),
+            medium_parser: Arc::new(Semaphore::new(1)),
             large_parser: Arc::new(Semaphore::new(1)),
         }
     }
 }
 
 impl Intake {
-    /// A place among the requests that are running or waiting. It is for one whose body has arrived, or a client could
-    /// take them all by sending nothing more.
-    pub fn take_place(&self) -> Result<OwnedSemaphorePermit> {
-        take_permit(&self.requests)
-    }
-
     pub async fn receive(&self, body: Body) -> Result<Received> {
         if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
             return Err(body_too_large());
@@ -79,12 +75,20 @@ impl Intake {
             if size > MAX_BODY_BYTES {
                 return Err(body_too_large());
             }
-            if size > SMALL_BODY_BYTES && received.place_among_large.is_none() {
-                received.place_among_large = Some(take_permit(&self.large_bodies)?);
+            if size > MEDIUM_BODY_BYTES && received.place_among_large.is_none() {
+                received.place_among_large = Some(self.take_place_among_large()?);
             }
             received.bytes.extend_from_slice(&chunk);
         }
         Ok(received)
+    }
+
+    fn take_place_among_large(&self) -> Result<OwnedSemaphorePermit> {
+        let Ok(place) = self.large_bodies.clone().try_acquire_owned() else {
+            let message = format!("{MAX_LARGE_BODIES} large requests are being read; try again later");
+            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
+        };
+        Ok(place)
     }
 
     /// Calls `parse` on another thread, since tokenizing a long prompt would hold up the replies that this one streams.
@@ -95,7 +99,11 @@ impl Intake {
         body: Received,
         parse: impl FnOnce(&[u8]) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let parser = if body.place_among_large.is_some() { &self.large_parser } else { &self.small_parser };
+        let parser = match body.bytes.len() {
+            size if size <= SMALL_BODY_BYTES => &self.small_parser,
+            size if size <= MEDIUM_BODY_BYTES => &self.medium_parser,
+            _ => &self.large_parser,
+        };
         let turn = parser.clone().acquire_owned().await.map_err(Error::failure)?;
 
         let parsing = tokio::task::spawn_blocking(move || {
@@ -108,14 +116,6 @@ impl Intake {
     }
 }
 
-fn take_permit(permits: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit> {
-    let Ok(permit) = permits.clone().try_acquire_owned() else {
-        let message = format!("{MAX_REQUESTS} requests are running or waiting; try again later");
-        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
-    };
-    Ok(permit)
-}
-
 fn body_too_large() -> ApiError {
     let message = format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
@@ -125,7 +125,6 @@ fn body_too_large() -> ApiError {
 mod tests {
     use std::sync::mpsc;
 
-    use axum::response::IntoResponse;
     use futures_util::FutureExt;
 
     use super::*;
@@ -135,9 +134,13 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_small_body_passes_the_large_ones_and_an_abandoned_one_is_never_parsed() {
+    async fn a_small_body_passes_the_larger_ones_and_an_abandoned_one_is_never_parsed() {
+        check_small_body_behind(SMALL_BODY_BYTES + 1).await;
+        check_small_body_behind(MEDIUM_BODY_BYTES + 1).await;
+    }
+
+    async fn check_small_body_behind(large: usize) {
         let intake = Intake::default();
-        let large = SMALL_BODY_BYTES + 1;
         let (release, released) = mpsc::channel::<()>();
         let (note, parsed) = mpsc::channel();
         let noting = || {
@@ -154,16 +157,5 @@ mod tests {
         drop(release);
         assert!(intake.parse(body_of(&intake, large + 2).await, noting()).await.is_ok());
         assert_eq!(parsed.try_iter().collect::<Vec<_>>(), [5, large + 2]);
-    }
-
-    #[test]
-    fn a_request_beyond_the_limit_is_refused_until_a_place_is_free() {
-        let intake = Intake::default();
-        let mut places: Vec<_> = std::iter::from_fn(|| intake.take_place().ok()).collect();
-        assert_eq!(places.len(), MAX_REQUESTS);
-        assert_eq!(intake.take_place().unwrap_err().into_response().status(), StatusCode::TOO_MANY_REQUESTS);
-
-        places.pop();
-        assert!(intake.take_place().is_ok());
     }
 }

@@ -10,6 +10,7 @@ mod guard;
 mod intake;
 mod listener;
 mod parameters;
+mod places;
 mod response;
 mod routes;
 mod server;

@@ -1,6 +1,7 @@
 //! The server's endpoints. They run on the HTTP thread, and never touch the device.
 
 use std::{
+    collections::VecDeque,
     convert::Infallible,
     sync::{Arc, mpsc},
 };
@@ -20,7 +21,6 @@ use axum::{
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::sync::{
-    OwnedSemaphorePermit,
     mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
     watch,
 };
@@ -32,6 +32,7 @@ use super::{
     guard::Guard,
     intake::Intake,
     parameters::{Completion, Endpoint},
+    places::{Place, Places},
     response::Responder,
 };
 use crate::{
@@ -49,7 +50,7 @@ type Result<T> = std::result::Result<T, ApiError>;
 pub struct Submission {
     pub model: Arc<Model>,
     pub request: infer::Request,
-    /// It is closed once the client has left.
+    /// It is closed once the client has left, and is to be dropped once the reply has ended.
     pub updates: UnboundedSender<crate::Result<Update>>,
 }
 
@@ -62,6 +63,7 @@ pub struct Service {
     /// Tells the device's thread that a request has arrived.
     pub wake: Box<dyn Fn() + Send + Sync>,
     pub intake: Intake,
+    pub places: Places,
 }
 
 impl Service {
@@ -134,35 +136,39 @@ async fn complete_text(
 
 async fn complete(service: &Service, endpoint: Endpoint, activity: Activity, body: Body) -> Result<Response> {
     let body = service.intake.receive(body).await?;
-    let place = service.intake.take_place()?;
     let answering = activity.begin_answer();
 
     let catalog = service.catalog()?;
     let model = catalog.model.clone();
     let completion = service.intake.parse(body, move |bytes| Completion::parse(bytes, endpoint, &catalog)).await?;
 
+    let most_tokens = completion.request.prompt.len() + completion.request.sampling.max_new_tokens;
     let (sender, updates) = unbounded_channel();
-    let pending = PendingReply {
+    let mut pending = PendingReply {
+        held_back: VecDeque::new(),
         updates,
         responder: Responder::new(endpoint, &completion, model.tokenizer.clone()),
         streams_usage: completion.streams_usage,
-        _place: place,
+        place: service.places.take(most_tokens),
         _answering: answering,
     };
     // If the server is stopping, the submission is dropped, which the pending reply then reports.
     let _ = service.submissions.send(Submission { model, request: completion.request, updates: sender });
     (service.wake)();
 
+    pending.hold_back_while_refusable().await?;
     if completion.streams { Ok(pending.into_stream()) } else { pending.into_whole().await }
 }
 
 /// A reply that the decoder is still to finish. Dropping it frees the request's row.
 struct PendingReply {
+    /// The updates that came while the request had only a spare place.
+    held_back: VecDeque<crate::Result<Update>>,
     updates: UnboundedReceiver<crate::Result<Update>>,
     responder: Responder,
     /// Whether a stream ends with a chunk that has the usage.
     streams_usage: bool,
-    _place: OwnedSemaphorePermit,
+    place: Place,
     _answering: Answering,
 }
 
@@ -173,7 +179,24 @@ struct StreamStep {
 }
 
 impl PendingReply {
+    /// Waits until the request has a regular place, or its reply has ended. It fails if the request is displaced first.
+    async fn hold_back_while_refusable(&mut self) -> Result<()> {
+        let reply_end = async {
+            while let Some(update) = self.updates.recv().await {
+                self.held_back.push_back(update);
+            }
+        };
+        tokio::select! {
+            biased;
+            () = reply_end => Ok(()),
+            outcome = self.place.become_regular() => outcome,
+        }
+    }
+
     async fn next_update(&mut self) -> Result<Update> {
+        if let Some(update) = self.held_back.pop_front() {
+            return Ok(update?);
+        }
         let Some(update) = self.updates.recv().await else {
             return Err(Error::failure("the server has stopped").into());
         };

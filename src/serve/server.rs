@@ -8,6 +8,7 @@ use super::{
     catalog::Catalog,
     intake::Intake,
     listener::{self, Bound},
+    places::Places,
     routes::{self, Service, Submission},
 };
 use crate::{
@@ -42,8 +43,14 @@ impl Server {
     ) -> Result<Self> {
         let (submissions, arrivals) = mpsc::channel();
         let catalog = watch::Sender::new(catalog.map(Arc::new));
-        let intake = Intake::default();
-        let service = Service { guard, catalog: catalog.subscribe(), submissions, wake: Box::new(wake), intake };
+        let service = Service {
+            guard,
+            catalog: catalog.subscribe(),
+            submissions,
+            wake: Box::new(wake),
+            intake: Intake::default(),
+            places: Places::default(),
+        };
 
         Ok(Self {
             url: format!("http://{address}/v1"),

@@ -263,6 +263,42 @@ fn clients_that_stall_or_leave_take_no_places() {
 }
 
 #[test]
+fn a_short_request_is_answered_behind_a_flood_that_has_taken_every_place() {
+    let project = Project::empty();
+    copy_tree(case("models/llama"), project.path("model"));
+    project.edit_json("model/config.json", |config| config["max_position_embeddings"] = json!(32_768));
+    // The stop token's logit is made 0, so that no reply ends before its limit.
+    let stop_token = 2;
+    project.edit_rows("model", "model.embed_tokens.weight", |row, values| {
+        if row == stop_token {
+            values.fill(0.0);
+        }
+    });
+    let server = Server::start(&project, "--model ./model");
+    let expected = server.reply("noon", json!({}));
+
+    let send_long = |tokens: usize| {
+        server.send(CHAT, "", &chat("hello", json!({"stream": true, "max_tokens": tokens})).to_string())
+    };
+    let status_of = |client: &TcpStream| BufReader::new(client).lines().next().unwrap().unwrap();
+    let mut flood = Vec::new();
+    for _ in 0..256 {
+        let client = send_long(30_000);
+        assert!(status_of(&client).contains("200"));
+        flood.push(client);
+    }
+
+    // Of those that come beyond the limit, the longest gives way, and does so before its stream has begun.
+    let longest = send_long(31_000);
+    flood.extend((0..20).map(|_| send_long(30_000)));
+    assert!(status_of(&longest).contains("429"));
+
+    assert_eq!(server.reply("noon", json!({})), expected);
+    let streamed = server.call(CHAT, "", &chat("noon", json!({"stream": true})).to_string());
+    assert!(streamed.status == 200 && streamed.body.contains(r#""finish_reason":"length""#), "{}", streamed.body);
+}
+
+#[test]
 fn the_workbenchs_server_follows_the_run_and_the_sliders_and_leaves_the_runs_numbers_alone() {
     let project = Project::new("max_steps: 120\nlearning_rate: 0.01\nval_rows: 3\nlora: {dropout: 0.1}");
     let mut terminal = Terminal::open(&project, "", &[]);

@@ -144,7 +144,8 @@ impl Decoder {
 
     /// Adds a sequence to the prefix cache. If its kind is full, it replaces the one that was used least recently.
     fn keep(&mut self, sequence: Sequence) {
-        if sequence.is_stale {
+        // A row that has left before its first turn must not push out a prefix that has been computed.
+        if sequence.is_stale || sequence.state.tokens() == 0 {
             return;
         }
 

@@ -50,6 +50,7 @@ pub fn plan_step(
 
         let first_branch = first_branch(model, &rows[index], &shared);
         let mut end = first_branch.unwrap_or(length).min(done + budget);
+        // The tokens that need their logits are computed in one pass, even beyond the budget.
         if end > rows[index].first_logit() {
             end = length;
         }

@@ -132,6 +132,7 @@ impl DecoderRow {
         Demand {
             row: index,
             generated_tokens: ids.len() - self.request.prompt.len(),
+            tokens_left: self.limit.saturating_sub(state.tokens()),
             bytes: model.cache_bytes(ids.len()),
             has_cache: state.tokens() > 0,
         }

@@ -164,6 +164,7 @@ impl ModelBatch {
             }
             Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
             Err(error) => {
+                // The fault cannot be traced to a row, so all of them end, and the memory of their caches is freed.
                 self.decoder = Decoder::default();
                 for reader in std::mem::take(&mut self.readers).values().filter_map(rc::Weak::upgrade) {
                     reader.borrow_mut().push_back(Err(error.clone()));

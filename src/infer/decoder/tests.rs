@@ -165,6 +165,19 @@ fn a_shared_prefix_is_computed_once_until_the_weights_change() {
     }
 }
 
+#[test]
+fn rows_that_leave_before_their_turn_push_out_no_prefix() {
+    let adapted = adapted("cases", "llama", &[]);
+    let mut decoder = Decoder::default();
+    run_rows(&mut decoder, &adapted, 3..4);
+
+    for _ in 0..10 {
+        let row = decoder.add(&adapted.model, request(&adapted, vec![4, 5], Sampling::greedy(2)));
+        decoder.remove(row);
+    }
+    assert_eq!(run_rows(&mut decoder, &adapted, 4..5), 4);
+}
+
 fn sampled_request(adapted: &AdaptedModel, seed: u64) -> Request {
     let sampling = Sampling { temperature: 1.0, top_k: 50, seed, ..Sampling::greedy(12) };
     request(adapted, vec![0, 9, 200], sampling)
