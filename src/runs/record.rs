@@ -220,8 +220,24 @@ impl Record {
     /// Whether the best checkpoint is better than the model was before the first step, if both were evaluated.
     pub fn beats_baseline(&self) -> Option<bool> {
         let best = self.best.as_ref()?;
-        let baseline = self.baseline.as_ref()?.metric(&best.metric)?;
+        let baseline = self.value_to_beat(&best.metric)?;
         Some(self.as_cost(&best.metric, best.value) < self.as_cost(&best.metric, baseline))
+    }
+
+    /// What a checkpoint's `metric` must beat for training to have helped, if the run was evaluated before its first step.
+    fn value_to_beat(&self, metric: &Metric) -> Option<f64> {
+        const ACCURACY_BY_CHANCE: f64 = 0.5;
+
+        let baseline = self.baseline.as_ref()?.metric(metric)?;
+        Some(if self.must_beat_chance(metric) { ACCURACY_BY_CHANCE } else { baseline })
+    }
+
+    /// A DPO run that begins as its own reference model prefers neither side of any pair. Its `reward_accuracy` is then 0,
+    /// which any change at all would beat.
+    fn must_beat_chance(&self, metric: &Metric) -> bool {
+        let is_dpo = serde_json::from_value(self.setting("objective")).ok() == Some(ObjectiveName::Dpo);
+        let begins_as_reference = self.setting("init_adapter").is_null() || self.setting("reference_model") != "base";
+        *metric == Metric::RewardAccuracy && is_dpo && begins_as_reference
     }
 
     /// What the user must know about how the run has gone: why it ended early, and that training has not helped.
@@ -255,9 +271,15 @@ impl Record {
         }
 
         let metric = self.metric();
-        let baseline = self.baseline.as_ref()?.metric(&metric)?;
-        let model = if self.setting("init_adapter").is_null() { "the base model" } else { "the initial adapter" };
-        Some(format!("No checkpoint beats {model}, whose eval_{metric} is {}.", figure(baseline)))
+        let baseline = self.value_to_beat(&metric)?;
+        let rival = if self.must_beat_chance(&metric) {
+            "chance"
+        } else if self.setting("init_adapter").is_null() {
+            "the base model"
+        } else {
+            "the initial adapter"
+        };
+        Some(format!("No checkpoint beats {rival}, whose eval_{metric} is {}.", figure(baseline)))
     }
 
     /// The loss on each evaluation set.
