@@ -133,6 +133,32 @@ fn nothing_is_kept_that_a_stray_line_has_shifted() {
 }
 
 #[test]
+fn a_stray_line_of_a_program_that_reads_ahead_keeps_only_the_last_checkpoint() {
+    let project = project(COMMAND);
+    // It answers a step's two questions together, and in step 4 with a line too many.
+    let answers = r"n=$((n + 1)); sleep 0.1; if [ $n = 4 ]; then printf '7\n1\n1\n'; else printf '1\n1\n'; fi";
+    project.write("reward.sh", format!("while read -r first && read -r second; do {answers}; done"));
+
+    project.fails("train --run-dir run --set val_rows=0 --set save_steps=2", 1, "may have gone to the wrong replies");
+    assert_eq!(project.record("run")["step"], 2);
+    assert!(!project.path("run/checkpoint-3").exists());
+}
+
+#[test]
+fn a_dpo_runs_reward_accuracy_must_beat_chance() {
+    // Each validation pair is also there the other way round, so every trained model ranks exactly half of them correctly.
+    let project = project(&dpo());
+    let pair = |chosen: &str, rejected: &str| json!({"prompt": "A train?", "chosen": chosen, "rejected": rejected});
+    project.write("data/val.jsonl", json_lines([pair("Yes.", "No."), pair("No.", "Yes.")]));
+
+    let result = project.json("train --run-dir run --set metric_for_best_model=reward_accuracy --set max_steps=2");
+    assert_eq!(result["baseline"]["eval_reward_accuracy"], 0.0);
+    assert_eq!(result["best"]["value"], 0.5);
+    assert_eq!(result["beats_baseline"], false);
+    assert!(result["remarks"][0].as_str().unwrap().starts_with("No checkpoint beats chance"));
+}
+
+#[test]
 fn a_reward_programs_children_end_with_the_run() {
     let is_running = |pid: &str| {
         let status = std::fs::read_to_string(format!("/proc/{pid}/status"));

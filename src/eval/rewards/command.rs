@@ -25,6 +25,7 @@ pub struct RewardCommand {
     dialogue: Option<Dialogue>,
     /// Once it has failed, it is not started again, and the run ends with this.
     failure: Option<Error>,
+    has_misled: bool,
 }
 
 impl RewardCommand {
@@ -35,6 +36,7 @@ impl RewardCommand {
             timeout: Duration::from_secs_f64(settings.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS)),
             dialogue: None,
             failure: None,
+            has_misled: false,
         }
     }
 
@@ -42,14 +44,7 @@ impl RewardCommand {
     pub fn score(&mut self, attempts: &[Attempt], pause: Pause) -> Result<Vec<f64>> {
         self.ensure_has_not_failed()?;
 
-        let scored = self.start_and_ask(attempts, pause);
-        if let Err(error) = &scored
-            && error.kind() != ErrorKind::Cancelled
-        {
-            self.failure = Some(error.clone());
-            self.dialogue = None;
-        }
-        scored
+        self.start_and_ask(attempts, pause).inspect_err(|error| self.note_failure(error))
     }
 
     /// Ends the program. It fails if the program has failed at any time.
@@ -57,10 +52,31 @@ impl RewardCommand {
         self.ensure_has_not_failed()?;
 
         if let Some(dialogue) = &mut self.dialogue {
-            dialogue.finish(pause)?;
+            dialogue.finish(pause).inspect_err(|error| self.note_failure(error))?;
         }
         self.dialogue = None;
         Ok(())
+    }
+
+    /// Whether rewards that it has given may have been those of other replies, as far as that can be known by now.
+    pub fn has_misled(&mut self) -> bool {
+        if let Some(dialogue) = &mut self.dialogue
+            && let Err(error) = dialogue.ensure_silent()
+        {
+            self.note_failure(&error);
+        }
+        self.has_misled
+    }
+
+    /// Ends the program for good, unless the work was only cancelled.
+    fn note_failure(&mut self, error: &Error) {
+        if error.kind() == ErrorKind::Cancelled {
+            return;
+        }
+        self.failure = Some(error.clone());
+        if let Some(dialogue) = self.dialogue.take() {
+            self.has_misled = dialogue.has_misled();
+        }
     }
 
     fn ensure_has_not_failed(&self) -> Result<()> {

@@ -7,7 +7,9 @@
 //!   that byte only when it has printed all else. Any line too many is in the pipe by then.
 //! - A program that reads ahead, as one behind `ssh` or with a pool of threads does, takes the byte at once. It shows itself
 //!   by taking the last question, which is held back, while earlier ones have no answer. It is listened to for longer than
-//!   any answer has taken, and its lines are counted once more when it ends.
+//!   any answer has taken. The last answer may be slower still, and only the program's end rules that out. So it must
+//!   also stay silent between batches, and its lines are counted once more when it ends. With a line too many that is
+//!   found so late, it has *misled* us, and no step since the last checkpoint may be saved.
 
 use std::time::Duration;
 
@@ -55,6 +57,9 @@ pub struct Dialogue {
     /// Whether the program has the opening of a question, and not the rest.
     has_opening: bool,
     reads_ahead: bool,
+    /// Whether the answers to any batch have been given out.
+    has_given_answers: bool,
+    has_misled: bool,
     /// How long we have waited since its last line. Time that the run is paused for does not count.
     silence: Duration,
     /// The longest that we have waited for an answer of the batch.
@@ -74,6 +79,8 @@ impl Dialogue {
             last_question: String::new(),
             has_opening: false,
             reads_ahead: false,
+            has_given_answers: false,
+            has_misled: false,
             silence: Duration::ZERO,
             longest_silence: Duration::ZERO,
             late_answers: 0,
@@ -87,6 +94,7 @@ impl Dialogue {
         };
         // The answers to a batch that was cancelled are still to come.
         self.complete_batch(pause)?;
+        self.ensure_silent()?;
 
         for question in others {
             self.send(&line_after_opening(question));
@@ -98,7 +106,28 @@ impl Dialogue {
         self.enter(Stage::ReadingFirst);
 
         self.complete_batch(pause)?;
+        self.has_given_answers = true;
         Ok(self.answers.clone())
+    }
+
+    /// Fails if the program has printed anything since its last batch was done.
+    pub fn ensure_silent(&mut self) -> Result<()> {
+        let is_between_batches = self.stage == Stage::Done && self.has_opening;
+        if !is_between_batches {
+            return Ok(());
+        }
+        let Some(line) = self.process.next_line() else {
+            return Ok(());
+        };
+
+        // A line that is no answer has shifted none.
+        self.has_misled = self.has_given_answers && parse_answer(&line).is_ok();
+        Err(self.process.with_stderr(too_many_lines()))
+    }
+
+    /// After a failure, whether answers that have been given out may have been those to other questions.
+    pub fn has_misled(&self) -> bool {
+        self.has_misled
     }
 
     fn send(&mut self, line_after_opening: &str) {
@@ -162,7 +191,9 @@ impl Dialogue {
     fn take_answers(&mut self) -> Result<()> {
         while let Some(line) = self.process.next_line() {
             if self.answers.len() == self.asked {
-                return Err(self.too_many_lines());
+                // The stray line of a program that reads ahead may have been in an earlier batch.
+                self.has_misled = self.has_given_answers && self.reads_ahead;
+                return Err(too_many_lines());
             }
             self.answers.push(parse_answer(&line)?);
             self.longest_silence = self.longest_silence.max(self.silence);
@@ -181,11 +212,13 @@ impl Dialogue {
         if self.stage != Stage::Done {
             return Ok(());
         }
+        self.ensure_silent()?;
 
         self.let_end(MAX_TIME_TO_END.min(TIME_TO_END + 2 * self.longest_silence), pause)?;
         // Any other program's answers are known to be right, so what it prints at its end does not matter.
         if self.reads_ahead && self.late_answers > 0 {
-            return Err(self.process.with_stderr(self.too_many_lines()));
+            self.has_misled = self.has_given_answers;
+            return Err(self.process.with_stderr(too_many_lines()));
         }
         Ok(())
     }
@@ -221,16 +254,6 @@ impl Dialogue {
         }
     }
 
-    fn too_many_lines(&self) -> Error {
-        let error =
-            Error::failure("it printed more lines than it was given replies, so its rewards cannot be matched to them")
-                .note("It must print one line for each line that it reads. Anything else belongs on stderr.");
-        if self.reads_ahead {
-            return error.note("It reads ahead of its answers, so the line may be from before these replies.");
-        }
-        error
-    }
-
     fn early_end(&mut self) -> Error {
         let _ = self.let_end(TIME_TO_END, &mut || Ok(()));
         match self.process.exit_status() {
@@ -250,6 +273,11 @@ impl Drop for Dialogue {
     fn drop(&mut self) {
         let _ = self.let_end(TIME_TO_END, &mut || Ok(()));
     }
+}
+
+fn too_many_lines() -> Error {
+    Error::failure("it printed more lines than it was given replies, so its rewards cannot be matched to them")
+        .note("It must print one line for each line that it reads. Anything else belongs on stderr.")
 }
 
 fn line_after_opening(question: &Value) -> String {
@@ -317,6 +345,25 @@ mod tests {
         let mut stray = dialogue(&script, &["echo 0", "4"]);
         let outcome = ask(&mut stray, &[1, 2, 3, 4]).and_then(|_| stray.finish(&mut || Ok(())));
         assert!(outcome.unwrap_err().to_string().contains("more lines"));
+    }
+
+    #[test]
+    fn an_answer_that_comes_after_its_batch_is_not_taken_for_one_to_the_next() {
+        let folder = tempfile::tempdir().unwrap();
+        let gate = folder.path().join("gate");
+        let printed = folder.path().join("gate.printed");
+        let script = r#"cat | while read -r line; do echo 0; until [ -e "$1" ]; do sleep 0.01; done
+                        echo 1; touch "$1.printed"; exec sleep 600; done"#;
+        let mut dialogue = dialogue(script, &[gate.to_str().unwrap()]);
+        // Nothing can tell this stray line from an answer yet.
+        assert_eq!(ask(&mut dialogue, &[1]).unwrap(), [0.0]);
+
+        std::fs::write(gate, "").unwrap();
+        while !printed.exists() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let error = ask(&mut dialogue, &[2]).unwrap_err();
+        assert!(error.to_string().contains("more lines") && dialogue.has_misled(), "{error}");
     }
 
     #[test]

@@ -57,6 +57,20 @@ impl Rewards {
         Ok(by_attempt)
     }
 
+    /// Fails if rewards that have been given out may have been those of other replies.
+    pub fn ensure_were_matched(&mut self) -> Result<()> {
+        for NamedScorer { name, scorer } in &mut self.0 {
+            if let Scorer::Command(command) = scorer
+                && command.has_misled()
+            {
+                let error =
+                    Error::failure("after its line too many, recent rewards may have gone to the wrong replies");
+                return Err(within_reward(error, name));
+            }
+        }
+        Ok(())
+    }
+
     /// Ends the programs. It fails if one has failed at any time, or if its answers turn out not to be trusted.
     pub fn finish(&mut self, pause: Pause) -> Result<()> {
         for NamedScorer { name, scorer } in &mut self.0 {

@@ -126,6 +126,10 @@ impl Objective for Grpo {
         Ok(())
     }
 
+    fn ensure_steps_were_sound(&mut self) -> Result<()> {
+        self.rewards.ensure_were_matched()
+    }
+
     fn finish(&mut self) -> Result<()> {
         self.rewards.finish(&mut || Ok(()))
     }

@@ -52,6 +52,11 @@ pub trait Objective {
     /// Fills in the row's figures for the validation split. The step has no `rows`.
     fn validate(&mut self, step: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()>;
 
+    /// On rank 0, fails if the latest steps may have been trained on wrong rewards, and so must not be saved.
+    fn ensure_steps_were_sound(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// On rank 0, ends what the objective has started. It fails if a reward program has, even if only in an evaluation.
     fn finish(&mut self) -> Result<()> {
         Ok(())

@@ -39,6 +39,7 @@ impl Trainer {
         if self.train_state.is_half_updated {
             return Err(Error::failure("the last optimiser step failed partway, so its weights cannot be saved"));
         }
+        self.train_state.objective.ensure_steps_were_sound()?;
 
         let config = &self.experiment.train;
         // If the check itself fails, as when memory has run out, the weights are saved all the same.
