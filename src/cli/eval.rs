@@ -32,6 +32,9 @@ pub struct Args {
     /// The rows to score: a file, an experiment, a split or a set's name [default: the test split, else val]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
+    /// Which sheet to read, if --data is a workbook with several
+    #[arg(long, value_name = "NAME", requires = "data")]
+    sheet: Option<String>,
     /// Also generate each reply, for exact_match, chrf and wer, and for the metrics of labels or JSON
     #[arg(long)]
     generate: bool,
@@ -114,7 +117,8 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
 /// The set that `--data` names, or else the test or the validation split.
 fn load_set(args: &Args, list: &SetList, loader: &mut SetLoader, output: &Output) -> Result<(NamedSet, CheckedSet)> {
     if let Some(given) = &args.data {
-        let set = list.find(given)?;
+        let mut set = list.find(given)?;
+        set.source = set.source.and_then(|source| source.with_sheet(args.sheet.clone()));
         let loaded = loader.load(&set, list, output)?;
         return Ok((set, loaded));
     }

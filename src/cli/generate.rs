@@ -50,6 +50,9 @@ pub struct Args {
     /// Rows to reply to, in any data format, with or without completions
     #[arg(long, value_name = "FILE", requires = "out", conflicts_with_all = ["prompt", "field"])]
     data: Option<PathBuf>,
+    /// Which sheet to read, if --data is a workbook with several
+    #[arg(long, value_name = "NAME", requires = "data")]
+    sheet: Option<String>,
     /// A new .jsonl, .csv or .tsv file for those rows with their `reply`, or an interrupted one to continue. With -, JSON Lines go to stdout
     #[arg(long, value_name = "FILE", requires = "data", conflicts_with_all = ["prompt", "field"])]
     out: Option<PathBuf>,
@@ -287,7 +290,7 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
         prompted.ensure_rows_fit()?;
     }
     let columns = config.columns.clone().or_else(|| own_columns(&prompted.experiment));
-    let reader = Reader { columns, ..Reader::new(&config) };
+    let reader = Reader { columns, ..Reader::new(&config) }.with_sheet(data, args.sheet.as_deref())?;
     let rows = read_rows(data, &reader, session, &encoder, output)?;
     let adapted = session.load()?;
     let template = args.request(session, &adapted, &encoder);

@@ -214,24 +214,29 @@ impl Corpus {
         corpus
     }
 
-    /// Makes sure that no row is both trained on and scored. A split that has only such rows is gone.
+    /// Makes sure that no row is both trained on and scored.
     fn leave_out_trained_rows(&mut self) {
         let trained_ids = self.train.sorted_row_ids();
+        self.leave_out_of_validation(&trained_ids);
+        for set in &mut self.eval_sets {
+            set.leave_out_trained_rows(&trained_ids);
+        }
+    }
+
+    /// Leaves the rows with these sorted ids out of the validation split. A split that has only such rows is gone.
+    pub fn leave_out_of_validation(&mut self, trained_ids: &[u64]) {
         if let Some(val) = self.val.take() {
-            self.val = val.without_trained_rows(&trained_ids).map(Arc::new);
+            self.val = val.without_trained_rows(trained_ids).map(Arc::new);
             if self.val.is_none() {
                 self.warnings.push(DataWarning::NoValidationLeft(val.stats.rows));
             }
         }
 
         for mut set in std::mem::take(&mut self.source_sets) {
-            if let Some(data) = set.data.without_trained_rows(&trained_ids) {
+            if let Some(data) = set.data.without_trained_rows(trained_ids) {
                 set.data = Arc::new(data);
                 self.source_sets.push(set);
             }
-        }
-        for set in &mut self.eval_sets {
-            set.leave_out_trained_rows(&trained_ids);
         }
     }
 

@@ -29,15 +29,15 @@ mod warning;
 pub use clock::now;
 pub use corpus::{Corpus, CorpusOrigin, Datasets, load_eval_set};
 pub use noise::{SplitSizes, prepare};
-pub use read::{PromptRow, Reader, data_extension, is_plain_text};
+pub use read::{PromptRow, RawRow, Reader, Replies, data_extension, is_markdown, is_plain_text, is_workbook};
 pub use reading::Reading;
 pub use row::{
     Content, DataRow, Frame, MAX_LABEL_BYTES, MAX_LABELS, MessageForm, Record, describe_labels, message,
     parse_messages, same_column_name, usual_role,
 };
 pub use source::{
-    HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split,
-    implied_columns, is_training_file, own_columns, own_files, set_files,
+    HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, TrainingFiles, fingerprint, first_record,
+    has_test_split, implied_columns, is_training_file, own_columns, own_files, set_files,
 };
 pub use template::{CHATML, ENABLE_THINKING, is_thinking_off_by_default};
 pub use tokens::{

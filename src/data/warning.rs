@@ -29,6 +29,8 @@ pub enum DataWarning {
     MissingTemplateColumn { split: String, column: String, meant: Option<String> },
     /// Texts are trained as plain text, although a column has a label for each.
     UnreadLabels { rows: RowCount, column: String, labels: LabelCounts },
+    /// Two labels differ only in their case, in spaces around them or in a final full stop.
+    SimilarLabels { split: String, first: String, second: String },
     /// In most pairs the same side is the longer one.
     LengthBias { rows: RowCount, pairs: usize, is_chosen_longer: bool },
     /// The source of this name gives no training row.
@@ -85,6 +87,12 @@ impl fmt::Display for DataWarning {
                 describe_labels(labels),
                 serde_json::Value::from(column.as_str())
             ),
+            Self::SimilarLabels { split, first, second } => {
+                write!(
+                    f,
+                    "the {split} labels {first:?} and {second:?} are taken as two; if they are one, spell them alike"
+                )
+            }
             Self::LengthBias { rows, pairs, is_chosen_longer } => {
                 let which = if *is_chosen_longer { "longer" } else { "shorter" };
                 write!(

@@ -38,12 +38,14 @@ pub use find::{
 };
 pub use lineage::{ensure_no_repeated_start, turn_off_included_adapters, warn_of_repeated_adapters};
 pub use listing::{ListedRun, folders, readable_runs, runs_of, starting};
-pub use migrate::{has_older_split, has_other_length_than, needs_data_files, record_of_unhashed_card};
+pub use migrate::{has_older_split, has_other_length_than, needs_data_files, reading_of, record_of_unhashed_card};
 pub use objective_figures::{ObjectiveFigures, step_figure};
 pub use ranking::{Groups, NoRanking, Ranking, SortFigure, best_first};
 pub use record::{Best, FORMAT, Fitted, LossOnSet, Record, Status, total_steps};
 pub use reward_program::{RewardProgram, first_changed_file};
-pub use rows::{START_AGAIN, corpus_to_resume, own_split, rows_file, trained_row_ids, training_stats};
+pub use rows::{
+    START_AGAIN, corpus_to_resume, own_source_split, own_split, rows_file, trained_row_ids, training_stats,
+};
 pub use stored_config::{commits, experiment, portable_experiment};
 pub use sweep::{
     Decisions, HALVING_PREFIX, LATEST_GRID, LatestGrid, SWEEP_PREFIX, Standings, has_runs_to_come, is_sweep,

@@ -39,20 +39,22 @@ fn read_dataset(run: &Path, hash: &str) -> Result<Arc<Dataset>> {
     Dataset::from_bytes(&bytes).map(Arc::new)
 }
 
-/// The datasets with these hashes, if the experiment's data files still give them. Runs share their files of rows, so one
+/// The run's datasets, if the experiment's data files still give exactly those. Runs share their files of rows, so one
 /// that is damaged would otherwise end all those runs.
 fn read_from_data_files(
-    hashes: &Datasets<String>,
-    fitted_length: Option<usize>,
+    run: &Path,
+    record: &Record,
     experiment: &Experiment,
-    encoder: &Arc<Encoder>,
+    encoder: &Encoder,
     reporter: &dyn Reporter,
 ) -> Option<Datasets<Arc<Dataset>>> {
-    let splits = Splits::find(experiment, reporter).ok()?;
-    let datasets = Corpus::from_splits(splits, encoder.clone(), fitted_length, reporter).ok()?.datasets();
+    let mut encoder = encoder.for_config(&experiment.train).ok()?;
+    encoder.reading = migrate::reading_of(record);
+    let load = |splits: Splits| Corpus::from_splits(splits, encoder.into(), record.fitted.max_seq_length, reporter);
+    let datasets = migrate::with_splits(run, record, experiment, reporter, load).ok()?.datasets();
 
     let found = datasets.try_map(|data| Ok(sha256(&data.to_bytes()?))).ok()?;
-    if found == *hashes { Some(datasets) } else { None }
+    if record.rows.as_ref() == Some(&found) { Some(datasets) } else { None }
 }
 
 /// The rows with which a run goes on, whatever has become of its data files.
@@ -67,12 +69,12 @@ pub fn corpus_to_resume(
     reporter: &dyn Reporter,
 ) -> Result<Corpus> {
     let Some(hashes) = &record.rows else {
-        return migrate::read_corpus(record, experiment, &encoder, reporter);
+        return migrate::read_corpus(run, record, experiment, &encoder, reporter);
     };
     let fitted_length = record.fitted.max_seq_length;
     let mut datasets = match hashes.try_map(|hash| read_dataset(run, hash)) {
         Ok(datasets) => datasets,
-        Err(damage) => read_from_data_files(hashes, fitted_length, experiment, &encoder, reporter).ok_or(damage)?,
+        Err(damage) => read_from_data_files(run, record, experiment, &encoder, reporter).ok_or(damage)?,
     };
 
     let mut eval_sets = IndexMap::new();
@@ -135,10 +137,20 @@ pub fn training_stats(run: &Path) -> Option<Stats> {
 
 /// A split as the run's own settings make it of today's files, or `None` if they no longer give it.
 pub fn own_split(run: &Path, split: Split, encoder: &Encoder, reporter: &dyn Reporter) -> Option<Dataset> {
+    load_from_own_splits(run, reporter, |splits| splits.load(split, encoder, reporter))
+}
+
+/// The same for the validation rows of the source with this index in `data_dir`.
+pub fn own_source_split(run: &Path, source: usize, encoder: &Encoder, reporter: &dyn Reporter) -> Option<Dataset> {
+    load_from_own_splits(run, reporter, |splits| splits.load_source_val(source, encoder, reporter))
+}
+
+fn load_from_own_splits(
+    run: &Path,
+    reporter: &dyn Reporter,
+    load: impl FnOnce(Splits) -> Result<Option<Dataset>>,
+) -> Option<Dataset> {
     let record = Record::stored(run).ok()?;
     let experiment = portable_experiment(run).ok()?;
-
-    let mut splits = Splits::find(&experiment, reporter).ok()?;
-    migrate::restore_split(&mut splits, &record).ok()?;
-    splits.load(split, encoder, reporter).ok()?
+    migrate::with_splits(run, &record, &experiment, reporter, load).ok()?
 }

@@ -74,7 +74,7 @@ fn current_place(path: &Path, run: &Path, record: &Record) -> PathBuf {
     if has_moved { moved } else { path.into() }
 }
 
-fn is_unchanged_since(path: &Path, time: Timestamp) -> bool {
+pub(super) fn is_unchanged_since(path: &Path, time: Timestamp) -> bool {
     let Ok(modified) = path.metadata().and_then(|metadata| metadata.modified()) else {
         return false;
     };

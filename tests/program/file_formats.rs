@@ -93,3 +93,25 @@ fn documents_may_be_in_splits_and_are_not_taken_for_rows() {
     project_with(&[("training.txt", "1"), ("test.txt", "2")]).fails("check", 2, "has no train file");
     project_with(&[("a.pdf", ""), ("b.docx", ""), ("c.txt", "1")]).fails("check", 2, "are not: a.pdf, b.docx");
 }
+
+#[test]
+fn commands_and_sets_name_a_sheet_of_a_workbook() {
+    let project = Project::empty();
+    project.write("book.xlsx", workbook("sheets"));
+    let init = format!("init --model {} --data book.xlsx", case("models/llama"));
+    project.fails(&init, 2, "`--sheet`");
+    project.json(&format!("{init} --sheet train"));
+    assert!(project.read("train.yaml").contains(r#"data_dir: {path: "book.xlsx", sheet: "train"}"#));
+    project.json("check");
+
+    project.json("generate --data book.xlsx --sheet test --max-new-tokens 1 --out replies.jsonl");
+    project.json("eval --data book.xlsx --sheet test --out scored.jsonl");
+    project.write("train.yaml", project.read("train.yaml") + "eval_sets: {other: {path: book.xlsx, sheet: test}}\n");
+    project.json("eval --data other --out of-set.jsonl");
+    for file in ["replies.jsonl", "scored.jsonl", "of-set.jsonl"] {
+        let rows = parse_lines(&project.read(file));
+        assert!(rows.len() == 1 && rows[0]["completion"] == "f", "{file}: {rows:?}");
+    }
+
+    project.fails("eval --data scored.jsonl --sheet test", 2, "is not a workbook");
+}

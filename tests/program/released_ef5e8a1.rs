@@ -3,7 +3,8 @@
 //! That release wrote tests/format-1-ef5e8a1, on the model in tests/format-1. Each run there that has begun and not
 //! finished has done three of its six steps. expected.json has the metrics with which that release went on.
 
-use serde_json::Value;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::support::*;
 
@@ -125,6 +126,110 @@ fn a_run_whose_files_now_give_other_tokens_goes_on_and_says_so() {
 
     project.fails(&format!("resume {run}"), 0, "it goes on with the new tokens");
     assert_eq!(project.record(&run)["step"], 6);
+}
+
+/// Makes the run of `sft` one that began on the rows that `rewrite` makes of its own. Returns their file's text.
+fn rewrite_rows(project: &Project, rewrite: impl Fn(Value) -> Value) -> String {
+    let file = format!("{OLD}/rows.jsonl");
+    let rows = json_lines(parse_lines(&project.read(&file)).into_iter().map(rewrite));
+    project.write(&file, &rows);
+
+    let hash: String = Sha256::digest(&rows).iter().map(|byte| format!("{byte:02x}")).collect();
+    project.edit_json(&format!("{OLD}/sft/run/run.json"), |record| record["data_hash"] = hash.into());
+    rows
+}
+
+/// The release did not read a `system` column beside a list, so this row had the same id as `row`. Today it has another.
+fn with_system_beside_a_list(row: Value) -> Value {
+    json!({"system": "Be neat.", "prompt": [{"role": "user", "content": row["prompt"]}], "completion": row["completion"]})
+}
+
+/// Makes the run of `sft` one that began with this `data_dir`.
+fn set_data_dir(project: &Project, data_dir: &str) {
+    let config = format!("{OLD}/sft/run/config/train.yaml");
+    project.write(&config, project.read(&config).replace(&format!("{ORIGIN}/{OLD}/rows.jsonl"), data_dir));
+}
+
+/// Asserts that the run of `sft` resumes, and is then validated on the rows in the file `expected`.
+fn assert_resumes_with_validation_rows(project: &Project, expected: &str) {
+    let run = format!("{OLD}/sft/run");
+    project.fails(&format!("resume {run}"), 0, "it goes on with the new tokens");
+
+    let scored = project.json(&format!("eval {OLD}/sft --adapter {run}/checkpoint-6 --data {expected}"));
+    let logged = project.rows(&run, "eval_loss").pop().unwrap();
+    assert_close(&scored["loss"], &logged["eval_loss"], 1e-5, "the loss on the rows that the run held out");
+}
+
+/// Writes to held-out.jsonl the rows that the run of `sft` held out, as `rewrite` makes them.
+fn write_held_out_rows(project: &Project, rewrite: impl Fn(Value) -> Value) {
+    project.json(&format!("eval {OLD}/sft --adapter {OLD}/sft/run --out before.jsonl"));
+    project.write("held-out.jsonl", json_lines(parse_lines(&project.read("before.jsonl")).into_iter().map(rewrite)));
+}
+
+#[test]
+fn a_run_whose_rows_now_have_other_ids_keeps_its_split() {
+    let project = old_project();
+    write_held_out_rows(&project, with_system_beside_a_list);
+    rewrite_rows(&project, with_system_beside_a_list);
+    let replies = |file: &str| -> Vec<_> {
+        parse_lines(&project.read(file)).iter().map(|row| row["completion"].clone()).collect()
+    };
+
+    project.json(&format!("eval {OLD}/sft --adapter {OLD}/sft/run --out now.jsonl"));
+    assert_eq!(replies("now.jsonl"), replies("before.jsonl"));
+
+    assert_resumes_with_validation_rows(&project, "held-out.jsonl");
+    project.json(&format!("eval {OLD}/sft --adapter {OLD}/sft/run --out after.jsonl"));
+    assert_eq!(replies("after.jsonl"), replies("before.jsonl"));
+
+    // Its file of rows is made again with that same split.
+    std::fs::remove_dir_all(project.path(&format!("{OLD}/sft/run/rows"))).unwrap();
+    project.json(&format!("resume {OLD}/sft/run --set max_steps=7"));
+}
+
+#[test]
+fn a_run_keeps_its_split_where_other_files_of_a_hub_data_set_are_chosen() {
+    let project = old_project();
+    write_held_out_rows(&project, with_system_beside_a_list);
+    let rows = rewrite_rows(&project, with_system_beside_a_list);
+
+    let commit = "a".repeat(40);
+    let cache = "hub/hub/datasets--some--rows";
+    let listing = json!({"commit": commit, "files": ["rows.jsonl"], "card": null});
+    project.write(&format!("{cache}/.listings/{commit}.json"), listing.to_string());
+    project.write(&format!("{cache}/snapshots/{commit}/rows.jsonl"), rows);
+    set_data_dir(&project, "some/rows");
+    project.edit_json(&format!("{OLD}/sft/run/run.json"), |record| {
+        record["data_revisions"] = json!({"0": commit});
+        record["data_hash"] = "of these rows and a stray file".into();
+    });
+
+    assert_resumes_with_validation_rows(&project, "held-out.jsonl");
+}
+
+#[test]
+fn a_workbook_that_a_run_did_not_read_is_no_change_to_its_data() {
+    let project = old_project();
+    project.write("data/train.jsonl", project.read(&format!("{OLD}/rows.jsonl")));
+    project.write("data/val.xlsx", std::fs::read(case("../workbooks/formats.xlsx")).unwrap());
+    set_data_dir(&project, project.path("data").to_str().unwrap());
+
+    let run = format!("{OLD}/sft/run");
+    project.json(&format!("resume {run}"));
+    assert_eq!(project.record(&run)["rows"]["val"], Value::Null);
+}
+
+#[test]
+fn a_run_that_trained_texts_without_their_labels_is_scored_so() {
+    let project = old_project();
+    rewrite_rows(&project, |row| json!({"text": row["prompt"], "label": row["prompt"].to_string().len() % 2}));
+    std::fs::remove_file(project.path(&format!("{OLD}/sft/run/trained_rows.bin"))).unwrap();
+
+    for data in ["val", &format!("{OLD}/rows.jsonl")] {
+        let eval = format!("eval {OLD}/sft --adapter {OLD}/sft/run --data {data}");
+        let of_texts = project.json(&format!("{eval} --set columns.text=text"));
+        assert_eq!(project.json(&eval)["loss"], of_texts["loss"]);
+    }
 }
 
 #[test]

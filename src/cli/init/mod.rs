@@ -36,6 +36,9 @@ pub struct Args {
     /// Your rows: JSON Lines, JSON, CSV, TSV, Excel, Parquet or text; or a folder with a train file, or of documents
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
+    /// Which sheet to read, if --data is a workbook with several
+    #[arg(long, value_name = "NAME", requires = "data")]
+    sheet: Option<String>,
     /// A YAML recipe for Axolotl, LLaMA-Factory or TRL to translate
     #[arg(long, value_name = "RECIPE", conflicts_with = "data")]
     from: Option<PathBuf>,
@@ -57,7 +60,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 
     let files = match &args.data {
         Some(data) => {
-            let train_file = train_file_for(&absolute(data), &root, model, args.start_from.as_deref(), output)?;
+            let train_file = train_file_for(&absolute(data), &root, model, &args, output)?;
             vec![NewFile { name: "train.yaml", text: train_file }]
         }
         None => demo_files(&root, model.as_ref()),
@@ -93,22 +96,16 @@ fn from_recipe(recipe: &Path, folder: &Path, model: Option<String>, output: &Out
 }
 
 /// The text of a train.yaml that trains on `data`. It names `model`, unless it starts from an earlier run.
-fn train_file_for(
-    data: &Path,
-    root: &Path,
-    model: String,
-    start_from: Option<&Path>,
-    output: &Output,
-) -> Result<String> {
+fn train_file_for(data: &Path, root: &Path, model: String, args: &Args, output: &Output) -> Result<String> {
     if data.extension().is_some_and(|ending| ending == "yaml" || ending == "yml") {
         bail!("{} is not a data file; if it is another tool's recipe, give it as `--from`", display_path(data));
     }
 
-    let settings = match start_from {
+    let settings = match &args.start_from {
         Some(place) => settings_after(place, output)?,
         None => Settings::from([("base_model", model.into())]),
     };
-    starter_config(root, data, settings, output)
+    starter_config(root, data, args.sheet.as_deref(), settings, output)
 }
 
 /// The demo's files, with `model` in place of the demo's own.

@@ -69,23 +69,24 @@ struct Guess {
 ///
 /// Preference pairs get an objective. If the row's columns have none of the usual names, the guess is the `columns`
 /// setting that the reader suggests, provided that the row can be read with it.
-fn guess_settings(data: &Path, output: &Output) -> Result<Guess> {
+fn guess_settings(data: &Path, sheet: Option<&str>, output: &Output) -> Result<Guess> {
     let file = if data.is_dir() { Layout::of(data)?.first_file().to_owned() } else { data.to_owned() };
+    let reader = Reader::default().with_sheet(&file, sheet)?;
 
-    let error = match guess_for_readable_file(&file, output) {
+    let error = match guess_for_readable_file(&file, &reader, output) {
         Ok(guess) => return Ok(guess),
         Err(error) => error,
     };
 
     if error.suggested_value("objective").is_some() {
-        read_first_row(&file, &Reader { objective: ObjectiveName::Dpo, ..Reader::default() })?;
+        read_first_row(&file, &Reader { objective: ObjectiveName::Dpo, ..reader })?;
         output.note("its rows are preference pairs, so the objective is dpo");
         return Ok(Guess { columns: None, objective: ObjectiveName::Dpo });
     }
 
     let suggested = error.suggested_value("columns").and_then(|value| Columns::deserialize(value).ok());
     let Some(columns) = suggested else { return Err(error) };
-    let reader = Reader { columns: Some(columns.clone()), ..Reader::default() };
+    let reader = Reader { columns: Some(columns.clone()), ..reader };
     if read_first_row(&file, &reader).is_err() {
         return Err(error);
     }
@@ -99,9 +100,9 @@ fn guess_settings(data: &Path, output: &Output) -> Result<Guess> {
 
 /// The guess for a file that can be read as it is. The `columns` of texts with labels are written out, so that the
 /// user sees them.
-fn guess_for_readable_file(file: &Path, output: &Output) -> Result<Guess> {
-    read_first_row(file, &Reader::default())?;
-    let columns = implied_columns(file)?;
+fn guess_for_readable_file(file: &Path, reader: &Reader, output: &Output) -> Result<Guess> {
+    read_first_row(file, reader)?;
+    let columns = implied_columns(file, reader)?;
     if let Some(columns) = &columns {
         let shown = json!(columns);
         output.note(format_args!("its rows are texts with labels, so the labels will be trained: {shown}"));
@@ -118,8 +119,14 @@ fn read_first_row(file: &Path, reader: &Reader) -> Result<()> {
 }
 
 /// The text of a train.yaml for the rows in `data`, with each key's description as a comment. Its paths start from `root`.
-pub fn starter_config(root: &Path, data: &Path, mut settings: Settings, output: &Output) -> Result<String> {
-    let Guess { columns, objective } = guess_settings(data, output)?;
+pub fn starter_config(
+    root: &Path,
+    data: &Path,
+    sheet: Option<&str>,
+    mut settings: Settings,
+    output: &Output,
+) -> Result<String> {
+    let Guess { columns, objective } = guess_settings(data, sheet, output)?;
     // `data_dir` comes second in the file, after the model.
     let after_first_key = settings.len().min(1);
     settings.shift_insert(after_first_key, "data_dir", data.to_string_lossy().into());
@@ -127,6 +134,9 @@ pub fn starter_config(root: &Path, data: &Path, mut settings: Settings, output: 
     let mut values = IndexMap::new();
     for (key, value) in &settings {
         values.insert(*key, spell_value(key, value, root));
+    }
+    if let Some(sheet) = sheet {
+        values.insert("data_dir", format!("{{path: {}, sheet: {}}}", values["data_dir"], json!(sheet)));
     }
     if let Some(columns) = columns {
         values.insert("columns", format!("{} # a guess: check it", json!(columns)));

@@ -37,6 +37,9 @@ pub enum EvalSet {
 pub struct SetSettings {
     /// A data file, or a data folder or an experiment, whose validation rows are taken.
     pub path: PathBuf,
+    /// Which sheet of a workbook to read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sheet: Option<String>,
     /// Which columns to read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub columns: Option<Columns>,

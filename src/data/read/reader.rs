@@ -17,7 +17,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{
     declared::Declared,
-    extension::{data_extension, decompressed, is_document, is_markdown, is_other_spreadsheet},
+    extension::{data_extension, decompressed, is_document, is_markdown, is_other_spreadsheet, is_workbook},
     json, parquet,
     stream::{InspectReader, error_at_line, for_each_line, for_whole_text},
     table, workbook,
@@ -28,7 +28,7 @@ use crate::{
         Content, DataRow, Record, Wanted, is_pair, optional_columns, prompt_with_reference, read_pair,
         with_built_columns, with_task_columns,
     },
-    error::{Error, FileResult, Result, input_error},
+    error::{Error, FileResult, Result, bail, input_error},
     files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
     text::{display_path, list},
 };
@@ -90,6 +90,14 @@ impl Reader {
         Self { columns: config.columns.clone(), skips, objective: config.objective, ..Self::default() }
     }
 
+    /// The same reader for a `sheet` of the file at `path`, if one is named.
+    pub fn with_sheet(self, path: &Path, sheet: Option<&str>) -> Result<Self> {
+        if sheet.is_some() && !is_workbook(path) {
+            bail!("{} is not a workbook, so it takes no `sheet`", display_path(path));
+        }
+        Ok(Self { sheet: sheet.map(String::from), ..self })
+    }
+
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
     /// Reading stops when `on_row` returns `Break` or an error.
     pub fn read(
@@ -101,7 +109,7 @@ impl Reader {
     }
 
     /// Gives a raw row the meaning that it has under the objective.
-    pub(in crate::data) fn row(&self, raw: RawRow, line: usize) -> Result<DataRow> {
+    pub fn row(&self, raw: RawRow, line: usize) -> Result<DataRow> {
         let columns = self.columns.as_ref();
         // GRPO samples its own replies, so a row gives it only a prompt and perhaps the right answer.
         let is_grpo = self.objective == ObjectiveName::Grpo;
@@ -125,7 +133,7 @@ impl Reader {
     }
 
     /// Reads as [`Self::read`] does, with `convert` making each row from its raw form, line and text.
-    pub(in crate::data) fn read_as<T>(
+    pub fn read_as<T>(
         &self,
         path: &Path,
         replies: Replies,

@@ -73,6 +73,18 @@ fn are_labels(counts: &LabelCounts) -> bool {
     rows >= MIN_ROWS_PER_LABEL * counts.len()
 }
 
+/// Two labels that differ only in their case, in spaces around them or in a final full stop.
+pub fn similar_labels(counts: &LabelCounts) -> Option<[&str; 2]> {
+    let mut by_plain_form = BTreeMap::new();
+    for label in counts.keys() {
+        let plain_form = label.trim().trim_end_matches('.').to_lowercase();
+        if let Some(earlier) = by_plain_form.insert(plain_form, label.as_str()) {
+            return Some([earlier, label.as_str()]);
+        }
+    }
+    None
+}
+
 /// Whether a word of a column's name is one of `names`.
 pub fn is_named_like(column: &str, names: &[&str]) -> bool {
     column.split([' ', '_', '-']).any(|word| is_one_of(word, names))

@@ -8,10 +8,15 @@ use std::{
 use jiff::civil::DateTime;
 
 use super::{
-    implied_columns::can_read_first_row, layout::Layout, shards::Split, splits::Splits, user_files::own_files,
+    found_source::reader_for,
+    layout::Layout,
+    set_columns::{can_read_first_row, columns_for_set},
+    shards::Split,
+    splits::Splits,
+    user_files::own_files,
 };
 use crate::{
-    config::{DataDir, EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
+    config::{Columns, DataDir, EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
     data::{
         read::{Reader, data_extension},
         reading::Reading,
@@ -21,6 +26,7 @@ use crate::{
     model::Tokenizer,
     random::Key,
     report::Reporter,
+    text::quote,
 };
 
 /// The splits of which a set takes the first that its folder or experiment has.
@@ -33,6 +39,8 @@ pub struct SetSource {
     /// The experiment whose columns, template and system prompt apply.
     experiment: Experiment,
     rows: Rows,
+    /// For rows that are not an experiment's own: the one whose training rows show whether labels are scored.
+    read_like: Option<Arc<Experiment>>,
     pub reading: Reading,
 }
 
@@ -42,8 +50,17 @@ enum Rows {
     Splits(Vec<Split>),
     /// The validation rows of the source with this index in `data_dir`.
     Source(usize),
-    /// The rows of a file, up to a limit. Unless it `has_own_columns`, the experiment's may not fit it.
-    File { path: PathBuf, limit: Option<usize>, has_own_columns: bool },
+    File(SetFile),
+}
+
+#[derive(Clone, Debug)]
+struct SetFile {
+    path: PathBuf,
+    sheet: Option<String>,
+    /// The most rows to take.
+    limit: Option<usize>,
+    /// Without this, the experiment's `columns` may not fit the file.
+    has_own_columns: bool,
 }
 
 /// A named set's rows as tokens.
@@ -76,7 +93,7 @@ impl SetSource {
         let mut experiment = experiment.clone();
         // A set's rows do not depend on the other sets, so neither may its `version`.
         experiment.train.eval_sets.clear();
-        Self { name: name.into(), experiment, rows, reading: Reading::Careful }
+        Self { name: name.into(), experiment, rows, read_like: None, reading: Reading::Careful }
     }
 
     /// The first of `splits` that an experiment has.
@@ -95,7 +112,9 @@ impl SetSource {
         // The columns that a source names are for its own files, so this one need not have them.
         let has_own_columns = config.columns == experiment.train.columns;
 
-        let mut source = Self::of_rows(name, experiment, Rows::File { path, limit: None, has_own_columns });
+        let file = SetFile { path, sheet: None, limit: None, has_own_columns };
+        let mut source = Self::of_rows(name, experiment, Rows::File(file));
+        source.read_like = Some(Arc::new(source.experiment.clone()));
         source.experiment.train.columns = config.columns;
         source.experiment.train.system_prompt = config.system_prompt;
         source
@@ -104,16 +123,17 @@ impl SetSource {
     /// A set as a config gives it. Another experiment's rows are read with that one's settings, and any others with
     /// those of `experiment`.
     pub fn new(name: &str, set: &EvalSet, experiment: &Experiment) -> Result<Self> {
-        let SetSettings { path, columns, system_prompt, rows } = set.settings();
+        let SetSettings { path, sheet, columns, system_prompt, rows } = set.settings();
         let limit = rows.map(usize::from);
 
         let mut source = if is_experiment(&path) {
             Self::of_splits(name, &Experiment::load(&path)?, &HELD_OUT)
         } else {
             let mut source = Self::of_splits(name, experiment, &HELD_OUT);
+            source.read_like = Some(Arc::new(source.experiment.clone()));
             replace_data(&mut source.experiment, &path);
             if !path.is_dir() {
-                source.rows = Rows::File { path, limit, has_own_columns: columns.is_some() };
+                source.rows = Rows::File(SetFile { path, sheet: None, limit, has_own_columns: columns.is_some() });
             } else if Layout::of(&path).is_ok_and(|layout| layout.is_all_documents(&path)) {
                 // Like a file, a folder of documents has no splits, so the set is all of it.
                 source.rows = Rows::Splits(vec![Split::Train]);
@@ -133,7 +153,18 @@ impl SetSource {
         if let Some(system_prompt) = system_prompt {
             config.system_prompt = system_prompt;
         }
-        Ok(source)
+        source.with_sheet(sheet)
+    }
+
+    /// The same set, from this `sheet` of its workbook if one is named.
+    pub fn with_sheet(mut self, sheet: Option<String>) -> Result<Self> {
+        if sheet.is_some() {
+            let Rows::File(file) = &mut self.rows else {
+                bail!("the set {} is not a workbook, so it takes no `sheet`", quote(&self.name));
+            };
+            file.sheet = sheet;
+        }
+        Ok(self)
     }
 
     /// The experiment with whose settings its rows are read.
@@ -144,8 +175,8 @@ impl SetSource {
     /// The test split of the same data, unless the set is a file.
     pub fn test_split(&self) -> Option<Self> {
         match self.rows {
-            Rows::Splits(_) => Some(Self::of_splits(&self.name, &self.experiment, &[Split::Test])),
-            Rows::Source(_) | Rows::File { .. } => None,
+            Rows::Splits(_) => Some(Self { rows: Rows::Splits(vec![Split::Test]), ..self.clone() }),
+            Rows::Source(_) | Rows::File(_) => None,
         }
     }
 
@@ -160,7 +191,8 @@ impl SetSource {
                 times.push(file.metadata().and_then(|metadata| metadata.modified()).ok());
             }
         }
-        Key::default().named(&format!("{} {:?} {times:?}", token_settings(&self.experiment), self.rows))
+        let settings = [Some(&self.experiment), self.read_like.as_deref()].map(|of| of.map(token_settings));
+        Key::default().named(&format!("{settings:?} {:?} {:?} {times:?}", self.rows, self.reading))
     }
 
     /// Reads and encodes the rows. `now` is the time that the chat template is told.
@@ -191,22 +223,49 @@ impl SetSource {
                 data
             }
             Rows::Splits(splits) => self.load_first_of(splits, &encoder, reporter)?,
-            Rows::File { path, limit, has_own_columns } => {
-                let mut experiment = self.experiment.clone();
-                if !has_own_columns && fits_only_usual_columns(path, &experiment) {
-                    experiment.train.columns = None;
-                }
-                Some(Dataset::of_file(path, *limit, &experiment, &encoder, reporter)?)
-            }
+            Rows::File(file) => Some(self.load_file(file, &encoder, reporter)?),
         };
 
         let Some(data) = data else { return Ok(None) };
         Ok(Some(LoadedSet { name: self.name.clone(), data: Arc::new(data), encoder: Arc::new(encoder) }))
     }
 
+    fn load_file(&self, file: &SetFile, encoder: &Encoder, reporter: &dyn Reporter) -> Result<Dataset> {
+        let SetFile { path, sheet, limit, has_own_columns } = file;
+        let mut reader = reader_for(&self.experiment, path).with_sheet(path, sheet.as_deref())?;
+        if !has_own_columns && fits_only_usual_columns(path, &reader) {
+            reader.columns = None;
+        }
+        if reader.columns.is_none() {
+            reader.columns = self.label_columns(path, sheet.as_deref(), reporter)?;
+        }
+        Dataset::of_file(path, *limit, &reader, &self.experiment.train, encoder, reporter)
+    }
+
+    /// The columns by which one of the set's files is scored on its labels, if it is.
+    fn label_columns(&self, file: &Path, sheet: Option<&str>, reporter: &dyn Reporter) -> Result<Option<Columns>> {
+        let may_have_labels =
+            self.reading == Reading::Careful && self.experiment.train.objective != ObjectiveName::Grpo;
+        match &self.read_like {
+            Some(experiment) if may_have_labels => columns_for_set(file, sheet, experiment, reporter),
+            _ => Ok(None),
+        }
+    }
+
     /// Loads the first of `splits` that the experiment has.
     fn load_first_of(&self, splits: &[Split], encoder: &Encoder, reporter: &dyn Reporter) -> Result<Option<Dataset>> {
-        let found_splits = Splits::find_for(self.reading, &self.experiment, reporter)?;
+        let mut experiment = self.experiment.clone();
+        let mut reading = self.reading;
+        if self.read_like.is_some()
+            && experiment.train.columns.is_none()
+            && let Some(folder) = experiment.data_dir()?.path()
+        {
+            experiment.train.columns = self.label_columns(Layout::of(folder)?.first_file(), None, reporter)?;
+            // The labels are settled, so the splits must not look for any.
+            reading = Reading::Literal;
+        }
+
+        let found_splits = Splits::find_for(reading, &experiment, reporter)?;
         for &split in splits {
             if let Some(data) = found_splits.load(split, encoder, reporter)? {
                 return Ok(Some(data));
@@ -253,10 +312,9 @@ fn replace_data(experiment: &mut Experiment, path: &Path) {
 
 /// Whether a file can be read by the usual column names, and not by the experiment's `columns`. Those name the columns
 /// of its own files, and a general set often has the usual ones.
-fn fits_only_usual_columns(path: &Path, experiment: &Experiment) -> bool {
-    let reader = Reader::new(&experiment.train);
-    if reader.columns.is_none() || !path.is_file() || can_read_first_row(&reader, path) {
+fn fits_only_usual_columns(path: &Path, reader: &Reader) -> bool {
+    if reader.columns.is_none() || !path.is_file() || can_read_first_row(reader, path) {
         return false;
     }
-    can_read_first_row(&Reader { columns: None, ..reader }, path)
+    can_read_first_row(&Reader { columns: None, ..reader.clone() }, path)
 }

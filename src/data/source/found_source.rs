@@ -23,10 +23,10 @@ use super::{
 use crate::{
     config::{DataDir, DataSource, Experiment},
     data::{
-        read::{Declared, Reader, Replies, is_workbook},
+        read::{Declared, Reader, Replies},
         row::Record,
     },
-    error::{Error, FileResult, Result, bail},
+    error::{FileResult, Result, bail},
     files::HubKind,
     report::Reporter,
     text::{display_path, list},
@@ -202,8 +202,8 @@ impl FoundSource {
         reader.sheet.clone_from(&settings.sheet);
 
         let files = SourceFiles::find(&settings, experiment, &mut reader, reporter)?;
-        if settings.sheet.is_some() && !files.train.files.iter().all(|file| is_workbook(file)) {
-            bail!("{} is not a workbook, so it takes no `sheet`", display_path(&settings.path));
+        for file in &files.train.files {
+            reader = reader.with_sheet(file, settings.sheet.as_deref())?;
         }
         reader.declared = files.declared.clone();
         Ok(Self { settings, reader, files, is_validation: None })
@@ -260,29 +260,6 @@ impl FoundSource {
     pub fn draws(&self, experiment: &Experiment, reporter: &dyn Reporter) -> Result<RowDraws> {
         RowDraws::of(&self.files.train, &self.reader, self.rows_read(Split::Train), experiment, reporter)
     }
-
-    /// The line of each row of the training files that is looked at, bad ones too.
-    pub fn lines(&self) -> Result<Vec<usize>> {
-        let limit = self.rows_read(Split::Train);
-        let mut lines = Vec::new();
-        for part in self.files.train.parts() {
-            part.read(&self.reader, &mut |row, _| {
-                let line = match row {
-                    Ok(row) => row.line,
-                    Err(error) => line_of_error(&error).unwrap_or(0),
-                };
-                lines.push(line);
-                if lines.len() < limit { Ok(ControlFlow::Continue(())) } else { Ok(ControlFlow::Break(())) }
-            })?;
-        }
-        // Once the limit is reached, each later file still adds its first row.
-        lines.truncate(limit);
-        Ok(lines)
-    }
-}
-
-fn line_of_error(error: &Error) -> Option<usize> {
-    error.location()?.line
 }
 
 /// A reader for `path`. It ignores `columns` for prepared files, which always have the usual column names.

@@ -7,12 +7,14 @@ use std::{collections::BTreeSet, ops::ControlFlow, path::Path};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::layout::Layout;
 use crate::{
-    config::{Columns, DataSource, Experiment},
+    config::Columns,
     data::{
-        read::Reader,
-        row::{Content, LabelColumn, LabelCounter, is_named_like, is_named_like_labels, is_named_like_metadata},
+        read::{Reader, Replies},
+        row::{
+            Content, LabelColumn, LabelCounter, Record, is_named_like, is_named_like_labels, is_named_like_metadata,
+            is_one_of,
+        },
     },
     error::{Error, Result, input_error},
     text::{display_path, list, quote},
@@ -35,55 +37,20 @@ struct BesideTexts {
 
 /// The `columns` that train a file's labels, or `None` if it has none. A file that cannot be read has none, and its
 /// error comes when it is loaded.
-pub fn implied_columns(file: &Path) -> Result<Option<Columns>> {
-    implied_columns_with(file, Reader::default())
-}
-
-/// The same for a source, whose `reader` may have a workbook's sheet or a card's options.
-pub(super) fn implied_columns_with(file: &Path, reader: Reader) -> Result<Option<Columns>> {
+pub fn implied_columns(file: &Path, reader: &Reader) -> Result<Option<Columns>> {
     if !file.is_file() {
         return Ok(None);
     }
 
-    match BesideTexts::read(file, &reader) {
+    match BesideTexts::read(file, reader) {
         Ok(beside) => Ok(beside.label_column(file)?.map(|label| text_with_label("text", &label))),
         Err(error) => Ok(under_other_names(file, reader, &error)),
     }
 }
 
-/// The config's `columns`, or else those that the experiment's first training file on this machine implies.
-pub fn own_columns(experiment: &Experiment) -> Option<Columns> {
-    let config = &experiment.train;
-    if config.columns.is_some() {
-        return config.columns.clone();
-    }
-
-    let DataSource { path, sheet, .. } = config.data_dir.as_ref()?.sources().into_iter().next()?;
-    let file = if path.is_dir() { Layout::of(&path).ok()?.first_file().into() } else { path };
-    implied_columns_with(&file, Reader { sheet, ..Reader::default() }).ok()?
-}
-
-/// The implied `columns` of a file that is to be scored. A few rows say little, so the experiment's own come first.
-pub(super) fn columns_for_file(file: &Path, experiment: &Experiment) -> Result<Option<Columns>> {
-    let reader = Reader { columns: own_columns(experiment), ..Reader::default() };
-    if reader.columns.is_some() && file.is_file() && can_read_first_row(&reader, file) {
-        return Ok(reader.columns);
-    }
-    implied_columns(file)
-}
-
-pub(super) fn can_read_first_row(reader: &Reader, path: &Path) -> bool {
-    unread_in_first_row(reader, path).is_some()
-}
-
-/// The columns of the first row that `reader` does not read, or `None` if it cannot read that row.
-fn unread_in_first_row(reader: &Reader, path: &Path) -> Option<Vec<String>> {
-    let mut unread = None;
-    let outcome = reader.read(path, &mut |row, _| {
-        unread = row.ok().map(|row| row.unread_columns);
-        Ok(ControlFlow::Break(()))
-    });
-    outcome.ok().and(unread)
+/// Tells the user that the rows at `path` are read by these implied columns.
+pub(super) fn describe_implied(path: &Path, columns: &Columns) -> String {
+    format!("{} is read as texts with labels, by `columns: {}`", display_path(path), json!(columns))
 }
 
 fn text_with_label(text: &str, label: &str) -> Columns {
@@ -92,17 +59,34 @@ fn text_with_label(text: &str, label: &str) -> Columns {
 
 /// The columns of a file that has no usual format, if it has only labels, one other column and facts about that. `error`
 /// is from reading it, and holds a guess at two of its columns.
-fn under_other_names(file: &Path, reader: Reader, error: &Error) -> Option<Columns> {
+fn under_other_names(file: &Path, reader: &Reader, error: &Error) -> Option<Columns> {
     let guess = Columns::deserialize(error.suggested_value("columns")?).ok()?;
     let first = guess.prompt?;
     let second = guess.completion?;
-    let columns =
-        if is_named_like_labels(&second) { text_with_label(&first, &second) } else { text_with_label(&second, &first) };
-    let has_one_of_labels = is_named_like_labels(&first) != is_named_like_labels(&second);
+    let columns = match (is_named_like_labels(&first), is_named_like_labels(&second)) {
+        (false, true) => text_with_label(&first, &second),
+        (true, false) => text_with_label(&second, &first),
+        _ => return None,
+    };
 
-    let reader = Reader { columns: Some(columns), ..reader };
-    let has_nothing_else = unread_in_first_row(&reader, file)?.iter().all(|name| is_named_like_metadata(name));
-    if has_one_of_labels && has_nothing_else { reader.columns } else { None }
+    // Only the names count here. An empty cell or a bad row gets its own error when the file is loaded.
+    let reader = Reader { columns: Some(columns), ..reader.clone() };
+    let record = first_whole_record(&reader, file).ok()?;
+    let mut others =
+        record.iter().filter(|(name, value)| !value.is_null() && !is_one_of(name, &[first.as_str(), second.as_str()]));
+    let has_only_facts = others.all(|(name, _)| is_named_like_metadata(name.trim()));
+    if has_only_facts { reader.columns } else { None }
+}
+
+/// The columns of the first row that can be parsed, or none if there is no such row.
+fn first_whole_record(reader: &Reader, file: &Path) -> Result<Record> {
+    let mut first = Record::new();
+    reader.read_as(file, Replies::ByObjective, |raw, _, _| Ok(raw.columns()), &mut |record, _| {
+        let Ok(record) = record else { return Ok(ControlFlow::Continue(())) };
+        first = record;
+        Ok(ControlFlow::Break(()))
+    })?;
+    Ok(first)
 }
 
 impl BesideTexts {

@@ -7,7 +7,7 @@ use std::{
 
 use indexmap::IndexMap;
 
-use super::{shards::Shards, slices::Slice};
+use super::{implied_columns::implied_columns, shards::Shards, slices::Slice};
 use crate::{
     data::read::{CountedRows, Reader},
     error::{Result, bail},
@@ -76,13 +76,22 @@ impl NamedSplits<'_> {
         let mut found = 0;
         for file in self.files_of(&slice.split)? {
             let file = (self.fetch)(file)?;
-            found += self.reader.count_rows(&file, rows - found, self.reporter)?.read_among_first(rows - found);
+            found += self.count_rows(&file, rows - found)?.read_among_first(rows - found);
             files.push(file);
             if found == rows {
                 break;
             }
         }
         Ok(Shards { name: self.name_of(text), files, rows: None })
+    }
+
+    fn count_rows(&self, file: &Path, enough: usize) -> Result<CountedRows> {
+        let mut reader = self.reader.clone();
+        // A header such as `sentence,label` is found only by the columns that it implies.
+        if reader.columns.is_none() {
+            reader.columns = implied_columns(file, &reader).unwrap_or_default();
+        }
+        reader.count_rows(file, enough, self.reporter)
     }
 
     fn name_of(&self, text: &str) -> PathBuf {
@@ -114,7 +123,7 @@ impl NamedSplits<'_> {
                 break;
             }
             let file = (self.fetch)(file)?;
-            let count = self.reader.count_rows(&file, needed - total, self.reporter)?;
+            let count = self.count_rows(&file, needed - total)?;
             total += count.total();
             counted.push((file, count));
         }

@@ -103,6 +103,14 @@ impl Shards {
         })
     }
 
+    /// Leaves out the files for which `keep` does not hold.
+    pub(super) fn retain(&mut self, keep: impl Fn(&Path) -> bool) {
+        let kept = self.parts().filter(|part| keep(part.path));
+        let (files, rows) = kept.map(|part| (part.path.to_owned(), part.rows)).unzip();
+        self.files = files;
+        self.rows = Some(rows);
+    }
+
     /// Finds a split among a folder's entries: `train.csv`, shards such as `train-00000-of-00002.parquet`, or all the
     /// files in `train/`.
     pub(super) fn find(found: &[PathBuf], split: Split) -> Result<Option<Self>> {

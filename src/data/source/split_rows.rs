@@ -3,15 +3,14 @@
 use std::{ops::ControlFlow, path::Path};
 
 use super::{
-    found_source::{FoundSource, reader_for},
-    implied_columns::columns_for_file,
+    found_source::FoundSource,
     shards::{Shards, Split},
     splits::Splits,
 };
 use crate::{
-    config::{Experiment, ObjectiveName, TrainConfig},
+    config::TrainConfig,
     data::{
-        reading::Reading,
+        read::Reader,
         row::{DataRow, LabelCounter},
         tokens::{Dataset, DatasetBuilder, Encoder, SourceLoader, Weight},
     },
@@ -87,7 +86,7 @@ impl Splits<'_> {
     }
 
     /// Loads one source's rows of the validation split, or gives `None` if it has none.
-    pub(super) fn load_source_val(
+    pub fn load_source_val(
         &self,
         source: usize,
         encoder: &Encoder,
@@ -181,26 +180,21 @@ impl Splits<'_> {
 }
 
 impl Dataset {
-    /// Loads the rows of any file, up to `limit`, with the experiment's settings for reading.
-    pub fn of_file(
+    /// Loads the rows of any file, up to `limit`.
+    pub(super) fn of_file(
         path: &Path,
         limit: Option<usize>,
-        experiment: &Experiment,
+        reader: &Reader,
+        config: &TrainConfig,
         encoder: &Encoder,
         reporter: &dyn Reporter,
     ) -> Result<Self> {
-        let mut reader = reader_for(experiment, path);
-        let may_have_labels = encoder.reading == Reading::Careful && reader.objective != ObjectiveName::Grpo;
-        if reader.columns.is_none() && may_have_labels {
-            reader.columns = columns_for_file(path, experiment)?;
-        }
-
         let loader = SourceLoader {
             index: 0,
             shards: &Shards::one(path),
-            reader: &reader,
+            reader,
             encoder,
-            workers: experiment.train.dataloader_num_workers,
+            workers: config.dataloader_num_workers,
             limit: limit.unwrap_or(usize::MAX),
             rows_read: usize::MAX,
             keep: &|_| true,

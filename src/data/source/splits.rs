@@ -9,14 +9,18 @@ use std::{
 };
 
 use indexmap::IndexMap;
-use serde_json::json;
 
-use super::{found_source::FoundSource, holdout::RowDraws, implied_columns::implied_columns_with};
-
+use super::{
+    found_source::FoundSource,
+    holdout::RowDraws,
+    implied_columns::{describe_implied, implied_columns},
+    shards::Split,
+};
 use crate::{
     config::{Amount, DataDir, DataSource, Experiment, ObjectiveName},
     data::{
         noise::{PreparedFolder, prepare},
+        read::Reader,
         reading::Reading,
     },
     error::{Result, bail, input_error},
@@ -30,6 +34,16 @@ use crate::{
 pub enum HashedSplits {
     Train,
     TrainAndVal,
+}
+
+/// The files from which a source takes its training rows, and perhaps those for validation.
+pub struct TrainingFiles<'a> {
+    pub files: &'a [PathBuf],
+    pub reader: &'a Reader,
+    /// How many of their rows are looked at, bad ones too.
+    pub rows_read: usize,
+    /// Whether each row is set aside, if any may be. A row past its end is in neither split.
+    pub is_validation: Option<&'a mut Vec<bool>>,
 }
 
 /// The files of an experiment's splits, which have been found but not yet loaded.
@@ -114,13 +128,9 @@ impl<'a> Splits<'a> {
                 continue;
             }
             let Some(file) = source.files.train.files.first() else { continue };
-            let Some(columns) = implied_columns_with(file, source.reader.clone())? else { continue };
+            let Some(columns) = implied_columns(file, &source.reader)? else { continue };
 
-            self.warnings.push(format!(
-                "{} is read as texts with labels, by `columns: {}`",
-                display_path(&source.settings.path),
-                json!(columns)
-            ));
+            self.warnings.push(describe_implied(&source.settings.path, &columns));
             source.reader.columns = Some(columns);
         }
         Ok(())
@@ -155,23 +165,44 @@ impl<'a> Splits<'a> {
         Ok(())
     }
 
-    /// Chooses anew the validation rows of each source that gives `val_share` of its rows. `choose` is given the line
-    /// of each row, and says whether each is held out. A row for which it says nothing is in neither split.
-    pub fn replace_holdout(&mut self, choose: impl Fn(&[usize]) -> Vec<bool>) -> Result<()> {
-        if self.exact_val_size().is_some() {
+    /// Leaves out the files for which `keep` does not hold, and reads none of the rest as a document.
+    pub fn keep_only_files(&mut self, keep: impl Fn(&Path) -> bool, reporter: &dyn Reporter) -> Result<()> {
+        let has_documents = self.sources.iter().any(|source| !source.reader.document_folders.is_empty());
+        if !has_documents && self.files().all(|file| keep(file)) {
             return Ok(());
         }
 
         for source in &mut self.sources {
-            if source.files.gives_val_rows {
-                source.is_validation = Some(choose(&source.lines()?));
+            source.reader.document_folders.clear();
+            source.files.train.retain(&keep);
+            for held_out in [&mut source.files.val, &mut source.files.test] {
+                if let Some(shards) = held_out {
+                    shards.retain(&keep);
+                }
+                held_out.take_if(|shards| shards.files.is_empty());
             }
         }
-        Ok(())
+        self.set_rows_aside(reporter)
+    }
+
+    /// Each source's training files, through which a caller can choose other rows for validation.
+    pub fn training_files(&mut self) -> Vec<TrainingFiles<'_>> {
+        let mut all = Vec::new();
+        for source in &mut self.sources {
+            let rows_read = source.rows_read(Split::Train);
+            let is_validation = source.is_validation.as_mut();
+            all.push(TrainingFiles {
+                files: &source.files.train.files,
+                reader: &source.reader,
+                rows_read,
+                is_validation,
+            });
+        }
+        all
     }
 
     /// The config's `val_size`, unless there are to be no validation rows.
-    fn exact_val_size(&self) -> Option<Amount> {
+    pub fn exact_val_size(&self) -> Option<Amount> {
         let config = &self.experiment.train;
         if config.val_rows == Some(0) { None } else { config.val_size }
     }

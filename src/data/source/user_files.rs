@@ -10,6 +10,7 @@ use indexmap::IndexSet;
 use super::layout::Layout;
 use crate::{
     config::{DataDir, DataSource, Experiment},
+    data::row::same_column_name,
     error::Result,
     files::digest,
 };
@@ -76,11 +77,18 @@ pub fn has_test_split(experiment: &Experiment) -> bool {
     false
 }
 
-/// Whether the experiment takes training rows from this file, which is on this machine.
-pub fn is_training_file(experiment: &Experiment, file: &Path) -> bool {
+/// Whether the experiment takes training rows from this file on this machine, and from this `sheet` if one is named.
+pub fn is_training_file(experiment: &Experiment, file: &Path, sheet: Option<&str>) -> bool {
+    if experiment.data.seed_path.is_some() {
+        return false;
+    }
+
     let has_file =
         |folder: &Path| Layout::of(folder).is_ok_and(|layout| layout.train.files.iter().any(|shard| shard == file));
-    local_source_paths(experiment).iter().any(|path| path == file || has_file(path))
+    sources(experiment).iter().any(|source| {
+        let is_other_sheet = sheet.zip(source.sheet.as_deref()).is_some_and(|(a, b)| !same_column_name(a, b));
+        source.hub_id().is_none() && !is_other_sheet && (source.path == file || has_file(&source.path))
+    })
 }
 
 fn sources(experiment: &Experiment) -> Vec<DataSource> {

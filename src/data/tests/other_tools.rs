@@ -10,7 +10,7 @@ use parquet::{
 use serde_json::{Value, json};
 
 use super::{encoder, error_text, pair, read, render_masks};
-use crate::data::{Content, DataRow, Layout, implied_columns};
+use crate::data::{Content, DataRow, Layout, Reader, implied_columns};
 
 const TEMPLATE: &str = "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}{% for m in messages %}{{ m.role[0] }}:\
     {% if m.thinking %}({{ m.thinking }}){% endif %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}\
@@ -169,7 +169,7 @@ fn implied(header: &str, cells: &str) -> crate::Result<Option<[String; 2]>> {
 
     let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
     std::fs::write(&file, text).unwrap();
-    let columns = implied_columns(file.path())?;
+    let columns = implied_columns(file.path(), &Reader::default())?;
     Ok(columns.map(|columns| [columns.prompt.unwrap(), columns.completion.unwrap()]))
 }
 

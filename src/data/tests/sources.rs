@@ -8,7 +8,7 @@ use super::{encoder, error_text, load_corpus};
 use crate::{
     data::{Corpus, Reading, load_eval_set},
     error::Result,
-    report::Silent,
+    report::{Recorder, Silent},
     testing::{case, experiment},
 };
 
@@ -128,4 +128,74 @@ fn a_run_that_reads_its_rows_literally_reads_its_sets_so_too() {
     let set = load_eval_set("other", &experiment.train.eval_sets["other"], &experiment, &encoder, &Silent).unwrap();
 
     assert_eq!(encoder.tokenizer.decode(&set.data.sequence(0).ids()), "my card is late");
+}
+
+#[test]
+fn a_set_has_labels_only_if_the_training_rows_are_not_plain_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name).display().to_string();
+    fs::create_dir(path("set")).unwrap();
+    for name in ["set/train.csv", "set/val.csv"] {
+        fs::write(path(name), "text,label\nmy card is late,card\nit was stolen,theft\n").unwrap();
+    }
+    fs::write(path("plain.csv"), "text\none\ntwo\n").unwrap();
+    fs::write(path("renamed.csv"), "body,label\none,a\ntwo,b\n").unwrap();
+    fs::write(path("pairs.csv"), "prompt,completion\none,two\n").unwrap();
+
+    let load = |set: &str, data: &str, columns: &str| {
+        let overrides = [format!("eval_sets.other={}", path(set)), format!("data_dir={}", path(data))];
+        let experiment = experiment("llama", &[&overrides[0], &overrides[1], columns]);
+        let set = &experiment.train.eval_sets["other"];
+        let recorder = Recorder::new(&Silent);
+        let loaded = load_eval_set("other", set, &experiment, &encoder(None, &[]).unwrap(), &recorder).unwrap();
+        (loaded.data.text_rows, recorder.texts().concat())
+    };
+    for set in ["set/val.csv", "set"] {
+        assert_eq!(load(set, "plain.csv", "columns=null"), (2, String::new()));
+        assert_eq!(load(set, "set/train.csv", "columns=null"), (0, String::new()));
+
+        let (text_rows, said) = load(set, "pairs.csv", "columns=null");
+        assert!(text_rows == 0 && said.contains("is read as texts with labels"), "{said}");
+    }
+    assert_eq!(load("set/val.csv", "renamed.csv", "columns={text: body}").0, 2);
+}
+
+#[test]
+fn a_table_whose_labels_are_implied_can_be_sliced() {
+    let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
+    fs::write(&file, "sentence,label\nlate,card\nstolen,theft\nlost,card\n").unwrap();
+
+    let data_dir = format!("data_dir=[{}]", json!({"path": file.path(), "split": "train[:2]"}));
+    let corpus = load_corpus(&[&data_dir, "val_rows=0"], &Silent).unwrap();
+    assert_eq!(corpus.train.stats.rows, 2);
+    assert_eq!(corpus.train.text_rows, 0);
+}
+
+fn load_table(text: &str, more: &str) -> Result<Corpus> {
+    let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
+    fs::write(&file, text).unwrap();
+    load_corpus(&[&format!("data_dir={}", file.path().display()), "val_rows=0", more], &Silent)
+}
+
+#[test]
+fn a_bad_first_row_does_not_hide_a_tables_labels() {
+    for (first_row, cause) in [(",card", "`sentence` is empty"), ("la\0te,card", "NUL character")] {
+        let text = format!("sentence,label\n{first_row}\nstolen,theft\nlost,card\n");
+        let error = error_text(load_table(&text, "bad_rows=error"));
+        assert!(error.contains(cause), "{error}");
+        assert_eq!(load_table(&text, "bad_rows=skip").unwrap().train.stats.rows, 2);
+    }
+    assert!(error_text(load_table("sentence,label\n", "bad_rows=error")).contains("has no rows"));
+}
+
+#[test]
+fn labels_that_are_spelt_nearly_alike_get_a_warning() {
+    let rows: String = (0..12).map(|row| format!("t{row},{}\n", ["card", "theft"][row % 2])).collect();
+    let warnings = |last: &str| {
+        warnings_of(&load_table(&format!("text,label\n{rows}t,{last}\n"), "bad_rows=error").unwrap()).concat()
+    };
+    for label in ["CARD", "card.", " card "] {
+        assert!(warnings(label).contains("spell them alike"), "{label}");
+    }
+    assert!(!warnings("fee").contains("spell them alike"));
 }

@@ -75,6 +75,13 @@ fn a_formula_gives_its_value_and_an_error_is_never_trained() {
 }
 
 #[test]
+fn formulas_that_give_an_empty_text_make_no_row() {
+    let blank = r#"<row r="9"><c r="A9" t="str"><f>""</f><v></v></c><c r="B9" t="str"><f>""</f><v/></c></row>"#;
+    let bytes = edited("formats", |text| text.replace("</sheetData>", &(blank.replace('9', "90") + "</sheetData>")));
+    assert_eq!(read("a.xlsx", bytes).unwrap().len(), 15);
+}
+
+#[test]
 fn of_several_sheets_with_rows_one_must_be_named() {
     let of_sheet = |sheet: &str| replies("sheets", &Reader { sheet: Some(sheet.into()), ..Reader::default() });
     assert!(error_text(replies("sheets", &Reader::default())).contains("several sheets: `train`, `test`"));

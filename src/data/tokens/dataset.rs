@@ -108,6 +108,11 @@ impl Dataset {
         format!("{} of {}", plural(self.rows_in_use().count(), &noun), display_path(&self.path))
     }
 
+    /// The sheet of a workbook that its first source names.
+    pub fn sheet(&self) -> Option<&str> {
+        self.sources.first()?.reader.sheet.as_deref()
+    }
+
     /// Each row's [`DataRow::id`](crate::data::DataRow::id).
     pub fn row_ids(&self) -> &[u64] {
         &self.row_ids

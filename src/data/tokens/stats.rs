@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{encoded_row::EncodedRow, encoder::Encoder, sample::Sample, sequence::Sequence};
 use crate::{
     data::{
-        row::{Content, DataRow, LabelCounts, RowIssue},
+        row::{Content, DataRow, LabelCounts, RowIssue, similar_labels},
         warning::{DataWarning, RowCount},
     },
     error::Error,
@@ -244,12 +244,18 @@ impl Stats {
         warnings
     }
 
-    /// The warnings about columns that are not read, or that no row has.
+    /// The warnings about labels, and about columns that are not read or that no row has.
     fn column_warnings(&self, split: &str) -> Vec<DataWarning> {
         let mut warnings = Vec::new();
         if let Some(column) = &self.unread_label_column {
             let rows = RowCount { count: self.rows, split: split.into() };
             warnings.push(DataWarning::UnreadLabels { rows, column: column.clone(), labels: self.labels.clone() });
+        } else if let Some([first, second]) = similar_labels(&self.labels) {
+            warnings.push(DataWarning::SimilarLabels {
+                split: split.into(),
+                first: first.into(),
+                second: second.into(),
+            });
         }
 
         let unread: Vec<_> = self.unread_columns.iter().collect();

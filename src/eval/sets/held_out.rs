@@ -11,7 +11,7 @@ use std::{
 use super::{SetList, SetRole};
 use crate::{
     config::{Experiment, Mix},
-    data::{self, Dataset, LoadedSet, SetSource, Split},
+    data::{self, Dataset, LoadedSet, Split},
     error::{Result, input_error},
     random::Key,
     report::Reporter,
@@ -168,7 +168,7 @@ fn is_training_data(data: &Dataset, role: SetRole, runs: &[AdapterRun]) -> bool 
 
     let is_named_file = role == SetRole::Named && data.part.is_none();
     let mut experiments = runs.iter().filter_map(|run| runs::portable_experiment(&run.folder).ok());
-    is_named_file && experiments.any(|experiment| data::is_training_file(&experiment, &data.path))
+    is_named_file && experiments.any(|experiment| data::is_training_file(&experiment, &data.path, data.sheet()))
 }
 
 /// The run's own version of a split, if it was trained on a smaller share of that than of `rows`.
@@ -185,13 +185,10 @@ fn cleaner_split(
         return None;
     }
 
-    let run_rows = match role {
+    let run_rows: Arc<Dataset> = match role {
         SetRole::Split(Split::Train) | SetRole::Named | SetRole::Brought => return None,
         SetRole::Split(split) => runs::own_split(&run.folder, split, &rows.encoder, reporter)?.into(),
-        SetRole::Source(index) => {
-            let source = SetSource::of_source(&rows.name, &runs::portable_experiment(&run.folder).ok()?, index);
-            source.load(&list.tokenizer, data::now(), reporter).ok()?.data
-        }
+        SetRole::Source(index) => runs::own_source_split(&run.folder, index, &rows.encoder, reporter)?.into(),
     };
     let is_cleaner = trained_share(&run_rows) < trained_share(&rows.data);
     is_cleaner.then_some(run_rows)

@@ -7,7 +7,7 @@ use std::{path::Path, sync::Arc};
 
 use crate::{
     config::{EvalSet, Experiment, Mix, ObjectiveName, TrainConfig, root_of},
-    data::{SetSource, Split, data_extension},
+    data::{Reading, SetSource, Split, data_extension},
     error::{Result, input_error},
     files::absolute,
     model::Tokenizer,
@@ -84,6 +84,13 @@ impl SetList {
         if config.data_dir.is_some() {
             sets.push(split_set(experiment, Split::Train));
         }
+
+        let reading = reading_of_runs(mix);
+        for set in sets.iter_mut().filter(|set| set.role != SetRole::Brought) {
+            if let Ok(source) = &mut set.source {
+                source.reading = reading;
+            }
+        }
         Self { experiment: experiment.clone(), tokenizer: tokenizer.clone(), mix: mix.clone(), sets }
     }
 
@@ -139,8 +146,7 @@ impl SetList {
         // The set joins no list, so any name is free.
         let name = EvalSet::name_for(&path, |_| false);
         if data_extension(&path).is_some() && !path.is_dir() {
-            let source = Ok(SetSource::of_file(&name, &self.experiment, path));
-            return Ok(NamedSet { name, role: SetRole::Named, source });
+            return Ok(self.named_by_user(SetSource::of_file(&name, &self.experiment, path)));
         }
         if let Some(set) = self.named(&word) {
             return Ok(set.clone());
@@ -152,8 +158,28 @@ impl SetList {
             return Err(error.with_candidates(&word, names));
         }
         let source = SetSource::new(&name, &EvalSet::Path(path), &self.experiment)?;
-        Ok(NamedSet { name, role: SetRole::Named, source: Ok(source) })
+        Ok(self.named_by_user(source))
     }
+
+    fn named_by_user(&self, mut source: SetSource) -> NamedSet {
+        source.reading = reading_of_runs(&self.mix);
+        NamedSet { name: source.name.clone(), role: SetRole::Named, source: Ok(source) }
+    }
+}
+
+/// How the runs that have trained the mix's adapters read their rows. Unless they all agree, it is the usual way.
+fn reading_of_runs(mix: &Mix) -> Reading {
+    let mut readings = Vec::new();
+    for (_, entry) in mix.applied() {
+        if let Some(run) = run_of(entry.path.as_ref())
+            && let Ok(record) = Record::stored(&run)
+        {
+            readings.push(runs::reading_of(&record));
+        }
+    }
+
+    readings.dedup();
+    if let [shared] = readings[..] { shared } else { Reading::Careful }
 }
 
 /// The experiment, with the objective of a run of its own that has trained one of the mix's adapters on pairs. Only such an
@@ -212,8 +238,9 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
         }
 
         let name = EvalSet::name_for(record.name.as_ref(), |name| sets.iter().any(|set| set.name == name));
-        let source = Ok(SetSource::of_splits(&name, &other, &[Split::Val, Split::Test]));
-        sets.push(NamedSet { name, role: SetRole::Brought, source });
+        let mut source = SetSource::of_splits(&name, &other, &[Split::Val, Split::Test]);
+        source.reading = runs::reading_of(&record);
+        sets.push(NamedSet { name, role: SetRole::Brought, source: Ok(source) });
         known_tasks.push(other.train);
         known_train_files.push(record.experiment);
     }

@@ -48,6 +48,9 @@ impl SetLoader {
 
         for set in &list.sets {
             let Ok(source) = &set.source else { continue };
+            if source.reading != corpus.encoder.reading {
+                continue;
+            }
             let of_corpus = corpus.sets().find(|loaded| loaded.name == set.name).cloned();
             let rows = match set.role {
                 SetRole::Split(Split::Test) | SetRole::Brought => continue,

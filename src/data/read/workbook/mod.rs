@@ -8,7 +8,7 @@ mod shown;
 
 use std::{
     cell::Cell,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     ops::ControlFlow,
     path::Path,
 };
@@ -87,7 +87,7 @@ fn find_table(book: &mut Book, path: &Path, sheet: Option<&str>, wanted: Wanted)
         let sheets = list(tables.iter().map(|table| quote(&table.sheet)));
         let error = input_error!("{} has rows on several sheets: {sheets}", display_path(path));
         return Err(error.note(format_args!(
-            "Hide those that are not to be read, or name each one to train on in a source of `data_dir`, such as\n  - {{path: …, sheet: {}}}",
+            "Name one with `--sheet` beside `--data`, or in a config as in\n  {{path: …, sheet: {}}}",
             Value::from(first.sheet.as_str())
         )));
     }
@@ -101,7 +101,9 @@ fn find_table(book: &mut Book, path: &Path, sheet: Option<&str>, wanted: Wanted)
 /// The rows of a sheet that are searched for its header, and one more.
 fn first_rows(book: &mut Book, sheet: &str) -> Result<Vec<SheetRow>> {
     let mut rows = Vec::new();
-    book.for_each_row(sheet, &Default::default(), &mut |row| {
+    // Finding formulas without a value takes a pass over the whole sheet. In a header they may as well be blank.
+    let formulas_without_value = HashSet::new();
+    book.for_each_row(sheet, &formulas_without_value, &mut |row| {
         rows.push(row);
         Ok(if rows.len() > HEADER_SEARCH_RECORDS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     })?;

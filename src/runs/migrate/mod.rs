@@ -2,33 +2,35 @@
 //!
 //! Such a run has no rows of its own. Its record is converted whenever it is read, and its folder stays as it is until
 //! it is resumed. Then its data files are read once more, with the split that it had, and it is stored in today's format.
+//!
+//! `split` finds that split. It follows the run's `trained_list`, on which `former_rows` recognises each row.
 
-use std::{
-    fs::File,
-    io::{BufRead, BufReader},
-    path::Path,
-};
+mod former_rows;
+mod split;
+#[cfg(test)]
+mod tests;
+mod trained_list;
+
+use std::path::Path;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::{
-    Record, Status, portable_experiment,
-    rows::{START_AGAIN, accept_changed_set},
+use self::{
+    split::{DataFiles, RunSplits, changed_data_error},
+    trained_list::read_list,
 };
+use super::{Record, Status, portable_experiment, rows::accept_changed_set};
 use crate::{
     config::{BadRows, Experiment},
-    data::{Corpus, Encoder, HashedSplits, Reading, Splits},
-    error::{Error, FileResult, Result, input_error},
+    data::{Corpus, Encoder, Reading, Splits},
+    error::{Result, input_error},
     files::hex,
-    random::Key,
     report::Reporter,
+    text::plural,
 };
-
-/// The id of each row that the run trained on, as eight bytes in little-endian order. The first release wrote none.
-const TRAINED_ROWS: &str = "trained_rows.bin";
 
 /// What the record of a run that began in format 1 has, and others do not.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,66 +88,9 @@ pub fn record_of_unhashed_card(mut record: Record) -> Option<Record> {
     Some(record)
 }
 
-/// Makes `splits` hold out the rows that the run held out, if it drew them by position. Those are found again only if
-/// the file still begins with exactly the rows that it had then.
-pub(super) fn restore_split(splits: &mut Splits, record: &Record) -> Result<()> {
-    let experiment = splits.experiment;
-    if !has_older_split(record) {
-        return Ok(());
-    }
-
-    let hashed = if experiment.train.val_rows == Some(0) { HashedSplits::Train } else { HashedSplits::TrainAndVal };
-    // If the data has changed, lines may only have been appended. The split is then drawn among the original ones.
-    let mut last_line = usize::MAX;
-    if splits.hash(hashed)? != record.data_hash {
-        let Some(file) = experiment.data_dir()?.path().filter(|path| path.is_file()) else {
-            return Err(changed_data_error(experiment));
-        };
-        last_line = lines_with_hash(file, &record.data_hash)?.ok_or_else(|| changed_data_error(experiment))?;
-    }
-    splits.replace_holdout(|line_numbers| {
-        let original_rows = line_numbers.partition_point(|&line| line <= last_line);
-        draw_by_position(original_rows, experiment)
-    })
-}
-
-/// Whether each of so many rows is held out.
-fn draw_by_position(rows: usize, experiment: &Experiment) -> Vec<bool> {
-    let config = &experiment.train;
-    let share = if config.val_rows == Some(0) { 0.0 } else { config.val_share };
-    let count = ((rows as f64 * share).ceil() as usize).min(rows.saturating_sub(1));
-
-    let mut is_held_out: Vec<_> = (0..rows).map(|index| index < count).collect();
-    Key(experiment.data.random_seed).named("validation").draws().shuffle(&mut is_held_out);
-    is_held_out
-}
-
-/// How many of a file's first lines have this SHA-256, with or without their last line break, if any number has.
-fn lines_with_hash(file: &Path, wanted: &str) -> Result<Option<usize>> {
-    let mut reader = BufReader::new(File::open(file).reading(file)?);
-    let mut hash = Sha256::new();
-    let mut line = Vec::new();
-    let mut count = 0;
-
-    while reader.read_until(b'\n', &mut line).reading(file)? > 0 {
-        count += 1;
-        let text_end = line.iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1);
-        let (text, line_break) = line.split_at(text_end);
-        for part in [text, line_break] {
-            hash.update(part);
-            if hex(&hash.clone().finalize()) == wanted {
-                return Ok(Some(count));
-            }
-        }
-        line.clear();
-    }
-    Ok(None)
-}
-
-fn changed_data_error(experiment: &Experiment) -> Error {
-    let data = experiment.train.data_dir.as_ref().map(ToString::to_string).unwrap_or_default();
-    input_error!("the data in {data} has changed since this run began, so it cannot go on")
-        .note(format_args!("It is from before runs kept their own rows. Put the old data back, {START_AGAIN}"))
+/// How a run's rows were read, and so how those on which it is scored must be.
+pub fn reading_of(record: &Record) -> Reading {
+    if record.format_1.is_some() { Reading::Literal } else { Reading::Careful }
 }
 
 /// The experiment, with rows that today's readers refuse left out. The user cannot mend those, since the run needs its
@@ -156,8 +101,24 @@ fn skipping_bad_rows(experiment: &Experiment) -> Experiment {
     lenient
 }
 
+/// Calls `read` with the splits that a run of any format has of the experiment's files.
+pub(super) fn with_splits<T>(
+    run: &Path,
+    record: &Record,
+    experiment: &Experiment,
+    reporter: &dyn Reporter,
+    read: impl FnOnce(Splits) -> Result<T>,
+) -> Result<T> {
+    if record.format_1.is_none() {
+        return read(Splits::find(experiment, reporter)?);
+    }
+    let lenient = skipping_bad_rows(experiment);
+    read(RunSplits::find(run, record, &lenient, reporter)?.splits)
+}
+
 /// Reads the run's rows from its data files. It is refused if those have changed and give other tokens.
 pub(super) fn read_corpus(
+    run: &Path,
     record: &Record,
     experiment: &Experiment,
     encoder: &Encoder,
@@ -167,18 +128,26 @@ pub(super) fn read_corpus(
         return Err(input_error!("the run's record does not say which rows it has"));
     };
     let lenient = skipping_bad_rows(experiment);
-    let mut splits = Splits::find_for(Reading::Literal, &lenient, reporter)?;
-    restore_split(&mut splits, record)?;
+    let RunSplits { splits, files, mut trained } = RunSplits::find(run, record, &lenient, reporter)?;
 
     let mut literal_encoder = encoder.for_config(&experiment.train)?;
     literal_encoder.reading = Reading::Literal;
-    let corpus = Corpus::from_splits(splits, literal_encoder.into(), record.fitted.max_seq_length, reporter)?;
+    let mut corpus = Corpus::from_splits(splits, literal_encoder.into(), record.fitted.max_seq_length, reporter)?;
 
-    // Restoring a split by position has checked the files.
-    let has_same_files = format_1.splits_by_position || corpus.origin.hash == record.data_hash;
+    // A split by position is found only if nothing but later lines has changed.
+    let has_same_data = format_1.splits_by_position || files != DataFiles::Changed;
     match &format_1.token_hash {
         Some(hash) if *hash == token_hash(&corpus) => {}
-        _ if !has_same_files => return Err(changed_data_error(experiment)),
+        _ if !has_same_data => return Err(changed_data_error(experiment)),
+        _ if files == DataFiles::ChosenOtherwise => {
+            trained.ids.extend(read_list(run).unwrap_or_default());
+            trained.ids.sort_unstable();
+            corpus.leave_out_of_validation(&trained.ids);
+            reporter.warn(
+                "this run's data set on the hub now gives other files or rows, because a mistake in reading it has been \
+                 corrected; it goes on with the new tokens",
+            );
+        }
         Some(_) => reporter.warn(
             "this run's files now give other tokens, because a mistake in reading them has been corrected or the model's \
              tokenizer or template has changed; it goes on with the new tokens",
@@ -187,6 +156,11 @@ pub(super) fn read_corpus(
             "this run is from the first release; wherever a mistake in reading rows has been corrected since, it goes on \
              with the corrected tokens",
         ),
+    }
+
+    if trained.in_doubt > 0 {
+        let rows = plural(trained.in_doubt, "row");
+        reporter.warn(&format!("trained on from now on, since the run's list does not show them as held out: {rows}"));
     }
 
     for set in &corpus.eval_sets {
@@ -207,15 +181,13 @@ fn token_hash(corpus: &Corpus) -> String {
     hex(&hash.finalize())
 }
 
-/// The ids of the rows that the run trained on, from its list of them or else from its data files.
+/// The ids of the rows that the run trained on: those on its list, and those that its data files give the same rows today.
 pub(super) fn trained_row_ids(run: &Path, record: &Record, reporter: &dyn Reporter) -> Option<Vec<u64>> {
-    if let Ok(bytes) = std::fs::read(run.join(TRAINED_ROWS)) {
-        let (ids, _) = bytes.as_chunks();
-        return Some(ids.iter().copied().map(u64::from_le_bytes).collect());
+    let mut ids = read_list(run);
+    if let Ok(experiment) = portable_experiment(run)
+        && let Ok(found) = RunSplits::find(run, record, &skipping_bad_rows(&experiment), reporter)
+    {
+        ids.get_or_insert_default().extend(found.trained.ids);
     }
-
-    let experiment = skipping_bad_rows(&portable_experiment(run).ok()?);
-    let mut splits = Splits::find_for(Reading::Literal, &experiment, reporter).ok()?;
-    restore_split(&mut splits, record).ok()?;
-    splits.train_row_ids().ok()
+    ids
 }
