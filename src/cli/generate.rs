@@ -86,7 +86,7 @@ impl Args {
     fn sampling(&self, default_seed: u64) -> Sampling {
         let Self { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, .. } = *self;
         let seed = self.seed.unwrap_or(default_seed);
-        Sampling { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed }
+        Sampling { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, ..Sampling::greedy(0) }
     }
 
     fn fields(&self) -> Result<Record> {
@@ -162,8 +162,8 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
     }
 
     let seconds = start.elapsed().as_secs_f64();
-    let json = json!({"text": reply.text, "token_ids": reply.ids, "cut": is_cut, "seconds": seconds});
-    output.exact_result(&json, &reply.text)
+    let json = json!({"text": reply.parts.content, "token_ids": reply.ids, "cut": is_cut, "seconds": seconds});
+    output.exact_result(&json, &reply.parts.content)
 }
 
 /// Reads every row first, so that a bad one is found before any time is spent.
@@ -306,7 +306,7 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let outcome = generate_in_order(&adapted.model, requests, &mut never_pause, &mut |columns, reply| {
         let reply = reply?;
         totals.add(&reply);
-        writer.write(columns, vec![reply.text.into()])?;
+        writer.write(columns, vec![reply.parts.content.into()])?;
         bar.set_position(totals.rows as u64);
         Ok(())
     });

@@ -11,13 +11,14 @@
 //! 6. `tokens` tokenizes the text, holds one split's tokens as a [`Dataset`], and packs sequences into a [`Batch`].
 //!
 //! A [`Corpus`] takes an experiment through all of them and holds what a run needs, with a [`DataWarning`] for whatever
-//! a user may not expect.
+//! a user may not expect. `reply` goes the other way, from a model's text to its reasoning, content and tool calls.
 
 mod clock;
 mod corpus;
 mod noise;
 mod read;
 mod reading;
+mod reply;
 mod row;
 mod source;
 mod template;
@@ -31,6 +32,12 @@ pub use corpus::{Corpus, CorpusOrigin, Datasets, load_eval_set};
 pub use noise::{SplitSizes, prepare};
 pub use read::{PromptRow, RawRow, Reader, Replies, data_extension, is_markdown, is_plain_text, is_workbook};
 pub use reading::Reading;
+#[cfg(test)]
+pub use reply::examples;
+pub use reply::{
+    CallBody, CallFormat, CallPlace, ContentKind, Pairs, PromptEnd, ReplyFormat, ReplyParts, ReplyReader, Strings,
+    Tool, ToolCall, may_be_string,
+};
 pub use row::{
     Content, DataRow, Frame, MAX_LABEL_BYTES, MAX_LABELS, MessageForm, Record, describe_labels, message,
     parse_messages, same_column_name, usual_role,
@@ -39,7 +46,7 @@ pub use source::{
     HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, TrainingFiles, fingerprint, first_record,
     has_test_split, implied_columns, is_training_file, own_columns, own_files, set_files,
 };
-pub use template::{CHATML, ENABLE_THINKING, is_thinking_off_by_default};
+pub use template::{CHATML, ENABLE_THINKING, TemplateInput, is_thinking_off_by_default};
 pub use tokens::{
     Batch, Dataset, Encoder, OwnedSequence, Problem, RowDigests, Sample, Sequence, Sides, Stats, TextRun,
 };

@@ -123,9 +123,6 @@ fn describe_issue(issue: RowIssue) -> &'static str {
         RowIssue::DuplicateBosOrStop => {
             "with the BOS or stop token twice; they are added for you, so leave them out of the text"
         }
-        RowIssue::UnclosedThinking => {
-            "with no reasoning, after a prompt in which the chat template has opened `<think>`"
-        }
         RowIssue::EqualSides => "with the same reply on both sides, which teaches nothing",
         RowIssue::EqualAfterCut => "whose two sides are the same once they are cut at max_seq_length",
         RowIssue::ReplyWithoutPrompt => "opening with a reply, which has no prompt and is not trained",

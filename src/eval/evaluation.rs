@@ -257,7 +257,9 @@ impl Evaluation {
         for PendingReply { place, stream } in &mut self.pending {
             while let Some(update) = stream.next_update()? {
                 match update.end {
-                    Some(Ok(Reply { ids, text, .. })) => ended.push(EndedReply { place: *place, ids, text }),
+                    Some(Ok(Reply { ids, parts, .. })) => {
+                        ended.push(EndedReply { place: *place, ids, text: parts.content })
+                    }
                     // A reply whose logits are not finite counts as empty.
                     Some(Err(_)) => ended.push(EndedReply { place: *place, ids: Vec::new(), text: String::new() }),
                     None => {}

@@ -3,6 +3,7 @@
 mod adapted_model;
 mod adapter_loading;
 mod cached_forward;
+mod constraint;
 mod decoder;
 mod model_name;
 mod probe;
@@ -12,6 +13,7 @@ mod score;
 mod tests;
 
 pub use adapted_model::{AdaptedModel, LiveAdapter};
+pub use constraint::{CallRule, Constraint, ContentRule, ReplyRule};
 pub use decoder::{
     Finish, MAX_ROWS, Reply, ReplyStream, Request, Sampling, SharedDecoder, Update, generate_in_order, generate_one,
 };

@@ -19,7 +19,7 @@ pub use device::{gpu, kernel_check};
 pub use family::{set_vocabulary, untie_head};
 pub use language_model::Model;
 pub use modules::MODULES;
-pub use tokenizer::{EXTRA_TEMPLATES, TOKENIZER_FILES, Tokenizer, read_template};
+pub use tokenizer::{EXTRA_TEMPLATES, SpecialToken, TOKENIZER_FILES, Tokenizer, read_template};
 pub(crate) use vocabulary::ModelForMix;
 pub use vocabulary::may_bring_vocabulary;
 pub use weights::Weights;

@@ -16,7 +16,7 @@ use super::{
     catalog::{Catalog, Chosen, MIX},
 };
 use crate::{
-    data::{Encoder, Record, parse_messages},
+    data::{Encoder, Record, TemplateInput, parse_messages},
     infer::{Request, Sampling},
     text::{clip, quote},
 };
@@ -187,7 +187,9 @@ impl Fields {
         let mut messages = parse_messages(messages.into(), "messages").map_err(invalid)?;
         let prompt_fields = self.take("fields")?.unwrap_or_default();
         encoder.form.fill_conversation(&mut messages, &prompt_fields).map_err(invalid)?;
-        encoder.conversation_prompt(messages, tools.as_ref(), catalog.context()).map_err(invalid)
+        encoder
+            .conversation_prompt(messages, &TemplateInput::of_tools(tools.as_ref()), catalog.context())
+            .map_err(invalid)
     }
 
     /// The list of tools to tell the model of, if there are any that it may call.
@@ -250,6 +252,7 @@ impl Fields {
             min_p,
             repetition_penalty,
             seed,
+            ..Sampling::greedy(max_new_tokens)
         };
         // An error names the field as it is, since a request spells it the same way.
         sampling.validate(str::to_owned)?;

@@ -66,8 +66,10 @@ impl Responder {
     /// The response that is not streamed.
     pub fn whole(&mut self, reply: &Reply, picked: &[Picked]) -> Value {
         let content = match self.endpoint {
-            Endpoint::Chat => Content::Message(json!({"role": "assistant", "content": reply.text, "refusal": null})),
-            Endpoint::Text => Content::Text(&reply.text),
+            Endpoint::Chat => {
+                Content::Message(json!({"role": "assistant", "content": reply.parts.content, "refusal": null}))
+            }
+            Endpoint::Text => Content::Text(&reply.parts.content),
         };
         let choice = self.choice(content, picked, Some(reply.finish));
         self.object(CHAT_WHOLE, vec![choice], Some(self.usage(reply)))

@@ -242,7 +242,7 @@ impl PendingReply {
         let finish = reply.as_ref().map(|reply| reply.finish);
 
         let mut chunks = Vec::new();
-        if let Some(chunk) = self.responder.chunk(&update.text, update.picked.as_slice(), finish) {
+        if let Some(chunk) = self.responder.chunk(&update.added.content, update.picked.as_slice(), finish) {
             chunks.push(chunk);
         }
         if let Some(reply) = &reply

@@ -70,8 +70,8 @@ impl Deck {
         let ids = encoder.prompt(prompt, &Record::new())?;
 
         let attached = self.adapted.runner().attached;
-        let request = Request::new(ids, attached, &encoder.stops, Sampling::greedy(max_new_tokens));
-        Ok(generate_one(model, request, &Silent)?.text)
+        let request = Request::reply(ids, attached, &encoder, Sampling::greedy(max_new_tokens));
+        Ok(generate_one(model, request, &Silent)?.parts.content)
     }
 }
 

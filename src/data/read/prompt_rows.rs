@@ -13,6 +13,7 @@ use super::{
 use crate::{
     data::{
         row::{Content, Record, has_template_columns, is_pair, message, prompt_content, read_pair, with_built_columns},
+        template::TemplateInput,
         tokens::Encoder,
     },
     error::{Result, bail},
@@ -79,11 +80,11 @@ fn encode_prompt(content: Content, encoder: &Encoder, limit: usize) -> Result<Ve
         }
         Content::Pair { system: Some(system), prompt, .. } => {
             let messages = vec![message("system", &system), message("user", &prompt)];
-            encoder.conversation_prompt(messages, None, limit)?
+            encoder.conversation_prompt(messages, &TemplateInput::default(), limit)?
         }
         Content::Chat { mut messages, tools, .. } => {
             messages.pop_if(|last| last["role"] == "assistant");
-            encoder.conversation_prompt(messages, tools.as_ref(), limit)?
+            encoder.conversation_prompt(messages, &TemplateInput::of_tools(tools.as_ref()), limit)?
         }
     };
 

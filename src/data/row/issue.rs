@@ -14,8 +14,6 @@ pub enum RowIssue {
     /// The conversation opens with a reply for which the template can render no prompt, so that reply is not trained.
     #[serde(rename = "unprompted_reply")]
     ReplyWithoutPrompt,
-    /// The prompt opens the reasoning, and the reply has none and so never ends it.
-    UnclosedThinking,
     /// A pair's two replies are the same.
     EqualSides,
     /// They differ only after `max_seq_length`.

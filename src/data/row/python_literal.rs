@@ -24,13 +24,22 @@ pub fn parse_python(text: &str) -> Result<Value> {
 
 /// Parses the value with which a text begins, and returns it with the rest of the text.
 pub fn parse_python_start(text: &str) -> Result<(Value, &str)> {
-    let mut parser = Parser { rest: text };
+    parse_marked_start(text, "")
+}
+
+/// Does what [`parse_python_start`] does, for a notation in which a string may also stand as it is between two of
+/// `string_mark`, and a key needs no quotation marks. Gemma 4 writes its tools' arguments so.
+pub fn parse_marked_start<'a>(text: &'a str, string_mark: &str) -> Result<(Value, &'a str)> {
+    // Python's own quotation marks keep their meaning.
+    let is_other_mark = !["", "'", "\""].contains(&string_mark);
+    let mut parser = Parser { rest: text, string_mark: is_other_mark.then(|| string_mark.into()) };
     let value = parser.value(0)?;
     Ok((value, parser.rest))
 }
 
 struct Parser<'a> {
     rest: &'a str,
+    string_mark: Option<String>,
 }
 
 impl<'a> Parser<'a> {
@@ -64,6 +73,14 @@ impl<'a> Parser<'a> {
         }
 
         self.rest = self.rest.trim_start();
+        if let Some(mark) = &self.string_mark
+            && let Some(inside) = self.rest.strip_prefix(mark)
+        {
+            let Some((text, rest)) = inside.split_once(mark) else { bail!("it is cut off") };
+            self.rest = rest;
+            return Ok(text.into());
+        }
+
         let word = self.word();
         if word == "array" || word == "list" || (word.starts_with("np.") && self.rest.starts_with('(')) {
             return self.wrapped_value(depth + 1);
@@ -113,10 +130,7 @@ impl<'a> Parser<'a> {
     fn dict(&mut self, depth: usize) -> Result<Value> {
         let mut entries = Map::new();
         while !self.skip('}') {
-            let key = match self.value(depth)? {
-                Value::String(text) => text,
-                other => other.to_string(),
-            };
+            let key = self.key(depth)?;
             if entries.contains_key(&key) {
                 bail!("{} is in one object twice", quote(&key));
             }
@@ -129,6 +143,23 @@ impl<'a> Parser<'a> {
             }
         }
         Ok(Value::Object(entries))
+    }
+
+    fn key(&mut self, depth: usize) -> Result<String> {
+        if let Some(mark) = &self.string_mark
+            && !self.rest.starts_with(mark)
+            && !self.rest.starts_with(['\'', '"'])
+            && let Some(colon) = self.rest.find(':')
+        {
+            let (bare_key, rest) = self.rest.split_at(colon);
+            self.rest = rest;
+            return Ok(bare_key.trim_end().into());
+        }
+
+        match self.value(depth)? {
+            Value::String(text) => Ok(text),
+            other => Ok(other.to_string()),
+        }
     }
 
     /// The string that the quotation `mark` has just opened.
@@ -194,9 +225,10 @@ fn constant(word: &str) -> Result<Value> {
         "inf" | "Infinity" => "Infinity".into(),
         "-inf" | "-Infinity" => "-Infinity".into(),
         "..." => bail!("numpy has written `...` in place of most of its items; save the rows as JSON Lines"),
-        _ => match (word.parse::<i64>(), word.parse::<f64>()) {
-            (Ok(whole), _) => whole.into(),
-            (_, Ok(number)) => number.into(),
+        _ => match (word.parse::<i64>(), word.parse::<u64>(), word.parse::<f64>()) {
+            (Ok(whole), ..) => whole.into(),
+            (_, Ok(whole), _) => whole.into(),
+            (.., Ok(number)) => number.into(),
             _ => bail!("{} stands where a value should", quote(word)),
         },
     };

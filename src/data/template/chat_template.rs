@@ -82,15 +82,29 @@ impl ChatTemplate {
 
     /// Renders a conversation.
     pub fn render(&self, messages: &[Value], tools: Option<&Value>, ending: Ending) -> Result<String> {
+        self.render_with(messages, tools, &serde_json::Map::new(), ending)
+    }
+
+    /// Renders a conversation, with some `arguments` in place of the template's variables of their names.
+    pub fn render_with(
+        &self,
+        messages: &[Value],
+        tools: Option<&Value>,
+        arguments: &serde_json::Map<String, serde_json::Value>,
+        ending: Ending,
+    ) -> Result<String> {
         let name = if tools.is_some() && self.has_tool_template { "tools" } else { "chat" };
         let template = self.environment.get_template(name).map_err(template_error)?;
+
         let none = Value::from(());
-        let context = Value::from_pairs([
+        let mut variables = vec![("documents", none.clone())];
+        variables.extend(arguments.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value)))));
+        variables.extend([
             ("messages", Value::from(messages.to_vec())),
-            ("tools", tools.cloned().unwrap_or(none.clone())),
-            ("documents", none),
+            ("tools", tools.cloned().unwrap_or(none)),
             ("add_generation_prompt", Value::from(ending == Ending::GenerationPrompt)),
         ]);
+        let context = Value::from_pairs(variables);
 
         COPIED_BYTES.set(0);
         let mut output = BoundedBuffer { bytes: Vec::with_capacity(512) };

@@ -1,19 +1,17 @@
-//! Keeps a reply's reasoning in what is trained.
+//! Makes a reply's reasoning fit the prompt after which it is trained.
 //!
-//! Templates of reasoning models often remove `<think>…</think>` from every reply, since earlier replies are shown to
-//! the model without it. The reply that is being trained must have it, or the model would learn to answer without
-//! thinking.
+//! Templates of reasoning models often remove the reasoning from every reply, since earlier replies are shown to the
+//! model without it. The reply that is being trained must have it, or the model would learn to answer without thinking.
+//! And a thought that the prompt has opened must be closed before the answer.
 
-use std::borrow::Cow;
-
-use super::dialect::first_text;
+use super::dialect::{content_of, first_text};
 use crate::{
-    data::row::{REASONING_KEYS, Record},
+    data::{
+        reply::{PromptEnd, ReplyFormat, Thought},
+        row::{REASONING_KEYS, Record},
+    },
     error::{Error, Result, input_error},
 };
-
-const OPEN: &str = "<think>";
-const CLOSE: &str = "</think>";
 
 /// The error for a reply with reasoning, after a prompt that has ruled reasoning out.
 pub fn thinking_is_off() -> Error {
@@ -23,64 +21,90 @@ pub fn thinking_is_off() -> Error {
     .note("Remove the reasoning, or turn thinking on in `template_args`, as in `{enable_thinking: true}`.")
 }
 
-/// Whether a prompt ends inside `<think>`, and the reply never ends that.
-pub fn is_left_open(prompt: &str, reply: &str) -> bool {
-    opens_reasoning(prompt) && !reply.contains(CLOSE)
-}
-
-/// A reply's reasoning and its answer, trimmed and without the tags, if its text has reasoning.
+/// A reply's reasoning and its answer, trimmed and without the tags, if its text has reasoning in the usual tags.
 pub fn split_reasoning(content: &str) -> Option<(&str, &str)> {
-    let (reasoning, answer) = content.rsplit_once(CLOSE)?;
-    Some((reasoning.trim_start().trim_start_matches(OPEN).trim(), answer.trim()))
+    split_at_thought(content, &Thought::usual())
 }
 
-fn opens_reasoning(prompt: &str) -> bool {
-    prompt.trim_end().ends_with(OPEN)
+fn split_at_thought<'a>(content: &'a str, Thought { open, close }: &Thought) -> Option<(&'a str, &'a str)> {
+    let (reasoning, answer) = content.rsplit_once(close.trim())?;
+    Some((reasoning.trim_start().trim_start_matches(open.trim()).trim(), answer.trim()))
 }
 
-/// The text to train after `prompt`, where the template has `rendered` the message. Reasoning that it has dropped is
-/// put back, if the message or the prompt shows how it is to be written.
-pub fn complete_reply(prompt: &str, rendered: &str, message: &Record) -> Result<String> {
-    match restore_reasoning(prompt, rendered, message)? {
-        Some(restored) => Ok(restored),
-        None => Ok(without_repeated_opening(prompt, rendered).into()),
-    }
+/// Completes the replies to one prompt.
+pub struct ReplyCompleter<'a> {
+    pub format: &'a ReplyFormat,
+    pub prompt_end: PromptEnd,
+    /// Whether the template has been told to have the model think.
+    pub is_thinking_on: bool,
 }
 
-/// The `rendered` reply with its reasoning put back, or `None` if none is missing or there is no place for it.
-fn restore_reasoning(prompt: &str, rendered: &str, message: &Record) -> Result<Option<String>> {
-    let Some(ReasonedReply { reasoning, answer, written }) = ReasonedReply::of(message, prompt) else {
-        return Ok(None);
-    };
-    let has_kept_reasoning = rendered.contains(CLOSE) && rendered.contains(reasoning);
-    if has_kept_reasoning {
-        return Ok(None);
-    }
-    // Empty reasoning is worth restoring only for its `</think>`, which a prompt that ends in `<think>` needs.
-    if reasoning.is_empty() && !opens_reasoning(prompt) {
-        return Ok(None);
+impl ReplyCompleter<'_> {
+    /// The text to train, where the template has `rendered` the message.
+    pub fn complete(&self, rendered: &str, message: &Record) -> Result<String> {
+        let Some(thought) = self.format.thought() else { return Ok(rendered.into()) };
+        let reply = match self.reasoned_reply(message, thought) {
+            Some(reasoned) => self.with_reasoning(rendered, &reasoned)?,
+            None => rendered.into(),
+        };
+        if self.prompt_end != PromptEnd::InThought {
+            return Ok(reply);
+        }
+
+        let reply = match reply.trim_start().strip_prefix(thought.open.trim()) {
+            Some(after_second_opening) => after_second_opening.trim_start(),
+            None => &reply,
+        };
+        if reply.contains(thought.close.trim()) {
+            Ok(reply.into())
+        } else {
+            Ok([thought.close.trim_start(), reply].concat())
+        }
     }
 
-    let Some((before, after)) = rendered.split_once(answer) else { return Ok(None) };
-    // The template has written the reasoning in a way of its own.
-    if !reasoning.is_empty() && before.contains(reasoning) {
-        return Ok(None);
-    }
-    if prompt.trim_end().ends_with(CLOSE) {
-        return Err(thinking_is_off());
+    /// Finds a message's reasoning in its text, or else in a field of its own.
+    fn reasoned_reply<'m>(&self, message: &'m Record, thought: &Thought) -> Option<ReasonedReply<'m>> {
+        let content = content_of(message);
+        for inline in &self.format.thoughts {
+            if let Some((reasoning, answer)) = split_at_thought(content, inline) {
+                let before_answer = content.trim_end().strip_suffix(answer).map(String::from);
+                return Some(ReasonedReply { reasoning, answer, thought: inline.clone(), written: before_answer });
+            }
+        }
+
+        let reasoning = first_text(message, &REASONING_KEYS)?.trim();
+        let is_asked_for = match self.prompt_end {
+            PromptEnd::InThought => true,
+            PromptEnd::BeforeThought => self.is_thinking_on && self.format.has_thought_of_family(),
+            PromptEnd::AfterThought => false,
+        };
+        let written = is_asked_for.then(|| [&thought.open, reasoning, &thought.close].concat());
+        Some(ReasonedReply { reasoning, answer: content.trim(), thought: thought.clone(), written })
     }
 
-    // The written reply has its own tags, so any that the template has left are removed.
-    let before = before.replace(OPEN, "").replace(CLOSE, "");
-    let reply = without_repeated_opening(prompt, &written);
-    Ok(Some([before.trim_start(), reply.trim_end(), after].concat()))
-}
+    /// The `rendered` reply, with its reasoning put back if the template has dropped that and there is a place for it.
+    fn with_reasoning(&self, rendered: &str, reply: &ReasonedReply) -> Result<String> {
+        let ReasonedReply { reasoning, answer, thought, written } = reply;
+        if reasoning.is_empty() {
+            return Ok(rendered.into());
+        }
 
-/// A reply without the `<think>` that it begins with, if the prompt has written that already.
-fn without_repeated_opening<'a>(prompt: &str, reply: &'a str) -> &'a str {
-    match reply.trim_start().strip_prefix(OPEN) {
-        Some(rest) if opens_reasoning(prompt) => rest.trim_start(),
-        _ => reply,
+        let is_kept = rendered.contains(thought.close.trim()) && rendered.contains(reasoning);
+        if self.prompt_end == PromptEnd::AfterThought && (is_kept || written.is_some()) {
+            return Err(thinking_is_off());
+        }
+        if !is_kept
+            && let Some(written) = written
+            && let Some(answer_at) = rendered.find(answer)
+            && let (before, from_answer) = rendered.split_at(answer_at)
+            // The template may have written the reasoning in a way of its own.
+            && !before.contains(reasoning)
+        {
+            // The written thought has its own markers, so any that the template has left are removed.
+            let before = before.replace(thought.open.trim(), "").replace(thought.close.trim(), "");
+            return Ok([written, before.trim_start(), from_answer].concat());
+        }
+        Ok(rendered.into())
     }
 }
 
@@ -88,23 +112,8 @@ fn without_repeated_opening<'a>(prompt: &str, reply: &'a str) -> &'a str {
 struct ReasonedReply<'a> {
     reasoning: &'a str,
     answer: &'a str,
-    /// The two as the model should write them.
-    written: Cow<'a, str>,
-}
-
-impl<'a> ReasonedReply<'a> {
-    /// Finds a message's reasoning in its text, or in a field of its own if the prompt opens the reasoning.
-    fn of(message: &'a Record, prompt: &str) -> Option<Self> {
-        let content = message["content"].as_str().unwrap_or_default();
-        if let Some((reasoning, answer)) = split_reasoning(content) {
-            return Some(Self { reasoning, answer, written: content.into() });
-        }
-
-        if !opens_reasoning(prompt) {
-            return None;
-        }
-        let reasoning = first_text(message, &REASONING_KEYS)?.trim();
-        let written = format!("{reasoning}\n{CLOSE}\n\n{content}");
-        Some(Self { reasoning, answer: content.trim(), written: written.into() })
-    }
+    /// The markers that belong around the reasoning.
+    thought: Thought,
+    /// The reasoning with its markers, as the model should write it, if the message or the prompt shows that it should.
+    written: Option<String>,
 }

@@ -7,27 +7,29 @@
 
 mod once;
 
-use std::{cmp::Reverse, ops::Range};
+use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 use jiff::civil::DateTime;
-use minijinja::{Value, value::Serde};
 
 use super::{
-    chat_template::{ChatTemplate, Ending},
-    dialect::Dialect,
+    chat_template::ChatTemplate,
+    conversation::{Conversation, REPLY_PLACEHOLDER, TemplateInput},
+    dialect::{Dialect, content_of},
     omissions::{lacks_a_function, omitted_from_prompt, omitted_from_reply},
-    reasoning,
+    reasoning::{ReplyCompleter, thinking_is_off},
+    reply_probes::{Findings, Prober},
+    thinking::ENABLE_THINKING,
 };
 use crate::{
-    config::{Conversations, TemplateChoice, TrainConfig},
-    data::row::{Record, RowIssue, is_trained_reply, message, pair_as_messages},
+    config::{Conversations, ObjectiveName, TemplateChoice, TrainConfig},
+    data::{
+        reply::ReplyFormat,
+        row::{Record, RowIssue, is_trained_reply, message, pair_as_messages},
+    },
     error::{Result, bail},
-    model::Tokenizer,
+    model::{SpecialToken, Tokenizer},
     text::shared_start,
 };
-
-/// Rendered in place of a reply, to find where a template puts replies and what it writes after them.
-const REPLY_PLACEHOLDER: &str = "Zq9ReplyStandsHere7";
 
 /// A text, and the byte ranges in it that are trained.
 pub struct TextWithSpans {
@@ -70,7 +72,7 @@ impl RenderedRow {
     /// Notes what the rendered `text` lacks of a conversation's tools, and of these messages before a reply.
     fn note_omissions(&mut self, conversation: &Conversation, messages: &[Record], text: &str) {
         self.omitted_by_template.extend(messages.iter().filter_map(|message| omitted_from_prompt(message, text)));
-        if conversation.given_tools.is_some_and(|tools| lacks_a_function(tools, text)) {
+        if conversation.input.tools.as_ref().is_some_and(|tools| lacks_a_function(tools, text)) {
             self.omitted_by_template.push("the tools");
         }
     }
@@ -82,14 +84,17 @@ pub struct ChatRenderer {
     dialect: Dialect,
     /// Added to each conversation that has no system message.
     system_prompt: Option<String>,
-    end_of_turn: Option<EndOfTurn>,
+    /// The special token with which it ends a reply. Nothing after that is trained.
+    end_of_turn: Option<SpecialToken>,
+    /// The one with which it ends a reply that calls tools, if no other stop token does.
+    end_of_calls: Option<SpecialToken>,
+    /// What it writes between a prompt and the content of a plain reply, such as a channel's name or an empty thought.
+    reply_header: String,
+    pub reply_format: Arc<ReplyFormat>,
     conversations: Conversations,
-}
-
-/// The special token with which a template ends a reply. Nothing after it is trained.
-struct EndOfTurn {
-    id: u32,
-    text: String,
+    is_thinking_on: bool,
+    /// Whether a row may have no reply, as in reward training.
+    has_optional_replies: bool,
 }
 
 impl ChatRenderer {
@@ -118,23 +123,39 @@ impl ChatRenderer {
         variables.extend(config.template_args.clone());
         let template = ChatTemplate::new(source, tool_source, variables, now)?;
 
+        let dialect = Dialect::of(&template, tokenizer);
+        let PlainReply { header, end_of_turn } = PlainReply::of(&template, &dialect, tokenizer)?;
+        let prober = Prober { template: &template, dialect: &dialect, tokenizer, end_of_turn: end_of_turn.as_ref() };
+        let Findings { format, end_of_calls } = prober.find_format();
+
         Ok(Some(Self {
-            end_of_turn: find_end_of_turn(&template, tokenizer)?,
-            dialect: Dialect::of(&template),
             template,
+            dialect,
             system_prompt: config.system_prompt.clone(),
+            end_of_turn,
+            end_of_calls,
+            reply_header: header,
+            reply_format: format.into(),
             conversations: config.conversations,
+            is_thinking_on: config.template_args.get(ENABLE_THINKING).is_some_and(|is_on| is_on == true),
+            has_optional_replies: config.objective == ObjectiveName::Grpo,
         }))
     }
 
-    /// The id of the special token with which the template ends a reply, if it has one.
-    pub fn end_of_turn_id(&self) -> Option<u32> {
-        self.end_of_turn.as_ref().map(|end| end.id)
+    /// The ids of the special tokens with which the template ends a reply. That of a plain reply is first.
+    pub fn stop_ids(&self) -> impl Iterator<Item = u32> {
+        self.end_of_turn.iter().chain(&self.end_of_calls).map(|end| end.id)
+    }
+
+    /// Whether the template tells the model of the tools that it is given.
+    pub fn lists_tools(&self) -> bool {
+        self.dialect.lists_tools
     }
 
     /// The text that asks for the next reply in a conversation.
-    pub fn prompt(&self, messages: Vec<Record>, tools: Option<&serde_json::Value>) -> Result<String> {
-        let conversation = self.conversation(messages, tools)?;
+    pub fn prompt(&self, messages: Vec<Record>, input: &TemplateInput) -> Result<String> {
+        let messages = self.dialect.adapt_all(messages)?;
+        let conversation = self.conversation(messages, input);
         conversation.prompt_for(conversation.messages.len())
     }
 
@@ -147,17 +168,19 @@ impl ChatRenderer {
     /// which `is_too_long` holds.
     pub fn training_texts(
         &self,
-        given: Vec<Record>,
+        mut given: Vec<Record>,
         tools: Option<&serde_json::Value>,
         first_trained: usize,
         texts: Texts,
         mut is_too_long: impl FnMut(&str) -> Result<bool>,
     ) -> Result<RenderedRow> {
-        let given_count = given.len();
-        let conversation = self.conversation(given, tools)?;
+        // Messages may be joined, and a system prompt put before them, so the trained ones are counted from the end.
+        let trained = self.dialect.adapt_all(given.split_off(first_trained.min(given.len())))?;
+        let trained_count = trained.len();
+        let input = TemplateInput::of_tools(tools);
+        let conversation = self.conversation([self.dialect.adapt_all(given)?, trained].concat(), &input);
         let messages = &conversation.messages;
-        // A system prompt may have been put before the messages.
-        let first_trained = first_trained + messages.len() - given_count;
+        let first_trained = messages.len() - trained_count;
         if texts == Texts::One || self.conversations != Conversations::PerReply {
             return self.render_once(&conversation, first_trained, is_too_long);
         }
@@ -185,10 +208,6 @@ impl ChatRenderer {
             }
 
             let reply = self.reply_after(&prompt, &conversation, index)?;
-            if reasoning::is_left_open(&prompt, &reply) {
-                row.issues.push(RowIssue::UnclosedThinking);
-            }
-
             row.note_omissions(&conversation, &messages[first_unchecked..index], &prompt);
             row.omitted_by_template.extend(omitted_from_reply(message, &reply));
             first_unchecked = index + 1;
@@ -204,34 +223,45 @@ impl ChatRenderer {
         let start = if with_reply.starts_with(prompt) {
             prompt.len()
         } else {
-            let with_placeholder = conversation.with_other_reply(index, &message("assistant", REPLY_PLACEHOLDER))?;
-            start_of_reply(prompt, &with_reply, &with_placeholder)?
+            self.start_of_reply(prompt, &with_reply, &conversation.with_placeholder(index, index)?)?
         };
         conversation.ensure_calls_are_written(index)?;
 
-        let rendered = self.through_end_of_turn(&with_reply[start..], reply);
-        reasoning::complete_reply(prompt, rendered, reply)
+        let format = &self.reply_format;
+        let completer =
+            ReplyCompleter { format, prompt_end: format.end_of(prompt), is_thinking_on: self.is_thinking_on };
+        completer.complete(self.through_end_of_turn(&with_reply[start..], reply), reply)
     }
 
-    /// Puts the system prompt first, unless the conversation has a system message already, and gives each message the
-    /// form that the template reads.
-    fn conversation<'a>(
-        &'a self,
-        mut messages: Vec<Record>,
-        given_tools: Option<&'a serde_json::Value>,
-    ) -> Result<Conversation<'a>> {
+    /// Where the reply starts in `with_reply`, for a template that writes the prompt differently once a reply follows it.
+    /// `with_placeholder` is the same conversation with [`REPLY_PLACEHOLDER`] as that reply.
+    fn start_of_reply(&self, prompt: &str, with_reply: &str, with_placeholder: &str) -> Result<usize> {
+        let mut before = with_placeholder.rsplit_once(REPLY_PLACEHOLDER).map_or(with_placeholder, |(before, _)| before);
+        // Both texts have the header, and yet it is for the model to write.
+        if !prompt.ends_with(&self.reply_header) {
+            before = before.strip_suffix(&self.reply_header).unwrap_or(before);
+        }
+        let start = shared_start(with_reply, before).len();
+
+        // A plain reply follows the prompt, yet this one has changed the prompt's end. That happens when it has reasoning
+        // where the prompt has written an empty one.
+        if before == prompt && !prompt[start..].trim().is_empty() {
+            return Err(thinking_is_off());
+        }
+        Ok(start)
+    }
+
+    /// A conversation of adapted messages. The system prompt is put first, unless they have a system message already.
+    fn conversation<'a>(&'a self, mut messages: Vec<Record>, input: &'a TemplateInput) -> Conversation<'a> {
         let has_system_message =
             messages.first().is_some_and(|first| first["role"] == "system" || first["role"] == "developer");
         if !has_system_message && let Some(system) = &self.system_prompt {
             messages.insert(0, message("system", system));
         }
-        for message in &mut messages {
-            self.dialect.adapt(message)?;
-        }
 
-        let turns = template_values(&messages);
-        let tools = given_tools.map(|tools| Value::from(Serde(tools)));
-        Ok(Conversation { template: &self.template, messages, turns, given_tools, tools })
+        let mut conversation = Conversation::new(&self.template, &self.dialect, messages, input);
+        conversation.allows_blank_reply = self.has_optional_replies;
+        conversation
     }
 
     /// Cuts a rendered reply after its end-of-turn token, passing over any that the message's own text contains.
@@ -239,7 +269,7 @@ impl ChatRenderer {
         let Some(end_of_turn) = &self.end_of_turn else { return reply };
         let end = end_of_turn.text.as_str();
 
-        let quoted = message["content"].as_str().map_or(0, |content| content.matches(end).count());
+        let quoted = content_of(message).matches(end).count();
         match reply.match_indices(end).nth(quoted) {
             Some((at, _)) => &reply[..at + end.len()],
             None => reply,
@@ -247,96 +277,28 @@ impl ChatRenderer {
     }
 }
 
-/// A conversation in the form that its template reads, of which any beginning can be rendered.
-struct Conversation<'a> {
-    template: &'a ChatTemplate,
-    messages: Vec<Record>,
-    /// The same messages, as the template's values.
-    turns: Vec<Value>,
-    given_tools: Option<&'a serde_json::Value>,
-    /// The same tools, as the template's value.
-    tools: Option<Value>,
+/// What a template writes around the content of a reply that has nothing else.
+struct PlainReply {
+    header: String,
+    /// The first special token after it, and the longest if several start there.
+    end_of_turn: Option<SpecialToken>,
 }
 
-impl Conversation<'_> {
-    /// The text that asks for the message at `index`.
-    fn prompt_for(&self, index: usize) -> Result<String> {
-        self.template.render(&self.turns[..index], self.tools.as_ref(), Ending::GenerationPrompt)
+impl PlainReply {
+    fn of(template: &ChatTemplate, dialect: &Dialect, tokenizer: &Tokenizer) -> Result<Self> {
+        let input = TemplateInput::default();
+        let conversation =
+            Conversation::new(template, dialect, pair_as_messages("Hi", REPLY_PLACEHOLDER).into(), &input);
+        let text = conversation.through(1)?;
+        let Some((before, after)) = text.split_once(REPLY_PLACEHOLDER) else {
+            bail!("the chat template does not write the assistant's reply");
+        };
+
+        let prompt = conversation.prompt_for(1).unwrap_or_else(|_| before.into());
+        let later_tokens = tokenizer.special_tokens().into_iter().filter(|token| after.contains(&token.text));
+        Ok(Self {
+            header: before.strip_prefix(&prompt).unwrap_or_default().into(),
+            end_of_turn: later_tokens.min_by_key(|end| (after.find(&end.text), Reverse(end.text.len()), end.id)),
+        })
     }
-
-    /// The text that ends with the message at `index`.
-    fn through(&self, index: usize) -> Result<String> {
-        self.template.render(&self.turns[..=index], self.tools.as_ref(), Ending::LastMessage)
-    }
-
-    /// Fails if the template drops a tool call from the reply at `index`.
-    fn ensure_calls_are_written(&self, index: usize) -> Result<()> {
-        let Some(shorter) = without_last_call(&self.messages[index]) else { return Ok(()) };
-        let with_reply = self.through(index)?;
-
-        // A template that writes the same without the last call has dropped it, and perhaps all the others.
-        if self.with_other_reply(index, &shorter).is_ok_and(|text| text == with_reply) {
-            bail!(
-                "the chat template leaves a tool call out of a reply, which would be trained without it; use a template that writes tool calls"
-            );
-        }
-        Ok(())
-    }
-
-    /// The text that ends with `reply` in place of the message at `index`.
-    fn with_other_reply(&self, index: usize, reply: &Record) -> Result<String> {
-        let mut turns = self.turns[..=index].to_vec();
-        turns[index] = Value::from(Serde(reply));
-        self.template.render(&turns, self.tools.as_ref(), Ending::LastMessage)
-    }
-}
-
-/// The first special token that a template writes after a reply, and the longest if several start there.
-fn find_end_of_turn(template: &ChatTemplate, tokenizer: &Tokenizer) -> Result<Option<EndOfTurn>> {
-    let turns = template_values(&pair_as_messages("Hi", REPLY_PLACEHOLDER));
-    let text = template.render(&turns, None, Ending::LastMessage)?;
-    let Some((_, after)) = text.split_once(REPLY_PLACEHOLDER) else {
-        bail!("the chat template does not write the assistant's reply");
-    };
-
-    let mut candidates = Vec::new();
-    for (id, token) in tokenizer.inner.get_added_tokens_decoder() {
-        if token.special && after.contains(&token.content) {
-            candidates.push(EndOfTurn { id, text: token.content });
-        }
-    }
-    Ok(candidates.into_iter().min_by_key(|end| (after.find(&end.text), Reverse(end.text.len()), end.id)))
-}
-
-/// Where the reply starts in `with_reply`, for a template that writes the prompt differently once a reply follows it.
-/// `with_placeholder` is the same conversation with [`REPLY_PLACEHOLDER`] as that reply.
-fn start_of_reply(prompt: &str, with_reply: &str, with_placeholder: &str) -> Result<usize> {
-    let before = match with_placeholder.rfind(REPLY_PLACEHOLDER) {
-        Some(at) => &with_placeholder[..at],
-        None => with_placeholder,
-    };
-    let start = shared_start(with_reply, before).len();
-
-    // A plain reply follows the prompt, yet this one has changed the prompt's end. That happens when it has reasoning
-    // where the prompt has written an empty one.
-    if before == prompt && !prompt[start..].trim().is_empty() {
-        return Err(reasoning::thinking_is_off());
-    }
-    Ok(start)
-}
-
-fn template_values(messages: &[Record]) -> Vec<Value> {
-    messages.iter().map(|message| Value::from(Serde(message))).collect()
-}
-
-/// A message without its last tool call, if it has any.
-fn without_last_call(message: &Record) -> Option<Record> {
-    let (_, others) = message.get("tool_calls")?.as_array()?.split_last()?;
-    let mut shorter = message.clone();
-    if others.is_empty() {
-        shorter.shift_remove("tool_calls");
-    } else {
-        shorter.insert("tool_calls".into(), others.into());
-    }
-    Some(shorter)
 }

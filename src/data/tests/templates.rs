@@ -7,10 +7,7 @@ use serde_json::{Value, json};
 
 use super::{content_of, encoder, error_text, render_masks};
 use crate::{
-    data::{
-        row::RowIssue,
-        template::{ChatTemplate, Ending},
-    },
+    data::template::{ChatTemplate, Ending},
     files::{Repo, read_json, write_json},
     model::Tokenizer,
     report::Silent,
@@ -119,8 +116,8 @@ fn reasoning_that_a_template_drops_is_trained_all_the_same() {
     assert_eq!(render_masks(&template(""), apart).omitted, ["reasoning"]);
 
     assert!(template("<think></think>").encode(&content_of(&inline)).is_err());
-    let plain = content_of(&json!({"prompt": "1", "completion": "3"}));
-    assert_eq!(template("<think>").encode(&plain).unwrap().issues, [RowIssue::UnclosedThinking]);
+    let plain = json!({"prompt": "1", "completion": "3"});
+    render_masks(&template("<think>"), plain).assert_complete(&["u:1$a:<think>[</think>\n\n3$]"]);
 }
 
 #[test]

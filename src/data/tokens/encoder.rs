@@ -15,8 +15,9 @@ use crate::{
     config::{LongRows, ObjectiveName, TemplateChoice, TrainConfig},
     data::{
         reading::Reading,
+        reply::{ReplyFormat, ReplyParts, ReplyReader},
         row::{MessageForm, Record, message},
-        template::{CHATML, ChatRenderer},
+        template::{CHATML, ChatRenderer, TemplateInput},
     },
     error::{Result, bail, input_error},
     model::{Tokenizer, read_template},
@@ -32,6 +33,8 @@ pub struct Encoder {
     cached_tokenizer: CachedTokenizer,
     /// `None` if there is no chat template.
     renderer: Option<ChatRenderer>,
+    /// The markers by which its replies are read.
+    pub reply_format: Arc<ReplyFormat>,
     /// The chat template's source, if it comes from the config's `chat_template` and not from the model.
     pub own_template: Option<String>,
     /// The file that `own_template` is from.
@@ -87,10 +90,11 @@ impl Encoder {
             return Err(error.at_key("system_prompt"));
         }
 
-        let mut stops = IndexSet::new();
-        if let Some(end_of_turn) = renderer.as_ref().and_then(ChatRenderer::end_of_turn_id) {
-            stops.insert(end_of_turn);
-        }
+        let reply_format = match &renderer {
+            Some(renderer) => renderer.reply_format.clone(),
+            None => ReplyFormat::without_template(tokenizer).into(),
+        };
+        let mut stops: IndexSet<u32> = renderer.iter().flat_map(ChatRenderer::stop_ids).collect();
         stops.extend(tokenizer.stops.iter().copied());
 
         let context = tokenizer.context.unwrap_or(ASSUMED_CONTEXT).max(2);
@@ -104,6 +108,7 @@ impl Encoder {
             tokenizer: tokenizer.clone(),
             cached_tokenizer: CachedTokenizer::new(tokenizer),
             renderer,
+            reply_format,
             own_template,
             own_template_file,
             template_args: config.template_args.clone(),
@@ -166,7 +171,7 @@ impl Encoder {
     /// than `limit` of them.
     pub fn prompt_within(&self, text: &str, limit: usize) -> Result<Option<Vec<u32>>> {
         if self.has_template() {
-            self.conversation_prompt(vec![message("user", text)], None, limit)
+            self.conversation_prompt(vec![message("user", text)], &TemplateInput::default(), limit)
         } else {
             self.text_prompt(text, limit)
         }
@@ -176,16 +181,42 @@ impl Encoder {
     pub fn conversation_prompt(
         &self,
         messages: Vec<Record>,
-        tools: Option<&serde_json::Value>,
+        input: &TemplateInput,
         limit: usize,
     ) -> Result<Option<Vec<u32>>> {
-        let text = self.conversation_text(messages, tools)?;
+        let text = self.conversation_text(messages, input)?;
         self.whole_prompt(&text, SpecialTokens::Omit, limit)
     }
 
     /// The text that asks for the next reply in a conversation.
-    pub fn conversation_text(&self, messages: Vec<Record>, tools: Option<&serde_json::Value>) -> Result<String> {
-        self.renderer()?.prompt(messages, tools)
+    pub fn conversation_text(&self, messages: Vec<Record>, input: &TemplateInput) -> Result<String> {
+        self.renderer()?.prompt(messages, input)
+    }
+
+    /// Whether the chat template tells the model of tools, and has a way for it to call them.
+    pub fn supports_tools(&self) -> bool {
+        self.renderer.as_ref().is_some_and(ChatRenderer::lists_tools) && self.reply_format.calls.is_some()
+    }
+
+    /// A reader for the reply to a prompt.
+    pub fn reply_reader(&self, prompt: &[u32]) -> ReplyReader {
+        /// This many tokens are enough for any marker with which a prompt may end.
+        const LAST_TOKENS: usize = 32;
+
+        let prompt_end = self.tokenizer.decode_with_special_tokens(&prompt[prompt.len().saturating_sub(LAST_TOKENS)..]);
+        ReplyReader::after(&prompt_end, &self.reply_format)
+    }
+
+    /// The parts of a whole `reply` to a prompt, which may end with a stop token.
+    pub fn read_reply(&self, prompt: &[u32], reply: &[u32]) -> ReplyParts {
+        let mut reader = self.reply_reader(prompt);
+        let mut ids = reply.to_vec();
+        ids.pop_if(|last| self.stops.contains(last));
+        ids.retain(|&id| !reader.skips(id, &self.tokenizer));
+
+        reader.push(&self.tokenizer.decode_with_special_tokens(&ids));
+        reader.finish();
+        reader.parts
     }
 
     /// The token ids of a text that the model is to go on with, or `None` if there are more than `limit`.

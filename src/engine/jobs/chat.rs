@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Jobs, Slot, Workspace};
 use crate::{
-    data::Encoder,
+    data::{Encoder, TemplateInput},
     engine::{
         loaded_model::LoadedModel,
         protocol::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest, Event, Reply},
@@ -81,9 +81,8 @@ pub fn stop(jobs: &mut Jobs) {
 
 fn encode_conversation(texts: &[String], encoder: &Encoder, model: &Model) -> Result<Vec<u32>> {
     let limit = model.context().unwrap_or(MAX_PROMPT_TOKENS);
-    let no_tools = None;
     let ids = match ChatFormat::of(encoder).prompt(texts)? {
-        ChatPrompt::Messages(messages) => encoder.conversation_prompt(messages, no_tools, limit)?,
+        ChatPrompt::Messages(messages) => encoder.conversation_prompt(messages, &TemplateInput::default(), limit)?,
         ChatPrompt::Text(text) => encoder.text_prompt(&text, limit)?,
     };
     ids.ok_or_else(|| input_error!("the conversation is longer than the model's context, {limit} tokens"))
@@ -109,7 +108,7 @@ impl ChatJob {
         while let Some(stream) = &mut self.stream
             && let Some(update) = stream.next_update()?
         {
-            self.reply_in(replies).text += &update.text;
+            self.reply_in(replies).text += &update.added.content;
             if let Some(whole) = update.end.transpose()? {
                 self.reply_in(replies).done = true;
                 if self.speaker == Speaker::Mix {

@@ -5,7 +5,7 @@
 
 use super::{Modelfile, NO_PARSER, syntax::as_held};
 use crate::{
-    data::{Encoder, message},
+    data::{Encoder, TemplateInput, message},
     export::built_in_format::frame_to_apply,
 };
 
@@ -54,7 +54,7 @@ impl Renderer {
 /// The part of a Modelfile that names the renderer whose prompts are the encoder's.
 pub fn renderer_lines(encoder: &Encoder) -> Modelfile {
     let messages = TURNS.iter().map(|(role, content)| message(role, content)).collect();
-    let wanted = encoder.conversation_text(messages, None).ok();
+    let wanted = encoder.conversation_text(messages, &TemplateInput::default()).ok();
     let system = encoder.system_prompt.as_deref().map(as_held);
 
     for renderer in &RENDERERS {

@@ -5,7 +5,7 @@
 
 use super::syntax::{as_held, go_string};
 use crate::{
-    data::{Encoder, Frame, message},
+    data::{Encoder, Frame, TemplateInput, message},
     export::built_in_format::frame_to_apply,
 };
 
@@ -50,7 +50,7 @@ fn text_around(encoder: &Encoder, roles: &[&str]) -> Option<Vec<String>> {
             _ => messages.push(message(role, content)),
         }
     }
-    let text = encoder.conversation_text(messages, None).ok()?;
+    let text = encoder.conversation_text(messages, &TemplateInput::default()).ok()?;
 
     let mut pieces = Vec::new();
     let mut rest = text.as_str();

@@ -1,75 +1,97 @@
-//! Turns a reply's tokens into text as they come, and ends it at a stop text.
+//! Turns a reply's tokens into its parts as they come, and ends its content at a stop text.
 //!
 //! A token's text depends on its neighbours: it may be half a character, and some tokenizers drop the space that begins
 //! a text. So new tokens are decoded together with those just before them.
 
-use crate::model::Tokenizer;
+use crate::{
+    data::{ReplyParts, ReplyReader},
+    model::Tokenizer,
+};
 
-#[derive(Default)]
 pub struct ReplyText {
-    /// The last tokens. The text of the first `decoded` is already in `text`.
+    /// The last tokens. The reader has had the text of the first `decoded`.
     window: Vec<u32>,
     decoded: usize,
-    pub text: String,
-    /// How many bytes of `text` have been streamed out.
-    emitted: usize,
+    reader: ReplyReader,
+    /// How many bytes of the reasoning and of the content have been streamed out.
+    reasoning_taken: usize,
+    content_taken: usize,
 }
 
-/// Where a token is in its reply.
-#[derive(Clone, Copy, PartialEq)]
-pub enum TokenPlace {
-    /// More tokens may follow, so half a character waits for them.
-    Within,
-    Last,
-}
-
-/// Whether the text has come to a stop text.
+/// Whether the content has come to a stop text.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TextState {
     Open,
-    /// The text has been cut just before the stop text.
+    /// The content has been cut just before the stop text.
     Stopped,
 }
 
 impl ReplyText {
-    /// A text that goes on after these tokens.
-    pub fn after(tokens: &[u32]) -> Self {
-        Self { window: tokens.into(), decoded: tokens.len(), ..Self::default() }
+    /// A text that goes on after the tokens of `context`, which may be none.
+    pub fn new(reader: ReplyReader, context: &[u32]) -> Self {
+        Self { window: context.into(), decoded: context.len(), reader, reasoning_taken: 0, content_taken: 0 }
     }
 
-    /// Adds a token, and ends the text if it has come to one of the `stops`.
-    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, stops: &[String], place: TokenPlace) -> TextState {
-        self.window.push(token);
-        let old_text = tokenizer.decode(&self.window[..self.decoded]);
-        let window_text = tokenizer.decode(&self.window);
-        let awaits_rest_of_character =
-            place == TokenPlace::Within && window_text.ends_with(char::REPLACEMENT_CHARACTER);
-        if window_text == old_text || awaits_rest_of_character {
+    pub fn parts(&self) -> &ReplyParts {
+        &self.reader.parts
+    }
+
+    /// Adds a token, and ends the content if it has come to one of the `stops`.
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, stops: &[String]) -> TextState {
+        if self.reader.skips(token, tokenizer) {
             return TextState::Open;
         }
+        self.window.push(token);
 
-        match window_text.strip_prefix(&old_text) {
-            Some(new) => self.text += new,
-            // The new tokens have changed the text of the old ones, so they are decoded alone.
-            None => self.text += &tokenizer.decode(&self.window[self.decoded..]),
+        let new_text = self.undecoded_text(tokenizer);
+        let awaits_rest_of_character = new_text.ends_with(char::REPLACEMENT_CHARACTER);
+        if new_text.is_empty() || awaits_rest_of_character {
+            return TextState::Open;
         }
         // The tokens that have just been decoded stay, as the context of the next.
         self.window.drain(..self.decoded);
         self.decoded = self.window.len();
 
-        let Some(stop_at) = first_stop(&self.text[self.emitted..], stops) else {
+        self.reader.push(&new_text);
+        self.cut_at_stop(stops)
+    }
+
+    /// Reads all that has been waiting for more tokens, since there will be none.
+    pub fn finish(&mut self, tokenizer: &Tokenizer, stops: &[String]) -> TextState {
+        self.reader.push(&self.undecoded_text(tokenizer));
+        self.reader.finish();
+        self.cut_at_stop(stops)
+    }
+
+    fn undecoded_text(&self, tokenizer: &Tokenizer) -> String {
+        let old_text = tokenizer.decode_with_special_tokens(&self.window[..self.decoded]);
+        match tokenizer.decode_with_special_tokens(&self.window).strip_prefix(&old_text) {
+            Some(new_text) => new_text.into(),
+            // The new tokens have changed the text of the old ones, so they are decoded alone.
+            None => tokenizer.decode_with_special_tokens(&self.window[self.decoded..]),
+        }
+    }
+
+    fn cut_at_stop(&mut self, stops: &[String]) -> TextState {
+        let content = &mut self.reader.parts.content;
+        let Some(stop_at) = first_stop(&content[self.content_taken..], stops) else {
             return TextState::Open;
         };
-        self.text.truncate(self.emitted + stop_at);
+        content.truncate(self.content_taken + stop_at);
         TextState::Stopped
     }
 
-    /// Takes the text that has not been streamed out, except for an end that may yet grow into one of the `stops`.
-    pub fn take_certain(&mut self, stops: &[String]) -> String {
-        let rest = &self.text[self.emitted..];
-        let certain_bytes = first_possible_stop(rest, stops).unwrap_or(rest.len());
-        self.emitted += certain_bytes;
-        rest[..certain_bytes].into()
+    /// Takes what has not been streamed out, except for an end that may yet grow into one of the `stops`. There are
+    /// calls only once the reply is finished.
+    pub fn take_certain(&mut self, stops: &[String]) -> ReplyParts {
+        let ReplyParts { reasoning, content, tool_calls } = &self.reader.parts;
+        let reasoning = &reasoning[self.reasoning_taken..];
+        let content = &content[self.content_taken..];
+        let content = &content[..first_possible_stop(content, stops).unwrap_or(content.len())];
+
+        self.reasoning_taken += reasoning.len();
+        self.content_taken += content.len();
+        ReplyParts { reasoning: reasoning.into(), content: content.into(), tool_calls: tool_calls.clone() }
     }
 }
 

@@ -1,16 +1,19 @@
 //! What the decoder is asked for, and what it gives back.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use candle_core::Tensor;
 
 use crate::{
+    data::{Encoder, ReplyParts, ReplyReader},
     error::{Result, input_error},
+    infer::constraint::{Constraint, RowConstraint},
     nn::Attached,
     ops::Picked,
 };
 
-/// How to choose each new token, and how many to generate at most. The names and their meanings are transformers'.
+/// How to choose each new token, and how many to generate at most. The names and their meanings are transformers',
+/// or else OpenAI's.
 #[derive(Clone, Copy, Debug)]
 pub struct Sampling {
     pub max_new_tokens: usize,
@@ -24,13 +27,27 @@ pub struct Sampling {
     pub min_p: f64,
     /// Above 1, this makes the tokens of the prompt and of the reply so far less likely.
     pub repetition_penalty: f64,
+    /// What is taken from the logit of each token that the reply has so far.
+    pub presence_penalty: f64,
+    /// What is taken from it for each time that the reply has it.
+    pub frequency_penalty: f64,
     /// A draw depends only on this and on the token's place in the reply.
     pub seed: u64,
 }
 
 impl Sampling {
     pub fn greedy(max_new_tokens: usize) -> Self {
-        Self { max_new_tokens, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0, seed: 0 }
+        Self {
+            max_new_tokens,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            seed: 0,
+        }
     }
 
     /// Refuses a setting that is out of its range. The error's key is the field, which `spell` names as the user did.
@@ -49,6 +66,12 @@ impl Sampling {
         if !(0.01..=100.0).contains(&self.repetition_penalty) {
             return Err(out_of_range("repetition_penalty", "from 0.01 to 100"));
         }
+        if !(-2.0..=2.0).contains(&self.presence_penalty) {
+            return Err(out_of_range("presence_penalty", "from -2 to 2"));
+        }
+        if !(-2.0..=2.0).contains(&self.frequency_penalty) {
+            return Err(out_of_range("frequency_penalty", "from -2 to 2"));
+        }
         Ok(())
     }
 }
@@ -65,8 +88,14 @@ pub struct Request {
     pub expected_tokens: Option<usize>,
     /// The tokens that end the reply.
     pub stop_tokens: Vec<u32>,
-    /// The reply's text ends just before the first of these that it comes to.
+    /// The reply's content ends just before the first of these that it comes to.
     pub stop_texts: Vec<String>,
+    /// What sorts the reply's text into its parts.
+    pub reader: ReplyReader,
+    /// What is added to the logits of some tokens.
+    pub logit_bias: BTreeMap<u32, f32>,
+    /// [`Self::constrain`] sets this.
+    pub constraint: Option<RowConstraint>,
     /// If this is set, each picked token comes with its log-probability, and with those of this many likeliest tokens.
     pub alternatives: Option<usize>,
     /// Whether the reply's text goes on from the prompt's, and so keeps a space at its start.
@@ -79,7 +108,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// A request with no stop texts and no log-probabilities.
+    /// A request for a text that has no parts, and so is all content.
     pub fn new(prompt: Vec<u32>, attached: Arc<Attached>, stop_tokens: &[u32], sampling: Sampling) -> Self {
         Self {
             prompt,
@@ -88,11 +117,28 @@ impl Request {
             expected_tokens: None,
             stop_tokens: stop_tokens.into(),
             stop_texts: Vec::new(),
+            reader: ReplyReader::default(),
+            logit_bias: BTreeMap::new(),
+            constraint: None,
             alternatives: None,
             continues_text: false,
             draft: Vec::new(),
             scored_tokens: None,
         }
+    }
+
+    /// A request for the reply to a prompt that `encoder` has made.
+    pub fn reply(prompt: Vec<u32>, attached: Arc<Attached>, encoder: &Encoder, sampling: Sampling) -> Self {
+        let reader = encoder.reply_reader(&prompt);
+        Self { reader, ..Self::new(prompt, attached, &encoder.stops, sampling) }
+    }
+
+    /// Holds the reply to a constraint, which must be for the format that its reader has.
+    pub fn constrain(&mut self, constraint: &Constraint) -> Result<()> {
+        self.constraint = Some(constraint.begin(&mut self.reader, &self.stop_tokens)?);
+        // The content must have every byte that the constraint has seen, even a space at its start.
+        self.continues_text = true;
+        Ok(())
     }
 
     /// A request for the logits that follow each of `ids[from..]`, which must not be empty.
@@ -112,8 +158,8 @@ pub struct Update {
     pub row: RowId,
     /// The new token, unless the row has ended without one.
     pub picked: Option<Picked>,
-    /// The text that has become certain. The updates' texts together are the reply's.
-    pub text: String,
+    /// What has become certain of each part. The updates' parts together are the reply's.
+    pub added: ReplyParts,
     /// The logits that the request's `scored_tokens` asked for, as `[scored_tokens, vocab]`.
     pub logits: Option<Tensor>,
     /// If the row has ended and left the decoder, its whole reply, or why it has none.
@@ -124,7 +170,7 @@ pub struct Update {
 pub struct Reply {
     /// The new tokens, with the one that ended them.
     pub ids: Vec<u32>,
-    pub text: String,
+    pub parts: ReplyParts,
     pub finish: Finish,
 }
 

@@ -1,17 +1,22 @@
 //! One row of the decoder: its tokens, what has been computed of them, and its reply so far.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use candle_core::Tensor;
 
 use super::{
-    reply_text::{ReplyText, TextState, TokenPlace},
-    request::{Finish, Reply, Request, RowId, Update},
+    reply_text::{ReplyText, TextState},
+    request::{Finish, Reply, Request, RowId, Sampling, Update},
     turns::Demand,
 };
 use crate::{
+    data::ReplyParts,
     error::Error,
     graph::RowState,
+    infer::constraint::RowConstraint,
     model::Model,
     nn::Attached,
     ops::{PickRule, Picked},
@@ -77,6 +82,11 @@ pub fn reserved_length(request: &Request, model: &Model) -> usize {
 
 /// As much of a request's draft as one pass can verify, for a row that ends at the length `limit`.
 fn usable_draft<'a>(request: &'a Request, limit: usize, model: &Model) -> &'a [u32] {
+    // A constraint gives the tokens for only one place at a time.
+    if request.constraint.is_some() {
+        return &[];
+    }
+
     let prompt_length = request.prompt.len();
     // The pass gives one token beyond the draft.
     let mut room = limit.saturating_sub(prompt_length + 1);
@@ -103,11 +113,8 @@ impl DecoderRow {
             is_stale: false,
             is_branch: false,
         };
-        let text = if request.continues_text {
-            ReplyText::after(&prompt[prompt.len().saturating_sub(CONTEXT_TOKENS)..])
-        } else {
-            ReplyText::default()
-        };
+        let context_tokens = if request.continues_text { CONTEXT_TOKENS.min(prompt.len()) } else { 0 };
+        let text = ReplyText::new(request.reader.clone(), &prompt[prompt.len() - context_tokens..]);
         Self { id, sequence, request, limit, reserved, pace, drafted_tokens, text }
     }
 
@@ -166,7 +173,13 @@ impl DecoderRow {
 
     fn rule_after(&self, ids: &[u32]) -> PickRule {
         let sampling = self.request.sampling;
-        let place_in_reply = (ids.len() - self.request.prompt.len()) as u64;
+        let reply = &ids[self.request.prompt.len()..];
+        let constraint = self.request.constraint.as_ref();
+        let mut alternatives = self.request.alternatives;
+        if constraint.is_some_and(RowConstraint::needs_likeliest_token) {
+            alternatives = alternatives.max(Some(1));
+        }
+
         PickRule {
             temperature: sampling.temperature,
             top_k: sampling.top_k,
@@ -174,9 +187,30 @@ impl DecoderRow {
             min_p: sampling.min_p,
             penalty: sampling.repetition_penalty as f32,
             penalized: self.penalized_among(ids),
-            draw: Key(sampling.seed).with(place_in_reply).draws().unit(),
-            alternatives: self.request.alternatives,
+            biases: self.biases_after(reply).into_iter().collect(),
+            allowed: constraint.map(|constraint| constraint.allowed.clone()),
+            draw: Key(sampling.seed).with(reply.len() as u64).draws().unit(),
+            alternatives,
         }
+    }
+
+    /// The request's biases, less the presence and frequency penalties for the tokens of the `reply` so far.
+    fn biases_after(&self, reply: &[u32]) -> BTreeMap<u32, f32> {
+        let Sampling { presence_penalty, frequency_penalty, .. } = self.request.sampling;
+        let mut biases = self.request.logit_bias.clone();
+        if presence_penalty == 0.0 && frequency_penalty == 0.0 {
+            return biases;
+        }
+
+        let mut seen = BTreeSet::new();
+        for &token in reply {
+            let bias = biases.entry(token).or_default();
+            *bias -= frequency_penalty as f32;
+            if seen.insert(token) {
+                *bias -= presence_penalty as f32;
+            }
+        }
+        biases
     }
 
     /// The tokens to which the repetition penalty applies, sorted and each once.
@@ -222,10 +256,14 @@ impl DecoderRow {
 
     /// Adds the token that was picked. `None` says that the logits were not finite.
     fn push(&mut self, picked: Option<Picked>, model: &Model) -> Update {
-        let Some(picked) = picked else {
-            let error = Error::failure("the logits are not finite: try smaller scales");
-            return Update { row: self.id, picked: None, text: String::new(), logits: None, end: Some(Err(error)) };
+        let Some(mut picked) = picked else {
+            return self.fail(Error::failure("the logits are not finite: try smaller scales"));
         };
+        if let Some(constraint) = &self.request.constraint {
+            picked = constraint.with_thought_if_wanted(picked);
+            // The constraint may have needed more than the request asks for.
+            picked.alternatives.truncate(self.request.alternatives.unwrap_or(0));
+        }
 
         self.sequence.ids.push(picked.token);
         let length = self.sequence.ids.len();
@@ -234,26 +272,42 @@ impl DecoderRow {
             self.sequence.state = RowState::default();
         }
 
-        let is_stop_token = self.request.stop_tokens.contains(&picked.token);
-        let place = if is_stop_token || self.is_full() { TokenPlace::Last } else { TokenPlace::Within };
-        let text_state = self.text.push(&model.tokenizer, picked.token, &self.request.stop_texts, place);
-
-        if is_stop_token || text_state == TextState::Stopped {
+        let tokenizer = &model.tokenizer;
+        let stop_texts = &self.request.stop_texts;
+        if self.request.stop_tokens.contains(&picked.token) {
+            self.text.finish(tokenizer, stop_texts);
+            return Update { picked: Some(picked), ..self.end(Finish::Stop) };
+        }
+        if self.text.push(tokenizer, picked.token, stop_texts) == TextState::Stopped {
             return Update { picked: Some(picked), ..self.end(Finish::Stop) };
         }
         if self.is_full() {
-            return Update { picked: Some(picked), ..self.end(Finish::Length) };
+            let has_stopped = self.text.finish(tokenizer, stop_texts) == TextState::Stopped;
+            return Update {
+                picked: Some(picked),
+                ..self.end(if has_stopped { Finish::Stop } else { Finish::Length })
+            };
         }
-        let text = self.text.take_certain(&self.request.stop_texts);
-        Update { row: self.id, picked: Some(picked), text, logits: None, end: None }
+
+        if let Some(constraint) = &mut self.request.constraint
+            && let Err(error) = constraint.advance(picked.token)
+        {
+            return self.fail(error);
+        }
+        let added = self.text.take_certain(stop_texts);
+        Update { row: self.id, picked: Some(picked), added, logits: None, end: None }
     }
 
     /// The last update of a row that ends with the tokens that it has.
     pub fn end(&mut self, finish: Finish) -> Update {
         let ids = self.sequence.ids[self.request.prompt.len()..].into();
-        let reply = Reply { ids, text: self.text.text.clone(), finish };
+        let reply = Reply { ids, parts: self.text.parts().clone(), finish };
         // No stop text can follow now, so nothing is held back.
-        let rest_of_text = self.text.take_certain(&[]);
-        Update { row: self.id, picked: None, text: rest_of_text, logits: None, end: Some(Ok(reply)) }
+        let added = self.text.take_certain(&[]);
+        Update { row: self.id, picked: None, added, logits: None, end: Some(Ok(reply)) }
+    }
+
+    fn fail(&self, error: Error) -> Update {
+        Update { row: self.id, picked: None, added: ReplyParts::default(), logits: None, end: Some(Err(error)) }
     }
 }

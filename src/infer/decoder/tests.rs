@@ -9,7 +9,7 @@ use proptest::{
 };
 
 use super::{
-    reply_text::{ReplyText, TextState, TokenPlace},
+    reply_text::{ReplyText, TextState},
     *,
 };
 use crate::{
@@ -108,10 +108,10 @@ fn check_rows_against_single_rows(adapted: &mut AdaptedModel, rows: Vec<RandomRo
     for (id, alone) in expected {
         let of_row: Vec<_> = updates.iter().filter(|update| update.row == id).collect();
         let reply = of_row.iter().find_map(|update| update.end.clone()).unwrap().unwrap();
-        let streamed: String = of_row.iter().map(|update| update.text.as_str()).collect();
+        let streamed: String = of_row.iter().map(|update| update.added.content.as_str()).collect();
         prop_assert_eq!(&reply.ids, &alone, "{}", family);
-        prop_assert_eq!(&reply.text, &adapted.model.tokenizer.decode(&alone));
-        prop_assert_eq!(streamed, reply.text);
+        prop_assert_eq!(&reply.parts.content, &adapted.model.tokenizer.decode(&alone));
+        prop_assert_eq!(streamed, reply.parts.content);
     }
     Ok(())
 }
@@ -312,12 +312,12 @@ fn a_text_ends_before_a_stop_text_of_which_nothing_is_given_out() {
     let tokenizer = Tokenizer::bytes().unwrap();
     let stops = ["東京!".to_owned(), "never".into()];
 
-    let mut text = ReplyText::default();
+    let mut text = ReplyText::new(Default::default(), &[]);
     let mut given = Vec::new();
     let mut stopped_at = None;
     for (index, byte) in "a東京 東京!b".bytes().enumerate() {
-        let state = text.push(&tokenizer, byte.into(), &stops, TokenPlace::Within);
-        given.push(text.take_certain(&stops));
+        let state = text.push(&tokenizer, byte.into(), &stops);
+        given.push(text.take_certain(&stops).content);
         if state == TextState::Stopped {
             stopped_at = Some(index);
             break;
@@ -326,6 +326,6 @@ fn a_text_ends_before_a_stop_text_of_which_nothing_is_given_out() {
     given.retain(|piece| !piece.is_empty());
 
     assert_eq!(stopped_at, Some(14));
-    assert_eq!(text.text, "a東京 ");
+    assert_eq!(text.parts().content, "a東京 ");
     assert_eq!(given, ["a", "東京 "]);
 }

@@ -14,7 +14,7 @@ use crate::error::Result;
 const MARK: &str = "\u{fdd0}";
 
 /// The tokenizer's byte-level decoder, without any stages that [`keep_added_text`] has put around it.
-fn byte_level_decoder(tokenizer: &tokenizers::Tokenizer) -> Option<DecoderWrapper> {
+pub(super) fn byte_level_decoder(tokenizer: &tokenizers::Tokenizer) -> Option<DecoderWrapper> {
     let decoder = match tokenizer.get_decoder()? {
         DecoderWrapper::Sequence(sequence) => match sequence.get_decoders() {
             [only] => only,

@@ -36,6 +36,7 @@ impl Tokenizer {
             template: None,
             tool_template: None,
             unknown_template: None,
+            response_template: Value::Null,
             specials,
             stops: vec![EOS_ID],
             context: None,
@@ -49,14 +50,18 @@ impl Tokenizer {
 
 /// Each byte's id, by its character. The byte-level scheme writes printable bytes as themselves, and the others as U+0100 on.
 fn byte_vocabulary() -> Map<String, Value> {
-    let mut vocabulary = Map::new();
+    byte_characters().into_iter().zip(0..=u8::MAX).map(|(character, byte)| (character.into(), byte.into())).collect()
+}
+
+/// The character with which a byte-level tokenizer writes each byte, in the bytes' order.
+pub(super) fn byte_characters() -> Vec<char> {
+    let mut characters = Vec::new();
     let mut spare_characters = '\u{100}'..;
     for byte in 0..=u8::MAX {
-        let character = match byte {
+        characters.push(match byte {
             b'!'..=b'~' | 0xa1..=0xac | 0xae.. => char::from(byte),
             _ => spare_characters.next().unwrap_or_default(),
-        };
-        vocabulary.insert(character.into(), byte.into());
+        });
     }
-    vocabulary
+    characters
 }

@@ -26,6 +26,8 @@ pub struct Tokenizer {
     pub tool_template: Option<String>,
     /// If it seems to have no template only because the hub could not be asked, the error that says so.
     pub unknown_template: Option<Error>,
+    /// What its config says of the markers in a reply, for transformers' `parse_response`. It is null if nothing.
+    pub response_template: Value,
     /// `bos_token`, `eos_token` and the like, which templates read.
     pub specials: Map<String, Value>,
     /// The ids that end generation: the tokenizer's EOS, and every `eos_token_id` in the model's configs.

@@ -12,8 +12,10 @@ mod opening;
 mod stored_decoder;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 pub(super) use added_text::keep_added_text;
 pub use chat_templates::{EXTRA_TEMPLATES, read_template};
 pub(super) use definition::{RowsByDigests, TOKENIZER_CONFIG, TOKENIZER_JSON, id_count};
 pub use definition::{TOKENIZER_FILES, Tokenizer};
+pub use tokens::SpecialToken;

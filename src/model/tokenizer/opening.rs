@@ -90,6 +90,7 @@ impl Tokenizer {
             template: templates.chat,
             tool_template: templates.tools,
             unknown_template,
+            response_template: settings.remove("response_template").unwrap_or_default(),
             specials,
             files: finder.found,
             model_type,

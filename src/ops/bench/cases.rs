@@ -199,6 +199,8 @@ fn pick<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
         min_p: 0.0,
         penalty: 1.0,
         penalized: Vec::new(),
+        biases: Vec::new(),
+        allowed: None,
         draw: 0.7,
         alternatives: None,
     };

@@ -20,10 +20,11 @@ struct PickSums {
 
 constexpr Geometry PICK_GEOMETRY = {PICK_THREADS, sizeof(PickSums), 1, 1, 1, 1};
 
-// The rows' rules are followed by their penalised tokens, of which this row's are from `first` up to `end`.
+// The rows' rules are followed by three lists for each row, and one ends where the next begins: its penalised tokens,
+// pairs of a token and the bits of its bias, and either nothing or a bit for each token that is 1 if it is allowed.
 struct Rule {
   float temperature, top_p, min_p, penalty, draw;
-  uint32_t top_k, first, end;
+  uint32_t top_k, first_penalized, first_bias, first_allowed, end;
 };
 
 // Each thread gets the block's maximum or its sum.
@@ -191,12 +192,24 @@ KERNEL(pick, PICK_GEOMETRY, In<Element> logits, In<uint32_t> rules, InOut<float>
     uint64_t limit = scores.key(next);
     next = scores.best([&](int other, float score) { return rank_key(score, other) < limit; });
   }
-  if (rule.first < rule.end) {
-    for (uint32_t at = rule.first + threadIdx.x; at < rule.end; at += PICK_THREADS) {
+  if (rule.first_penalized < rule.end) {
+    for (uint32_t at = rule.first_penalized + threadIdx.x; at < rule.first_bias; at += PICK_THREADS) {
       float &score = values[*rules.at(at, 1)];
       score = score > 0.0f ? score / rule.penalty : score * rule.penalty;
     }
     __syncthreads();
+    for (uint32_t at = rule.first_bias + 2 * threadIdx.x; at < rule.first_allowed; at += 2 * PICK_THREADS) {
+      values[*rules.at(at, 1)] += __uint_as_float(*rules.at(at + 1, 1));
+    }
+    __syncthreads();
+    if (rule.first_allowed < rule.end) {
+#pragma unroll 4
+      for (int other = threadIdx.x; other < width; other += PICK_THREADS) {
+        bool is_allowed = *rules.at(rule.first_allowed + other / 32, 1) >> (other % 32) & 1;
+        if (!is_allowed) values[other] = -INFINITY;
+      }
+      __syncthreads();
+    }
     token = scores.best();
   }
   if (rule.temperature > 0.0f && log_sum == log_sum) {

@@ -62,6 +62,6 @@ pub use once::get_or_try_init;
 pub use optimizer::{AdamStep, Moments};
 pub use packed::{FP8_VALUES, PackedWeight};
 pub use packing::Packing;
-pub use pick::{PickRule, Picked};
+pub use pick::{PickRule, Picked, TokenSet};
 pub use rope::{Angles, Rotary};
 pub use scan::{Scan, ScanHeads, StepWeights};

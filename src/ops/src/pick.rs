@@ -1,11 +1,33 @@
 //! Picks a row's next token from its logits.
 //!
-//! The steps are in transformers' order: the repetition penalty, the temperature, top-k, top-p and min-p. One uniform
-//! number then picks a token by inverse transform sampling, with the likeliest first and the lower id first among equals.
+//! The steps are in transformers' order: the repetition penalty, any biases and constraint, the temperature, top-k, top-p
+//! and min-p. One uniform number then picks a token by inverse transform sampling, with the likeliest first and the lower id first among equals.
 
-use std::{borrow::Cow, cmp::Ordering};
+use std::{borrow::Cow, cmp::Ordering, sync::Arc};
 
 use candle_core::{DType, Result, Tensor};
+
+/// A set of tokens, with a bit for each.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TokenSet {
+    words: Vec<u32>,
+}
+
+impl TokenSet {
+    /// Token `t` is in the set if bit `t % 32` of word `t / 32` is 1. No token past the words is.
+    pub fn from_words(words: Vec<u32>) -> Self {
+        Self { words }
+    }
+
+    /// The word with this index.
+    pub(crate) fn word(&self, index: usize) -> u32 {
+        self.words.get(index).copied().unwrap_or(0)
+    }
+
+    pub fn contains(&self, token: u32) -> bool {
+        (self.word(token as usize / 32) >> (token % 32)) & 1 == 1
+    }
+}
 
 /// The sampling settings for one row's next token.
 #[derive(Clone, Debug)]
@@ -20,13 +42,17 @@ pub struct PickRule {
     pub penalty: f32,
     /// No token may be there twice. One that has no logit is ignored.
     pub penalized: Vec<u32>,
+    /// What is then added to the logits of some tokens. The same holds for these.
+    pub biases: Vec<(u32, f32)>,
+    /// If this is set, only one of these tokens is picked. At least one of them must have a logit.
+    pub allowed: Option<Arc<TokenSet>>,
     /// Uniform in [0, 1).
     pub draw: f32,
     /// Asks for the log-probabilities of the picked token and of this many of the likeliest ones.
     pub alternatives: Option<usize>,
 }
 
-/// A token, with log-probabilities if they were wanted. They are the model's own, before the penalty and the temperature.
+/// A token, with log-probabilities if they were wanted. They are the model's own, before any rule.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Picked {
     pub token: u32,
@@ -111,7 +137,7 @@ fn with_log_probs(token: u32, logits: &[f32], count: usize) -> Picked {
 impl PickRule {
     /// The pick from one row of logits, or `None` if they are not finite.
     pub(crate) fn apply(&self, logits: &[f32]) -> Option<Picked> {
-        let scores = self.with_penalty(logits);
+        let scores = self.scores(logits);
         let best = likeliest(&scores)?;
         let token = if self.temperature == 0.0 { best.token } else { self.sample(&scores, best.logit) };
 
@@ -121,7 +147,8 @@ impl PickRule {
         }
     }
 
-    fn with_penalty<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
+    /// The logits after the penalty, the biases and the constraint.
+    fn scores<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
         let mut scores = Cow::from(logits);
         for &token in &self.penalized {
             let Some(score) = scores.to_mut().get_mut(token as usize) else { continue };
@@ -129,6 +156,20 @@ impl PickRule {
                 *score /= self.penalty;
             } else {
                 *score *= self.penalty;
+            }
+        }
+
+        for &(token, bias) in &self.biases {
+            if let Some(score) = scores.to_mut().get_mut(token as usize) {
+                *score += bias;
+            }
+        }
+        if let Some(allowed) = &self.allowed {
+            for (score, token) in scores.to_mut().iter_mut().zip(0..) {
+                // A logit that is not a number stays, so that it is noticed.
+                if !allowed.contains(token) && !score.is_nan() {
+                    *score = f32::NEG_INFINITY;
+                }
             }
         }
         scores
@@ -182,6 +223,8 @@ mod tests {
         min_p: 0.0,
         penalty: 1.0,
         penalized: Vec::new(),
+        biases: Vec::new(),
+        allowed: None,
         draw: 0.0,
         alternatives: None,
     };
@@ -189,7 +232,11 @@ mod tests {
     #[test]
     fn each_rule_leaves_the_distribution_that_it_should() {
         let logits = [0.1f32, 0.4, 0.2, 0.3].map(|p| p.ln() + 3.0);
+        let first_and_third = Some(Arc::new(TokenSet::from_words(vec![0b0101])));
         for (rule, expected) in [
+            (PickRule { allowed: first_and_third.clone(), ..PLAIN }, [333, 0, 667, 0]),
+            (PickRule { allowed: first_and_third, top_k: 3, top_p: 0.5, ..PLAIN }, [0, 0, 1000, 0]),
+            (PickRule { biases: vec![(0, 11f32.ln()), (9, 5.0)], ..PLAIN }, [550, 200, 100, 150]),
             (PLAIN, [100, 400, 200, 300]),
             (PickRule { temperature: 0.5, ..PLAIN }, [33, 533, 133, 300]),
             (PickRule { temperature: 0.0, ..PLAIN }, [0, 1000, 0, 0]),

@@ -5,15 +5,8 @@
 
 use std::ops::Range;
 
-use minijinja::{Value, value::Serde};
-
-use super::{ChatRenderer, Conversation, Ending, REPLY_PLACEHOLDER, RenderedRow, TextWithSpans, omitted_from_reply};
-use crate::{
-    config::Conversations,
-    data::row::{is_trained_reply, message},
-    error::Result,
-    text::shared_start,
-};
+use super::{ChatRenderer, Conversation, REPLY_PLACEHOLDER, RenderedRow, TextWithSpans, omitted_from_reply};
+use crate::{config::Conversations, data::row::is_trained_reply, error::Result, text::shared_start};
 
 impl ChatRenderer {
     /// The whole conversation as one text. Its replies are looked for from the message at `first_trained` on, until the
@@ -76,9 +69,7 @@ impl ChatRenderer {
 
 /// The bytes of the whole conversation's `text` that change when the reply at `index` is replaced by another.
 fn content_of_reply(conversation: &Conversation, index: usize, text: &str) -> Result<Range<usize>> {
-    let mut turns = conversation.turns.clone();
-    turns[index] = Value::from(Serde(message("assistant", REPLY_PLACEHOLDER)));
-    let other = conversation.template.render(&turns, conversation.tools.as_ref(), Ending::LastMessage)?;
+    let other = conversation.with_placeholder(index, conversation.messages.len() - 1)?;
     let (before, after) = other.split_once(REPLY_PLACEHOLDER).unwrap_or((other.as_str(), ""));
 
     let start = shared_start(text, before).len();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Device, Result, Tensor};
 
 use super::inputs::Trial;
-use crate::{CacheSlots, Heads, Packing, PickRule, Picked};
+use crate::{CacheSlots, Heads, Packing, PickRule, Picked, TokenSet};
 
 impl Trial<'_> {
     /// The aligned shape has large heads, in a group of more than 16, and a row whose keys are split. The other has a window
@@ -53,9 +53,13 @@ impl Trial<'_> {
     /// Many logits are equal.
     pub fn sampling(&mut self, is_aligned: bool) -> Result<()> {
         let width = if is_aligned { self.aligned_width(600, 700) } else { self.odd_width(4200, 5000) };
+        let biases: Vec<_> = (1..width as u32).step_by(7).map(|token| (token, 0.5)).collect();
+        // Two tokens in each word are allowed, and none of those at the end.
+        let allowed = Some(TokenSet::from_words(vec![0x0100_0008; width / 64]).into());
         let rules = [
-            self.greedy_rule(width, is_aligned),
-            PickRule { temperature: 0.3, min_p: 0.4, ..self.greedy_rule(width, is_aligned) },
+            PickRule { allowed: allowed.clone(), ..self.greedy_rule(width, is_aligned) },
+            PickRule { temperature: 0.3, min_p: 0.4, biases, ..self.greedy_rule(width, is_aligned) },
+            PickRule { temperature: 0.7, top_k: 40, top_p: 0.6, allowed, ..self.greedy_rule(width, is_aligned) },
             PickRule { temperature: 0.7, top_k: 40, top_p: 0.6, ..self.greedy_rule(width, is_aligned) },
         ];
         let logits = self.matrix(rules.len(), width)?;
@@ -76,6 +80,8 @@ impl Trial<'_> {
             min_p: 0.0,
             penalty: 2.0,
             penalized: (first_penalized..width as u32).step_by(3).collect(),
+            biases: Vec::new(),
+            allowed: None,
             draw: self.draws.unit(),
             alternatives: if is_aligned { Some(3) } else { None },
         }

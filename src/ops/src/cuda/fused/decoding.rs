@@ -15,7 +15,7 @@ use crate::{
 /// `TOKEN_BITS` in sampling.cuh.
 pub const MAX_VOCABULARY: usize = 1 << 20;
 /// The words of `Rule` in sampling.cuh.
-const RULE_WORDS: usize = 8;
+const RULE_WORDS: usize = 10;
 
 /// `Decoding` in decoding.cuh.
 #[repr(C)]
@@ -66,13 +66,23 @@ impl<'a> Decoding<'a> {
     }
 }
 
-/// A `Rule` of sampling.cuh for each row, and after them all the rows' penalised tokens that are below `width`.
+/// A `Rule` of sampling.cuh for each row, and after them each row's penalised tokens, biases and allowed tokens.
+/// Only tokens below `width` are there.
 fn rule_table(rules: &[PickRule], width: usize) -> Vec<u32> {
     let mut words = vec![0; rules.len() * RULE_WORDS];
     for (row, rule) in rules.iter().enumerate() {
         let first_penalized = words.len() as u32;
         words.extend(rule.penalized.iter().filter(|&&token| (token as usize) < width));
-        let end_penalized = words.len() as u32;
+
+        let first_bias = words.len() as u32;
+        for &(token, bias) in rule.biases.iter().filter(|(token, _)| (*token as usize) < width) {
+            words.extend([token, bias.to_bits()]);
+        }
+
+        let first_allowed = words.len() as u32;
+        if let Some(allowed) = &rule.allowed {
+            words.extend((0..width.div_ceil(32)).map(|index| allowed.word(index)));
+        }
 
         let fields: [u32; RULE_WORDS] = [
             (rule.temperature as f32).to_bits(),
@@ -82,7 +92,9 @@ fn rule_table(rules: &[PickRule], width: usize) -> Vec<u32> {
             rule.draw.to_bits(),
             rule.top_k.min(width) as u32,
             first_penalized,
-            end_penalized,
+            first_bias,
+            first_allowed,
+            words.len() as u32,
         ];
         words[row * RULE_WORDS..][..RULE_WORDS].copy_from_slice(&fields);
     }
@@ -196,7 +208,7 @@ impl Fused {
         let candidate_scratch = Span::whole(&candidates, DType::U32)?;
         let score_scratch = Span::whole(&scores, DType::F32)?;
         let to = Span::whole(&pairs, DType::F32)?;
-        // SAFETY: these are the parameters in sampling.cuh, and every penalised token is in the vocabulary.
+        // SAFETY: these are the parameters in sampling.cuh, and every token in the table is in the vocabulary.
         unsafe {
             self.module.launch(
                 "pick",
