@@ -23,7 +23,8 @@ pub fn seeded(cases: u32) -> proptest::test_runner::Config {
 /// Asserts that `gradient` is the derivative at 0 of `loss`.
 #[track_caller]
 pub fn assert_is_gradient(gradient: f64, loss: impl Fn(f64) -> f64) {
-    let numeric = (loss(1e-6) - loss(-1e-6)) / 2e-6;
+    const STEP: f64 = 1e-6;
+    let numeric = (loss(STEP) - loss(-STEP)) / (2.0 * STEP);
     assert!((gradient - numeric).abs() < 1e-6, "{gradient} is not {numeric}");
 }
 

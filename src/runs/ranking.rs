@@ -32,20 +32,17 @@ impl Ranking {
         let Some((first, others)) = runs.split_first() else {
             return Ok(Self { criterion: Criterion::TrainingLoss, has_like_losses: false });
         };
-        let are_like_in = |metric| {
-            let criterion = Criterion::Evaluation(metric);
-            others.iter().all(|other| first.unlike_in(other, &criterion).is_none())
-        };
 
         let mut criterion = first.own_criterion();
         for (index, other) in runs.iter().enumerate().skip(1) {
             let Some(cause) = first.unlike(other) else { continue };
 
-            let is_only_scale = matches!(cause, Unlike::In(Aspect::LossScale | Aspect::Objective | Aspect::Prompts));
-            let have_pairs = first.objective().takes_pairs() && other.objective().takes_pairs();
-            let is_on_pairs =
+            let differs_in_loss_formula =
+                matches!(cause, Unlike::In(Aspect::LossScale | Aspect::Objective | Aspect::Prompts));
+            let both_train_on_pairs = first.objective().takes_pairs() && other.objective().takes_pairs();
+            let is_judged_by_scaled_figure =
                 matches!(first.own_criterion(), Criterion::Evaluation(Metric::Loss | Metric::RewardMargin));
-            if !(is_only_scale && have_pairs && is_on_pairs) {
+            if !(differs_in_loss_formula && both_train_on_pairs && is_judged_by_scaled_figure) {
                 return Err(NoRanking { index, cause });
             }
 
@@ -54,7 +51,10 @@ impl Ranking {
                 return Err(NoRanking { index, cause });
             }
         }
-        Ok(Self { criterion, has_like_losses: are_like_in(Metric::Loss) })
+
+        let loss = Criterion::Evaluation(Metric::Loss);
+        let has_like_losses = others.iter().all(|other| first.unlike_in(other, &loss).is_none());
+        Ok(Self { criterion, has_like_losses })
     }
 
     pub fn of_runs<'a>(records: impl Iterator<Item = &'a Record>) -> Result<Self, NoRanking> {
@@ -68,6 +68,7 @@ impl Ranking {
             let loss = Criterion::Evaluation(Metric::Loss);
             order = order.then(cost(a, &loss).total_cmp(&cost(b, &loss)));
         }
+        // Of two runs that get as many pairs right, the one with the wider margin is the better.
         if self.criterion == Criterion::Evaluation(Metric::RewardAccuracy) {
             order = order.then(unscaled_margin(b).total_cmp(&unscaled_margin(a)));
         }
@@ -141,12 +142,15 @@ impl Groups {
         let mut oldest_first: Vec<_> = records.iter().enumerate().collect();
         oldest_first.sort_by_key(|(_, record)| record.started);
 
+        // The oldest run of each group, with which later runs are compared.
         let mut founders: Vec<Conditions> = Vec::new();
         let mut numbers = vec![None; records.len()];
         for (index, record) in oldest_first {
             let run = Conditions::of(record);
-            let has_figure = record.value_of(&figure.criterion(&run)).is_some() && figure.unlike(&run, &run).is_none();
-            if !has_figure {
+            let has_value = record.value_of(&figure.criterion(&run)).is_some();
+            // A figure that says nothing of a run, as GRPO's training loss, cannot even be compared with itself.
+            let is_meaningful = figure.unlike(&run, &run).is_none();
+            if !has_value || !is_meaningful {
                 continue;
             }
 
@@ -181,6 +185,7 @@ pub fn best_first<'a>(runs: &[&'a ListedRun], figure: SortFigure) -> Vec<&'a Lis
     let mut placed = Vec::new();
     for (&run, group) in runs.iter().zip(groups.numbers) {
         let criterion = figure.criterion(&Conditions::of(&run.record));
+        // Runs in no group all get the same cost, and so keep their order.
         let cost = if group.is_some() { cost(&run.record, &criterion) } else { 0.0 };
         placed.push(Placed { run, has_failed: run.record.status == Status::Failed, group, cost });
     }

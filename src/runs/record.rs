@@ -62,8 +62,8 @@ pub struct Record {
     /// The version of loradeck that started the run.
     pub version: String,
     pub device: String,
-    /// Whether the run multiplies in bf16 on a CPU that can. The config's `bf16` does not say, since a run keeps what
-    /// its first processor made of that.
+    /// Whether the run multiplies in bf16 on a CPU that can. The config's `bf16` only asks for that: it is decided on
+    /// the processor where the run begins, and a resume keeps the decision.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub bf16_products: bool,
     /// The kernels that the latest training process used. Some stored runs lack this field.
@@ -116,6 +116,7 @@ pub struct Record {
     /// Whether early stopping has ended the run before its last step.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped_early: bool,
+    /// What is kept from the record of a run that was first stored in format 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub format_1: Option<Format1>,
     pub error: Option<String>,

@@ -13,6 +13,7 @@ pub struct RewardProgram {
 }
 
 /// The first file of the `earlier` programs that the `current` ones have with other contents, or have no longer.
+/// The programs are paired in their order.
 pub fn first_changed_file<'a>(earlier: &'a [RewardProgram], current: &[RewardProgram]) -> Option<&'a str> {
     for (earlier, current) in earlier.iter().zip(current) {
         for (name, digest) in &earlier.files {

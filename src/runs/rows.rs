@@ -39,8 +39,8 @@ fn read_dataset(run: &Path, hash: &str) -> Result<Arc<Dataset>> {
     Dataset::from_bytes(&bytes).map(Arc::new)
 }
 
-/// The run's datasets, if the experiment's data files still give exactly those. Runs share their files of rows, so one
-/// that is damaged would otherwise end all those runs.
+/// The run's datasets, if the experiment's data files still give exactly those. This stands in for a file of rows that
+/// is damaged, which would otherwise end every run that shares it.
 fn read_from_data_files(
     run: &Path,
     record: &Record,
@@ -53,8 +53,8 @@ fn read_from_data_files(
     let load = |splits: Splits| Corpus::from_splits(splits, encoder.into(), record.fitted.max_seq_length, reporter);
     let datasets = migrate::with_splits(run, record, experiment, reporter, load).ok()?.datasets();
 
-    let found = datasets.try_map(|data| Ok(sha256(&data.to_bytes()?))).ok()?;
-    if record.rows.as_ref() == Some(&found) { Some(datasets) } else { None }
+    let hashes = datasets.try_map(|data| Ok(sha256(&data.to_bytes()?))).ok()?;
+    if record.rows.as_ref() == Some(&hashes) { Some(datasets) } else { None }
 }
 
 /// The rows with which a run goes on, whatever has become of its data files.
@@ -68,6 +68,7 @@ pub fn corpus_to_resume(
     encoder: Arc<Encoder>,
     reporter: &dyn Reporter,
 ) -> Result<Corpus> {
+    // A run in an older format has stored no rows, so they are read from its data files.
     let Some(hashes) = &record.rows else {
         return migrate::read_corpus(run, record, experiment, &encoder, reporter);
     };

@@ -41,7 +41,7 @@ pub fn commits(run: &Path) -> Result<Commits> {
     let record = Record::stored(run)?;
     let config = experiment(run)?.train;
 
-    // These two fields are in every stored run, and `commits` is not.
+    // Some stored runs lack `commits`, so it is completed from `model_revision` and `data_revisions`, which all have.
     let mut commits = record.commits;
     if let Some(commit) = &record.model_revision
         && let Some(name) = config.base_model.and_then(|name| HubName::new(HubKind::Model, &name))

@@ -35,7 +35,7 @@ pub struct LatestGrid {
 }
 
 impl LatestGrid {
-    /// Some stored sweeps have none.
+    /// It is `None` if the file cannot be read. Some stored sweeps have no such file.
     pub fn read(sweep: &Path) -> Option<Self> {
         read_json(&sweep.join(LATEST_GRID)).ok()
     }
@@ -81,10 +81,12 @@ fn dropped_in(sweep: &Path) -> HashSet<String> {
 pub fn has_runs_to_come(sweep: &Path, usual_runs: Vec<String>) -> bool {
     let names = LatestGrid::read(sweep).map_or(usual_runs, |grid| grid.runs);
     let dropped = dropped_in(sweep);
-    names.iter().filter(|name| !dropped.contains(*name)).any(|name| match Record::stored(&sweep.join(name)) {
-        Ok(record) => !matches!(record.status, Status::Finished | Status::Failed),
-        Err(_) => true,
-    })
+    names.iter().any(|name| !dropped.contains(name) && !has_finished_or_failed(&sweep.join(name)))
+}
+
+/// A run that has not begun has no record, and so has done neither.
+fn has_finished_or_failed(run: &Path) -> bool {
+    Record::stored(run).is_ok_and(|record| matches!(record.status, Status::Finished | Status::Failed))
 }
 
 pub(super) fn has_adapter(run: &ListedRun) -> bool {

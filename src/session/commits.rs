@@ -1,7 +1,7 @@
 //! Decides at which commits the repositories on the hub are opened.
 //!
-//! Whatever uses an adapter takes those on which that was trained. A new run takes the newest, and so does a command
-//! whose model no adapter holds to a commit.
+//! A name is *held* to a commit once the experiment's `commits` has one for it. Whatever uses an adapter takes the
+//! commits on which that was trained. A new run takes the newest, and so does a command whose adapters record none.
 
 use crate::{
     adapter::file::AdapterFiles,
@@ -19,13 +19,13 @@ pub fn at_newest_commits(
     reporter: &dyn Reporter,
 ) -> Result<Experiment> {
     let mut held = runs::starting_from_winner(experiment)?;
-    // The model is the first name, and comes last here, since the initial adapter may decide its commit.
+    // The names are reversed so that the model's comes after the initial adapter's, which may decide its commit.
     for name in held.hub_names().iter().rev() {
         if held.commits.get(name).is_some() {
             continue;
         }
 
-        let commit = match commit_under_initial_adapter(&held, name, reporter) {
+        let commit = match base_revision_of_initial_adapter(&held, name, reporter) {
             Some(commit) => Some(commit),
             None => finder.commit_of(name, reporter)?,
         };
@@ -55,22 +55,27 @@ pub(super) fn is_part_of_model(kind: HubKind) -> bool {
 }
 
 /// If `name` is the model and has no revision of its own, the one on which the initial adapter was trained.
-fn commit_under_initial_adapter(experiment: &Experiment, name: &HubName, reporter: &dyn Reporter) -> Option<String> {
+fn base_revision_of_initial_adapter(
+    experiment: &Experiment,
+    name: &HubName,
+    reporter: &dyn Reporter,
+) -> Option<String> {
     if name.kind != HubKind::Model || name.has_revision() {
         return None;
     }
-    revision_under(&experiment.train_at_commits().init_adapter?, name, reporter)
+    base_revision_of(&experiment.train_at_commits().init_adapter?, name, reporter)
 }
 
 /// The revision of `model` that an adapter records. An adapter that cannot be read is reported when it is loaded.
-fn revision_under(adapter: &str, model: &HubName, reporter: &dyn Reporter) -> Option<String> {
+fn base_revision_of(adapter: &str, model: &HubName, reporter: &dyn Reporter) -> Option<String> {
     let files = AdapterFiles::find(&adapter_path(adapter).ok()?, reporter).ok()?;
     if !files.base_model()?.eq_ignore_ascii_case(model.without_revision()) {
         return None;
     }
 
     let revision = files.base_revision()?;
-    HubName::new(HubKind::Model, &model.at(&revision)).map(|_| revision)
+    let is_valid_on_hub = HubName::new(HubKind::Model, &model.at(&revision)).is_some();
+    is_valid_on_hub.then_some(revision)
 }
 
 /// Tells the cache that the experiment's files are downloaded, in the repositories for which `is_loaded` holds.
@@ -92,15 +97,17 @@ pub(super) fn hold_to_adapters(experiment: &mut Experiment, mix: &Mix, reporter:
         if is_chosen_by_flag {
             continue;
         }
-        if let Some(commit) = mix.applied().find_map(|(_, entry)| commit_under(&entry.path, &name, reporter)) {
+        if let Some(commit) = mix.applied().find_map(|(_, entry)| commit_recorded_by(&entry.path, &name, reporter)) {
             experiment.commits.set(&name, &commit);
         }
     }
 }
 
-fn commit_under(adapter: &str, name: &HubName, reporter: &dyn Reporter) -> Option<String> {
+/// The commit of `name` that an adapter was trained on. Its own files have the model's, and only its run has the
+/// others.
+fn commit_recorded_by(adapter: &str, name: &HubName, reporter: &dyn Reporter) -> Option<String> {
     if name.kind == HubKind::Model {
-        return revision_under(adapter, name, reporter);
+        return base_revision_of(adapter, name, reporter);
     }
     let commits = runs::commits(&runs::run_of(adapter.as_ref())?).ok()?;
     commits.get(name).map(String::from)

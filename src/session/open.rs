@@ -64,7 +64,8 @@ impl<'a> Session<'a> {
         self.load_to_tune()
     }
 
-    /// Loads as [`Self::load`] does, for a search that chooses the scales itself.
+    /// Loads as [`Self::load`] does, for a search that chooses the scales itself. So it does not refuse two adapters
+    /// that would apply their common starting adapter twice at the scales given.
     pub fn load_to_tune(&self) -> Result<AdaptedModel> {
         let placement = Placement::choose(&self.experiment.train, self.reporter)?;
         load_weights(&self.model, &self.experiment, &placement, self.reporter)?;

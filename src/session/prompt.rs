@@ -35,7 +35,7 @@ struct Recorded<'a> {
 }
 
 impl Prompted {
-    /// It warns of each adapter that was trained in another format.
+    /// Puts the experiment in the mix's format, and warns of each adapter that was trained in another.
     pub fn new(mix: &Mix, experiment: &Experiment, tokenizer: &Tokenizer, reporter: &dyn Reporter) -> Result<Self> {
         let form = MessageForm::of_config(&experiment.config_for_new_rows());
         let as_configured = Self { experiment: experiment.clone(), form, row_fit: RowFit::Fits };
@@ -91,16 +91,17 @@ impl Prompted {
     fn adopt(mut self, Recorded { format, adapter }: Recorded, tokenizer: &Tokenizer) -> Result<Self> {
         let configured = self.format();
         let settings = self.settings_for(&format, tokenizer);
-        let is_system_prompt_given = self.experiment.is_overridden("system_prompt");
+        // This is asked first, since `settings` become overrides too.
+        let is_system_prompt_from_user = self.experiment.is_overridden("system_prompt");
         if !settings.is_empty() {
             self.experiment = self.experiment.overridden(settings)?;
         }
 
-        // The rest is assigned, since as a `--set` the columns would be refused if they are for another objective.
+        // The rest is written into the config directly. As overrides, columns for another objective would be refused.
         let rows = RowFormat::new(&format.form, adapter, &self.experiment);
-        if !is_system_prompt_given && !self.experiment.is_overridden("data_dir") {
-            let is_replaced = self.experiment.is_overridden("system_prompt");
-            let replaced = if is_replaced { configured.system_prompt.as_deref() } else { None };
+        if !is_system_prompt_from_user && !self.experiment.is_overridden("data_dir") {
+            let is_system_prompt_adopted = self.experiment.is_overridden("system_prompt");
+            let replaced = if is_system_prompt_adopted { configured.system_prompt.as_deref() } else { None };
             rows.fit_system_prompts(&mut self.experiment.train, replaced);
         }
         if self.experiment.is_overridden("columns") {
@@ -110,7 +111,8 @@ impl Prompted {
         if self.experiment.train_file().is_some() {
             self.row_fit = rows.fit_columns(&mut self.experiment.train);
         } else {
-            // Without a template they only name columns, and a file that the user gives may have the usual names.
+            // The adapter's `columns` are taken only for their template. Without one they only name the columns of its own
+            // data, and a file that the user gives may have the usual names.
             self.experiment.train.columns =
                 format.form.columns.clone().filter(|trained| trained.prompt_template.is_some());
         }
@@ -165,11 +167,12 @@ impl Prompted {
 /// The paths of the adapters whose formats count. One at 0 counts only if all are, so that its slider ends at the base
 /// model's reply to the same prompt.
 pub fn adapters_that_decide(mix: &Mix) -> Vec<String> {
-    let active: Vec<_> = mix.active().map(|(_, entry)| entry.path.clone()).collect();
-    if active.is_empty() {
-        return mix.applied().map(|(_, entry)| entry.path.clone()).collect();
+    let at_nonzero_scale: Vec<_> = mix.active().map(|(_, entry)| entry.path.clone()).collect();
+    if !at_nonzero_scale.is_empty() {
+        return at_nonzero_scale;
     }
-    active
+    // These are the adapters that are not muted, all of which are at 0.
+    mix.applied().map(|(_, entry)| entry.path.clone()).collect()
 }
 
 /// The encoders for the base model, and for each of a mix's adapters when it is used alone.

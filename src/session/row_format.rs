@@ -15,7 +15,7 @@ use crate::{
 pub struct RowFormat<'a> {
     form: &'a MessageForm,
     /// The config of the adapter's run, if that is a run of this experiment.
-    of_run: Option<TrainConfig>,
+    run_config: Option<TrainConfig>,
     /// Whether the experiment goes on from an adapter. Its rows may then have that one's template filled in, as Chat's do.
     has_init_adapter: bool,
 }
@@ -31,8 +31,8 @@ pub enum RowFit {
 impl<'a> RowFormat<'a> {
     /// `adapter` is the path of the adapter that has this form, unless that is a merged model's.
     pub fn new(form: &'a MessageForm, adapter: Option<&str>, experiment: &Experiment) -> Self {
-        let of_run = adapter.and_then(|adapter| config_of_own_run(adapter, experiment));
-        Self { form, of_run, has_init_adapter: experiment.train.init_adapter.is_some() }
+        let run_config = adapter.and_then(|adapter| config_of_own_run(adapter, experiment));
+        Self { form, run_config, has_init_adapter: experiment.train.init_adapter.is_some() }
     }
 
     /// Changes the config's `columns`, and those of each source that has its own.
@@ -40,6 +40,7 @@ impl<'a> RowFormat<'a> {
         let mut fits = Vec::new();
 
         let sources = sources_of(config);
+        // The config's `columns` are for the sources that have none of their own. The first of those stands for all.
         let inheriting = sources.iter().find(|source| source.columns.is_none());
         if inheriting.is_some() || sources.is_empty() {
             fits.push(self.fit(&mut config.columns, inheriting.map(|source| source.path.as_path())));
@@ -54,7 +55,7 @@ impl<'a> RowFormat<'a> {
     }
 
     /// Gives each source the system prompt that it had in the run. Any other source whose own is the `replaced` one takes
-    /// the config's.
+    /// the config's. A source's `system_prompt` is `None` to take the config's, and `Some(None)` to have none.
     pub fn fit_system_prompts(&self, config: &mut TrainConfig, replaced: Option<&str>) {
         let Some(DataDir::Sources(sources)) = &mut config.data_dir else { return };
         for source in sources {
@@ -70,7 +71,7 @@ impl<'a> RowFormat<'a> {
 
     /// The source at `path` as the run had it, with the columns by which it was read.
     fn source_in_run(&self, path: &Path) -> Option<DataSource> {
-        let config = self.of_run.as_ref()?;
+        let config = self.run_config.as_ref()?;
         let mut source = sources_of(config).into_iter().find(|source| source.path == path)?;
         source.columns = source.columns.or_else(|| config.columns.clone());
         Some(source)
@@ -93,6 +94,7 @@ impl<'a> RowFormat<'a> {
         }
     }
 
+    /// Changes the `columns` of a source that the run has not read, so that its prompts take the adapter's form.
     fn fit_by_names(&self, columns: &mut Columns) -> RowFit {
         let available = prompt_columns(columns);
         // Conversations and plain texts have no prompt to put into a template.
@@ -104,18 +106,22 @@ impl<'a> RowFormat<'a> {
         let fields = self.form.fields();
         let bare_column = self.form.columns.as_ref().and_then(|trained| trained.prompt.as_deref());
         if !fields.is_empty() && fields.iter().all(|field| is_available(field)) {
+            // The source has every column that the adapter's templates name.
             use_templates(columns, self.form.prompt_template.clone());
         } else if let Some(name) = bare_column
             && is_available(name)
         {
+            // The adapter was prompted with one column as it is, and the source has that column.
             use_bare_column(columns, name);
         } else if let [only] = &available[..]
             && fields.is_empty()
         {
+            // The adapter has no template with a field, so the source's one column is the prompt.
             use_bare_column(columns, only);
         } else if let [only] = &available[..]
             && let Some(frame) = self.form.frame_of_plain_message()
         {
+            // The source's one column takes the place of the one field that the adapter's template needs.
             use_templates(columns, Some(template_around(only, &frame)));
         } else {
             return RowFit::OtherColumns;
@@ -132,6 +138,7 @@ impl<'a> RowFormat<'a> {
     }
 }
 
+/// The config of the run that `adapter` is from, if that run was made from this experiment's train file.
 fn config_of_own_run(adapter: &str, experiment: &Experiment) -> Option<TrainConfig> {
     let run = run_of(adapter.as_ref())?;
     if !Record::stored(&run).ok()?.is_of(&run, experiment.train_file()) {

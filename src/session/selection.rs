@@ -94,9 +94,13 @@ impl Selection {
             return Ok(None);
         };
 
-        let has_mix = is_model_only || choice.mix_file.is_some() || !mix.adapters.is_empty();
-        let mut selection =
-            if has_mix { Self { experiment, mix, origin: MixOrigin::Flags } } else { Self::of_experiment(experiment)? };
+        // A model that is named alone takes no mix from the folder either.
+        let is_mix_from_flags = is_model_only || choice.mix_file.is_some() || !mix.adapters.is_empty();
+        let mut selection = if is_mix_from_flags {
+            Self { experiment, mix, origin: MixOrigin::Flags }
+        } else {
+            Self::of_experiment(experiment)?
+        };
 
         let has_train_file = selection.experiment.train_file().is_some();
         // A mix names its model only where no train file does.
@@ -117,7 +121,7 @@ impl Selection {
         if let Some(mix) = runs::saved_mix(&experiment)? {
             let mut newer_run = None;
             if let Ok(Some(default)) = default
-                && is_missing_from(&mix, &experiment.mix_file(), &default)?
+                && is_newer_and_missing_from(&mix, &experiment.mix_file(), &default)?
             {
                 newer_run = Some(default.run.folder);
             }
@@ -225,8 +229,8 @@ impl Selection {
     }
 }
 
-/// Whether a run has been trained since the mix was saved in `file`, and the mix has no checkpoint of it.
-fn is_missing_from(mix: &Mix, file: &Path, default: &DefaultRun) -> Result<bool> {
+/// Whether a run was started after the mix was saved in `file`, is no longer training, and has no checkpoint in the mix.
+fn is_newer_and_missing_from(mix: &Mix, file: &Path, default: &DefaultRun) -> Result<bool> {
     let ListedRun { folder, record } = &default.run;
     let saved_at = file.metadata().and_then(|metadata| metadata.modified()).reading(file)?;
     let is_newer = Timestamp::try_from(saved_at).is_ok_and(|saved_at| saved_at < record.started);
@@ -249,8 +253,9 @@ fn add_adapter(mix: &mut Mix, adapter: &NamedPath, reporter: &dyn Reporter) -> R
 
     // `resolve` has made a local path absolute, and has left a hub id as it is.
     let folder = Path::new(&path);
-    let is_experiment = folder.is_absolute() && find_here(folder).is_some() && !folder.join(file::CONFIG).exists();
-    if is_experiment {
+    let has_train_file = folder.is_absolute() && find_here(folder).is_some();
+    let is_adapter_itself = folder.join(file::CONFIG).exists();
+    if has_train_file && !is_adapter_itself {
         path = runs::adapter_run_at(folder, reporter)?.to_string_lossy().into();
     }
     runs::replace_sweep(&mut path)?;

@@ -68,6 +68,7 @@ pub struct RunStart<'a> {
 }
 
 impl<'a> RunStart<'a> {
+    /// Locks the run's folder, which is made first if the run is new.
     pub fn claim(request: RunRequest, reporter: &'a dyn Reporter) -> Result<Self> {
         let lock = match &request {
             RunRequest::New { experiment, folder } => folder::claim(experiment, folder.as_deref())?,
@@ -126,6 +127,7 @@ impl<'a> RunStart<'a> {
 
     /// Opens the run for training. `socket` is where viewers can reach this process.
     pub fn open(self, plan: RunPlan, socket: Option<&Path>) -> Result<Trainer> {
+        // By now the files of every kind of repository have been loaded.
         mark_downloaded(&plan.experiment, |_| true);
         let lock = self.lock.clone();
         let trainer = self.reporting(|reporter| match &self.request {
