@@ -61,6 +61,7 @@ pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
             copy(&source, &staged.path().join(name))?;
         }
     }
+    // The template and the prompt format do not change during a run, so each is written only if `adapter/` lacks it.
     let template = run.join(runs::TEMPLATE);
     if template.exists() && !adapter.join(CHAT_TEMPLATE).exists() {
         copy(&template, &staged.path().join(CHAT_TEMPLATE))?;

@@ -47,8 +47,12 @@ impl DamagedCheckpoint {
     /// Renames it to the first of `damaged-<step>-1`, `damaged-<step>-2`, … that is free, with a warning.
     fn move_aside(&self, run: &Path, reporter: &dyn Reporter) -> Result<()> {
         let Self { step, folder, damage } = self;
-        let mut paths = (1..).map(|number| run.join(format!("damaged-{step}-{number}")));
-        let aside = paths.find(|path| !is_taken(path)).unwrap_or_default();
+        let numbered = |number: usize| run.join(format!("damaged-{step}-{number}"));
+        let mut number = 1;
+        while is_taken(&numbered(number)) {
+            number += 1;
+        }
+        let aside = numbered(number);
         disk::rename_new(folder, &aside).writing(&aside)?;
 
         let name = file_name(&aside);

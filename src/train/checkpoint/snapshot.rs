@@ -23,8 +23,11 @@ use crate::{
 pub struct Snapshot {
     config: Option<PeftConfig>,
     tokenizer: Arc<Tokenizer>,
+    /// The adapter's tensors, by name.
     adapter: Vec<(String, Tensor)>,
+    /// The tensors of graph.yaml's new modules, which have a file of their own.
     modules: Vec<(String, Tensor)>,
+    /// Adam's two moments of each trained parameter, named as in PyTorch.
     moments: Vec<(String, Tensor)>,
     updates: usize,
     loss_scale: LossScale,
@@ -117,6 +120,7 @@ impl Snapshot {
         write_json(&folder.join(STATE), &state)
     }
 
+    /// Writes every file of the checkpoint but state.json, and returns their hashes.
     fn write_tensor_files(&self, folder: &Path) -> Result<FileHashes> {
         if let Some(config) = &self.config {
             file::save(folder, config, &self.adapter)?;

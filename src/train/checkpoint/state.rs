@@ -118,6 +118,7 @@ pub type FileHashes = BTreeMap<String, String>;
 pub struct CheckpointState {
     #[serde(flatten)]
     pub progress: RunProgress,
+    /// The optimiser's count of applied updates, which leaves out skipped steps.
     pub updates: usize,
     pub loss_scale: LossScale,
     #[serde(flatten)]

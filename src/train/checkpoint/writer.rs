@@ -45,7 +45,7 @@ impl Save {
             return Ok(());
         }
 
-        // The checkpoint records how long the metrics are, so they are synced first. It is saved even if that fails.
+        // The checkpoint records the length of metrics.jsonl, so that is synced first. It is saved even if that fails.
         let _ = disk::sync(&run.join(METRICS));
         self.snapshot.write(run, &self.progress)?;
         self.is_on_disk = true;

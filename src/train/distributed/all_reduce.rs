@@ -139,6 +139,7 @@ impl AllReduce {
         if let Some(communicator) = &self.on_cards {
             // A card reports a fault only when it is waited for, and NCCL would wait for that card for ever.
             ranks::agree(local.device().synchronize().map_err(Error::from))?;
+            // The flag stays set if either of the next two calls fails.
             self.is_stuck.set(true);
             communicator.all_reduce(&local)?;
             local.device().synchronize()?;

@@ -92,6 +92,7 @@ pub fn receive_plan(
 /// On rank 0, sends a step or an evaluation to the other ranks. It fails if the step before has failed on one of them.
 pub fn start_work(command: &RankCommand) -> Result<()> {
     ranks::broadcast(command)?;
+    // The other ranks answer each such command with the result of their latest step.
     ranks::agree(Ok(()))
 }
 

@@ -22,6 +22,7 @@ pub fn launched_ranks() -> usize {
     }
     let Some(ranks) = env_number("PMI_SIZE").or(env_number("SLURM_STEP_NUM_TASKS")) else { return 1 };
 
+    // Both Slurm and MPICH's mpiexec set `PMI_SIZE`, but only mpiexec sets this variable.
     let is_from_slurm = env_number("MPI_LOCALNRANKS").is_none();
     let is_inherited = is_from_slurm && (is_in_batch_script() || is_in_slurm_shell());
     if is_inherited { 1 } else { ranks }
@@ -31,7 +32,7 @@ pub fn launched_ranks() -> usize {
 /// which the job was submitted. The process of Slurm that runs a script is titled `slurmstepd: [JOB.batch]`.
 fn is_in_batch_script() -> bool {
     let Some(task_pid) = env_number("SLURM_TASK_PID") else { return false };
-    about_parent(task_pid, "cmdline").is_some_and(|title| title.contains(".batch]"))
+    proc_file_of_parent(task_pid, "cmdline").is_some_and(|title| title.contains(".batch]"))
 }
 
 /// Whether this process was started by hand in the shell of `srun --pty`, whose number of tasks it has only inherited.
@@ -49,11 +50,11 @@ fn is_in_slurm_shell() -> bool {
 /// Whether the process `pid` is a child of Slurm that has no terminal.
 fn is_batch_task(pid: usize) -> bool {
     let has_terminal = fs::read_link(format!("/proc/{pid}/fd/0")).is_ok_and(|input| input.starts_with("/dev/pts"));
-    !has_terminal && about_parent(pid, "comm").is_some_and(|name| name.trim() == "slurmstepd")
+    !has_terminal && proc_file_of_parent(pid, "comm").is_some_and(|name| name.trim() == "slurmstepd")
 }
 
 /// A `file` from the folder in /proc of the program that has started the process `pid`.
-fn about_parent(pid: usize, file: &str) -> Option<String> {
+fn proc_file_of_parent(pid: usize, file: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();
     fs::read_to_string(format!("/proc/{parent}/{file}")).ok()

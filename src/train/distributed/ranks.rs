@@ -124,6 +124,7 @@ pub fn agree<T>(local: Result<T>) -> Result<T> {
 /// The error of the first rank that has one. Every rank must call it, with its own if it has one.
 fn first_failure(own_error: Option<&Error>) -> Error {
     let own_json = own_error.and_then(|error| serde_json::to_vec(error).ok()).unwrap_or_default();
+    // Each rank fills in the length of its own error, so that the sum has those of all ranks.
     let mut lengths = vec![0.0; count()];
     lengths[rank()] = own_json.len() as f32;
     let lengths = backend::sum(&lengths);

@@ -69,6 +69,7 @@ pub fn input_digests(experiment: &Experiment) -> IndexMap<String, String> {
 fn model_files(source: Option<&str>) -> Vec<PathBuf> {
     let Some(Ok(place)) = source.map(adapter_path) else { return Vec::new() };
     let place = Path::new(&place);
+    // A config's local paths are absolute, so anything else is a hub id.
     if !place.is_absolute() {
         return Vec::new();
     }

@@ -88,6 +88,7 @@ fn try_to_lock(folder: &File, lock: &File) -> Locking {
         if attempt > 0 {
             std::thread::sleep(PAUSE);
         }
+        // Any other error means only that folders cannot be locked here, and then the lock file decides.
         if let Err(TryLockError::WouldBlock) = folder.try_lock() {
             continue;
         }

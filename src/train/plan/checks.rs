@@ -18,6 +18,7 @@ impl RunPlan {
         self.corpus.train.stats.longest.max(longest_evaluated)
     }
 
+    /// Whether the config asks for tokens, and the base model's vocabulary lacks any of them.
     pub(super) fn adds_tokens(&self) -> bool {
         self.experiment.train.adds_tokens() && !self.model.base_modules.new_tokens.is_empty()
     }
@@ -79,6 +80,7 @@ impl RunPlan {
         }
 
         if let Some(source) = &config.init_adapter {
+            // The form of the messages is the one that the run will record, which may be taken from that adapter.
             let format = PromptFormat { form: self.prompt_format().form, ..PromptFormat::of_config(config) };
             format.warn_if_other_for("init_adapter", source, &model.tokenizer, reporter);
         }
@@ -106,7 +108,8 @@ impl RunPlan {
         let config = &self.experiment.train;
         let mut format = PromptFormat::trained_by(config);
 
-        // Rows that Chat has appended need no `prompt_template`, since they are in that of the adapter that replied.
+        // The Chat view appends rows with the replying adapter's template already filled in. A run on those has no
+        // `prompt_template` of its own, and keeps that of its initial adapter.
         if format.form.prompt_template.is_none()
             && let Some(source) = &config.init_adapter
             && let Ok(Some(earlier)) = PromptFormat::of_adapter(source)

@@ -13,7 +13,7 @@ use crate::{
 
 /// The most rows that may lose their replies unless `long_rows` is set: one in a hundred, and in a small set one in twenty
 /// up to ten.
-pub(super) fn few_of(rows: usize) -> usize {
+pub(super) fn tolerated_lost_replies(rows: usize) -> usize {
     (rows / 100).max((rows / 20).min(10))
 }
 
@@ -29,7 +29,7 @@ impl RunPlan {
     fn ensure_replies_are_kept(&self) -> Result<()> {
         let config = &self.experiment.train;
         let stats = &self.corpus.train.stats;
-        if config.long_rows.is_some() || stats.lost_replies <= few_of(stats.rows) {
+        if config.long_rows.is_some() || stats.lost_replies <= tolerated_lost_replies(stats.rows) {
             return Ok(());
         }
 
@@ -48,6 +48,7 @@ impl RunPlan {
     fn ensure_no_mistake_in_columns(&self) -> Result<()> {
         let stats = &self.corpus.train.stats;
         for warning in stats.data_warnings("train") {
+            // A missing column counts as misspelt if the rows have one of a similar name, which is `meant`.
             if matches!(warning, DataWarning::MissingTemplateColumn { meant: Some(_), .. }) {
                 return Err(input_error!("{warning}").at_key("columns"));
             }

@@ -70,6 +70,7 @@ impl RunPlan {
 /// Refuses a plan under which the run's replies would end elsewhere, or read otherwise, than they have so far.
 fn ensure_same_reply_tokens(record: &Record, plan: &RunPlan) -> Result<()> {
     let Some(stored) = &record.reply_tokens_hash else { return Ok(()) };
+    // A plan that generates no replies has no hash, and then there is nothing to keep the same.
     if plan.reply_tokens_hash().is_none_or(|current| current == *stored) {
         return Ok(());
     }

@@ -92,6 +92,7 @@ struct Accumulator<'a> {
 impl Accumulator<'_> {
     /// Runs this rank's passes with the loss multiplied by `scale`, and sums the results over all ranks.
     fn run(&self, objective: &mut dyn Objective, scale: f64, pause: Pause) -> Result<Accumulated> {
+        // Whatever can fail on one rank alone goes through `agree`, so that all ranks leave the step together.
         let mut gradients = ranks::agree(self.optimizer.begin_step())?;
         let mut record = match self.diagnostics {
             Diagnostics::Collect => PassRecord::for_diagnostics(&self.compute.device),
@@ -115,6 +116,7 @@ impl Accumulator<'_> {
         let loss_sum = f64::from(on_host[0]);
         let sum_of_squares = f64::from(on_host[1]);
 
+        // An objective gives no loss of its own if that is the mean cross-entropy of the trained tokens.
         let loss = figures.loss.unwrap_or(loss_sum / figures.trained_tokens as f64);
         let grad_norm = sum_of_squares.sqrt() / scale;
         Ok(Accumulated { gradient, scale, loss, grad_norm, record, figures })

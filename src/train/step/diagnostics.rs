@@ -63,7 +63,8 @@ fn expert_loads(passes: &[Vec<Tensor>]) -> Result<Vec<Vec<u32>>> {
     Ok(loads)
 }
 
-/// The L2 norm of each part's gradient, which is still multiplied by the loss `scale`.
+/// The L2 norm of the gradient of each of the adapter's parts. `gradient` is still multiplied by the loss `scale`, and
+/// the norms are not.
 fn gradient_norms(
     optimizer: &Optimizer,
     adapter: &Adapter,
@@ -73,11 +74,12 @@ fn gradient_norms(
 ) -> Result<Vec<f32>> {
     let mut names = Vec::new();
     let mut sums = Vec::new();
-    for (name, part) in optimizer.parts(gradient)? {
+    for (name, parameter_gradient) in optimizer.parts(gradient)? {
         names.push(name);
-        sums.push(compute.backend.sum_of_squares(&part)?);
+        sums.push(compute.backend.sum_of_squares(&parameter_gradient)?);
     }
-    let squares_by_name: HashMap<_, _> = names.into_iter().zip(to_host(&Tensor::cat(&sums, 0)?)?).collect();
+    let sums_on_host = to_host(&Tensor::cat(&sums, 0)?)?;
+    let squares_by_name: HashMap<_, _> = names.into_iter().zip(sums_on_host).collect();
 
     let mut norms = Vec::new();
     for part in &adapter.parts {

@@ -97,7 +97,7 @@ struct Head<'a> {
 
 impl Head<'_> {
     /// Appends each chunk's losses to `losses`. With a `weight`, and perhaps a further factor for each token, it also
-    /// returns the gradient of the hidden states.
+    /// adds the head's own gradients to `gradients`, and returns that of the hidden states.
     fn run(
         &self,
         weight: Option<f64>,
@@ -106,6 +106,7 @@ impl Head<'_> {
         gradients: &mut Gradients,
         losses: &mut Vec<Tensor>,
     ) -> Result<Option<Tensor>> {
+        // By the chain rule, dividing the logits by the temperature divides their gradient by it too.
         let tempered_weight = weight.map(|weight| (weight / self.temperature) as f32);
         let mut feature_gradients = Vec::new();
         for chunk in self.model.chunks(self.targets.elem_count())? {

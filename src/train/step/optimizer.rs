@@ -45,6 +45,7 @@ impl Group {
 /// A step's gradients while they are being summed.
 pub struct StepGradients {
     pub sums: Gradients,
+    /// The `[values]` buffer, to whose views `sums` adds the parameters' gradients.
     flat: Tensor,
 }
 

@@ -23,7 +23,7 @@ pub struct PassSetup<'a> {
 impl<'a> PassSetup<'a> {
     pub fn options(self, loss_scale: f64) -> PassOptions<'a> {
         let model = &*self.plan.model;
-        // A new module may be in the head.
+        // A model that graph.yaml has changed may have a new module in its head, so that counts as trained.
         let is_head_trained = !model.is_standard() || self.adapter.parts.iter().any(|part| part.module.is_head);
         PassOptions { model, loss_scale, is_head_trained }
     }

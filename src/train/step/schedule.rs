@@ -13,6 +13,7 @@ use crate::{
 /// The step counts of a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Schedule {
+    /// The rows in the training set.
     sequences: usize,
     /// The rows in a full step. The last step of an epoch takes whatever is left.
     rows: usize,
@@ -35,6 +36,7 @@ pub struct StepRows {
 impl Schedule {
     /// The schedule for a training set of `sequences` rows.
     pub fn new(config: &TrainConfig, sequences: usize) -> Self {
+        // GRPO's batch size counts sampled replies, of which each row has several.
         let rows = (config.rows_in_a_step() / config.samples_of_a_row()).max(1);
         let repeats = if config.objective == ObjectiveName::Grpo { config.num_iterations.get() } else { 1 };
         let steps_per_epoch = sequences.div_ceil(rows).max(1).saturating_mul(repeats);
@@ -84,9 +86,11 @@ impl Schedule {
         match config.lr_scheduler_type {
             Scheduler::Constant | Scheduler::ConstantWithWarmup => peak,
             Scheduler::Linear => decay(peak, least, 1.0 - progress),
+            // The Trainer's default is a single cycle, which has no restart.
             Scheduler::Cosine | Scheduler::CosineWithRestarts => {
                 decay(peak, least, (1.0 + (PI * progress).cos()) / 2.0)
             }
+            // The Trainer's default power is 1.
             Scheduler::Polynomial => {
                 let end = if least > 0.0 { least } else { FINAL_RATE };
                 decay(peak, end, 1.0 - progress)

@@ -39,7 +39,7 @@ pub struct TrainState {
     pub all_reduce: AllReduce,
     /// The order of the current epoch, once a step has needed it.
     pub(super) order: Option<EpochOrder>,
-    /// The shortest sequence of the latest step that was applied, which is therefore known not to cause a NaN.
+    /// The index of the shortest sequence of the latest step that was applied, which is known not to cause a NaN.
     pub(super) last_good_sequence: Option<usize>,
     /// Whether an update failed partway, which leaves values that belong to no step.
     pub is_half_updated: bool,

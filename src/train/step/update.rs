@@ -79,6 +79,7 @@ impl TrainState {
 
         // The flag stays set if the update fails, so that those weights are never saved.
         self.is_half_updated = true;
+        // This raises the weights' version, which is in the key of whatever is cached from them.
         self.plan.model.count_weights_change();
         self.optimizer.update(&gradient, scale.recip(), grad_norm, result.learning_rate, config)?;
         self.is_half_updated = false;

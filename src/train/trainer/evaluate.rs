@@ -109,7 +109,8 @@ impl Trainer {
         self.evaluate(GiveUp::OnStop(self.folder().clone()), supervisor)
     }
 
-    /// Evaluates a run that has been stopped and saved, if that is quick or the stop was planned.
+    /// Evaluates a run that has been stopped and saved. That is given up after [`TIME_AFTER_STOP`], unless the stop was
+    /// planned and the supervisor is not asking for one.
     pub(super) fn evaluate_after_stop(&mut self, supervisor: &mut dyn Supervisor) -> Verdict {
         let deadline = Instant::now() + TIME_AFTER_STOP;
         let give_up = if self.is_stop_planned { GiveUp::OnStopAfter(deadline) } else { GiveUp::After(deadline) };
@@ -146,6 +147,7 @@ impl Trainer {
         let config = &self.experiment.train;
         let position = &mut self.position;
         let has_succeeded = !position.evaluation_failed;
+        // The evaluation before the first step is the baseline. It has no checkpoint, and so cannot be the best.
         if row.step == 0 {
             position.baseline = has_succeeded.then(|| row.clone());
             return Verdict::NotBest;
@@ -167,6 +169,7 @@ impl Trainer {
             position.evaluation = Some(row.clone());
             return Verdict::Best;
         }
+        // `evaluation` describes what `adapter/` has, which is the newest checkpoint unless a best one is kept there.
         if position.best.is_none() || !config.load_best_model_at_end {
             position.evaluation = Some(row.clone());
         }

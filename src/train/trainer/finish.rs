@@ -74,7 +74,8 @@ impl Trainer {
             Outcome::Finished => self.conclude(last_step, supervisor)?,
             Outcome::Stopped => {
                 self.conclude_stop(last_step, supervisor)?;
-                // A job scheduler's signal ends a reward program too, and that does not make the stop a failure.
+                // The objective's `finish` fails if a reward program has. A job scheduler's signal ends that program too,
+                // so after a stop that was not planned, a failed evaluation does not make the run a failure.
                 if self.is_stop_planned || !self.position.evaluation_failed {
                     self.train_state.objective.finish().map_err(|error| self.add_resume_hint(error))?;
                 }
@@ -156,6 +157,7 @@ impl Trainer {
     /// Ends a run that has done all its steps. It fails if its last figures are not finite and it has no best
     /// checkpoint to end with.
     fn conclude(&mut self, last_step: LastStep, supervisor: &mut dyn Supervisor) -> Result<()> {
+        // With a best checkpoint in `adapter/`, the run has a usable result whatever its last step did.
         let has_best = self.position.best.is_some() && self.experiment.train.load_best_model_at_end;
         match last_step {
             LastStep::Saved => {

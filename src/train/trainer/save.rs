@@ -39,6 +39,7 @@ impl Trainer {
         if self.train_state.is_half_updated {
             return Err(Error::failure("the last optimiser step failed partway, so its weights cannot be saved"));
         }
+        // Steps that may have been trained on wrong rewards must not be saved either.
         self.train_state.objective.ensure_steps_were_sound()?;
 
         let config = &self.experiment.train;

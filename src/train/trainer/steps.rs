@@ -35,7 +35,7 @@ impl Trainer {
         }
     }
 
-    /// Reports the start of training.
+    /// Reports the start of training, and has the device keep the memory that one step frees for the next.
     fn begin(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         self.journal.log(&format!("training from step {} on {}", self.position.step, self.record.device));
         if let Some(warning) = self.train_state.all_reduce.warning.take() {
@@ -67,6 +67,7 @@ impl Trainer {
         }
 
         let request = supervisor.before_step();
+        // The edits that a resume replays come before the new ones.
         self.apply_due_edits(supervisor)?;
         self.take_edits(request.edits, supervisor)?;
 
@@ -110,10 +111,11 @@ impl Trainer {
             self.log_window(supervisor);
         }
 
-        // The last step is evaluated and saved whatever its number.
+        // The last step is left to `log_and_evaluate_last_step`, which evaluates it whatever its number.
         if self.position.step < self.schedule().total {
             self.position.evaluation_is_due =
                 self.is_multiple_of(self.experiment.train.eval_steps) && self.is_unevaluated();
+            // An evaluation saves its step itself.
             if !self.position.evaluation_is_due && self.is_multiple_of(self.experiment.train.save_steps) {
                 self.save(Keep::ByLimit, supervisor)?;
             }
@@ -130,7 +132,7 @@ impl Trainer {
         }
 
         if let Err(error) = self.train_state.objective.finish() {
-            // A resume then has that evaluation left to do.
+            // A reward program has failed. If that spoiled the last evaluation, a resume has it left to do.
             if self.position.evaluation_failed {
                 self.position.evaluated_at = None;
             }

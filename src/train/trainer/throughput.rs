@@ -22,6 +22,7 @@ struct StepSize {
 impl Throughput {
     /// Adds a finished step.
     pub fn add(&mut self, time: Duration, tokens: usize) {
+        // The time is kept above 0, since it is divided by.
         let step = StepSize { seconds: time.as_secs_f64().max(1e-9), tokens: tokens as f64 };
         self.steps += 1;
         let Some(mean) = &mut self.mean else {

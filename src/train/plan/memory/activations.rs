@@ -26,6 +26,7 @@ impl Workload<'_> {
         let checkpointing = self.config.gradient_checkpointing;
         let saved = self.model.graph().saved_activations_per_token(checkpointing, backend);
         let mut kept_values = saved.total;
+        // With gradient checkpointing, the adapter's values are recomputed with their layer.
         if !checkpointing {
             kept_values = kept_values.saturating_add(self.adapter_values_per_token());
         }
@@ -85,8 +86,9 @@ impl Workload<'_> {
         let value_bytes = self.value_bytes();
 
         let mut bytes_for_a_logit = match backend {
+            // Besides the logits, its cross-entropy holds two f32 tensors of their size.
             BackendKind::Composed => value_bytes + 2 * F32_BYTES,
-            // The logits pass through a padded copy.
+            // cuBLAS is slow on rows that are not aligned to 8 values, so the logits pass through a padded copy.
             BackendKind::Fused if !model.vocabulary().is_multiple_of(8) => 2 * value_bytes,
             // These write the gradient over the logits.
             BackendKind::Cpu | BackendKind::Fused => value_bytes,
@@ -109,9 +111,10 @@ impl Workload<'_> {
                 most_heads = most_heads.max(heads.query);
             }
         }
-        let scores_for_a_query = self.batch.padded * most_heads;
-        let queries = queries_at_once(scores_for_a_query).min(self.batch.longest);
-        let score_bytes = (scores_for_a_query * queries) as u64 * 2 * F32_BYTES;
+        // At one position, each head of each row has a score for every key. A block of positions is computed at a time.
+        let scores_per_query_position = self.batch.padded * most_heads;
+        let queries = queries_at_once(scores_per_query_position).min(self.batch.longest);
+        let score_bytes = (scores_per_query_position * queries) as u64 * 2 * F32_BYTES;
 
         let dequantized_bytes = self.largest_quantized_weight() * (F32_BYTES + self.value_bytes());
         layer_bytes.saturating_mul(2).saturating_add(score_bytes.max(dequantized_bytes))

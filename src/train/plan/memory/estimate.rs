@@ -16,6 +16,8 @@ use crate::{
 const PROCESS_OVERHEAD: u64 = 60_000_000;
 /// The bytes taken on a GPU by the CUDA context and cuBLAS.
 const CUDA_OVERHEAD: u64 = 700_000_000;
+/// The bytes that a token of the data takes.
+const TOKEN_BYTES: u64 = 4;
 
 /// A run's estimated memory, in bytes.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -72,8 +74,8 @@ impl RunSize<'_> {
         let buffer_bytes = (trained_values(model, adapter) as u64).saturating_mul(F32_BYTES);
         let trained = buffer_bytes.saturating_mul(self.buffer_count());
         let activations = self.activation_bytes();
-        let other =
-            if self.is_on_cpu() { PROCESS_OVERHEAD + self.data_tokens as u64 * F32_BYTES } else { CUDA_OVERHEAD };
+        let data_bytes = self.data_tokens as u64 * TOKEN_BYTES;
+        let other = if self.is_on_cpu() { PROCESS_OVERHEAD + data_bytes } else { CUDA_OVERHEAD };
 
         // The update runs after the activations are freed. The composed backend allocates a temporary buffer for each
         // of the update's terms.
@@ -112,7 +114,8 @@ impl RunSize<'_> {
         let Workload { model, adapter, config, batch, .. } = self.work;
         let mut bytes = self.work.pass_bytes();
 
-        // Replies are sampled before the passes, and their cache is freed by then. It grows by half at a time.
+        // Replies are sampled before the passes, and their cache is freed by then. Its pool grows by half at a time,
+        // and so may be 3/2 of what is in use.
         if config.objective == ObjectiveName::Grpo {
             let replies = config.rows_in_a_step().min(MAX_ROWS) as u64;
             let cache = model.cache_bytes(batch.longest).saturating_mul(replies * 3 / 2);

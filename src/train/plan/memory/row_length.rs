@@ -7,7 +7,7 @@ use crate::{
     data::{Corpus, Splits},
     error::{ErrorKind, Result},
     report::Reporter,
-    train::plan::{RunPlan, refusals::few_of},
+    train::plan::{RunPlan, refusals::tolerated_lost_replies},
 };
 
 /// A run that does not fit with rows of this length needs other settings, and not shorter rows.
@@ -20,7 +20,9 @@ pub fn fit_row_length(plan: RunPlan, free: u64, reporter: &dyn Reporter) -> Resu
         return Ok(plan);
     }
     let Estimate { peak, activations, .. } = estimate(&plan);
-    if peak <= free || peak.saturating_sub(activations) > free {
+    // Shorter rows save only activations.
+    let is_too_large_without_rows = peak.saturating_sub(activations) > free;
+    if peak <= free || is_too_large_without_rows {
         return Ok(plan);
     }
 
@@ -47,6 +49,7 @@ pub fn fit_row_length(plan: RunPlan, free: u64, reporter: &dyn Reporter) -> Resu
 
 /// The lowest limit under which no more rows lose their replies than the config allows.
 fn lowest_limit(plan: &RunPlan) -> usize {
+    // The user has said what becomes of long rows, so any number of them may lose their replies.
     if plan.experiment.train.long_rows.is_some() {
         return LOWEST_LIMIT;
     }
@@ -62,7 +65,8 @@ fn lowest_limit(plan: &RunPlan) -> usize {
     }
     lengths.sort_unstable();
 
-    let may_be_cut = few_of(data.stats.rows).saturating_sub(data.stats.lost_replies);
+    let may_be_cut = tolerated_lost_replies(data.stats.rows).saturating_sub(data.stats.lost_replies);
+    // The `may_be_cut` longest rows may be over the limit, and the next one must fit.
     let longest_kept = lengths.iter().rev().nth(may_be_cut).copied().unwrap_or(0);
     longest_kept.max(LOWEST_LIMIT)
 }
