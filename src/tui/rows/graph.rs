@@ -65,6 +65,7 @@ impl<'a> Tree<'a> {
         let tree_row = if children.is_empty() {
             TreeRow::leaf(depth)
         } else {
+            // A line has a key for each node that it stands for, and the first identifies it.
             let Key(id) = line.keys[0];
             TreeRow::branch(depth, id.to_string(), self.default_fold(node), self.list)
         };
@@ -97,7 +98,7 @@ impl<'a> Tree<'a> {
     }
 }
 
-/// Whether the node's own path, label, kind or tags contain the lower-case filter.
+/// Whether the node's own path, label or kind, or a tag that it gives or uses, contains the lower-case filter.
 fn is_match(node: &Node, filter: &str) -> bool {
     if filter.is_empty() {
         return false;

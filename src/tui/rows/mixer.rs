@@ -89,6 +89,7 @@ fn add_slider(rows: &mut Vec<MixerRow>, adapter: &str, slider: Slider, list: &Li
     }
 }
 
+/// The word after an adapter's name. One that another's solo has silenced counts as muted.
 fn status(state: &State, entry: &MixEntry) -> Option<String> {
     if entry.solo {
         return Some("solo".into());

@@ -138,7 +138,7 @@ impl Follower {
         }
     }
 
-    /// The scheduler may have been killed, or the machine restarted.
+    /// Starts this host's scheduler if none is running, as after it was killed or the machine restarted.
     fn restart_scheduler_if_gone(&mut self, queue: &Queue) {
         if Instant::now() < self.next_restart || queue.other_host().is_some() || queue.has_scheduler() {
             return;

@@ -31,7 +31,7 @@ enum State {
     Keys,
     /// An ESC has been passed on as the Escape key, and may yet turn out to have begun a sequence.
     AfterEscape,
-    /// `pending` is an ESC that has been passed on, and the one byte after it.
+    /// A byte that may begin a sequence has come late, after its ESC was passed on. `pending` is that ESC and the byte.
     Late,
     /// In a reply that runs to a terminator, such as a colour or the terminal's name.
     Reply,
@@ -99,6 +99,7 @@ impl InputDecoder {
     /// Takes the bytes of one read, and returns the events that they complete.
     pub fn feed(&mut self, bytes: &[u8]) -> Vec<Event> {
         if !bytes.is_empty() {
+            // Only the very next read can take up a sequence that was given up.
             let abandoned = mem::take(&mut self.abandoned);
             if continues_abandoned(&abandoned, bytes) {
                 self.pending = abandoned;

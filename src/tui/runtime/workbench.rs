@@ -50,15 +50,15 @@ impl Workbench {
         };
 
         let mut socket = None;
-        let mut is_training_elsewhere = false;
+        let mut has_training_process = false;
         if let Some(ListedRun { record, .. }) = &shown {
             socket = local_worker_socket(record);
-            is_training_elsewhere = record.status == Status::Running && record.worker.is_some();
+            has_training_process = record.status == Status::Running && record.worker.is_some();
         }
 
         state.followed = shown.map(|run| FollowedRun::new(run.folder));
         // While another process trains the run, no weights are loaded here until something needs them.
-        state.preload_weights = !is_training_elsewhere;
+        state.preload_weights = !has_training_process;
         state.has_offline_example = self.make_offline_example.is_some();
         state.connection = ConnectionState::Connecting { is_own: socket.is_none(), mix };
         state.history.saved = runs::saved_mix(&state.experiment).unwrap_or(None);

@@ -98,6 +98,7 @@ impl Update<'_> {
         let has_run_ended = lost_worker.run.is_some_and(|run| !run.is_active());
         if exit_expected && has_run_ended {
             self.reconnect_if_lost();
+            // A run that was asked of the exiting process is asked of the new worker.
             if let Some(launch) = lost_worker.launching {
                 self.send(Command::Launch(launch));
             }

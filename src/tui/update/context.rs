@@ -19,7 +19,8 @@ pub(super) struct Update<'a> {
 }
 
 impl Update<'_> {
-    /// Sends a command to the worker, after starting a new worker if the last was lost.
+    /// Sends a command to the worker, after starting a new worker if the last was lost. A launch is also noted as under
+    /// way, and switches from the Runs view to the Train view.
     pub(super) fn send(&mut self, command: Command) {
         if let Command::Launch(launch) = &command {
             self.state.worker.launching = Some(launch.clone());

@@ -43,8 +43,8 @@ impl Update<'_> {
 
 /// Whether every loaded adapter that changes the model's output is a plain LoRA.
 fn is_plain_lora(state: &State) -> bool {
-    let is_active = |adapter: &str| state.mixer_state.mix.active().any(|(name, _)| name == adapter);
-    state.worker.adapters.iter().all(|adapter| adapter.is_plain || !is_active(&adapter.name))
+    let changes_output = |adapter: &str| state.mixer_state.mix.active().any(|(name, _)| name == adapter);
+    state.worker.adapters.iter().all(|adapter| adapter.is_plain || !changes_output(&adapter.name))
 }
 
 fn format_picker(title: &'static str, formats: &[Format]) -> Dialog {

@@ -39,7 +39,8 @@ impl Update<'_> {
                 self.show_error("It cannot train yet", problem);
                 return;
             }
-            // The user may have meant to train with the broken edit. A restart asks its own question below.
+            // The worker still has an earlier config, but the user may have meant to train with the broken edit. A
+            // restart asks its own question below.
             if !is_training && problem.kind() == ErrorKind::Input {
                 let train = Choice::new('y', "train with the last good one", DialogAction::Send(launch));
                 self.show_dialog(Dialog::error("The config is broken", problem, vec![train]));

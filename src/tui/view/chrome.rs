@@ -146,7 +146,7 @@ fn run_status(painter: &Painter, run: &RunView, header_width: u16) -> Spans {
 }
 
 pub fn tabs(painter: &mut Painter, area: Rect, state: &State) {
-    // Besides its name, a tab has its key, a space on each side of that, and the padding after it.
+    // Besides its name, a tab has its key, a space on each side of that, and the padding after it: 4 cells.
     let padded_width: usize = View::ALL.iter().map(|view| view.name().len() + 4).sum();
     let padding = if padded_width <= area.width.into() { " " } else { "" };
 

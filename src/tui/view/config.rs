@@ -16,13 +16,13 @@ use crate::{
         rows::config::{description, rows},
         state::State,
         theme::Role,
-        widget::{Painter, Spans, below},
+        widget::{PANE_FRAME_WIDTH, Painter, Spans, below},
     },
 };
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let settings = rows(state);
-    let text_width = area.width.saturating_sub(4);
+    let text_width = area.width.saturating_sub(PANE_FRAME_WIDTH);
     let error_lines = state.problem().map(|problem| painter.wrap_plain(Role::Text, &problem.to_string(), text_width));
 
     // The error's pane has two lines of border, and takes at most half of the view.
@@ -61,6 +61,7 @@ fn table(painter: &mut Painter, area: Rect, state: &State, settings: &IndexMap<S
 
     // Only a wide window has the last column, which takes what is left after 86 cells for the others.
     let meaning_width = if inside.width >= 130 { inside.width - 86 } else { 0 };
+    // The first width of 0 takes the spare room, and a later one hides its column.
     let widths = [28, 0, 15, meaning_width];
     headings(painter, inside, widths, ["key", "value", "an edit applies", "meaning"]);
 

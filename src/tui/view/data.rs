@@ -202,11 +202,11 @@ fn sample_with_mask(painter: &mut Painter, area: Rect, sample: &Sample) {
     // The trained tokens are at the end, so it is the middle of a long row that is left out.
     let height = usize::from(inside.height);
     if lines.len() > height && height > 2 {
-        let head = height / 3;
+        let head_lines = height / 3;
         // One more line is hidden to make room for the notice.
         let hidden = lines.len() - height + 1;
         let notice = vec![painter.span(Role::Warning, format_args!("… {} …", plural(hidden, "more line")))];
-        lines.splice(head..head + hidden, [notice]);
+        lines.splice(head_lines..head_lines + hidden, [notice]);
     }
     painter.lines(inside, lines);
 }

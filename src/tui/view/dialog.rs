@@ -15,7 +15,7 @@ use crate::tui::{
     dialog::{Dialog, InputPurpose, MessageBox, PathUse, Picker, PickerItem},
     state::{ListState, State},
     theme::Role,
-    widget::{Painter, Spans, below, row, text::fit},
+    widget::{PANE_FRAME_WIDTH, Painter, Spans, below, row, text::fit},
 };
 
 /// The width of an input dialog, and the least width of a picker.
@@ -94,6 +94,7 @@ fn input_box(
 ) -> String {
     let form_hint = state.worker.chat_format.form.hint();
     let question = Question::of(purpose, form_hint.as_deref());
+    // The 4 lines are the input, the hint or the error, and two of border.
     let inside = window(painter, body, INPUT_WIDTH, 4, Role::Accent, &question.title);
 
     input_line(painter, row(inside, 0), "› ", input);
@@ -145,7 +146,7 @@ impl<'a> Question<'a> {
 /// Draws a message box, and returns the key hints for the footer.
 fn message_box(painter: &mut Painter, body: Rect, message: &MessageBox) -> String {
     let width = message_width(message).min(body.width);
-    let text_width = width.saturating_sub(4);
+    let text_width = width.saturating_sub(PANE_FRAME_WIDTH);
     let lines = if message.is_error {
         painter.wrap_plain(Role::Text, &message.text, text_width)
     } else {
@@ -167,9 +168,13 @@ fn message_box(painter: &mut Painter, body: Rect, message: &MessageBox) -> Strin
 
 /// The width of a box that holds the message's title and its longest line, within limits.
 fn message_width(message: &MessageBox) -> u16 {
+    const MAX_TEXT_WIDTH: usize = 96;
+    const SPARE_CELLS: u16 = 2;
+    const MIN_WIDTH: u16 = 44;
+
     let longest_line = message.text.lines().map(|line| line.chars().count()).max().unwrap_or(0);
     let longest = longest_line.max(message.title.chars().count());
-    (longest.min(96) as u16 + 6).max(44)
+    (longest.min(MAX_TEXT_WIDTH) as u16 + PANE_FRAME_WIDTH + SPARE_CELLS).max(MIN_WIDTH)
 }
 
 fn choice_keys(message: &MessageBox) -> String {
@@ -222,9 +227,10 @@ fn picker_row(painter: &mut Painter, line: Rect, item: &PickerItem) {
 /// Draws the key bindings in one or two columns, and returns the key hints for the footer.
 fn help(painter: &mut Painter, body: Rect, scroll: usize, state: &State) -> String {
     let lines = help_lines(painter, state.view);
-    let column_count = (body.width.saturating_sub(4) / HELP_COLUMN_WIDTH).clamp(1, 2);
-    // In a narrow window the box is as wide as the view. Its border and padding take 4 cells, and the gap one.
-    let width = if body.width < HELP_COLUMN_WIDTH + 20 { body.width } else { column_count * HELP_COLUMN_WIDTH + 5 };
+    let column_count = (body.width.saturating_sub(PANE_FRAME_WIDTH) / HELP_COLUMN_WIDTH).clamp(1, 2);
+    // In a narrow window the box is as wide as the view. The gap after the first column takes one cell.
+    let is_narrow = body.width < HELP_COLUMN_WIDTH + 20;
+    let width = if is_narrow { body.width } else { column_count * HELP_COLUMN_WIDTH + PANE_FRAME_WIDTH + 1 };
     let height = lines.len().div_ceil(column_count.into()) + 2;
     let inside = window(painter, body, width, height, Role::Accent, "Keys");
     // The first width of 0 takes the spare room, and a second one hides its column.

@@ -81,6 +81,7 @@ fn table(painter: &mut Painter, area: Rect, state: &State, rows: &[GraphRow], ti
     } else {
         4
     };
+    // The first width of 0 takes the spare room, and a later one hides its column.
     let widths = [0, shape_width, 6, training_width, time_width];
     headings(painter, table_area(area), widths, ["module", "shape", "params", "training", "time"]);
 
@@ -218,9 +219,10 @@ fn step_sign(node: &Node) -> Option<char> {
     }
 }
 
-/// Values that were measured at a node. Those without a name are weights, and the others are root mean squares.
-fn measurement_text(name: &str, values: &[f32]) -> String {
-    if name.is_empty() {
+/// Values that were measured at a node. Those without a tag are the weights of a gate's branches, and the others are
+/// root mean squares.
+fn measurement_text(tag: &str, values: &[f32]) -> String {
+    if tag.is_empty() {
         let weights: Vec<_> = values.iter().map(|value| format!("{value:.2}")).collect();
         format!(" weights {}", weights.join(" "))
     } else {

@@ -35,6 +35,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 
     let mut queue_height = 0;
     if !state.queue.is_empty() {
+        // The border takes two lines.
         queue_height = (state.queue.len().min(100) as u16 + 2).min(area.height / 3);
     }
     let heights = if runs.is_empty() {
@@ -59,10 +60,10 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], compared: &[&ListedRun]) {
     let records: Vec<_> = runs.iter().map(|run| &run.record).collect();
     let groups = Groups::of(&records, state.run_order.figure());
-    let has_groups = groups.cause.is_some();
+    let has_several_groups = groups.cause.is_some();
 
     let mut note = format!("{}, sorted by {}", plural(runs.len(), "run"), state.run_order.name());
-    if has_groups {
+    if has_several_groups {
         note += "; compare within a [group]";
     }
     let inside = painter.pane(area, "Runs", vec![painter.span(Role::Quiet, note)]);
@@ -90,6 +91,7 @@ fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], 
     // A step is written as `done/total`.
     let step_width = 2 * step_digits + 1;
     let best_width = if common_metric.is_some() { best_heading.len().min(24) as u16 + 1 } else { 19 };
+    // The column of width 0 takes the spare room.
     let widths = [1, name_width, 11, step_width, 11, best_width, 0];
     headings(painter, inside, widths, ["", "run", "status", "step", "train loss", &best_heading, last_heading]);
 
@@ -102,12 +104,13 @@ fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], 
     };
     painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
         let ListedRun { folder, record } = runs[index];
-        let group = if has_groups { groups.numbers[index] } else { None };
+        let group = if has_several_groups { groups.numbers[index] } else { None };
         table.draw_row(painter, line, folder, record, group);
     });
 }
 
-/// The metric by which the runs picked their best checkpoints, or `None` if they used several.
+/// The metric by which the runs picked their best checkpoints, or `None` if they used several. While none has a best
+/// checkpoint, it is the default.
 fn common_metric(runs: &[&ListedRun]) -> Option<String> {
     let bests = runs.iter().filter_map(|run| run.record.best.as_ref());
     let mut metrics: IndexSet<_> = bests.map(|best| best.metric.to_string()).collect();
@@ -119,7 +122,7 @@ fn common_metric(runs: &[&ListedRun]) -> Option<String> {
 }
 
 /// A run's name in the table, which is its folder's name. The runs of a sweep are named `key=value,key=value` with the
-/// same keys, so for them only the values are shown.
+/// same keys, so where there are several keys only the values are shown.
 fn title(folder: &Path) -> String {
     let name = file_name(folder);
     let settings = name.split(',').filter_map(|setting| setting.split_once('='));

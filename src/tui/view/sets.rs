@@ -12,6 +12,7 @@ use crate::{
     },
 };
 
+/// Those of a set's letter, its name, which takes the spare room, its weight and its two losses.
 const COLUMN_WIDTHS: [u16; 5] = [1, 0, 6, 6, 6];
 
 /// The lines that the pane needs, which are none if there is no set.

@@ -70,6 +70,7 @@ struct Widths {
     kind: u16,
     /// The width of the `initial` column, which has the scale that a target's slider is relative to.
     anchor: u16,
+    /// The width of a slider's track.
     track: u16,
     /// The width of the size of the update, and that of the gradient.
     norm: u16,
@@ -88,6 +89,7 @@ impl Widths {
         }
     }
 
+    /// In the order of the headings. The first takes the spare room, and any other of width 0 is hidden.
     fn of_columns(&self) -> [u16; 8] {
         [0, self.kind, 3, self.anchor, self.track + slider::VALUE_WIDTH, 6, self.norm, self.norm]
     }
@@ -97,7 +99,7 @@ impl Widths {
 struct Table<'a> {
     state: &'a State,
     widths: Widths,
-    /// The globs of each adapter in the mix, if they are valid.
+    /// The globs of each adapter, in the order of the mix, if they are valid.
     globs: Vec<Option<Globs<'a>>>,
 }
 

@@ -23,7 +23,7 @@ use crate::{
         state::State,
         theme::Role,
         widget::{
-            Painter, Spans, below,
+            PANE_FRAME_WIDTH, Painter, Spans, below,
             chart::{Chart, Mark, Marker, Plot, step_axis_range},
             row,
             text::{width, wrap},
@@ -41,10 +41,10 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let is_trained_here = state.followed.is_none();
     let group = if is_trained_here && run.error.is_none() { state.worker.group.as_ref() } else { None };
     let expert_loads = if is_trained_here { &state.worker.diagnostics.expert_loads[..] } else { &[] };
-    let verdict = verdict(painter, &run, curves, area.width.saturating_sub(4));
+    let verdict = verdict(painter, &run, curves, area.width.saturating_sub(PANE_FRAME_WIDTH));
 
     let is_tall = area.height >= 30;
-    // Each height includes two lines of border.
+    // Each height includes two lines of border. The progress has its bar and its facts above the verdict.
     let progress_height = 4 + verdict.len() as u16;
     let experts_height = if expert_loads.is_empty() { 0 } else { 4 };
     let sample_height = match group {

@@ -58,6 +58,7 @@ fn plan_lines(painter: &Painter, state: &State) -> Option<Vec<Spans>> {
     if config.objective != ObjectiveName::Sft {
         lines.push(fact(painter, "objective", &spelled(config.objective)));
     }
+    // The first split is the training split.
     if let Some(sample) = data.splits[0].samples.first() {
         lines.push(fact(painter, "a prompt", &sample.input));
     }

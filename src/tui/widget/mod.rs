@@ -5,5 +5,5 @@ mod painter;
 pub mod slider;
 pub mod text;
 
-pub use painter::{Painter, below, block_glyph, row};
+pub use painter::{PANE_FRAME_WIDTH, Painter, below, block_glyph, row};
 pub use text::Spans;

@@ -21,6 +21,9 @@ use crate::{
     },
 };
 
+/// The cells of a pane's width that are not inside it: the border and one cell of padding, on each side.
+pub const PANE_FRAME_WIDTH: u16 = 4;
+
 /// The frame that is being drawn, with its theme and the clickable areas recorded so far.
 pub struct Painter<'a> {
     pub buffer: &'a mut Buffer,

@@ -101,6 +101,7 @@ impl Wrapper {
             self.used += Span::raw(head).width();
 
             rest = &rest[head.len()..];
+            // The space after a word is dropped if it does not fit.
             if rest.is_empty() || rest == " " {
                 return;
             }
