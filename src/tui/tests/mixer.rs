@@ -88,6 +88,13 @@ fn slider_keys_move_the_handle_at_once_and_tell_the_worker() {
 }
 
 #[test]
+fn a_move_can_be_undone_after_one_that_changed_nothing() {
+    let mut state = training();
+    press(&mut state, "2rrlu");
+    assert_eq!(state.mixer_state.mix.value(&Selector::adapter("tidy")), 1.0);
+}
+
+#[test]
 fn a_result_for_an_older_position_is_not_shown_as_current() {
     let mut state = training();
     press(&mut state, "2");

@@ -135,12 +135,17 @@ impl Update<'_> {
     /// Sets a slider's value. Quick moves of the same slider share one undo step.
     pub(super) fn set_slider(&mut self, slider: &Selector, value: f64) {
         let now = self.state.now;
-        if self.continues_last_move(slider) {
+        let mix_before = self.state.mixer_state.mix.clone();
+        let is_continued = self.continues_last_move(slider);
+        if is_continued {
             set_scale(&mut self.state.mixer_state.mix, slider, value);
         } else {
             self.change_mix(|mix| set_scale(mix, slider, value));
         }
-        self.state.history.last_move = Some(SliderMove { slider: slider.clone(), moved_at: now });
+        // A first move that changes nothing, such as a click on the handle, makes no undo step for the next to share.
+        if is_continued || self.state.mixer_state.mix != mix_before {
+            self.state.history.last_move = Some(SliderMove { slider: slider.clone(), moved_at: now });
+        }
 
         let entry = self.state.mixer_state.mix.adapters.get(&slider.adapter);
         if entry.is_some_and(|entry| entry.muted) {
