@@ -111,8 +111,8 @@ impl Prompted {
         if self.experiment.train_file().is_some() {
             self.row_fit = rows.fit_columns(&mut self.experiment.train);
         } else {
-            // The adapter's `columns` are taken only for their template. Without one they only name the columns of its own
-            // data, and a file that the user gives may have the usual names.
+            // The adapter's `columns` are taken only for their template. Without one they only name the columns of its
+            // own data, and a file that the user gives may have the usual names.
             self.experiment.train.columns =
                 format.form.columns.clone().filter(|trained| trained.prompt_template.is_some());
         }

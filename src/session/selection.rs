@@ -229,7 +229,7 @@ impl Selection {
     }
 }
 
-/// Whether a run was started after the mix was saved in `file`, is no longer training, and has no checkpoint in the mix.
+/// Whether a run was started after the mix was saved in `file`, is no longer training, and is not in the mix.
 fn is_newer_and_missing_from(mix: &Mix, file: &Path, default: &DefaultRun) -> Result<bool> {
     let ListedRun { folder, record } = &default.run;
     let saved_at = file.metadata().and_then(|metadata| metadata.modified()).reading(file)?;

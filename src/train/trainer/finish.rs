@@ -74,8 +74,8 @@ impl Trainer {
             Outcome::Finished => self.conclude(last_step, supervisor)?,
             Outcome::Stopped => {
                 self.conclude_stop(last_step, supervisor)?;
-                // The objective's `finish` fails if a reward program has. A job scheduler's signal ends that program too,
-                // so after a stop that was not planned, a failed evaluation does not make the run a failure.
+                // The objective's `finish` fails if a reward program has. A job scheduler's signal ends that program
+                // too, so after a stop that was not planned, a failed evaluation does not make the run a failure.
                 if self.is_stop_planned || !self.position.evaluation_failed {
                     self.train_state.objective.finish().map_err(|error| self.add_resume_hint(error))?;
                 }

@@ -87,8 +87,8 @@ fn evaluation_charts(run: &RunView, curves: &Curves, max_charts: usize) -> Vec<S
     charts
 }
 
-/// Whether a metric gets a chart: each set's loss does, and so does the run's own metric if it is computed from generated
-/// replies.
+/// Whether a metric gets a chart: each set's loss does, and so does the run's own metric if it is computed from
+/// generated replies.
 fn is_charted(metric: &Metric, run: &RunView) -> bool {
     matches!(metric, Metric::SetLoss(_)) || (*metric == run.metric && metric.needs_replies())
 }
