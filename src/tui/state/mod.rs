@@ -220,14 +220,12 @@ impl State {
         Some(Change { key: "the data".into(), from: trained_hash.into(), to: present_hash.into() })
     }
 
-    /// Tells the user whether the worker's run could be resumed after a stop. A run keeps its own copy of rows that
-    /// were prepared from a seed file, but no copy of the user's own data files.
+    /// Tells the user what a stop means for the worker's run.
     pub fn stop_explanation(&self) -> &'static str {
-        let run_has_copy = self.config().data.seed_path.is_some();
-        if self.data_change().is_some() && !run_has_copy {
-            "It is saved first. The data has changed, and it can be resumed only on the data that it began with."
+        if self.data_change().is_some() {
+            "It is saved first, and can be resumed on the rows that it began with."
         } else {
-            "It is saved first, and can be resumed on the same data."
+            "It is saved first, and can be resumed."
         }
     }
 

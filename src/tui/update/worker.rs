@@ -129,9 +129,9 @@ impl Update<'_> {
             }
             Severity::Error => {
                 self.state.messages.push(notice.text.clone());
+                self.state.worker.launching = None;
                 // An error that is waiting in a dialog already is not shown twice.
                 if !self.last_dialog_says(&notice.text) {
-                    self.state.worker.launching = None;
                     self.show_error("That did not work", &notice.text);
                 }
             }
