@@ -81,7 +81,7 @@ impl Dot {
             Some(NodeKind::Through | NodeKind::Linear) | None => self.draw_module(node, from),
         };
 
-        // An empty graph adds no vertex.
+        // Tags are handed to the node's first vertex. An empty graph adds none, so the latest vertex stands in.
         let first_vertex = next_vertex.min(self.vertex_count);
         for tag in &node.using {
             scope.uses.push(TagUse { tag, vertex: first_vertex });
@@ -166,7 +166,7 @@ impl Dot {
     }
 }
 
-/// A label as a DOT string literal.
+/// A label as a DOT string literal. Graphviz reads HTML entities in a label, so `&` is escaped too.
 fn quoted(label: &str) -> String {
     let escaped = text::one_line(label).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
     format!("\"{escaped}\"")

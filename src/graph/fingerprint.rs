@@ -54,6 +54,7 @@ struct NamedInput<'a> {
 /// The hash of each value that has been tagged so far in one graph.
 type Tags = HashMap<String, Key>;
 
+/// The hash of a name alone.
 fn named(name: &str) -> Key {
     Key::default().named(name)
 }
@@ -100,7 +101,7 @@ fn declared_inputs(flow: &Flow, given: &[NamedInput]) -> Vec<Key> {
     by_name
 }
 
-/// The hash of a tag's value. A tag that is not set yet is a forward reference.
+/// The hash of a tag's value. A tag that is not set yet is a forward reference, which reads the previous call's value.
 fn tagged(tags: &Tags, name: &str) -> Key {
     tags.get(name).copied().unwrap_or(named("previous call"))
 }

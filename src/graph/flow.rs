@@ -42,13 +42,14 @@ pub(super) struct Flow {
     /// The call that declared `inputs`.
     pub inputs_origin: BuilderCall,
     pub steps: Vec<Step>,
-    /// The tags that forward references read.
+    /// The tags that forward references read: those that a step uses before they are set.
     pub forward_referenced: HashSet<String>,
     /// The values that those tags had in the previous call.
     pub state: Mutex<HashMap<String, Tensor>>,
     /// The widths of the input and the output, as far as `build` could infer them.
     pub input: Option<usize>,
     pub output: Option<Width>,
+    /// Whether its input is token ids, because an embedding gets that input.
     pub takes_ids: bool,
     pub size: GraphSize,
 }

@@ -79,7 +79,8 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// Stores a tagged value for later steps, and records it in the context.
+    /// Stores a tagged value for later steps, and records it in the context. For the result of a split's branch,
+    /// `group` is the name of all the branches together.
     fn tag(&mut self, name: &str, group: Option<&str>, value: &Tensor, cx: &mut Context) {
         cx.observe(name, group, value);
         self.tags.insert(name.into(), value.clone());

@@ -83,7 +83,7 @@ pub(super) fn validate(mut flow: Flow) -> Result<Flow> {
     Ok(flow)
 }
 
-/// The tags that each group's name stands for.
+/// The tags that each group's name stands for: one for each branch of the split that has that name.
 fn tag_groups(steps: &[Step]) -> HashMap<String, Vec<String>> {
     let mut groups = HashMap::new();
     for step in steps {
@@ -115,6 +115,7 @@ struct Validator {
     takes_ids: bool,
     /// The width after the steps so far. `Same` here means the same as the graph's input.
     stream: Width,
+    /// The width of each tag that has been set so far.
     tags: HashMap<String, Width>,
     /// Every tag that any step sets, which is what a forward reference may name.
     all_tags: HashSet<String>,
@@ -276,6 +277,7 @@ impl Validator {
         }
 
         if description.output == Width::Same {
+            // It keeps its input's width, which is known for certain if it states one.
             return Ok(description.input.map_or(x, Width::Known));
         }
         Ok(description.output)
