@@ -117,7 +117,7 @@ impl LoadedModel {
     pub fn apply_mix(&mut self, mix: &Mix, shared: &Arc<SharedState>) -> Result<()> {
         let reporter = shared.reporter(Event::Loading);
         let applies_others = !mix.applied().map(|(name, _)| name).eq(self.adapted.mix.applied().map(|(name, _)| name));
-        if !self.adapted.has_applied(mix)
+        if !self.adapted.is_up_to_date_with(mix)
             && let Err(error) = without_panic(|| self.adapted.apply(mix, &reporter))
         {
             shared.alert(&error);

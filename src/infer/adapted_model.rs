@@ -2,6 +2,12 @@
 //!
 //! Every change goes through [`AdaptedModel::apply`], which takes a whole mix and reads only the adapters that are not
 //! loaded yet. The result depends on that mix alone, and not on the changes before it.
+//!
+//! Within a mix, an adapter is *applied* unless it is muted or another is solo. It is *active* if its scale is also
+//! not 0.
+//!
+//! *New modules* are those that a graph.yaml adds to the base model. Their weights are saved with an adapter, but the
+//! model holds them, and so can have only one adapter's at a time.
 
 use std::{
     collections::HashMap,
@@ -41,9 +47,10 @@ pub struct AdaptedModel {
     pub reports: Vec<Report>,
     /// The loaded adapters, by their paths in the mix.
     loaded: HashMap<String, LoadedAdapter>,
-    /// While this is set, its run owns the weights of any new modules.
+    /// The adapter that a run is training, if any. That run then sets the new modules' weights, and the mix does not.
     live: Option<LiveAdapter>,
-    modules: NewModuleWeights,
+    /// Which weights the model's new modules have now.
+    new_module_weights: NewModuleWeights,
     /// It tells this model apart from others, but not from its clones.
     serial: u64,
 }
@@ -90,6 +97,7 @@ fn names_and_paths(mix: &Mix) -> impl Iterator<Item = (&str, &str)> {
     mix.adapters.iter().map(|(name, entry)| (name.as_str(), entry.path.as_str()))
 }
 
+/// The registry of a mix's adapters, all of which must be in `loaded`.
 fn registry_of(mix: &Mix, loaded: &HashMap<String, LoadedAdapter>) -> Arc<Registry> {
     Registry::new(names_and_paths(mix).map(|(name, path)| (name, &*loaded[path].adapter)))
 }
@@ -104,7 +112,7 @@ impl AdaptedModel {
             reports: Vec::new(),
             loaded: HashMap::new(),
             live: None,
-            modules: NewModuleWeights::Unknown,
+            new_module_weights: NewModuleWeights::Unknown,
             serial: next_serial(),
         }
     }
@@ -154,8 +162,11 @@ impl AdaptedModel {
             loaded.insert(path.to_owned(), adapter);
         }
 
-        let has_same_adapters = self.has_its_adapters() && names_and_paths(mix).eq(names_and_paths(&self.mix));
-        let registry = if has_same_adapters { self.scales.registry().clone() } else { registry_of(mix, &loaded) };
+        // The old registry holds the adapters of the old mix. If one of those was dropped from `self.loaded`, its path
+        // now stands for another adapter, so the same names and paths are not enough.
+        let lists_same_adapters = names_and_paths(mix).eq(names_and_paths(&self.mix));
+        let can_keep_registry = lists_same_adapters && self.has_its_adapters();
+        let registry = if can_keep_registry { self.scales.registry().clone() } else { registry_of(mix, &loaded) };
         let scales = Scales::of(&registry, mix)?;
 
         self.reports = scales.reports();
@@ -166,9 +177,9 @@ impl AdaptedModel {
     }
 
     /// Whether [`Self::apply`] would change nothing.
-    pub fn has_applied(&self, mix: &Mix) -> bool {
-        let lacks_modules = self.chooses_new_modules() && self.modules == NewModuleWeights::Unknown;
-        self.mix == *mix && self.has_its_adapters() && !lacks_modules
+    pub fn is_up_to_date_with(&self, mix: &Mix) -> bool {
+        let must_set_new_modules = self.mix_sets_new_modules() && self.new_module_weights == NewModuleWeights::Unknown;
+        self.mix == *mix && self.has_its_adapters() && !must_set_new_modules
     }
 
     /// Whether all the adapters of its own mix are loaded. After [`Self::set_live`] one may not be.
@@ -204,14 +215,16 @@ impl AdaptedModel {
             bail!("a model with new modules is evaluated only with the Mixer's mix, and not while it trains");
         }
 
-        let mut applied = mix.clone();
-        applied.adapters.retain(|_, entry| mix.is_applied(entry));
+        // An adapter that is not applied changes nothing, so its files are not read.
+        let mut needed = mix.clone();
+        needed.adapters.retain(|_, entry| mix.is_applied(entry));
+
         let mut loaded = HashMap::new();
-        for (_, path) in names_and_paths(&applied) {
+        for (_, path) in names_and_paths(&needed) {
             let adapter = read_adapter(&self.model, path, reporter)?;
             loaded.insert(path.to_owned(), LoadedAdapter::new(adapter.into()));
         }
-        Ok(Runner::new(&self.model, &Scales::of(&registry_of(&applied, &loaded), &applied)?))
+        Ok(Runner::new(&self.model, &Scales::of(&registry_of(&needed, &loaded), &needed)?))
     }
 
     /// The loaded adapter that has this name in the mix.
@@ -231,7 +244,7 @@ impl AdaptedModel {
             self.loaded.remove(&new.path);
         }
         self.live = live;
-        self.modules = NewModuleWeights::Unknown;
+        self.new_module_weights = NewModuleWeights::Unknown;
     }
 
     /// Whether a run is training an adapter on this model.
@@ -296,11 +309,12 @@ impl AdaptedModel {
     /// is cached under it never needs to be discarded.
     pub fn version_at(&self, mix: &Mix) -> Key {
         let mut version = self.base_version();
+        // Only an active adapter's weights reach the output.
         for (_, entry) in mix.active() {
             version = version.with(self.adapter_version(&entry.path).0);
         }
-        for setting in mix.settings() {
-            version = version.named(&setting);
+        for scale_text in mix.settings() {
+            version = version.named(&scale_text);
         }
         version
     }
@@ -309,16 +323,17 @@ impl AdaptedModel {
         self.live.as_ref().filter(|live| live.path == path).map(|live| &live.adapter)
     }
 
-    /// Whether the mix decides the weights of a graph's new modules. During a run it does not.
-    fn chooses_new_modules(&self) -> bool {
+    /// Whether [`Self::apply`] is to set the weights of the new modules, of which a graph.yaml may also have none. It
+    /// cannot before the model's weights are loaded, and during a run they are the run's.
+    fn mix_sets_new_modules(&self) -> bool {
         let has_graph_file = self.model.graph_source.is_some();
         has_graph_file && self.model.has_weights() && !self.is_in_training()
     }
 
     /// Sets the weights of the graph's new modules. They are part of the base model, so only one adapter's can be used:
-    /// the first that has any, preferring one that is not muted and not at 0.
+    /// the first that has any, preferring one that is applied, and then one that is not at 0.
     fn select_new_module_weights(&mut self, reporter: &dyn Reporter) -> Result<()> {
-        if !self.chooses_new_modules() {
+        if !self.mix_sets_new_modules() {
             return Ok(());
         }
 
@@ -337,7 +352,7 @@ impl AdaptedModel {
             Some(path) => NewModuleWeights::FromAdapter(path.clone()),
             None => NewModuleWeights::Untrained,
         };
-        if wanted == self.modules {
+        if wanted == self.new_module_weights {
             return Ok(());
         }
 
@@ -347,10 +362,10 @@ impl AdaptedModel {
         }
 
         // A failure may leave only some of the weights set, and the next call must then set them all again.
-        self.modules = NewModuleWeights::Unknown;
+        self.new_module_weights = NewModuleWeights::Unknown;
         let weights = chosen_path.and_then(|path| self.loaded[path].adapter.modules.as_deref());
         self.model.set_modules(weights)?;
-        self.modules = wanted;
+        self.new_module_weights = wanted;
         Ok(())
     }
 }

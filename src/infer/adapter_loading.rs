@@ -57,6 +57,7 @@ pub fn load_adapter(model: &Model, name: &str, path: &str, reporter: &dyn Report
 
 /// A copy of an adapter that is being trained, with values of its own. It is saved to a temporary folder and read back.
 pub fn frozen_copy(model: &Model, adapter: &Adapter) -> Result<Adapter> {
+    // Only a LoRA's parts are trained. Any other adapter, or one without parts, has no values that could change.
     let Some(config) = &adapter.lora else {
         return Ok(adapter.clone());
     };
@@ -110,7 +111,9 @@ fn revision_warning(model: &Model, name: &str, adapter: &Adapter) -> Option<Stri
 /// A warning if the adapter is in a run that was trained on another graph.
 fn graph_warning(model: &Model, name: &str, path: &str) -> Option<String> {
     let trained_on = TrainedOn::of_adapter(adapter_path(path).ok()?.as_ref())?;
-    if trained_on.is(model.graph())? {
+    // A fingerprint that is too new to be compared gives no warning.
+    let is_same_graph = trained_on.is(model.graph())?;
+    if is_same_graph {
         return None;
     }
     Some(format!("{} was trained on another graph than this model has; its run's config/ has that one", quote(name)))

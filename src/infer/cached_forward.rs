@@ -1,6 +1,6 @@
 //! One forward pass in which each row goes on from its cached state, with its own adapters.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use candle_core::Tensor;
 
@@ -23,6 +23,13 @@ pub struct Continuation<'a> {
     pub attached: &'a Arc<Attached>,
 }
 
+impl Continuation<'_> {
+    /// The positions of the tokens that this pass computes.
+    fn new_positions(&self) -> Range<usize> {
+        self.state.tokens()..self.end
+    }
+}
+
 /// What a pass has computed.
 pub struct PassOutput {
     /// Each row's new state.
@@ -34,21 +41,22 @@ pub struct PassOutput {
 /// Runs the pass. It is fastest if the rows with one new token come first. `pause` is called between layers.
 pub fn forward(model: &Model, pool: &mut KvPool, rows: &[Continuation], pause: Pause) -> Result<PassOutput> {
     let compute = &model.compute()?.for_generation();
-    let positions: Vec<_> = rows.iter().map(|row| (row.state.tokens()..row.end, row.ids.len())).collect();
-    let packing = Arc::new(Packing::continuing(&positions));
+    let positions_and_lengths: Vec<_> = rows.iter().map(|row| (row.new_positions(), row.ids.len())).collect();
+    let packing = Arc::new(Packing::continuing(&positions_and_lengths));
 
     let mut ids = Vec::new();
     let mut logit_positions = Vec::new();
     for (row, in_packing) in rows.iter().zip(packing.rows()) {
-        ids.extend(&row.ids[row.state.tokens()..row.end]);
-        logit_positions.extend((in_packing.end - row.logits) as u32..in_packing.end as u32);
+        ids.extend(&row.ids[row.new_positions()]);
+        let first_with_logits = in_packing.end - row.logits;
+        logit_positions.extend(first_with_logits as u32..in_packing.end as u32);
     }
     let no_targets: &[u32] = &[];
     let indices = BatchIndices::upload(&packing, &ids, &logit_positions, no_targets, &compute.device)?;
 
     let old_states = rows.iter().map(|row| row.state.clone()).collect();
     let cache = CachedPass::new(pool, old_states, &packing, compute)?;
-    let adapters = adapters_by_token(rows, |row| row.end - row.state.tokens(), compute)?;
+    let adapters = adapters_by_token(rows, |row| row.new_positions().len(), compute)?;
     // The context must not outlive the cache, so the callback is borrowed again for that long.
     let mut pause = || pause();
     let mut cx = Context::new(compute, None).packed(packing).pausing(&mut pause).cached(cache).attaching(adapters);
@@ -60,7 +68,8 @@ pub fn forward(model: &Model, pool: &mut KvPool, rows: &[Continuation], pause: P
     }
 
     // The head runs only on the tokens whose logits are wanted, so the adapters are laid out again for those.
-    let features = compute.backend.select_rows(&features, &indices.sources.rows)?;
+    let logit_rows = &indices.sources.rows;
+    let features = compute.backend.select_rows(&features, logit_rows)?;
     let mut cx = cx.attaching(adapters_by_token(rows, |row| row.logits, compute)?);
     let logits = model.logits(&features, &mut cx)?.detach();
     Ok(PassOutput { states, logits: Some(logits) })

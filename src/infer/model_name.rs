@@ -21,6 +21,7 @@ fn hub_id_of(name: &str) -> Option<String> {
         return name.split('@').next().map(str::to_lowercase);
     }
 
+    // A folder in the cache is `…/models--OWNER--NAME/snapshots/COMMIT`, and then any subfolders.
     let parts: Vec<_> = name.split('/').filter(|part| !part.is_empty()).collect();
     let start = parts.iter().position(|part| part.starts_with("models--"))?;
     let [repository, "snapshots", _commit, subfolders @ ..] = &parts[start..] else { return None };
@@ -45,6 +46,7 @@ fn is_named_after(folder: &Path, id: &str) -> bool {
     name == last_name(id) || name == id.replace('/', "--") || name == id.replace('/', "_")
 }
 
+/// Whether two folders are one, or are copies: those have the same name, config and weights.
 fn is_same_folder(a: &Path, b: &Path) -> bool {
     let have_same_name = file_name(a).eq_ignore_ascii_case(&file_name(b));
     // A folder that has been moved, or is on another machine, has only its name.

@@ -69,6 +69,7 @@ impl PromptFormat {
         let Some(mut format) = Self::recorded_for(source)? else {
             return Ok(None);
         };
+        // The adapter's own template file comes before whichever template is recorded, unless that is `none`.
         if format.template() != TemplateChoice::None
             && let Some(file) = template_file_of(source)?
         {
@@ -79,6 +80,7 @@ impl PromptFormat {
         Ok(Some(format))
     }
 
+    /// The format as it is recorded: in a GGUF file, beside the adapter, in its run, or in an export's manifest.
     fn recorded_for(source: &str) -> Result<Option<Self>> {
         if let Some(provenance) = gguf::provenance(source.as_ref()) {
             return Ok(serde_json::from_str::<ExportedPrompt>(&provenance).ok().map(|exported| exported.prompt));
@@ -145,7 +147,7 @@ impl PromptFormat {
     /// Warns if the adapter at `source` was trained in another format than this, in which it is going to be used.
     pub fn warn_if_other_for(&self, name: &str, source: &str, tokenizer: &Tokenizer, reporter: &dyn Reporter) {
         let name = quote(name);
-        if let Some(trained) = self.known_part_for(source)
+        if let Some(trained) = self.trained_format_of(source)
             && let keys = trained.differences(self, tokenizer)
             && !keys.is_empty()
         {
@@ -164,7 +166,7 @@ impl PromptFormat {
     }
 
     /// The format of the adapter at `source`. If only its chat template is known, the rest is taken to be as here.
-    fn known_part_for(&self, source: &str) -> Option<Self> {
+    fn trained_format_of(&self, source: &str) -> Option<Self> {
         if let Some(format) = Self::of_adapter(source).ok()? {
             return Some(format);
         }

@@ -23,7 +23,7 @@ const PLAIN_TEMPERATURE: f64 = 1.0;
 pub struct Runner {
     pub model: Arc<Model>,
     pub attached: Arc<Attached>,
-    /// What it scores with, if not with the model's own backend.
+    /// The backend for its layers, if not the model's own: one on the same device that rounds as training does.
     pub compute: Option<Compute>,
 }
 
@@ -67,9 +67,11 @@ impl Runner {
     /// `pause` is called between layers.
     pub fn token_losses(&self, batch: &Batch, temperature: f64, pause: Pause) -> Result<Vec<f32>> {
         let model_compute = self.model.compute()?;
-        let compute = self.compute.as_ref().unwrap_or(model_compute);
-        let mut cx =
-            Context::new(compute, None).packed(batch.packing.clone()).attaching(self.attached.clone()).pausing(pause);
+        let layer_compute = self.compute.as_ref().unwrap_or(model_compute);
+        let mut cx = Context::new(layer_compute, None)
+            .packed(batch.packing.clone())
+            .attaching(self.attached.clone())
+            .pausing(pause);
 
         let indices = batch.upload(&model_compute.device)?;
         let features = self.model.features(&indices.ids, &mut cx)?.detach();
@@ -84,7 +86,7 @@ impl Runner {
             }
 
             let targets = indices.targets.narrow(0, chunk.start, chunk.len())?;
-            let (losses, _) = model_compute.backend.cross_entropy(logits, &targets, None)?;
+            let (losses, _no_gradient) = model_compute.backend.cross_entropy(logits, &targets, None)?;
             token_losses.push(losses);
         }
         Ok(Tensor::cat(&token_losses, 0)?.to_vec1()?)
