@@ -50,7 +50,7 @@ pub struct Base {
     pub context: Option<usize>,
     /// The dtype of its weight files, according to its config.
     pub stored: DType,
-    /// The number of tokens in its weight files, if its graph has another.
+    /// The number of tokens in its weight files, if its graph has been resized to another number.
     pub stored_vocabulary: Option<usize>,
     /// The ids of the tokens that its own tokenizer does not have.
     pub(super) new_tokens: Vec<u32>,
@@ -84,7 +84,7 @@ impl Base {
 
         // The real tokenizer needs the size of the vocabulary, which only the graph gives.
         let placeholder = Arc::new(Tokenizer::bytes()?);
-        let mut base = Self::describe(name, &graph_source, placeholder, &repo, NO_EDIT)?;
+        let mut base = Self::from_graph_source(name, &graph_source, placeholder, &repo, NO_EDIT)?;
         let tokenizer = Tokenizer::open(&repo, base.vocabulary(), reporter)?;
         base.tokenizer = Arc::new(Tokenizer { context: base.context, ..tokenizer });
         base.repo = repo;
@@ -105,7 +105,7 @@ impl Base {
         }
 
         let placeholder = Arc::new(Tokenizer::bytes()?);
-        let base = Self::describe(name, &config, placeholder, &Repo::Folder(name.into()), NO_EDIT)?;
+        let base = Self::from_graph_source(name, &config, placeholder, &Repo::Folder(name.into()), NO_EDIT)?;
         Ok(Some(base))
     }
 
@@ -132,9 +132,10 @@ impl Base {
         Ok(Self { stored_vocabulary: Some(self.vocabulary()), repo: self.repo, ..resized })
     }
 
-    /// The model as it is built anew from its config.json, after `edit` has changed that file's contents.
+    /// The model as it is built anew from its config.json, after `edit` has changed that file's contents. A model from a
+    /// graph.yaml is built anew without the edit.
     fn edited(&self, edit: ConfigEdit) -> Result<Self> {
-        Self::describe(&self.name, &self.graph_sources[0], self.tokenizer.clone(), &self.repo, edit)
+        Self::from_graph_source(&self.name, &self.graph_sources[0], self.tokenizer.clone(), &self.repo, edit)
     }
 
     /// The number of tokens that its head gives logits for.
@@ -145,7 +146,7 @@ impl Base {
 
     /// Builds the graph from a config.json, or from a graph.yaml whose own base is described in `base/` beside it.
     /// `files` has the weights. `edit` changes a config.json's contents first.
-    fn describe(
+    fn from_graph_source(
         name: &str,
         graph_source: &Path,
         tokenizer: Arc<Tokenizer>,
@@ -172,6 +173,7 @@ impl Base {
         let has_own_head = || has_tensor(files, |name| name.ends_with("lm_head.weight"));
         let built = family::build(config, has_own_head).map_err(|error| error.in_file(path, None))?;
 
+        // The dtype to assume if the config names none.
         let usual_dtype = if scheme.is_some() { DType::BF16 } else { DType::F32 };
         Ok(Self {
             layer_prefix: Some(built.layer_prefix),
@@ -191,7 +193,7 @@ impl Base {
         // The model that the graph was built on only lends its modules, so it needs no name.
         let inner_name = "";
         let inner = match inner_sources.iter().find(|source| source.exists()) {
-            Some(source) => Some(Self::describe(inner_name, source, tokenizer.clone(), files, NO_EDIT)?),
+            Some(source) => Some(Self::from_graph_source(inner_name, source, tokenizer.clone(), files, NO_EDIT)?),
             None => None,
         };
 

@@ -61,6 +61,7 @@ impl Location {
         Self { key: format!("{}.{name}", self.key), ..self.clone() }
     }
 
+    /// Its whole config key, such as `graph.2.through`.
     fn key(&self) -> String {
         format!("graph{}", self.key)
     }
@@ -266,6 +267,7 @@ impl GraphBuilder {
         Err(input_error!("the base model has no module {}", quote(path)).with_candidates(path, paths))
     }
 
+    /// The base model's layer with this index. A base of no known family is taken to call them `layers.N`.
     fn layer(&self, index: usize) -> Result<Arc<dyn Module>> {
         let prefix = self.layer_prefix.unwrap_or("layers");
         self.pretrained(&format!("{prefix}.{index}"))

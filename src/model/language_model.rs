@@ -51,6 +51,7 @@ pub struct Model {
     cached_per_token: usize,
     /// The number of its layers that have a recurrent state.
     recurrent_layers: usize,
+    /// It is set once the weights are loaded.
     bound: OnceLock<Binding>,
     weights_version: AtomicU64,
     /// The bytes that its device has besides the weights, if a config has chosen a device whose memory is known.
@@ -136,11 +137,12 @@ impl Model {
     pub(crate) fn with_untrained_modules(&self, experiment: &Experiment) -> Result<Self> {
         let Binding { compute, seed } = self.bound()?;
         let twin = Self::over(self.base.clone(), experiment)?;
-        twin.spare_memory.get_or_init(|| self.spare_memory.get().copied().flatten());
+        twin.spare_memory.get_or_init(|| self.spare_memory());
         twin.bind(compute, experiment.train.quantize, *seed, &Silent)?;
         Ok(twin)
     }
 
+    /// A model without weights. `graph_source` is the text of the graph.yaml that `graph` was built from, if any.
     fn of(graph: Graph, base: Option<Arc<Base>>, graph_source: Option<String>) -> Result<Self> {
         let mut tokenizer = match &base {
             Some(base) => base.tokenizer.clone(),
@@ -158,9 +160,11 @@ impl Model {
             base_modules.fan_in_fan_out = base.layout.fan_in_fan_out;
         }
 
+        // Each recurrent layer has exactly one convolution.
         let recurrent_layers = graph.modules_of::<CausalConv>().count();
         let cached_per_token = graph.modules_of::<Attention>().map(|layer| layer.cached_values()).sum();
         let positions = learned_positions(&graph);
+        // Learned positions set the context length. The tokenizer is shared, so it is copied only if that differs.
         if positions.is_some() && positions != tokenizer.context {
             Arc::make_mut(&mut tokenizer).context = positions;
         }
@@ -340,6 +344,7 @@ impl Model {
         let token_bytes = (self.cached_per_token * value_bytes) as u64;
         let keys_and_values = (tokens as u64).saturating_mul(token_bytes);
 
+        // A scan keeps an f32 state of `[key size, value size]` for each value head, whatever the row's length.
         let state_bytes = match self.base_modules.scan_heads {
             Some(heads) => size_of::<f32>() * heads.value * heads.key_size * heads.value_size,
             None => 0,

@@ -61,7 +61,8 @@ struct Memory {
 impl Memory {
     fn from_nvml(device: &Device, card: &Card) -> Option<Self> {
         let memory = device.memory_info().ok()?;
-        // For a MIG instance, NVML may give the figures of the whole card.
+        // For a MIG instance, NVML may give the figures of the whole card. A total that is a fifth away from CUDA's is
+        // taken for that.
         let tolerance = card.total_bytes / 5;
         let disagrees_with_cuda = memory.total.abs_diff(card.total_bytes) >= tolerance;
         if disagrees_with_cuda {

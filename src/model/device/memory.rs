@@ -10,6 +10,7 @@ impl Placement {
     pub fn gpu(&self) -> Option<Gpu> {
         // On the CPU, CUDA is not even asked.
         self.ordinal?;
+
         let card = self.card().ok()?;
         Some(Gpu::of(&card))
     }

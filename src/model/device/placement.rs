@@ -100,6 +100,7 @@ impl Gpus {
     /// The index of this rank's GPU, or else of the first of those with most free memory.
     fn preferred(&self) -> Option<usize> {
         let gpus = self.visible();
+        // With more ranks than GPUs, several ranks share one.
         if let Some(rank) = LOCAL_RANK.get()
             && !gpus.is_empty()
         {
@@ -196,6 +197,7 @@ impl Placement {
         kernels: Kernels,
         reporter: &dyn Reporter,
     ) -> Result<Self> {
+        // This is `None` if no GPU is visible. Nothing is then ruled out here, and opening the device gives the error.
         let gpu = gpus.visible().get(ordinal);
         if let Some(gpu) = gpu {
             reporter.note(&format!("using cuda:{}, {}, with {} free", gpu.ordinal, gpu.name, text::bytes(gpu.free)));

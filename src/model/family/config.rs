@@ -74,6 +74,7 @@ pub struct Config {
     /// The prefix of the layers' paths.
     #[serde(skip)]
     pub layer_prefix: &'static str,
+    /// The options that its family implements and others refuse, such as [`SOFT_CAP`].
     #[serde(skip)]
     options: &'static [&'static str],
     /// Every key, with the defaults.
@@ -124,6 +125,7 @@ impl TryFrom<usize> for Size {
     type Error = Error;
 
     fn try_from(given: usize) -> Result<Self> {
+        // `read_keys` puts the key's name before the message.
         size("it", Some(given)).map(Self)
     }
 }
@@ -230,6 +232,7 @@ impl Config {
 
     /// The full path of a module of the text tower that is outside its layers.
     pub fn path(&self, name: &str) -> String {
+        // The layers are in the tower, so `model.layers` gives `model`.
         let (tower, _) = self.layer_prefix.rsplit_once('.').unwrap_or_default();
         format!("{tower}.{name}")
     }

@@ -93,7 +93,7 @@ impl Keys {
     /// What one layer has in place of the config's head size and number of key and value heads.
     fn of_layer(&self, config: &Config, index: usize) -> LayerKeys {
         if let Some(by_layer) = &self.per_layer_config {
-            let found = by_layer.iter().find(|(key, _)| key.parse() == Ok(index));
+            let found = by_layer.iter().find(|(index_text, _)| index_text.parse() == Ok(index));
             return found.map(|(_, keys)| *keys).unwrap_or_default();
         }
         if is_sliding(config, index) {
@@ -188,6 +188,7 @@ fn attention(layer: &Layer, keys: &Keys) -> Result<Attention> {
     let is_sliding = is_sliding(&config, layer.index);
     let window = if is_sliding { config.sliding_window } else { None };
     let mut spec = layer.attention(window, Biases::AsConfigured)?;
+    // Gemma 4 does not divide its scores by √size.
     spec.heads.scale = 1.0;
     spec.norms = layer.head_norms();
     spec.options.value_norm = Some(config.rms_norm_eps);

@@ -75,7 +75,7 @@ struct Keys {
     mamba_expand: Size,
     mamba_conv_bias: bool,
     mamba_proj_bias: bool,
-    /// An infinite limit is written as an object.
+    /// The least and the greatest time step. An infinite one is written as an object, and not as a number.
     time_step_limit: Option<(f32, serde_json::Value)>,
 }
 
@@ -150,6 +150,7 @@ fn mamba(layer: &Layer, keys: &Keys) -> Result<Mamba2> {
         bail!("`mamba_n_heads` is {head_count}, which does not divide the layer's {inner} values");
     }
 
+    // To the scan, each of Mamba2's groups is a key head whose size is that of the state.
     let spec = RecurrentSpec {
         path: layer.path("mamba"),
         width,

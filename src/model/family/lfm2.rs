@@ -63,6 +63,7 @@ fn mlp_width(config: &Config, keys: &Keys) -> Result<usize> {
         return Ok(given);
     }
 
+    // A gated MLP has three matrices and not two, so two thirds of the width keep its size.
     let two_thirds = 2 * given / 3;
     let adjusted = match keys.block_ffn_dim_multiplier {
         Some(factor) => {

@@ -136,6 +136,7 @@ pub fn untie_head(config: &mut Map<String, Value>) {
 pub fn set_vocabulary(config: &mut Map<String, Value>, rows: usize) {
     config.insert("vocab_size".into(), rows.into());
 
+    // Gemma 4 has a second embedding, for its layers, with a row for each token too.
     let model_type = config.get("model_type").and_then(Value::as_str);
     if model_type.is_some_and(|name| name.starts_with("gemma4")) {
         config.insert("vocab_size_per_layer_input".into(), rows.into());
@@ -210,7 +211,7 @@ fn stored_dtype(config: &Map<String, Value>) -> Option<DType> {
     }
 }
 
-/// Says what a config asks for in training that is left out.
+/// A sentence for each thing that a config asks for in training, and that is not done here.
 fn caveats(config: &Map<String, Value>) -> Vec<String> {
     let mut caveats = Vec::new();
 

@@ -57,6 +57,7 @@ impl RopeConfig {
 }
 
 impl RopeKeys {
+    /// Refuses a config that has both `rope_parameters` and `rope_scaling`, with different factors.
     pub fn validate(&self) -> Result<()> {
         let Some(parameters) = &self.rope_parameters else { return Ok(()) };
         let Some(scaling) = &self.rope_scaling else { return Ok(()) };
@@ -68,20 +69,20 @@ impl RopeKeys {
         Ok(())
     }
 
-    /// The outer settings, under either of their keys.
+    /// The outer settings, under either of their keys. Those for each type of layer may be nested in them.
     fn given(&self) -> RopeConfig {
         self.rope_parameters.as_ref().or(self.rope_scaling.as_ref()).cloned().unwrap_or_default()
     }
 
     /// The context length from before the scaling.
-    fn original(&self, settings: &RopeConfig) -> Result<f32> {
+    fn original_length(&self, settings: &RopeConfig) -> Result<f32> {
         let given = self.original_max_position_embeddings.or(settings.original_max_position_embeddings);
         need_positive("original_max_position_embeddings", given.or(self.max_position_embeddings))
     }
 
     /// By how much the context is stretched.
     fn factor(&self, settings: &RopeConfig) -> Result<f32> {
-        let original = self.original(settings)?;
+        let original = self.original_length(settings)?;
         need_positive("factor", settings.factor.or(self.max_position_embeddings.map(|length| length / original)))
     }
 
@@ -90,7 +91,7 @@ impl RopeKeys {
         let settings = self.given();
         let Some(beta) = settings.llama_4_scaling_beta else { return Ok(None) };
 
-        let period = self.original(&settings)?.ceil() as usize;
+        let period = self.original_length(&settings)?.ceil() as usize;
         Ok(Some(QueryGrowth { beta, period }))
     }
 
@@ -141,7 +142,7 @@ impl RopeKeys {
                 let factor = need_positive("factor", settings.factor.or(Some(1.0)))?;
                 Ok(Rope::new(theta, head_size).proportional(rotary_dim / 2).linear(factor))
             }
-            Some("llama3") => llama3(plain(), &settings, self.original(&settings)?),
+            Some("llama3") => llama3(plain(), &settings, self.original_length(&settings)?),
             // Early Phi-3 models call LongRoPE `su` or `yarn`. Only its `short_factor` tells it from the real YaRN.
             Some("yarn") if settings.short_factor.is_none() => self.yarn(plain(), &settings),
             Some("longrope" | "su" | "yarn") => self.longrope(plain(), &settings, rotary_dim / 2),
@@ -154,9 +155,10 @@ impl RopeKeys {
 
     fn yarn(&self, plain: Rope, settings: &RopeConfig) -> Result<Rope> {
         let factor = self.factor(settings)?;
+        // The defaults are transformers'.
         let slow = need_positive("beta_slow", non_zero(settings.beta_slow).or(Some(1.0)))?;
         let fast = need_positive("beta_fast", non_zero(settings.beta_fast).or(Some(32.0)))?;
-        let original = self.original(settings)?;
+        let original = self.original_length(settings)?;
         let truncates = settings.truncate.unwrap_or(true);
 
         let yarn = Yarn { factor, cycles: Cycles { slow, fast }, original, truncates };
@@ -165,10 +167,11 @@ impl RopeKeys {
 
     fn longrope(&self, plain: Rope, settings: &RopeConfig, pairs: usize) -> Result<Rope> {
         let factor = self.factor(settings)?;
-        let original = self.original(settings)?;
+        let original = self.original_length(settings)?;
         let short = need_factors("short_factor", settings.short_factor.as_deref(), pairs)?;
         let long = need_factors("long_factor", settings.long_factor.as_deref(), pairs)?;
 
+        // LongRoPE's factor on the sines and cosines is √(1 + ln factor / ln original).
         let default_amplitude = (1.0 + factor.max(1.0).ln() / original.ln()).sqrt();
         let amplitude = settings.attention_factor.unwrap_or(default_amplitude);
         Ok(plain.longrope(short, long, original as usize).with_amplitude(amplitude))
@@ -188,6 +191,7 @@ fn yarn_amplitude(settings: &RopeConfig, factor: f32) -> f32 {
         return given;
     }
 
+    // YaRN's formula is 1 + 0.1·ln factor. A config may give the ratio of two of those, each with its own weight.
     let amplitude = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
     if let Some(mscale) = non_zero(settings.mscale)
         && let Some(mscale_all_dim) = non_zero(settings.mscale_all_dim)

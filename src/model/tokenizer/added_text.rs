@@ -13,7 +13,8 @@ use crate::error::Result;
 /// A noncharacter, which Unicode keeps for a program's own use.
 const MARK: &str = "\u{fdd0}";
 
-/// The tokenizer's byte-level decoder, without any stages that [`keep_added_text`] has put around it.
+/// The tokenizer's byte-level decoder, without any stages that [`keep_added_text`] has put around it. Any other kind of
+/// decoder gives `None`.
 pub(super) fn byte_level_decoder(tokenizer: &tokenizers::Tokenizer) -> Option<DecoderWrapper> {
     let decoder = match tokenizer.get_decoder()? {
         DecoderWrapper::Sequence(sequence) => match sequence.get_decoders() {
@@ -55,6 +56,7 @@ pub fn keep_added_text(tokenizer: &mut tokenizers::Tokenizer) -> Result<()> {
     }
 
     let alternatives: Vec<_> = garbled.iter().map(|text| fancy_regex::escape(text)).collect();
+    // This matches the empty start of a token that is wholly one of those, so replacing it puts the mark in front.
     let start_of_token = format!(r"\A(?=(?:{})\z)", alternatives.join("|"));
     let stages = json!([
         {"type": "Replace", "pattern": {"Regex": start_of_token}, "content": MARK},

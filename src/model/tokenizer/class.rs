@@ -149,6 +149,8 @@ impl Class {
         Ok(())
     }
 
+    /// Gives a BPE model the class's options in place of the stored ones: every merge applies, none is dropped, and
+    /// only SentencePiece falls back to bytes.
     fn reset_merging(self, tokenizer: &mut tokenizers::Tokenizer) {
         let ModelWrapper::BPE(stored) = tokenizer.get_model() else { return };
         let byte_fallback = !self.is_byte_level();
@@ -173,6 +175,8 @@ pub fn name_class_as_stored(settings: &mut Map<String, Value>) {
     settings.entry("model_input_names").or_insert(json!(["input_ids", "attention_mask"]));
 }
 
+/// Whether a tokenizer_config.json names a tokenizer in the checkpoint's own Python files, as a bare list of classes or
+/// under `AutoTokenizer`.
 fn has_own_code(settings: &Map<String, Value>) -> bool {
     settings.get(CODE_KEY).is_some_and(|classes| classes.is_array() || !classes["AutoTokenizer"].is_null())
 }
@@ -195,7 +199,8 @@ struct Pipeline {
 }
 
 impl Pipeline {
-    /// `scheme` says which parts of a text get a leading space.
+    /// SentencePiece's pipeline. `scheme` says which parts of a text get a leading space, and `strips_space` whether
+    /// decoding removes the first one.
     fn metaspace(scheme: &str, strips_space: bool) -> Self {
         let mut decoders = sentencepiece_decoders();
         if strips_space {

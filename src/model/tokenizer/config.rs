@@ -41,7 +41,7 @@ struct NumberedToken {
 }
 
 /// Adds the tokens of `added_tokens_decoder`, or else of added_tokens.json, and then any other special token that
-/// `settings` names.
+/// `settings` names. `by_text` is the contents of added_tokens.json.
 pub fn add_tokens(
     tokenizer: &mut tokenizers::Tokenizer,
     settings: &Map<String, Value>,

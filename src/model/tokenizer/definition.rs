@@ -124,7 +124,7 @@ impl Tokenizer {
         self.changed.is_some()
     }
 
-    /// Whether both are known to be the same, given that they are of one base model.
+    /// Whether both are known to be the same, given that they are of one base model. Two changed ones are not compared.
     pub fn is_same_as(&self, other: &Self) -> bool {
         std::ptr::eq(self, other) || (!self.is_changed() && !other.is_changed())
     }

@@ -27,7 +27,8 @@ use crate::{
 impl Tokenizer {
     /// Loads the tokenizer of `repo`, for a model whose vocabulary has `size` ids.
     pub fn open(repo: &Repo, size: usize, reporter: &dyn Reporter) -> Result<Self> {
-        Self::open_as(repo, size, "", reporter)
+        let unknown_model_type = "";
+        Self::open_as(repo, size, unknown_model_type, reporter)
     }
 
     /// Loads it as [`Self::open`] does. If `repo` has no model, as an adapter's has not, it is for one of `model_type`.

@@ -37,9 +37,10 @@ impl Tokenizer {
         for id in 0..self.size as u32 {
             let token = self.inner.id_to_token(id).unwrap_or_default();
             let is_added = self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
-            let bytes = if let Some(byte) = spelled_byte(&token).filter(|_| !is_byte_level) {
+            let bytes = if !is_byte_level && let Some(byte) = spelled_byte(&token) {
                 vec![byte]
             } else if is_added && !self.token_text(id).contains(char::REPLACEMENT_CHARACTER) {
+                // An added token is its own text, unless it stands for a part of a character.
                 self.token_text(id).into_bytes()
             } else if is_byte_level {
                 token.chars().filter_map(|letter| byte_of.get(&letter).copied()).collect()

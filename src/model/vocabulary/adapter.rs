@@ -36,6 +36,7 @@ impl AdapterVocabulary {
     /// Reads the vocabulary of `source`, and compares its tokenizer with the model's.
     pub fn read(source: &str, model_tokenizer: &Tokenizer, reporter: &dyn Reporter) -> Result<Self> {
         let Some(FilesBeside { place, repo }) = files_beside(source) else { return Ok(Self::default()) };
+        // An adapter's own embedding or head shows the number of rows. Without one, its tokenizer may record that.
         let rows = AdapterFiles::find(&place, reporter).ok().and_then(|files| files.vocabulary());
         let Some(tokenizer_file) = repo.find(TOKENIZER_JSON, reporter)? else { return Ok(Self::compatible(rows)) };
         let config_file = repo.find(TOKENIZER_CONFIG, reporter)?;

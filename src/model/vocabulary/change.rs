@@ -64,6 +64,7 @@ impl Base {
             Some(adapter_rows) if adapter_rows >= original.size => adapter_rows,
             _ => stored_rows.max(original.size),
         };
+        // They grow further if a new token would have no row.
         if let Some(&highest_new_id) = new_tokens.last() {
             rows = rows.max(highest_new_id as usize + 1);
         }

@@ -28,7 +28,8 @@ struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// The tokenizer that it needs, if that is known. One whose vocabulary does not differ needs the model's.
+    /// The tokenizer that it needs. One whose vocabulary does not differ needs the model's. One that differs only in
+    /// its number of rows gives `None`.
     fn tokenizer<'a>(&'a self, model: &'a Model) -> Option<&'a Tokenizer> {
         if self.vocabulary.differs(model.vocabulary()) {
             return self.vocabulary.tokenizer.as_ref();

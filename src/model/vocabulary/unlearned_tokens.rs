@@ -22,7 +22,7 @@ const SAME_ROW: f32 = 0.05;
 
 impl Model {
     /// Those of the `candidates` that the base model seems never to have learned to write. It is `None` if its weights
-    /// cannot be read, and this never downloads them.
+    /// cannot be read, and this never downloads them. Any but a standard pretrained model is taken to have none.
     pub(crate) fn unlearned_tokens(&self, candidates: &[u32]) -> Option<Vec<u32>> {
         let (Some(base), Some(head)) = (&self.base, self.base_modules.head()) else { return Some(Vec::new()) };
         if !self.is_standard() || candidates.is_empty() {
@@ -62,15 +62,17 @@ fn find_unlearned(base: &Base, head_name: &str, vocabulary: usize, candidates: &
     let ordinary_rows = read_rows(&weights, head_name, ordinary_ids(&base.tokenizer).filter(|&id| id < vocabulary))?;
     let width = ordinary_rows.first().map_or(0, Vec::len);
     let mean = mean_row(&ordinary_rows, width);
-    let spread = ordinary_rows.iter().map(|row| distance(row, &mean)).sum::<f32>() / ordinary_rows.len() as f32;
+    let total_distance: f32 = ordinary_rows.iter().map(|row| distance(row, &mean)).sum();
+    let typical_distance = total_distance / ordinary_rows.len() as f32;
     let zero = vec![0.0; width];
 
     let added_ids: Vec<_> = base.tokenizer.inner.get_added_tokens_decoder().keys().map(|&id| id as usize).collect();
+    // The candidates are compared with mostly the same rows, so each is read once.
     let mut unused_rows = HashMap::new();
     let mut unlearned = Vec::new();
     for id in candidates.iter().map(|&id| id as usize).filter(|&id| id < vocabulary) {
         let row = weights.read_row(head_name, id)?;
-        let is_like = |other: &[f32]| distance(&row, other) < SAME_ROW * spread;
+        let is_like = |other: &[f32]| distance(&row, other) < SAME_ROW * typical_distance;
 
         let mut is_unlearned = is_like(&zero) || is_like(&mean);
         for other in likely_unused_ids(&added_ids, vocabulary, id) {

@@ -256,6 +256,8 @@ impl Checkpoint {
         Ok(values.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
     }
 
+    /// Each block's scale, which bitsandbytes calls `absmax`. If they are nested, they are themselves codes of one
+    /// byte.
     fn read_nf4_scales(&self, name: &str, state: &Nf4State) -> Result<Vec<f32>> {
         if !state.is_nested() {
             return self.read_floats(&format!("{name}.absmax"));
@@ -274,6 +276,7 @@ impl Checkpoint {
         let values = packed.dequantize()?;
         let shape = self.entry(name)?.shape;
         if self.is_packed_transposed(name) {
+            // The entry is `[experts, in, out]`, and the codes are in the order `[experts, out, in]`.
             let swapped = values.reshape((shape[0], shape[2], shape[1]))?;
             return Ok(swapped.t()?.contiguous()?);
         }

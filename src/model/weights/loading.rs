@@ -159,6 +159,7 @@ fn bind_each_on_demand(base: &Base, read: impl Fn(&Parameter, Role) -> Result<Ma
     let read = Arc::new(read);
     let modules = modules_of(base);
     let inner = InnerModules::among(&modules);
+    // The base now counts as loaded, so that binding the model does not load it again.
     base.compute.get_or_init(Compute::cpu);
 
     for parameter in base.graph.parameters() {
@@ -180,6 +181,7 @@ fn checksum(stored: &Matrix) -> Result<u32> {
     let tensors = match stored {
         Matrix::Dense(values) => vec![values],
         Matrix::Packed { weight, .. } => vec![&weight.codes, &weight.scales],
+        // Only `quantize` makes this form, so it never comes from a file.
         Matrix::Blocks { .. } => Vec::new(),
     };
 

@@ -83,7 +83,8 @@ impl Scheme {
             return None;
         }
 
-        // Each is the bytes of a code, plus those of a scale divided among the values that share it.
+        // Each is the bytes of a code, plus those of a scale divided among the values that share it: an f32 for a
+        // block's columns in FP8, one byte for 32 values in MXFP4, and an f32 for the usual 64 in bitsandbytes.
         Some(match self.method {
             Method::Fp8 => 1.0 + self.block.map_or(0.0, |block| 4.0 / block.columns as f64),
             Method::Mxfp4 => 0.5 + 1.0 / 32.0,
@@ -212,7 +213,8 @@ impl Nf4State {
         self.nested_blocksize.is_some()
     }
 
-    /// Dequantises double-quantised scales. The result is cut short if a code or a block is out of range.
+    /// Dequantises double-quantised scales. The result is cut short if a code or a block is out of range, and the
+    /// weight then fails its validation.
     pub fn unnest(&self, codes: &[u8], table: &[f32], scales: &[f32]) -> Vec<f32> {
         let block = self.nested_blocksize.map_or(1, usize::from);
 

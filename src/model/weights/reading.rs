@@ -86,7 +86,8 @@ impl Weights {
         &self.unloaded
     }
 
-    /// A tensor's name and shape, and the dtype to write it in. For a quantised one, that is the plain weights' usual one.
+    /// A tensor's name and shape, and the dtype to write it in. A quantised one takes the embedding's dtype, which
+    /// stands for that of the plain weights, or f32 if there is no plain embedding.
     pub fn entry(&self, tensor: &str) -> Result<Entry> {
         let mut entry = self.checkpoint.entry(tensor)?;
         if self.checkpoint.is_quantized(tensor)

@@ -59,13 +59,12 @@ impl<'a> InnerModules<'a> {
     }
 
     pub fn role(&self, parameter: &Parameter) -> Role {
-        // The experts' biases have two dimensions too, and are no matrices.
         if self.owner(parameter).is_some() {
-            Role::Inner
-        } else if parameter.shape().len() == 2 && !parameter.name().ends_with("bias") {
-            Role::OtherMatrix
-        } else {
-            Role::NotMatrix
+            return Role::Inner;
         }
+
+        // The experts' biases have two dimensions too, and are no matrices.
+        let is_matrix = parameter.shape().len() == 2 && !parameter.name().ends_with("bias");
+        if is_matrix { Role::OtherMatrix } else { Role::NotMatrix }
     }
 }

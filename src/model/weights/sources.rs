@@ -49,7 +49,8 @@ pub fn take_source(
     if is_per_expert {
         // `[experts, rows, ..]` is dealt out evenly, and an expert may have several of the tensors.
         let experts = expected_shape.remove(0);
-        expected_shape[0] = experts * expected_shape[0] / tensors.len();
+        let all_rows = experts * expected_shape[0];
+        expected_shape[0] = all_rows / tensors.len();
     } else if is_transposed && let [.., rows, columns] = &mut expected_shape[..] {
         std::mem::swap(rows, columns);
     }
