@@ -151,7 +151,7 @@ impl Attention {
         self.rope.as_ref()?.switch_length()
     }
 
-    /// How many values it keeps in a cache for each token.
+    /// How many values it keeps in a cache for each token: a key and a value for each key head.
     pub(crate) fn cached_values(&self) -> usize {
         if self.takes_keys() { 0 } else { 2 * self.heads.key_value * self.heads.size }
     }
@@ -264,13 +264,19 @@ impl Attention {
 
     /// The keys and values that an earlier layer has left for this one.
     fn shared_keys_and_values(&self, cx: &Context) -> Result<KeysAndValues> {
-        let source = self.source_path().unwrap_or(&self.path);
+        let Some(source) = self.source_path() else {
+            bail!("an attention without projections for keys and values must name a layer to take them from");
+        };
+
         let keys = cx.shared(&SharedValue::Keys(source.into()))?;
         let values = cx.shared(&SharedValue::Values(source.into()))?;
         Ok(KeysAndValues { keys, values })
     }
 
-    /// A hash of the options, if there are any. Sinks are known by their parameter.
+    /// A hash of the options for the graph's fingerprint, or `None` if none is in use. An unused one counts as 0.
+    ///
+    /// Two are left out. The sinks are a parameter, which the fingerprint hashes by itself. Giving keys and values to
+    /// later layers does not change this layer's output, and those layers hash its path.
     fn options_hash(&self) -> Option<Key> {
         let options = &self.options;
         let QueryGrowth { beta, period } = options.query_growth.unwrap_or_default();
@@ -287,11 +293,19 @@ impl Attention {
     /// How many values it and its children save for the backward pass, per token.
     fn saved_activations(&self) -> usize {
         let Heads { query, key_value, size, .. } = self.heads;
-        // q and the result are as wide as the query heads, and k and v as the key heads. Norms save q and k once more.
-        let copies = if self.norms.is_empty() { 2 } else { 3 };
-        // A gate keeps three more as wide as q: its input, its sigmoid, and the gated result.
-        let for_gate = if self.options.has_output_gate { 3 * query * size } else { 0 };
-        self.width + copies * (query + key_value) * size + for_gate
+        let query_width = query * size;
+        let key_width = key_value * size;
+
+        // The projections keep their input.
+        let for_projections = self.width;
+        // The attention itself keeps q and its result, and k and v.
+        let for_attention = 2 * query_width + 2 * key_width;
+        // The norms keep q and k as they were before.
+        let for_norms = if self.norms.is_empty() { 0 } else { query_width + key_width };
+        // A gate keeps its input, its sigmoid, and the gated result.
+        let for_gate = if self.options.has_output_gate { 3 * query_width } else { 0 };
+
+        for_projections + for_attention + for_norms + for_gate
     }
 
     /// Its settings, as they are shown.

@@ -139,6 +139,7 @@ impl Module for Experts {
         let scales = self.scales.as_ref().map(Parameter::operand).transpose()?;
         let top_k = TopK { count: self.per_token, is_normalized: self.is_normalized, scales };
         let (routing, weights) = cx.tape.route(&logits, top_k)?;
+        // From these, training reports how many tokens each expert got.
         cx.expert_offsets.push(routing.offsets.clone());
 
         let input = match &self.norm {

@@ -26,6 +26,7 @@ impl Module for Gated {
     }
 
     fn describe(&self) -> Description {
+        // Besides what its body saves, it keeps the body's result for the gate's gradient.
         let width = self.gate.input_width();
         Description::new("Gated")
             .widths(width, width)

@@ -87,7 +87,8 @@ impl Module for Mlp {
         let is_gated = self.linears.len() == 3 || self.is_fused();
         let activation = self.activation.name();
         let detail = if is_gated { format!("gated {activation}") } else { activation.into() };
-        // It saves what each projection gives, and the down projection's input.
+        // Besides its input, it saves what each projection gives, and the down projection's input. That last one is the
+        // activation's result, which a backend may compute again instead.
         let saved_inner_copies = if is_gated { 3 } else { 2 };
 
         Description::new("Mlp")

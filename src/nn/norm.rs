@@ -59,7 +59,7 @@ impl Module for Norm {
             bias: bias.as_ref().map(Parameter::operand).transpose()?,
             spec: *spec,
         };
-        if bias.is_none() && deltas.is_empty() {
+        if deltas.is_empty() {
             return cx.tape.norm(x, &weights);
         }
 

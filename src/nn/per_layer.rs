@@ -43,6 +43,7 @@ impl Module for PerLayerEmbeddings {
     }
 
     fn describe(&self) -> Description {
+        // It saves the norm's input, and the layers' parts.
         Description::new("PerLayerEmbeddings")
             .keeps_shape()
             .with_saved_activations(2 * self.projection.output_width())

@@ -111,7 +111,8 @@ impl Recurrence {
         split(&activated, widths, cx)
     }
 
-    /// The scan of the queries, keys and values, with the steps that the projections `a` and `b` give.
+    /// The scan of the queries, keys and values, with the steps that the projections `a` and `b` give. `skip` is each
+    /// value head's factor for adding its values to the result.
     fn scan(&self, inputs: ScanInputs, skip: Option<Tensor>, cx: &mut Context) -> Result<Tensor> {
         let ScanInputs { queries, keys, values, a, b } = inputs;
         let weights = StepWeights {
@@ -131,9 +132,13 @@ impl Recurrence {
         let StepLimits { least: least_step, greatest: greatest_step } = self.step_limits;
         let settings = hash_of([key as f32, key_size as f32, least_step, greatest_step, epsilon]);
 
-        // The convolution's result and the scan's inputs each have q, k and v. The gate, the norm and the output layer
-        // keep four more tensors as wide as v.
-        let saved_activations = self.width + (4 + key_norms) * self.key_width + 6 * self.value_width;
+        let for_projections = self.width;
+        // The convolution's result and the scan's inputs each have q, k and v.
+        let for_convolution_and_scan = 2 * (2 * self.key_width + self.value_width);
+        let for_key_norms = key_norms * self.key_width;
+        // The gate, the norm and the output layer keep four tensors as wide as v.
+        let for_output = 4 * self.value_width;
+        let saved_activations = for_projections + for_convolution_and_scan + for_key_norms + for_output;
 
         Description::new(name)
             .path(&self.path)

@@ -105,6 +105,7 @@ impl Rope {
         }
 
         self.settings = with_setting(self.settings, "linear", &[factor]);
+        // On top of another scaling, no one factor describes the result.
         self.scaling = match self.scaling {
             RopeScaling::None => RopeScaling::Linear(factor),
             _ => RopeScaling::ByFrequency,
@@ -150,6 +151,7 @@ impl Rope {
             ramp_end = ramp_end.ceil();
         }
         ramp_start = ramp_start.max(0.0);
+        // The limit is the last element's index and not the last frequency's, as in transformers.
         ramp_end = ramp_end.min(size - 1.0);
         // An empty ramp would divide by zero, and transformers widens it by this much.
         let span = if ramp_end == ramp_start { 0.001 } else { (ramp_end - ramp_start) as f32 };
@@ -196,7 +198,7 @@ impl Rope {
         2 * self.frequencies.len()
     }
 
-    /// What each frequency has been divided by. For a pair that is not rotated, that is a very large number.
+    /// What each frequency has been divided by. For a pair that is not rotated, a very large number stands for infinity.
     pub fn divisors(&self) -> Vec<f32> {
         let plain = Self::new(self.theta, self.rotary_dim()).frequencies;
         plain.iter().zip(&self.frequencies).map(|(plain, scaled)| (plain / scaled).min(1e30)).collect()

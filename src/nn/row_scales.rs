@@ -74,6 +74,7 @@ impl Attached {
 
         let mut joined = Self::default();
         // Most deltas of an adapter have the same scales, which are uploaded once.
+        // They are looked up by their bits, since floats cannot be hashed.
         let mut columns_by_bits = HashMap::new();
         for RowScales { path, delta, scales } in scales_by_delta(rows) {
             let rows_agree = scales.iter().all(|&scale| scale == scales[0]);
