@@ -83,7 +83,8 @@ fn scan<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     Ok(operation(move || backend.scan(&scan, &packing, None)))
 }
 
-/// With a `rank` there is an adapter, and backward also its gradients.
+/// The routing, or the experts' product from `depth` to `width`. With a `rank` there is an adapter, and `backward` then
+/// also takes its gradients.
 fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let backend = &inputs.compute.backend;
     let expert_count = inputs.size("experts");
@@ -100,6 +101,7 @@ fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let weights = inputs.weight(expert_count * width, depth)?;
     let x = inputs.matrix(routing.slots(), depth)?;
     let dy = inputs.matrix(routing.slots(), width)?;
+    // Without a rank the factors are not used, and are only kept from being empty.
     let a = inputs.floats(expert_count * rank.max(1), depth)?;
     let b = inputs.floats(width, rank.max(1) * expert_count)?;
     let da = a.copy()?;
@@ -130,7 +132,8 @@ fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     }))
 }
 
-/// With `of_a`, the factor lies as A does and there is dropout. Otherwise it is a B.
+/// One of LoRA's three products. With `of_a`, the factor is stored by columns as A is, and there is dropout. Otherwise
+/// it is stored by rows as B is.
 fn lora<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let backend = &inputs.compute.backend;
     let tokens = inputs.size("tokens");
@@ -172,6 +175,7 @@ fn matmul<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     Ok(operation(move || inputs.compute.backend.matmul(&x, &weight, 1.0, None)))
 }
 
+/// Attention for `rows` rows of `tokens` cached tokens each, of which only the last has a query.
 fn decoding<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let heads = attention_heads(inputs);
     let rows = inputs.size("rows");
@@ -195,6 +199,7 @@ fn pick<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let rule = PickRule {
         temperature: if inputs.is("sampled") { 1.0 } else { 0.0 },
         top_k: inputs.size("top_k"),
+        // A case has only whole numbers, so it gives this in percent.
         top_p: if inputs.is("top_p") { inputs.size("top_p") as f64 / 100.0 } else { 1.0 },
         min_p: 0.0,
         penalty: 1.0,

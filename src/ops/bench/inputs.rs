@@ -44,6 +44,7 @@ impl<'a> Inputs<'a> {
         self.sizes.get(name).copied().unwrap_or(0)
     }
 
+    /// Whether the case sets this flag or size to more than 0.
     pub fn is(&self, name: &str) -> bool {
         self.size(name) > 0
     }
@@ -55,10 +56,12 @@ impl<'a> Inputs<'a> {
         repeated(&values.to_device(&self.compute.device)?, rows, columns)
     }
 
+    /// Values within ±1, in the type of the activations.
     pub fn matrix(&self, rows: usize, columns: usize) -> Result<Tensor> {
         self.around(0.0, 1.0, [rows, columns], self.compute.dtype)
     }
 
+    /// Values within ±1, in f32.
     pub fn floats(&self, rows: usize, columns: usize) -> Result<Tensor> {
         self.around(0.0, 1.0, [rows, columns], DType::F32)
     }

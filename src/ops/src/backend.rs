@@ -131,6 +131,7 @@ pub trait Backend: Send + Sync {
 
     /// Writes the packed tokens' `new` keys and values to their slots in the two `pools`, which are `[slots, width]`.
     fn write_cache(&self, pools: [&Tensor; 2], new: [&Tensor; 2], slots: &CacheSlots) -> Result<()> {
+        // `scatter_set` takes an index for each element, so a token's slot is repeated across its row.
         let places = slots.written.unsqueeze(1)?.broadcast_as(new[0].shape())?.force_contiguous()?;
         for (pool, new) in pools.iter().zip(new) {
             pool.scatter_set(&places, &new.force_contiguous()?, 0)?;

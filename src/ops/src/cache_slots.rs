@@ -13,9 +13,11 @@ use crate::{Packing, indices::upload};
 pub struct CacheSlots {
     /// Each row's slots by position, one row after another, as u32.
     pub(crate) slots: Tensor,
+    /// The same list on the host.
     pub(crate) on_host: Vec<u32>,
     /// Where each row begins among those, with the end of the last.
     pub(crate) starts: Tensor,
+    /// Each row's part of that list, on the host.
     pub(crate) ranges: Vec<Range<usize>>,
     /// The slot of each packed token.
     pub(crate) written: Tensor,

@@ -34,7 +34,7 @@ pub fn attend_to_gathered(
     Ok(attended.y)
 }
 
-/// The convolution of each row from `first_row` on.
+/// The convolution of each row from `first_row` on. A row's window holds its last inputs, and is moved on.
 pub fn convolve(
     backend: &(impl Backend + ?Sized),
     x: &Tensor,
@@ -62,7 +62,7 @@ pub fn convolve(
     Ok(outputs)
 }
 
-/// The scan of each row from `first_row` on.
+/// The scan of each row from `first_row` on. A row's state is replaced by the one after its new tokens.
 pub fn scan(
     backend: &(impl Backend + ?Sized),
     scan: &Scan,
@@ -85,7 +85,7 @@ pub fn scan(
     Ok(outputs)
 }
 
-/// A row that has seen no token has no state yet.
+/// A row's state, or zeros if it has seen no token and so has none yet.
 pub fn state_or_zeros(scan: &Scan, state: &Option<Tensor>) -> Result<Tensor> {
     match state {
         Some(state) => Ok(state.clone()),

@@ -100,7 +100,8 @@ impl Compute {
         }
     }
 
-    /// While a run lasts, what one step frees is kept for the next. Afterwards it goes back to the system.
+    /// Says whether a run is training. While it is, what one step frees is kept for the next. Afterwards it goes back to
+    /// the system.
     pub fn keep_memory(&self, is_training: bool) -> Result<()> {
         if !is_training {
             trim_heap();

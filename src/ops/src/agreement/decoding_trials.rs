@@ -24,6 +24,7 @@ impl Trial<'_> {
         Ok(())
     }
 
+    /// Writes one new token of each of three rows to a cache, and attends. The rows are long, of one token, and short.
     fn decode(&mut self, heads: Heads) -> Result<()> {
         const SLOTS: usize = 170;
         let lengths = [self.between(140, 160), 1, self.between(2, 9)];
@@ -50,11 +51,11 @@ impl Trial<'_> {
         self.keep("decoding", [keys, values, y])
     }
 
-    /// Many logits are equal.
+    /// Picks a token by each of four rules. The logits take few values, so many are equal and ties are tried too.
     pub fn sampling(&mut self, is_aligned: bool) -> Result<()> {
         let width = if is_aligned { self.aligned_width(600, 700) } else { self.odd_width(4200, 5000) };
         let biases: Vec<_> = (1..width as u32).step_by(7).map(|token| (token, 0.5)).collect();
-        // Two tokens in each word are allowed, and none of those at the end.
+        // A word has a bit for each of 32 tokens, of which two are set. The words cover only half of the tokens.
         let allowed = Some(TokenSet::from_words(vec![0x0100_0008; width / 64]).into());
         let rules = [
             PickRule { allowed: allowed.clone(), ..self.greedy_rule(width, is_aligned) },

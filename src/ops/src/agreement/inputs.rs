@@ -15,7 +15,7 @@ pub struct Trial<'a> {
     pub outcomes: Vec<Outcome>,
 }
 
-/// One kind of [`PackedWeight`].
+/// One kind of [`PackedWeight`], whose fields say what `block` and `run` are.
 struct PackedFormat {
     table_size: usize,
     block: usize,
@@ -56,18 +56,22 @@ impl Trial<'_> {
         Tensor::from_vec(values, (rows, columns), &Device::Cpu)
     }
 
+    /// A multiple of 1/32 within ±2, for which bf16 has enough bits.
     fn exact_value(&mut self) -> f32 {
         (self.draws.within(2.0) * 32.0).round() / 32.0
     }
 
+    /// A matrix on the device, in f32.
     pub fn floats(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
         self.on_host(rows, columns)?.to_device(&self.compute.device)
     }
 
+    /// A vector on the device, in f32.
     pub fn vector(&mut self, length: usize) -> Result<Tensor> {
         self.floats(1, length)?.squeeze(0)
     }
 
+    /// A matrix on the device, in the type of the activations.
     pub fn matrix(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
         self.scaled_matrix(rows, columns, 1.0)
     }
@@ -77,7 +81,8 @@ impl Trial<'_> {
         values.to_dtype(self.compute.dtype)?.to_device(&self.compute.device)
     }
 
-    /// A vector that is changed on the host. On a card, the first use of candle's kernels waits for the driver's compiler.
+    /// A vector to which `change` is applied before it is uploaded. On a card that would take candle's kernels, whose
+    /// first use waits for the driver's compiler.
     pub fn changed_vector(&mut self, length: usize, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
         let values = self.on_host(1, length)?.squeeze(0)?;
         change(&values)?.to_device(&self.compute.device)
@@ -91,10 +96,12 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// Three rows that share `prefix` tokens. The first has `longest` more, and the others fewer or none.
+    /// Three rows that share `prefix` tokens. After those, one has `longest` tokens, another under 8, and the third
+    /// under half of `longest`.
     pub fn batch(&mut self, prefix: usize, longest: usize) -> Packing {
         let lengths = [longest, self.draws.below(8), self.draws.below(longest / 2)];
         let mut rows = Vec::new();
+        // A packing shares equal ids, so the prefix has the id 0 and each row goes on with an id of its own.
         for (id, length) in (1..).zip(lengths) {
             rows.push([vec![0; prefix], vec![id; length]].concat());
         }
@@ -111,6 +118,7 @@ impl Trial<'_> {
         self.draws.shuffle(&mut groups);
 
         let mut rows = Vec::new();
+        // A packing shares equal ids. The prefix has 0, the stems 1 to 3, and a group's rows go on with 10 to 12.
         for (stem_id, size) in (1..).zip(groups) {
             let longest_stem = if size == 3 { longest } else { 3 };
             let stem_length = self.between(1, longest_stem);
@@ -151,7 +159,8 @@ impl Trial<'_> {
     fn packed(&mut self, rows: usize, columns: usize, format: PackedFormat) -> Result<Matrix> {
         let PackedFormat { table_size, block, run, has_exponents } = format;
         let codes_in_a_byte = if table_size == 16 { 2 } else { 1 };
-        let blocks = rows * columns / run * run.div_ceil(block);
+        let runs = rows * columns / run;
+        let blocks = runs * run.div_ceil(block);
 
         let codes = self.bytes(rows * columns / codes_in_a_byte, 0, 255)?;
         // These bytes stand for the scales ¼, ½ and 1.

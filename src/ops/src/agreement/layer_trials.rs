@@ -55,6 +55,7 @@ impl Trial<'_> {
         self.keep("convolution", [self.backend.convolve(&x, &taps, bias.as_ref(), &packing)?])?;
         self.keep("convolution backward", [self.backend.convolve_backward(&x, &taps, &packing)?])?;
 
+        // A row that goes on from a cache has inputs for some earlier tokens before those of its two new ones.
         let cached = Packing::single(9, 2);
         let earlier = self.between(1, size - 1);
         let x = self.matrix(earlier + 2, channels)?;

@@ -132,7 +132,8 @@ impl Trial<'_> {
     /// Attention with heads of more than `above` elements, and at most `most`. The aligned shape has the largest heads
     /// and a prefix. The other has a window, sinks and groups of three heads, and may have no prefix.
     fn attention(&mut self, above: usize, most: usize, is_aligned: bool) -> Result<()> {
-        // The smallest heads have the largest tiles, and cost the least.
+        // The lengths below are measured in `tile`, a number of tokens. The smallest heads have the largest tiles,
+        // and cost the least.
         let tile = match most {
             ..=64 => 64,
             65..=128 => 40,
@@ -194,6 +195,7 @@ impl Trial<'_> {
             let rows = self.between(2, 5);
             let width = self.width(*widths.start(), *widths.end(), is_aligned);
             let mut targets: Vec<_> = (0..rows).map(|_| self.draws.below(width) as u32).collect();
+            // One target is always in the last column.
             targets[0] = width as u32 - 1;
             let logits = self.scaled_matrix(rows, width, 8.0)?;
             let targets = Tensor::new(targets, &self.compute.device)?;

@@ -31,8 +31,8 @@ impl<E: TapeError> Tape<E> {
             return Ok(y);
         }
 
-        // These are the two steps of `output`, taken apart because the backward pass keeps y, which the first one
-        // moves.
+        // This does what `output` does, in two steps. The backward pass keeps y, and must take it after `into_variable`
+        // has moved its storage.
         let y = into_variable(y)?;
         let attended = AttentionOutput { y: y.detach(), sinks, log_sums };
         self.on_gradient(&y, move |dy, gradients| {

@@ -242,13 +242,16 @@ impl<E: TapeError> Tape<E> {
 /// Marks a tensor as a variable. `Var::from_tensor` would copy every activation, so this moves the storage instead,
 /// which is why no other tensor may share it.
 pub(crate) fn into_variable(fresh: Tensor) -> candle_core::Result<Tensor> {
+    // The moved storage is read in order from its start, so a tensor with any other layout is copied after all.
     if !fresh.is_contiguous() || fresh.layout().start_offset() != 0 {
         return Ok(Var::from_tensor(&fresh)?.into_inner());
     }
     // candle hands out only a guard for reading. It leads to the lock, and is gone by the end of this statement.
     let lock = StorageRef::rwlock(&fresh.storage_and_layout().0);
     let storage = std::mem::replace(&mut *lock.write(), Storage::Cpu(CpuStorage::U8(Vec::new())));
-    Ok(Tensor::from_storage(storage, fresh.shape(), BackpropOp::none(), true))
+
+    let is_variable = true;
+    Ok(Tensor::from_storage(storage, fresh.shape(), BackpropOp::none(), is_variable))
 }
 
 /// What it takes to make zeros like some tensors, without keeping those.

@@ -25,6 +25,7 @@ pub fn derivative(f: Activation, x: &Tensor) -> Result<Tensor> {
     let y = activate(f, x, None)?;
     match f {
         Activation::Relu => x.gt(0.0)?.to_dtype(x.dtype()),
+        // σ + x·σ·(1 − σ), written with y = x·σ.
         Activation::Silu => &y + (sigmoid(x)? * one_minus(&y)?)?,
         Activation::Gelu => gelu_derivative(x),
         Activation::GeluTanh => gelu_tanh_derivative(x),

@@ -21,10 +21,12 @@ use crate::{
     padded_grid::{GridIndices, MaskShape, PaddedGrid},
 };
 
-/// How many query positions to score at once, when each has `scores_each` scores over all rows and heads.
+/// How many query positions to score at once, when each has `scores_each` scores over all rows and heads. It is
+/// as many as fit a budget of scores, as a multiple of 16 from 16 to 256.
 pub fn queries_at_once(scores_each: usize) -> usize {
-    const SCORES: usize = 1 << 25;
-    let fitting = SCORES / scores_each.max(1);
+    // These take 128 MiB in f32.
+    const SCORES_BUDGET: usize = 1 << 25;
+    let fitting = SCORES_BUDGET / scores_each.max(1);
     let in_whole_sixteens = fitting / 16 * 16;
     in_whole_sixteens.clamp(16, 256)
 }
@@ -112,6 +114,7 @@ impl PaddedGrid {
     /// Packs the gradient of the keys or of the values. Every row's copy of a shared token has gathered some of it.
     fn pack_key_gradient(&self, sum: Tensor, packing: &Packing) -> Result<Tensor> {
         let packed = self.pack(&sum)?;
+        // A segment without children ends one row of the grid, so this counts the rows before the current segment.
         let mut rows_before = 0;
         for (index, segment) in packing.segments().iter().enumerate() {
             let is_prefix = index == 0;
@@ -228,6 +231,7 @@ impl<'a> PaddedQkv<'a> {
             scores = Tensor::cat(&[scores, self.sink_column(sinks, queries.len())?], 3)?;
         }
 
+        // A sink has no value, so its column is dropped after the softmax.
         scores = candle_nn::ops::softmax_last_dim(&scores)?.narrow(3, 0, keys.len())?.contiguous()?;
         let p = scores.to_dtype(q.dtype())?;
         Ok(QueryBlock { queries, keys, q, p })
@@ -288,6 +292,7 @@ pub fn backward(
     // A shared token's output was read from its first copy, so only that copy gets its gradient.
     let dy_y = grid.unpack(&(dy * &attended.y)?, heads, SharedTokens::Zeroed)?;
     let dy = grid.unpack(dy, heads, SharedTokens::Zeroed)?;
+    // 0·V − 1 is a tensor of −1 in the shape of V.
     let v_and_minus_one = Tensor::cat(&[&layer.v, &layer.v.affine(0.0, -1.0)?], D::Minus1)?;
 
     let mut dq_blocks = Vec::new();

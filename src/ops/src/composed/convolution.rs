@@ -39,12 +39,14 @@ pub fn forward(x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packi
     y.to_dtype(x.dtype())
 }
 
+/// The gradient of the input: each token's `dy`, times each tap, goes to the row that this tap read.
 pub fn backward(dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
     let size = taps.dim(0)?;
     let dy_f32 = dy.to_dtype(DType::F32)?;
     // A backward pass has no cached tokens before the packed ones.
     let earlier = 0;
 
+    // The last tap weighs the token itself.
     let mut dx = dy_f32.broadcast_mul(&taps.get(size - 1)?)?;
     for distance in 1..size {
         let mut tokens = Vec::new();

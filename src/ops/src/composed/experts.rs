@@ -16,7 +16,7 @@ fn on_host(x: &Tensor) -> Result<Vec<f32>> {
     x.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
 }
 
-/// Each expert's factor.
+/// Each expert's factor on its routing weight.
 fn scales(top_k: &TopK, experts: usize) -> Result<Vec<f32>> {
     match &top_k.scales {
         Some(scales) => on_host(scales),
@@ -24,7 +24,8 @@ fn scales(top_k: &TopK, experts: usize) -> Result<Vec<f32>> {
     }
 }
 
-/// One token's softmax. If it is normalised, the experts that are not `chosen` have no part in it.
+/// One token's softmax. If it is normalised, the experts that are not `chosen` have no part in it. The best of those
+/// comes first.
 fn probabilities(logits: &[f32], chosen: &[u32], top_k: &TopK) -> Vec<f32> {
     let largest = logits[chosen[0] as usize];
     let mut weights = vec![0.0; logits.len()];
@@ -55,6 +56,8 @@ fn best_experts(logits: &[f32], count: usize) -> Vec<u32> {
     ranked
 }
 
+/// Chooses each token's experts, and gives each slot's weight as `[slots, 1]`. A slot is one token at one of its
+/// experts.
 pub fn route(logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
     let (_, experts) = logits.dims2()?;
     let scales = scales(top_k, experts)?;
@@ -77,7 +80,8 @@ pub fn route(logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
     Ok((routing, weights.reshape(((), 1))?.to_dtype(logits.dtype())?))
 }
 
-/// `choices` has `count` experts for each token, and `by_slot` has each slot's index among those.
+/// Builds a routing's index lists on the device. `choices` has `count` experts for each token, and `by_slot` has each
+/// slot's index among those.
 fn upload_routing(
     choices: &[u32],
     by_slot: &[usize],
@@ -85,10 +89,12 @@ fn upload_routing(
     experts: usize,
     device: &Device,
 ) -> Result<Routing> {
+    // `rows` has each slot's token, and `offsets` each expert's first slot, with the end of the last.
     let rows: Vec<_> = by_slot.iter().map(|choice| (choice / count) as u32).collect();
     let first_slot = |expert| by_slot.partition_point(|&choice| choices[choice] < expert) as u32;
     let offsets: Vec<_> = (0..=experts as u32).map(first_slot).collect();
 
+    // The reverse map: the slots of token t are `places[starts[t]..starts[t + 1]]`.
     let token_count = choices.len() / count;
     let starts: Vec<_> = (0..=token_count).map(|token| (token * count) as u32).collect();
     let mut places = vec![0; choices.len()];
@@ -109,6 +115,7 @@ pub fn route_backward(logits: &Tensor, top_k: &TopK, routing: &Routing, dy: &Ten
     let scales = scales(top_k, experts)?;
     let dy = on_host(dy)?;
     let choices = routing.choices.to_vec1::<u32>()?;
+    // `places` has the slot of each choice.
     let [_, places] = &*routing.tokens.reverse_map()?;
 
     let mut gradient = Vec::with_capacity(logits.elem_count());
@@ -126,10 +133,11 @@ pub fn route_backward(logits: &Tensor, top_k: &TopK, routing: &Routing, dy: &Ten
     Tensor::from_vec(gradient, logits.shape(), logits.device())?.to_dtype(logits.dtype())
 }
 
+/// Multiplies each slot by its expert's matrix, and adds the result to `accumulator` if that is given.
 pub fn matmul(job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
     let x = job.x.contiguous()?;
     let experts = routing.experts();
-    let ((rows, columns), _) = job.sizes(experts)?;
+    let ((rows, columns), _result_width) = job.sizes(experts)?;
     let stored = job.weights.to_dtype(x.dtype())?;
     let by_expert = match job.layout {
         ExpertLayout::Stacked => stored.reshape((experts, rows, columns))?,
@@ -160,6 +168,7 @@ pub fn matmul(job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor
     add_to(accumulator.as_ref(), y)
 }
 
+/// The gradient of the experts' weights: `dyᵀ·x` over each expert's slots, as one f32 matrix in this layout.
 pub fn gradient(dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
     let dy = dy.to_dtype(DType::F32)?.contiguous()?;
     let x = x.to_dtype(DType::F32)?.contiguous()?;
@@ -207,6 +216,7 @@ pub fn product(
         }
 
         let u = backend.grouped_matmul(&GroupedMatmul { scale: term.scale, ..first }, routing, None)?;
+        // With neither weights nor an accumulator, only u is wanted.
         if y.is_some() {
             y = Some(backend.grouped_matmul(&GroupedMatmul { x: &u, ..second }, routing, y)?);
         }

@@ -19,6 +19,7 @@ pub fn row_dots(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     (a.to_dtype(DType::F32)? * b.to_dtype(DType::F32)?)?.sum_keepdim(1)?.to_dtype(a.dtype())
 }
 
+/// `cap · tanh(x / cap)`, or with `dy` the gradient of `x` in that.
 pub fn soft_cap(x: &Tensor, cap: f32, dy: Option<&Tensor>) -> Result<Tensor> {
     let tanh = (x.to_dtype(DType::F32)? / f64::from(cap))?.tanh()?;
     match dy {
@@ -92,6 +93,7 @@ pub fn glu_backward(glu: Glu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
         }
         Glu::Clamped { alpha, limit } => {
             let ClampedFactors { g, s, u } = clamped(&gate, &up, alpha, limit)?;
+            // The derivative of g·s by g is s·(1 + α·g·(1 − s)).
             let derivative = (&s * (&g * one_minus(&s)?)?.affine(alpha.into(), 1.0)?)?;
             let d_gate = (where_unclamped(&dy, &gate, limit)? * derivative * u)?;
             let d_up = (where_unclamped(&dy, &up.abs()?, limit)? * g * s)?;

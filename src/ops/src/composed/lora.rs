@@ -16,6 +16,7 @@ fn dropped(backend: &(impl Backend + ?Sized), x: &Tensor, mask: Option<&Mask>) -
     }
 }
 
+/// u = scale · dropout(x)·factor
 pub fn project(backend: &(impl Backend + ?Sized), job: &LoraProjection) -> Result<Tensor> {
     let x = dropped(backend, job.x, job.mask)?;
     backend.matmul(&x, &job.factor.into(), job.scale, None)
@@ -26,6 +27,7 @@ fn term_product(backend: &(impl Backend + ?Sized), term: &LoraTerm, accumulator:
     backend.matmul(term.u, &Matrix::Dense(term.factor.t()?), 1.0, accumulator)
 }
 
+/// bias + Σ x·weight + Σ dropout(u·factorᵀ), as `[tokens, width]`.
 pub fn expand(backend: &(impl Backend + ?Sized), tokens: usize, dtype: DType, job: &LoraExpansion) -> Result<Tensor> {
     let mut y = None;
     if let Some(bias) = job.bias {
@@ -63,6 +65,7 @@ pub fn add_products(
     Ok(y)
 }
 
+/// sum += dropout(x)ᵀ·u
 pub fn add_gradient(backend: &(impl Backend + ?Sized), job: &LoraGradient) -> Result<()> {
     let x = dropped(backend, job.x, job.mask)?;
     // The product is taken the way round in which the sum is stored.

@@ -35,9 +35,12 @@ pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -
     add_to(accumulator.as_ref(), y)
 }
 
+/// For each row of a selection's input, the sum of the rows of `dy` that came from it.
+///
 /// CUDA's `index_add` takes its indices one after another, so it gets only the repeats. Each other row of the gradient
 /// is looked up: the first that selected it, or a row of zeros.
 pub fn select_rows_backward(dy: &Tensor, selection: &Selection) -> Result<Tensor> {
+    // The rows of `dy` that came from row r are `places[starts[r]..starts[r + 1]]`.
     let [starts, places] = &*selection.reverse_map()?;
     let mut first_places = Vec::new();
     let mut later_places: Vec<u32> = Vec::new();
@@ -77,7 +80,8 @@ pub fn norm(x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
     y.to_dtype(x.dtype())?.reshape(x.shape())
 }
 
-/// With n the normalised x, r the factor that made it, and g = dy·gain: dx = r·(g − n·mean(g·n) − [mean g]).
+/// With n the normalised x, r the factor that made it, and g = dy·gain: dx = r·(g − n·mean(g·n) − mean(g)). Only a
+/// centred norm has the last term.
 pub fn norm_backward(x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
     let runs = x.reshape(((), norm.weight.elem_count()))?;
     let Normalized { rows: n, factors } = normalize(&runs, norm.spec)?;
@@ -117,6 +121,7 @@ pub fn rope(parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<V
     parts.iter().map(|x| rotate(x, &cos, &sin, angles.head_size)).collect()
 }
 
+/// Rotates the first elements of each head, two for each angle, and leaves any others as they are.
 fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor, head_size: usize) -> Result<Tensor> {
     let (tokens, half) = cos.dims2()?;
     let heads = x.contiguous()?.reshape((1, tokens, (), head_size))?;
@@ -129,6 +134,7 @@ fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor, head_size: usize) -> Result<Te
     y.reshape(x.shape())
 }
 
+/// Each row's loss. With a `weight`, also the gradient of `weight · Σ loss` by the logits.
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
     let logits = logits.contiguous()?;
     let targets = targets.force_contiguous()?.unsqueeze(1)?;
@@ -149,7 +155,7 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, weight: Option<f32>) -> 
 }
 
 pub fn sum_of_squares(x: &Tensor) -> Result<Tensor> {
-    // In two stages: CUDA gives each sum one block of threads.
+    // CUDA gives each sum only one block of threads. So runs of this length are summed first, and then their sums.
     const RUN: usize = 4096;
     let x = x.flatten_all()?;
     let padding = x.elem_count().next_multiple_of(RUN) - x.elem_count();
@@ -163,9 +169,11 @@ pub fn adamw(state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> 
     update_mean(&state.first, &g, beta1)?;
     update_mean(&state.second, &g.sqr()?, beta2)?;
 
+    // √v / √bias_correction2 + ε. The step size already has the first moment's bias correction.
     let denominator = state.second.sqrt()?.affine(step.bias_correction2.sqrt().recip(), step.epsilon)?;
     let change = (state.first.affine(step.step_size, 0.0)? / denominator)?;
 
+    // Weight decay applies only to the first `decayed` values of the buffer.
     if step.decayed > 0 {
         let decayed = state.values.narrow(0, 0, step.decayed)?.affine(step.decay_factor, 0.0)?;
         state.values.slice_set(&decayed, 0, 0)?;

@@ -142,7 +142,8 @@ impl<'a> Attention<'a> {
         let mut dk = Vec::new();
         let mut dv = Vec::new();
         let totals = [(SharedInput::Keys, &mut dk), (SharedInput::Values, &mut dv)];
-        for_each(totals.into_iter(), self.k.len(), |(input, total)| *total = self.total_gradient(&tasks, input));
+        let estimated_work = self.k.len();
+        for_each(totals.into_iter(), estimated_work, |(input, total)| *total = self.total_gradient(&tasks, input));
         Gradients { dq: self.unstack(&tasks), dk, dv }
     }
 
@@ -202,7 +203,8 @@ impl<'a> Attention<'a> {
                 SharedInput::Values => &task.dv,
             };
             for (token, part) in task.keys().zip(gradient.chunks_exact(size)) {
-                add_scaled(&mut total[(token * key_value + task.head) * size..], 1.0, part);
+                let start = (token * key_value + task.head) * size;
+                add_scaled(&mut total[start..], 1.0, part);
             }
         });
         total
@@ -211,8 +213,9 @@ impl<'a> Attention<'a> {
     /// Runs `work` on each task in parallel, and returns the tasks with their results.
     fn run(self, work: impl Fn(&mut Task) + Sync) -> Vec<Task> {
         let mut tasks = self.plan_tasks();
-        let pairs: usize = tasks.iter().map(|task| task.own_tokens.len() * task.key_count()).sum();
-        for_each(tasks.iter_mut(), pairs * self.heads.group() * self.heads.size, work);
+        let query_key_pairs: usize = tasks.iter().map(|task| task.own_tokens.len() * task.key_count()).sum();
+        let multiply_adds = query_key_pairs * self.heads.group() * self.heads.size;
+        for_each(tasks.iter_mut(), multiply_adds, work);
         tasks
     }
 
@@ -283,6 +286,7 @@ impl<'a> Attention<'a> {
     /// Scatters the tasks' stacked results into one matrix shaped like q.
     fn unstack(self, tasks: &[Task]) -> Vec<f32> {
         let width = self.heads.group() * self.heads.size;
+        // For each token and key head, in the order of q, the part of a task's rows that holds its group.
         let mut groups: Vec<&[f32]> = vec![&[]; self.q.len() / width];
         for task in tasks {
             let tokens = task.blocks().flat_map(|block| block.tokens);
