@@ -39,11 +39,10 @@ impl Weights {
             checksums.insert(parameter.name(), checksum(&stored)?);
 
             // An earlier attempt that was cancelled may have loaded it. It was read all the same, for the checksum.
-            if parameter.is_bound() {
-                continue;
+            if !parameter.is_bound() {
+                let format = inner.owner(parameter).and_then(|module| block_format(quantize, module));
+                parameter.bind(on_device(stored, format, role, compute)?)?;
             }
-            let format = inner.owner(parameter).and_then(|module| block_format(quantize, module));
-            parameter.bind(on_device(stored, format, role, compute)?)?;
 
             done += progress_size(parameter);
             reporter.progress(ProgressReport { what: "loading the weights".into(), done, total, in_bytes: false })?;
