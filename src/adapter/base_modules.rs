@@ -77,6 +77,7 @@ impl BaseModule {
             return None;
         }
 
+        // Each of these types lists its weight first, and then its bias if it has one.
         let mut parameters = module.parameters().into_iter();
         let weight = parameters.next()?;
         if weight.is_trained() {
@@ -188,6 +189,7 @@ impl BaseModules {
         }
     }
 
+    /// The module at `path` among `modules`. [`Self::find`] looks among the `others` too.
     pub fn get(&self, path: &str) -> Option<&BaseModule> {
         self.by_path.get(path).map(|&index| &self.modules[index])
     }
@@ -202,7 +204,7 @@ impl BaseModules {
         self.get(path).or_else(|| self.others.iter().find(|module| *module.path == *path))
     }
 
-    /// The embedding of the input's tokens.
+    /// The embedding of the input's tokens, which is the first of the model's embeddings.
     pub fn embedding(&self) -> Option<&BaseModule> {
         self.others.iter().find(|module| module.is_embedding)
     }

@@ -128,6 +128,7 @@ fn check_modules_to_save(lora: &Lora, base_modules: &BaseModules) -> Result<()> 
             continue;
         }
 
+        // `all` has the embeddings and the head too. They are put first, as the likeliest choices.
         let leaves: IndexSet<_> = base_modules.tables().chain(base_modules.all()).map(BaseModule::leaf).collect();
         let error = input_error!(
             "no embedding, norm or linear layer matches {}; the choices are {}",
@@ -155,6 +156,7 @@ fn select_targets<'a>(base_modules: &'a BaseModules, lora: &Lora) -> Result<Vec<
         return Err(error.at_key("lora.layers_to_transform"));
     }
 
+    // `layers_to_transform` does not rule out a target that is outside the layers, such as the head.
     let is_in_no_layer = |module: &BaseModule| module.layer().is_none();
     restrict(&mut targets, &excluded, layers, is_in_no_layer);
     targets.sort_by_key(|module| module.id);

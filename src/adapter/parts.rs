@@ -67,7 +67,8 @@ impl Adapter {
         self.parts.iter().any(|part| part.module.is_head || part.module.is_embedding)
     }
 
-    /// Whether it can change a token's row in `table`, which is the embedding or the head.
+    /// Whether it can change a token's row in `table`, which is the embedding or the head. Where single tokens are
+    /// trained only those rows can change, and any other part on the table's weight can change them all.
     pub fn trains_token(&self, id: u32, table: &BaseModule, base_modules: &BaseModules) -> bool {
         if let Some(lora) = &self.lora
             && let Some(ids) = lora.trained_tokens(table, base_modules).or(lora.shared_tokens(table, base_modules))

@@ -129,11 +129,8 @@ fn no_bias() -> Bias {
 
 /// Writes alpha as an integer if it is one, because some inference servers accept nothing else.
 fn serialize_alpha<S: serde::Serializer>(alpha: &f64, serializer: S) -> Result<S::Ok, S::Error> {
-    if *alpha == (*alpha as i64) as f64 {
-        serializer.serialize_i64(*alpha as i64)
-    } else {
-        serializer.serialize_f64(*alpha)
-    }
+    let is_whole = *alpha == (*alpha as i64) as f64;
+    if is_whole { serializer.serialize_i64(*alpha as i64) } else { serializer.serialize_f64(*alpha) }
 }
 
 /// A targeted module, with its rank and alpha after `rank_pattern` and `alpha_pattern`.
@@ -250,6 +247,7 @@ impl PeftConfig {
 
         let mut modules = base_modules.matching(&self.target_modules)?;
         modules.retain(|module| !self.saves(module));
+        // Of the types that are read here, PEFT puts only a LoRA on an embedding.
         if !is_lora {
             modules.retain(|module| !module.is_embedding);
         }

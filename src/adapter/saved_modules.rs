@@ -20,7 +20,7 @@ pub(super) type ParameterSource<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Resul
 impl PeftConfig {
     /// Adds to `modules_to_save` the modules that older versions of PEFT matched by any suffix, as `norm` matches
     /// `input_layernorm`, if the file has their weights. `has_tensor` says whether it has a tensor of some name.
-    pub(super) fn add_suffix_matches(&mut self, base_modules: &BaseModules, has_tensor: impl Fn(&str) -> bool) {
+    pub(super) fn extend_modules_to_save(&mut self, base_modules: &BaseModules, has_tensor: impl Fn(&str) -> bool) {
         let mut paths = Vec::new();
         for module in base_modules.all() {
             let is_named = self.modules_to_save.iter().any(|name| module.path.ends_with(name));
@@ -31,7 +31,7 @@ impl PeftConfig {
         self.modules_to_save.extend(paths);
     }
 
-    /// The ids whose rows are trained in a module.
+    /// The ids whose rows `trainable_token_indices` trains in a module, or `None` if there are none.
     pub(super) fn trained_tokens(&self, module: &BaseModule, base_modules: &BaseModules) -> Option<&[u32]> {
         let ids = match self.trainable_token_indices.as_ref()? {
             TokenIndices::OfEmbedding(ids) if base_modules.is_token_embedding(module) => ids,
@@ -82,7 +82,8 @@ impl PeftConfig {
         base_modules.head().filter(|head| head.is_tied_head())
     }
 
-    /// If `module` is a tied head that uses the embedding's trained rows, their ids. It does unless it has other ids.
+    /// If `module` is a tied head that uses the embedding's trained rows, their ids. A tied head uses them unless the
+    /// config lists other ids for it.
     pub(super) fn shared_tokens(&self, module: &BaseModule, base_modules: &BaseModules) -> Option<&[u32]> {
         if !module.is_tied_head() {
             return None;

@@ -18,7 +18,8 @@ use crate::{
 const ALL_LINEAR: &str = "all-linear";
 
 impl BaseModule {
-    /// Whether PEFT reaches it only through `target_parameters`. Only Gemma 4's router is a linear layer there.
+    /// Whether PEFT reaches it only through `target_parameters`, since it is no linear layer in transformers. That
+    /// holds for experts, and for every router but Gemma 4's, which is named `proj`.
     fn is_parameter_in_peft(&self) -> bool {
         self.experts().is_some() || (self.is_router && self.leaf() != "proj")
     }
@@ -143,8 +144,9 @@ impl BaseModules {
         names
     }
 
-    /// The `target_modules` that pick exactly the linear layers among these modules: the last parts of their paths if
-    /// those pick no others, or else their whole paths.
+    /// The `target_modules` that pick exactly the linear layers and the embedding among these modules: the last parts
+    /// of their paths if those pick no others, or else their whole paths. A model with towers or experts gets a
+    /// pattern.
     pub(super) fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
         let mut chosen = chosen.to_vec();
         // A weight of two dimensions is that of a linear layer or of an embedding.

@@ -2,6 +2,7 @@
 //!
 //! A path depends on the class that transformers has loaded a model with, and on the version that has saved it.
 
+/// What the paths in the text tower may begin with. `model.` is last, since it is the start of the first.
 const TEXT_PREFIXES: [&str; 3] = ["model.language_model.", "language_model.model.", "model."];
 /// The modules beside the text tower. `mtp` predicts further tokens for speculative decoding.
 const OTHER_TOWERS: [&str; 8] = [
@@ -26,6 +27,7 @@ pub fn spellings(path: &str) -> Vec<String> {
             }
         }
     } else if path.starts_with("lm_head") {
+        // The head is outside those prefixes. It is spelled `lm_head` or `language_model.lm_head`.
         all.push(format!("language_model.{path}"));
     } else if let Some(rest) = path.strip_prefix("language_model.") {
         all.push(rest.to_owned());

@@ -36,8 +36,8 @@ impl PeftConfig {
         format!("base_model.model.{}.{name}", module.path)
     }
 
-    /// The names of the A and the B of one of an adapter's `targets`. PEFT wraps a layer of experts once for each of its
-    /// weights that is a target, and gives no name but that of the wrapper.
+    /// The names of the A and the B of one of an adapter's `targets`. PEFT wraps the module that holds the experts once
+    /// for each of its weights that is a target, and names the factors after the wrapper and not after the weight.
     pub fn factor_tensors<'a>(module: &BaseModule, mut targets: impl Iterator<Item = &'a BaseModule>) -> FactorNames {
         if module.is_embedding {
             return FactorNames {

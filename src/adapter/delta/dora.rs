@@ -67,6 +67,7 @@ impl Dora {
         // `[rank, out]`: its column i is the bracket in the formula.
         let brackets = backend.matmul(&gram, &(&b.t()?).into(), 1.0, Some(cross_term.to_dtype(DType::F32)?))?;
 
+        // Bᵢ times its bracket, for every row at once.
         let added_squares = (brackets.t()? * b)?.sum(1)?;
         let squared_norms = (added_squares + self.base_squared_norms(weight, compute)?)?;
         let norms = squared_norms.sqrt()?;
@@ -84,7 +85,7 @@ impl Delta for Dora {
 
         // Without dropout, x̃·Wᵀ is the base's output less its bias, and needs no second product.
         let mut dropped = target.x.clone();
-        let unbiased = if let Some(mask) = cx.mask(target.x, scaling.dropout)? {
+        let frozen_product = if let Some(mask) = cx.mask(target.x, scaling.dropout)? {
             dropped = cx.tape.dropout(target.x, mask)?;
             cx.tape.linear(&dropped, Some(&target.weight.matrix()?), None, Vec::new())?
         } else if let Some(bias) = target.bias {
@@ -100,7 +101,7 @@ impl Delta for Dora {
 
         // slider · (g − 1)
         let column_scales = gain.affine(slider, -slider)?;
-        let rescaled = cx.tape.scale_columns(&unbiased, &column_scales)?;
+        let rescaled = cx.tape.scale_columns(&frozen_product, &column_scales)?;
         cx.tape.add(&rescaled, &low_rank)
     }
 

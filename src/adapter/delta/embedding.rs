@@ -18,6 +18,7 @@ pub struct EmbeddingLora(pub Factors);
 impl Delta for EmbeddingLora {
     fn difference(&self, target: &TargetModule, scaling: AdapterScale, _: &mut Context) -> Result<Tensor> {
         let Self(factors) = self;
+        // An embedding's input is the tokens' ids, and each id picks its column of A.
         let columns = factors.a.tensor()?.index_select(target.x, 1)?;
         let scaled_columns = (columns * f64::from(scaling.scale))?;
         let change = factors.b.tensor()?.matmul(&scaled_columns)?;
@@ -78,6 +79,7 @@ impl Delta for TokenRows {
         let no_bias = None;
         let no_adapters = Vec::new();
         let columns = cx.tape.linear(target.x, Some(&Matrix::Dense(change)), no_bias, no_adapters)?;
+        // They are scattered into zeros as one operation on the tape, whose backward pass gathers the same columns.
         let (columns, columns_gradient) = cx.tape.input(&columns);
         let logits = Tensor::zeros(target.base.shape(), dtype, columns.device())?.index_add(&ids, &columns, 1)?;
         cx.tape.output(logits, columns_gradient.wanted(), move |dy, gradients| {

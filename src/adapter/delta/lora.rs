@@ -12,8 +12,9 @@ use crate::{
 
 impl Delta for Factors {
     fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let term = self.term(target.x, scaling, cx)?;
-        cx.tape.linear(target.x, None, None, vec![term])
+        let low_rank = self.term(target.x, scaling, cx)?;
+        // With no weight and no bias, this gives the low-rank term alone.
+        cx.tape.linear(target.x, None, None, vec![low_rank])
     }
 
     fn factors(&self) -> Option<&Factors> {

@@ -90,9 +90,12 @@ impl Delta for LoKr {
         let (a, b) = outer.dims2()?;
         let (c, d) = inner.dims2()?;
 
+        // X·innerᵀ for every token, as one product with the rows of all the Xs.
         let rows = target.x.reshape((tokens * b, d))?;
         let after_inner = cx.tape.linear(&rows, Some(&Matrix::Dense(inner)), None, Vec::new())?;
 
+        // `linear` multiplies along the last axis, so each token's `[b, c]` is transposed for `outer`, and back again
+        // after it.
         let transposed = after_inner.reshape((tokens, b, c))?.t()?.reshape((tokens * c, b))?;
         let scaled_outer = Matrix::Dense((outer * f64::from(scaling.scale))?);
         let after_outer = cx.tape.linear(&transposed, Some(&scaled_outer), None, Vec::new())?;

@@ -18,7 +18,8 @@ pub struct Ia3 {
 }
 
 impl Ia3 {
-    /// scale · (vector − 1), flattened, on the same device as `other`.
+    /// scale · (vector − 1), flattened, on the same device as `other`. Multiplying by it gives the change that
+    /// multiplying by the vector would make, times `scale`.
     fn scaled_offset(&self, other: &Tensor, scale: f32) -> Result<Tensor> {
         let vector = values_beside(&self.vector, other)?.flatten_all()?;
         let scale = f64::from(scale);
@@ -85,6 +86,7 @@ impl Delta for Bias {
 
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged> {
         let trained_bias = values_beside(&self.0, weight)?;
+        // Only a module that has a bias is given a trained one.
         let Some(base_bias) = bias else {
             return Ok(Merged { weight_change: None, bias_change: None });
         };

@@ -96,8 +96,8 @@ fn take_if_different(
     }
 
     let base = module.weight.values()?;
-    // The rows of trained tokens are set to the base's. They are replaced anyway, and the change that replaces them is
-    // measured from the base.
+    // In the copy, the rows of trained tokens are set to the base's. Another part replaces those rows, by adding their
+    // difference from the base's, so any difference left in the copy would count twice.
     if !trained_ids.is_empty() {
         check_ids(trained_ids, base.dim(0)?)?;
         let change = (TokenRows::of_base(&base, trained_ids)? - TokenRows::of_base(&copy, trained_ids)?)?;

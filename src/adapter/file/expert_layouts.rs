@@ -46,8 +46,9 @@ impl Projection {
     }
 }
 
-/// Rewrites such tensors in `file`, and the config's `settings` to match.
-pub fn standardize(settings: &mut Value, base_modules: &BaseModules, file: &mut PendingTensors) -> Result<()> {
+/// Replaces the tensors that `file` has for each expert by one A and one B for each layer of experts, and makes those
+/// layers targets in the config's `settings`. A file with no such tensors is left as it is.
+pub fn join_expert_factors(settings: &mut Value, base_modules: &BaseModules, file: &mut PendingTensors) -> Result<()> {
     if is_grouped_by_expert(settings) || is_grouped_by_expert(&settings["unsloth_fused_expert_lora"]) {
         bail!(
             "its `lora_B_layout` is `grouped_by_expert`, which is not implemented; merge it into its model with Unsloth"
@@ -64,6 +65,7 @@ pub fn standardize(settings: &mut Value, base_modules: &BaseModules, file: &mut 
         return Ok(());
     }
 
+    // A config that is no object is refused when it is parsed.
     let Some(settings) = settings.as_object_mut() else { return Ok(()) };
     add_to_config(settings, &layers)?;
 
@@ -122,7 +124,8 @@ fn stored_projections(module: &BaseModule, file: &PendingTensors) -> Vec<Project
     let output = module.widths().output;
     let projection = |stem: String, rows| Projection { parent: parent.into(), stem, rows };
 
-    // Unsloth's gpt-oss has a list for each projection, which is the first form.
+    // Unsloth's gpt-oss has a list for each projection, as in `down_projs.3`. Others have one of experts, as in
+    // `3.down_proj`.
     let mut projections = vec![projection(format!("{leaf}s.#"), 0..output), projection(format!("#.{leaf}"), 0..output)];
     if leaf == "gate_up_proj" {
         projections.push(projection("#.gate_proj".into(), 0..output / 2));

@@ -10,7 +10,7 @@ use super::{
     pending::PendingTensors,
 };
 use crate::{
-    adapter::{Adapter, BaseModule, BaseModules, FactorNames, Kind, NativeScale, Part},
+    adapter::{Adapter, BaseModule, BaseModules, FactorNames, NativeScale, Part},
     error::{Error, FileResult, Result, bail, catch_panic, input_error},
     graph::Parameter,
     nn::{Factors, Widths},
@@ -186,6 +186,7 @@ fn take_factors(
 /// up, and each keeps its own scale.
 fn part_of(module: &BaseModule, tensors: &[TensorFactors], alpha: f32) -> Result<Part> {
     let first_rank = tensors[0].rank;
+    // A tensor's scale is α over its rank. An α of 0 stands for none, and then every scale is 1.
     let scale = if alpha == 0.0 { 1.0 } else { alpha / first_rank as f32 };
 
     let mut all_a = Vec::new();
@@ -208,7 +209,7 @@ fn part_of(module: &BaseModule, tensors: &[TensorFactors], alpha: f32) -> Result
         delta: Arc::new(factors),
         is_bias: false,
         rank: Some(a.dim(0)?),
-        native_scale: NativeScale { controls: &[Kind::SetScaleUnknown], scale },
+        native_scale: NativeScale::gguf(scale),
     })
 }
 

@@ -106,6 +106,7 @@ pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTe
     // Interleaved RoPE rotates adjacent elements of a head together, where transformers pairs the head's two halves.
     let permutes_heads = base_modules.gguf.is_some_and(|gguf| gguf.permutes_heads);
     if permutes_heads && ["q_proj", "k_proj"].contains(&module.leaf()) {
+        // The head size is 0 in a model with no attention layer, and `swap_axes` would panic on that.
         let half_head = (base_modules.head_size / 2).max(1);
         let halves = 2;
         swap_axes(&mut rows, halves, half_head, 1);
@@ -132,6 +133,7 @@ pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTe
         Some(layer) => format!("blk.{layer}."),
         None => String::new(),
     };
+    // With no names there are no tensors, and `max` only avoids dividing by 0.
     let rows_per_tensor = output / names.len().max(1);
 
     let mut tensors = Vec::new();

@@ -42,6 +42,7 @@ impl AdapterFiles {
 
         let repo = Repo::open(name)?;
         let config = repo.get(CONFIG, reporter)?;
+        // The second name is mlx-lm's.
         for candidate in [WEIGHTS, "adapters.safetensors"] {
             if let Some(weights) = repo.find(candidate, reporter)? {
                 return Ok(Self::Safetensors { config, weights });
@@ -97,7 +98,7 @@ impl AdapterFiles {
         shape.first().copied()
     }
 
-    /// Copies a PEFT adapter's two files into a folder.
+    /// Copies its config and its weights into a folder, under PEFT's names. A GGUF file is not copied.
     pub fn copy_to(&self, folder: &Path) -> Result<()> {
         let Self::Safetensors { config, weights } = self else { return Ok(()) };
         copy(config, &folder.join(CONFIG))?;

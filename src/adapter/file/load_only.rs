@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::pending::PendingTensors;
 use crate::{
     adapter::{
-        Adapter, BaseModule, BaseModules, Kind, NativeScale, Part,
+        Adapter, BaseModule, BaseModules, NativeScale, Part,
         delta::{Ia3, LoHa, LoHaFactors, LoKr},
         peft_config::{PeftConfig, RankedTarget},
     },
@@ -68,11 +68,11 @@ impl LoadOnlyType {
 /// The part for a LoHa or a LoKr, whose scale is α/r.
 fn lycoris_part(target: &RankedTarget, delta: impl Delta + 'static) -> Part {
     let scale = (target.alpha / target.rank as f64) as f32;
-    let native_scale = NativeScale { controls: &[Kind::ScaleLayer, Kind::ScalingDict], scale };
-    Part::ranked(target.module, Arc::new(delta), target.rank, native_scale)
+    Part::ranked(target.module, Arc::new(delta), target.rank, NativeScale::lycoris(scale))
 }
 
-/// Takes a module's IA³ vector from the file. Without a list of `feedforward` modules, its shape says what it multiplies.
+/// Takes a module's IA³ vector from the file. It multiplies the input of a `feedforward` module, and the output of any
+/// other. Without that list, the vector's shape says which.
 fn read_ia3_part(module: &BaseModule, feedforward: Option<&[&BaseModule]>, file: &mut PendingTensors) -> Result<Part> {
     let Widths { input, output } = module.widths();
     let name = PeftConfig::tensor(module, "ia3_l");
@@ -83,8 +83,7 @@ fn read_ia3_part(module: &BaseModule, feedforward: Option<&[&BaseModule]>, file:
 
     let shape = if on_input { [1, input] } else { [output, 1] };
     let vector = file.parameter(&name, &shape)?;
-    let native_scale = NativeScale { controls: &[Kind::ScaleLayer], scale: 1.0 };
-    Ok(Part { native_scale, ..Part::unscaled(module, Ia3 { vector, on_input }) })
+    Ok(Part { native_scale: NativeScale::ia3(), ..Part::unscaled(module, Ia3 { vector, on_input }) })
 }
 
 /// Takes a module's four LoHa factors from the file.
@@ -127,10 +126,12 @@ fn read_lokr_factor(module: &BaseModule, name: &str, rank: usize, file: &mut Pen
     let whole_name = PeftConfig::tensor(module, name);
     let left_name = format!("{whole_name}_a");
     let right_name = format!("{whole_name}_b");
+    // A whole factor that is not a matrix is refused, even if the file has a pair too.
+    let is_stored_as_pair = !file.has(&whole_name);
 
     let values = if let Some(&[rows, columns]) = file.shape(&whole_name) {
         file.take(&whole_name, &[rows, columns])?
-    } else if !file.has(&whole_name)
+    } else if is_stored_as_pair
         && let Some(&[rows, _]) = file.shape(&left_name)
         && let Some(&[_, columns]) = file.shape(&right_name)
     {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::pending::PendingTensors;
 use crate::{
-    adapter::{Adapter, BaseModules, Kind, NativeScale, Part, peft_config::deserialize_config},
+    adapter::{Adapter, BaseModules, NativeScale, Part, peft_config::deserialize_config},
     error::{Result, bail},
     graph::Parameter,
     nn::{Factors, Widths},
@@ -44,7 +44,7 @@ pub(super) fn read(
     }
 
     let LoraParameters { rank, scale } = config.lora_parameters;
-    let native_scale = NativeScale { controls: &[Kind::ScalingScalar], scale };
+    let native_scale = NativeScale::mlx(scale);
     let mut parts = Vec::new();
     for module in base_modules.linears() {
         let a_name = format!("{}.lora_a", module.path);

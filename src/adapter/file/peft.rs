@@ -34,14 +34,17 @@ pub(super) fn read(
     base_modules: &BaseModules,
     file: &mut PendingTensors,
 ) -> Result<Adapter> {
-    // The later steps look tensors up by their standard names, and the targets are read from the joined experts.
+    // Every later step looks tensors up by their standard names.
     standardize_names(base_modules, file)?;
-    expert_layouts::standardize(&mut settings, base_modules, file)?;
+    // This adds targets to `settings`, so it comes before they are parsed.
+    expert_layouts::join_expert_factors(&mut settings, base_modules, file)?;
 
     let mut config = PeftConfig::parse(settings, adapted_paths(base_modules, file))?;
-    config.add_suffix_matches(base_modules, |name| file.has(name));
+    // An older PEFT has saved more modules than its `modules_to_save` would name today.
+    config.extend_modules_to_save(base_modules, |name| file.has(name));
     target_tied_head(&mut config, base_modules, file)?;
-    let copies = base_copies::take(&config, base_modules, file)?;
+    // The file may have copies of the base's embedding and head. Those that differ from the base's become parts.
+    let replaced_tables = base_copies::take(&config, base_modules, file)?;
 
     // PEFT leaves the base's biases as they are if the file has none.
     let has_biases = base_modules.modules.iter().any(|module| has_tensor(file, module, is_bias_name));
@@ -57,7 +60,7 @@ pub(super) fn read(
         Some(adapter_type) => adapter_type.read(&config, base_modules, feedforward.as_deref(), file)?,
         None => config.build_lora(base_modules, &mut |name, shape| file.parameter(name, shape))?,
     };
-    adapter.parts.extend(copies);
+    adapter.parts.extend(replaced_tables);
     Ok(adapter)
 }
 
@@ -73,7 +76,8 @@ fn adapted_paths(base_modules: &BaseModules, file: &PendingTensors) -> Vec<Strin
 }
 
 /// With `ensure_weight_tying`, the file repeats the embedding's LoRA for a tied head, which need not be a listed target.
-/// This makes it one.
+/// This adds the head to `target_modules` if that is a list of names. A pattern is left as it is, and unless it matches
+/// the head, the head's tensors are left over and the file is refused.
 fn target_tied_head(config: &mut PeftConfig, base_modules: &BaseModules, file: &PendingTensors) -> Result<()> {
     let Some(head) = base_modules.head() else { return Ok(()) };
     let is_tied = config.ensure_weight_tying && head.is_tied_head();
@@ -123,12 +127,13 @@ fn standardize_names(base_modules: &BaseModules, file: &mut PendingTensors) -> R
 
 /// A tensor's name as PEFT saves it today. Other tools and older versions may drop or repeat the prefix, keep the
 /// adapter's name or a wrapper's, spell the text tower's path differently, or add `.weight` to DoRA's magnitude.
+/// A name that has no module's path in it stays as it is.
 fn standard_name(name: &str, base_modules: &BaseModules) -> String {
     const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
     const PREFIX_PARTS: [&str; 3] = ["module", "base_model", "model"];
 
     let mut parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
-    trim_ending(&mut parts);
+    drop_adapter_name(&mut parts);
 
     // A module's path may itself begin with `model`, so each length of the prefix is tried.
     let longest_prefix = parts.iter().take_while(|part| PREFIX_PARTS.contains(part)).count();
@@ -140,17 +145,18 @@ fn standard_name(name: &str, base_modules: &BaseModules) -> String {
     name.into()
 }
 
-/// Removes what follows the part of a name that says which of an adapter's tensors it is. Only LoRA's A and B keep a
-/// final `weight` or `bias`.
-fn trim_ending(parts: &mut Vec<&str>) {
-    const STARTS: [&str; 4] = ["lora_", "hada_", "lokr_", "ia3_"];
+/// Cuts a tensor's name after its role, such as `lora_A`, to drop the adapter's name that may follow. Only LoRA's A and
+/// B keep a final `weight` or `bias`. So `lora_A.default.weight` becomes `lora_A.weight`, and
+/// `lora_magnitude_vector.default.weight` becomes `lora_magnitude_vector`. A name with no role stays whole.
+fn drop_adapter_name(parts: &mut Vec<&str>) {
+    const ROLE_PREFIXES: [&str; 4] = ["lora_", "hada_", "lokr_", "ia3_"];
 
-    let is_tensor = |part: &&str| STARTS.iter().any(|start| part.starts_with(start));
-    let Some(tensor_at) = parts.iter().position(is_tensor) else { return };
-    let is_lora_factor = ["lora_A", "lora_B"].contains(&parts[tensor_at]);
+    let is_role = |part: &&str| ROLE_PREFIXES.iter().any(|prefix| part.starts_with(prefix));
+    let Some(role_at) = parts.iter().position(is_role) else { return };
+    let is_lora_factor = ["lora_A", "lora_B"].contains(&parts[role_at]);
     let last = parts[parts.len() - 1];
 
-    parts.truncate(tensor_at + 1);
+    parts.truncate(role_at + 1);
     if is_lora_factor && ["weight", "bias"].contains(&last) {
         parts.push(last);
     }

@@ -49,8 +49,8 @@ impl Kind {
 /// How an adapter's own library scales one module after loading it.
 #[derive(Clone, Copy)]
 pub(in crate::adapter) struct NativeScale {
-    /// The kinds of control that the library offers on this module.
-    pub controls: &'static [Kind],
+    /// The kinds of control that the library offers on this module. There is at least one.
+    controls: &'static [Kind],
     /// The scale after loading, such as α/r.
     pub scale: f32,
 }
@@ -61,9 +61,29 @@ impl NativeScale {
         Self { controls: &[Kind::ScaleLayer, Kind::ScalingDict, Kind::SetScaleFactor], scale }
     }
 
+    /// The controls of a PEFT LoHa or LoKr layer, at this scale.
+    pub fn lycoris(scale: f32) -> Self {
+        Self { controls: &[Kind::ScaleLayer, Kind::ScalingDict], scale }
+    }
+
+    /// The control of an IA³ layer, whose vector is applied as it is stored.
+    pub fn ia3() -> Self {
+        Self { controls: &[Kind::ScaleLayer], scale: 1.0 }
+    }
+
+    /// The control of a LoRA in llama.cpp, at this scale.
+    pub fn gguf(scale: f32) -> Self {
+        Self { controls: &[Kind::SetScaleUnknown], scale }
+    }
+
+    /// The control of a LoRA in mlx-lm, at this scale.
+    pub fn mlx(scale: f32) -> Self {
+        Self { controls: &[Kind::ScalingScalar], scale }
+    }
+
     /// The kind of control to use: of those offered, the first in the order of [`Kind`].
     pub fn kind(self) -> Kind {
-        self.controls.iter().copied().min().unwrap_or(Kind::ScalingScalar)
+        self.controls.iter().copied().fold(self.controls[0], Kind::min)
     }
 
     /// The control as it is after loading.

@@ -88,6 +88,8 @@ impl Scales {
         }
 
         let target_sliders: Vec<f64> = paths.map(|path| slider * globs.factor(path)).collect();
+        // Scales are kept as f32, in which a large f64 is infinite. The slider is checked too, since a glob of 0 would
+        // hide it.
         for &value in target_sliders.iter().chain([&slider]) {
             if !(value as f32).is_finite() {
                 bail!("the scale of {} must be a finite number, not {value:e}", quote(adapter));
