@@ -114,6 +114,7 @@ pub fn main() -> ExitCode {
 
     match run(cli, &output) {
         Ok(exit) => {
+            // This shuts MPI down, if it is in use. Given a status, as below, it aborts the other ranks too.
             ranks::leave(None);
             exit.status().into()
         }

@@ -105,6 +105,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     Ok(if is_ok { Exit::Success } else { Exit::CheckFailed })
 }
 
+/// The dtypes to check. Only an older GPU lacks bf16.
 fn supported_dtypes(gpu: Option<&Gpu>) -> Vec<DType> {
     match gpu {
         Some(gpu) if !gpu.has_bf16 => vec![DType::F32, DType::F16],

@@ -44,6 +44,7 @@ fn export(request: Request, session: &Session, output: &Output) -> Result<()> {
     let encoder = session.encoder()?;
 
     let mut export = Export::new(adapted, encoder.into(), request)?;
+    // The worker lets other jobs run at the pauses within a step. Here there are none.
     let mut never_pause = || Ok(());
     loop {
         if let Some(exported) = export.step(&mut never_pause, output)? {

@@ -184,6 +184,7 @@ impl Reporter for Output {
         let counts = if in_bytes { "{decimal_bytes}/{decimal_total_bytes} {eta}" } else { "{percent}% {eta}" };
         let bar = self.bar(&what, counts);
 
+        // A bar has no length until its first report sets one, below.
         let is_new = bar.length().is_none();
         if is_new && in_bytes && total > LARGE_DOWNLOAD_BYTES && !Self::is_terminal() {
             self.note(format_args!("{what} ({})", bytes(total)));

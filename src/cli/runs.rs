@@ -128,24 +128,27 @@ struct Columns<'a> {
     /// The metric by which the runs are ranked, if that is not what picks their best checkpoints.
     ranking_metric: Option<&'a Metric>,
     has_groups: bool,
+    /// The names of the evaluation sets on which any of the runs has a loss.
     sets: IndexSet<&'a str>,
     differences: Vec<Difference>,
 }
 
-/// Lists runs in the given order. Unless one criterion has `ranked` them all, it shows which can be compared.
-pub fn list_runs(runs: &[ListedRun], ranked: Option<&Criterion>) -> Listing {
+/// Lists runs in the given order. Runs that are all `ranked_by` one criterion are one group. Any others are put in
+/// groups, within each of which their figures can be compared.
+pub fn list_runs(runs: &[ListedRun], ranked_by: Option<&Criterion>) -> Listing {
     let records: Vec<_> = runs.iter().map(|run| &run.record).collect();
-    let groups = match ranked {
+    let groups = match ranked_by {
         Some(_) => Groups { numbers: vec![Some(1); runs.len()], cause: None },
         None => Groups::of(&records, SortFigure::Own),
     };
 
-    let ranking_metric = match ranked {
+    let ranking_metric = match ranked_by {
         Some(Criterion::Evaluation(metric)) if records.iter().any(|record| record.metric() != *metric) => Some(metric),
         _ => None,
     };
     let columns = Columns {
         ranking_metric,
+        // There is a cause only if there are two groups or more.
         has_groups: groups.cause.is_some(),
         sets: records.iter().flat_map(|record| record.set_losses()).map(|on_set| on_set.set).collect(),
         differences: differences(&records),
@@ -179,6 +182,7 @@ impl Columns<'_> {
 
     fn cells(&self, ListedRun { folder, record }: &ListedRun, group: Option<usize>) -> Vec<String> {
         let progress = format!("{}/{}", record.step, record.total_steps);
+        // GRPO's training loss stays near 0 however well it goes, so it is left blank.
         let train_loss = match record.loss {
             Some(loss) if record.is_judged_by_loss() => figure(loss),
             _ => String::new(),

@@ -49,6 +49,7 @@ fn serve(options: Options, session: &Session, output: &Output) -> Result<()> {
     let text = format!("serving {} at {}; Ctrl-C stops it", models.join(", "), server.url);
     output.result(&json!({"url": server.url, "models": models}), text)?;
 
+    // The server listens on a thread of its own, and wakes this one when a request arrives.
     let mut decoder = SharedDecoder::default();
     loop {
         server.take_arrivals();

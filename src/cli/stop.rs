@@ -37,6 +37,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     }
 
     let run = held.location();
+    // A run that is stopped while it loads leaves its record as it was, or has none.
     let never_began = was_starting && Record::stored(&held).ok() == record_before;
     if never_began {
         return print_stopped_early(&run, output);

@@ -14,7 +14,8 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
         let mut line = String::new();
         for (cell, width) in row.iter().zip(&widths) {
             line += cell;
-            line += &" ".repeat(width + 2 - cell.width());
+            line += &" ".repeat(width - cell.width());
+            line += "  ";
         }
         text += line.trim_end();
         text.push('\n');

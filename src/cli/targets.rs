@@ -83,7 +83,8 @@ fn adapters_of(session: &Session, output: &Output) -> Result<Adapters> {
     let planned = RunPlan::plan_adapter(&session.experiment, &session.model, output)?;
     let scales = Scales::new(&Registry::new([(name.as_str(), &*planned)]));
     let reports = scales.reports();
-    Ok(Adapters { views: vec![AdapterView::of(&name, "", &planned)], scales, reports })
+    let no_path = "";
+    Ok(Adapters { views: vec![AdapterView::of(&name, no_path, &planned)], scales, reports })
 }
 
 fn heading(view: &AdapterView) -> String {
@@ -105,6 +106,7 @@ impl ScaledTargets<'_> {
     fn json(&self) -> Vec<Value> {
         let mut targets = Vec::new();
         for (index, target) in self.view.targets.iter().enumerate() {
+            // The anchor is the setting that a slider multiplies. A target that was loaded at scale 0 has none.
             let skipped = if target.anchor.is_none() { Some(TargetView::SKIPPED) } else { None };
             targets.push(json!({
                 "id": target.id,

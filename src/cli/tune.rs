@@ -127,7 +127,9 @@ fn losses_on_all_rows(
     for set in sets {
         let evaluation = Evaluation::new(adapted.runner(), &set.whole.rows, Scope::Loss, batch_size);
         let outcomes = evaluation.judged_by(set.criterion()).run_to_end(output)?;
-        set.criterion().finish(&mut || Ok(()))?;
+        // This ends any reward programs that have judged the set.
+        let mut never_pause = || Ok(());
+        set.criterion().finish(&mut never_pause)?;
         losses.push(judged_loss(&outcomes));
     }
     Ok(losses)

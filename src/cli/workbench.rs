@@ -49,14 +49,15 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     // This fails without a terminal, so it comes before the demo is written.
     let theme = args.theme_args.load()?;
 
-    let mut offline = None;
+    let mut make_offline_demo = None;
     if found.is_none() {
         demo::write_demo(demo::DEMO_FOLDER.as_ref())?;
         choice.config = Some(demo::DEMO_FOLDER.into());
         found = Selection::resolve(&choice, output)?;
-        offline = Some(offline_demo as fn() -> _);
+        make_offline_demo = Some(offline_demo as fn() -> _);
     }
     let mut selection = found.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
+    // Without a train file, the model and its vocabulary are those that the mix's adapters were trained with.
     if selection.experiment.train_file().is_none() {
         selection.settle_model(output)?;
     }
@@ -65,7 +66,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
 
     let Selection { experiment, mix, .. } = selection;
     let overrides_shared_mix = choice.mix_file.is_some() || !choice.adapters.is_empty() || !choice.scales.is_empty();
-    open(StartOptions { experiment, mix, overrides_shared_mix, run: None, theme, offline })
+    open(StartOptions { experiment, mix, overrides_shared_mix, run: None, theme, offline: make_offline_demo })
 }
 
 /// Writes and loads the demo that needs no download. The UI offers it when the hub cannot be reached.

@@ -54,6 +54,7 @@ pub fn flatten(experiment: &Experiment) -> IndexMap<String, Value> {
 
 /// The settings that differ between two experiments, in the manual's order.
 pub fn changes(from: &Experiment, to: &Experiment) -> Vec<Change> {
+    // Both have every key, in the same order, so their values can be paired by position.
     let old_settings = flatten(from);
     let new_values = flatten(to).into_values();
 

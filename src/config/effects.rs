@@ -20,6 +20,7 @@ use super::{
 
 /// Every setting at its default, in the form that a run stores.
 pub static DEFAULT_SETTINGS: LazyLock<IndexMap<String, Value>> = LazyLock::new(|| {
+    // A config must name a model. With one the defaults are valid, so this does not fail.
     let defaults = Experiment::bare(".".as_ref(), vec![Setting::new("base_model", "none")]);
     defaults.map(|defaults| flatten(&defaults)).unwrap_or_default()
 });
@@ -52,6 +53,7 @@ pub fn unmet_need(key: &str, config: &TrainConfig) -> Option<Needs> {
     if is_met(needs, config) { None } else { Some(needs) }
 }
 
+/// Whether the config has what a key `needs` in order to change what a run learns.
 fn is_met(needs: Needs, config: &TrainConfig) -> bool {
     let is_grpo = config.objective == ObjectiveName::Grpo;
     let schedule = config.lr_scheduler_type;

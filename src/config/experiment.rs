@@ -151,6 +151,7 @@ impl Experiment {
         }
         layers.report(mistakes)?;
 
+        // A file that could not be read has left a mistake, so `report` has returned by now.
         let (Some(train), Some(data), Some(inject)) = (train, data, inject) else {
             return Err(Error::failure("a config file could not be read, and no cause was found"));
         };
@@ -187,7 +188,8 @@ impl Experiment {
     fn resolve_paths_in_overrides(&mut self) {
         let settings = Value::from(self.settings());
         for setting in &mut self.overrides {
-            // Any text may be a path. Taking the loaded value changes nothing for one that is not.
+            // Any text may be a path, and these two keys also have paths inside lists and mappings. Taking the loaded
+            // value changes nothing for one that is no path.
             let may_hold_paths = setting.value.is_string() || setting.covers("eval_sets") || setting.covers("data_dir");
             if may_hold_paths && let Some(resolved) = value_at(&settings, &setting.key) {
                 setting.value = resolved.clone();
@@ -230,6 +232,7 @@ impl Experiment {
         match File::of(key) {
             Some(File::Train) => Some(train_file.into()),
             Some(other) => Some(train_file.with_file_name(other.name())),
+            // The table of keys has none of graph.yaml's.
             None => Some(train_file.with_file_name(GRAPH_FILE)),
         }
     }
@@ -319,6 +322,7 @@ impl Experiment {
             File::Data => serde_json::to_value(&self.data),
             File::Inject => serde_json::to_value(&self.inject),
         };
+        // A config struct always becomes an object.
         match serialized {
             Ok(Value::Object(values)) => values,
             _ => Map::new(),

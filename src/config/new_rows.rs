@@ -14,6 +14,7 @@ impl TrainConfig {
         self.sources().into_iter().map(|source| source.columns.or_else(|| self.columns.clone())).collect()
     }
 
+    /// The sources in `data_dir`. Without that key, there is one that has no settings of its own.
     fn sources(&self) -> Vec<DataSource> {
         match &self.data_dir {
             Some(data_dir) => data_dir.sources(),
@@ -34,7 +35,11 @@ impl TrainConfig {
 
         let mut system_prompts = Vec::new();
         for source in self.sources() {
-            system_prompts.extend(source.system_prompt.unwrap_or_else(|| self.system_prompt.clone()));
+            // A source that does not set the key takes the config's value. One that sets it to `null` has none.
+            let system_prompt = source.system_prompt.unwrap_or_else(|| self.system_prompt.clone());
+            if let Some(system_prompt) = system_prompt {
+                system_prompts.push(system_prompt);
+            }
         }
         system_prompts.dedup();
         if system_prompts.len() <= 1 {

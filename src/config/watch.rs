@@ -25,6 +25,7 @@ const MAX_COMPARED_FILES: usize = 16;
 /// Watches a list of files on a background thread, until it is dropped.
 pub struct Watch {
     signals: Sender<Signal>,
+    /// It is only kept alive, since it sends events until it is dropped. It is `None` if there is only the timer.
     _events: Option<RecommendedWatcher>,
 }
 

@@ -103,6 +103,7 @@ pub fn load_eval_set(
     let key = format!("eval_sets.{name}");
     let mut source = SetSource::new(name, set, experiment).map_err(|error| error.at_key(&key))?;
     source.reading = encoder.reading;
+    // The error becomes the text of a new one, which keeps the data file's line and is shown at the key's line too.
     match source.load(&encoder.tokenizer, encoder.now, reporter) {
         Err(error) if error.kind() == ErrorKind::Input => Err(input_error!("{error}").at_key(&key)),
         loaded => loaded,
@@ -151,6 +152,7 @@ impl Corpus {
             return Err(input_error!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"));
         };
         let mut val = splits.load_val(&encoder, reporter)?;
+        // Rewards need more of a row than its tokens, so GRPO also keeps each row as a `Problem`.
         if experiment.train.objective == ObjectiveName::Grpo {
             train.read_problems()?;
             if let Some(val) = &mut val.whole {
@@ -189,6 +191,7 @@ impl Corpus {
             prepared,
             file_versions: None,
         };
+        // A literal reading, such as that of an older run, scores held-out rows even if they are trained on too.
         if corpus.encoder.reading == Reading::Careful {
             corpus.leave_out_trained_rows();
         }
@@ -265,7 +268,8 @@ impl Corpus {
 
     /// The digests of its datasets. `experiment` is the one that a run begins with, which has the noise of its prompts.
     pub fn digests(&self, experiment: &Experiment) -> Datasets<RowDigests> {
-        let mut digests = self.datasets().map(|data| data.digests(""));
+        let no_noise = "";
+        let mut digests = self.datasets().map(|data| data.digests(no_noise));
         if !experiment.inject.ops.is_empty() {
             let noise = json!([experiment.inject, experiment.train.language]).to_string();
             digests.train = self.train.digests(&noise);
@@ -324,7 +328,7 @@ fn open_prepared_files(splits: &Splits) -> Result<IndexMap<String, File>> {
 /// The warnings about the sources' files, and about each of several sources that gives no training row.
 fn source_warnings(splits: &Splits, train: &Dataset) -> Result<Vec<DataWarning>> {
     let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
-    for (index, name) in splits.experiment.data_dir()?.set_names().into_iter().enumerate() {
+    for (index, name) in splits.experiment.data_dir()?.source_set_names().into_iter().enumerate() {
         let is_used = train.sources.iter().any(|part| part.index == index && part.in_an_epoch > 0);
         if !is_used {
             warnings.push(DataWarning::UnusedSource(name));
@@ -339,7 +343,7 @@ fn source_sets(
     by_source: Vec<Option<Dataset>>,
     usual_encoder: &Arc<Encoder>,
 ) -> Result<Vec<LoadedSet>> {
-    let names = splits.experiment.data_dir()?.set_names();
+    let names = splits.experiment.data_dir()?.source_set_names();
     let mut sets = Vec::new();
     for (index, (name, data)) in names.into_iter().zip(by_source).enumerate() {
         let Some(data) = data else { continue };
@@ -356,6 +360,7 @@ fn source_sets(
 fn held_out_warnings(name: &str, data: &Dataset, trained_ids: &[u64]) -> Vec<DataWarning> {
     let rows = |count| RowCount { count, split: name.into() };
     let mut warnings = data.stats.data_warnings(name);
+    // Rows that are trained on too have either been left out, or are still there and are scored.
     if data.stats.also_in_train > 0 {
         warnings.push(DataWarning::NotScored(rows(data.stats.also_in_train)));
     }

@@ -28,6 +28,7 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let ExperimentArgs { config, overrides } = &args.experiment_args;
+    // With `--model` and no train.yaml there is no data, so only the sizes can be reported.
     let is_model_only = overrides.model.is_some() && config.is_none() && find_here(&absolute(".")).is_none();
     if is_model_only {
         let experiment = Experiment::bare(&absolute("."), overrides.settings()?)?;
@@ -37,6 +38,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     }
 
     let experiment = args.experiment_args.load()?;
+    // A model that is only a config.json gets the same report, since the data would need its tokenizer.
     let sizes = Sizes::of_config_alone(&experiment, output).map_err(|error| experiment.locate(error))?;
     if let Some(sizes) = sizes {
         return output.result(&sizes.json(), sizes.text());
@@ -45,5 +47,6 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let report = CheckReport::of(&experiment, output).map_err(|error| experiment.locate(error))?;
     output.result(&report.json(), report.text())?;
     report.plan.ensure_trains_as_meant().map_err(|error| experiment.locate(error))?;
-    memory::ensure_fits(&report.plan, "`train --ignore-memory`")
+    let way_to_try_anyway = "`train --ignore-memory`";
+    memory::ensure_fits(&report.plan, way_to_try_anyway)
 }

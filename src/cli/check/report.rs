@@ -107,6 +107,7 @@ impl CheckReport {
     /// How many val rows are also in the train split, or `None` if there is no val split.
     fn val_overlap(&self) -> Option<usize> {
         let corpus = &self.plan.corpus;
+        // If all of them are, the corpus has dropped its val split, and only this warning has their number.
         for warning in &corpus.warnings {
             if let DataWarning::NoValidationLeft(rows) = warning {
                 return Some(*rows);
@@ -147,7 +148,7 @@ impl CheckReport {
         facts.add(split.name(), describe_dataset(data));
 
         let source_names = match &self.plan.experiment.train.data_dir {
-            Some(data_dir) => data_dir.set_names(),
+            Some(data_dir) => data_dir.source_set_names(),
             None => Vec::new(),
         };
         // `len` counts the sequences of an epoch, which a weight repeats or thins out, and `stats` counts each once.

@@ -78,6 +78,8 @@ fn guess_settings(data: &Path, sheet: Option<&str>, output: &Output) -> Result<G
         Err(error) => error,
     };
 
+    // The reader's error may suggest a setting with which the row could be read. It suggests an objective only for
+    // pairs.
     if error.suggested_value("objective").is_some() {
         read_first_row(&file, &Reader { objective: ObjectiveName::Dpo, ..reader })?;
         output.note("its rows are preference pairs, so the objective is dpo");
@@ -131,6 +133,7 @@ pub fn starter_config(
     let after_first_key = settings.len().min(1);
     settings.shift_insert(after_first_key, "data_dir", data.to_string_lossy().into());
 
+    // From here on a value is its YAML text, which may end in a comment.
     let mut values = IndexMap::new();
     for (key, value) in &settings {
         values.insert(*key, spell_value(key, value, root));

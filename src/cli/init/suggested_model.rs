@@ -41,6 +41,7 @@ impl SuggestedModel {
         };
 
         let largest_fitting = FOR_A_GPU.iter().find(|model| free >= model.free_gigabytes * GIGABYTE);
+        // The CPU's model is the smallest, so it also serves a GPU that fits none of these.
         let id = largest_fitting.map_or(FOR_A_CPU, |model| model.id);
         Self { id, device: format!("a GPU with {} free", bytes(free)) }
     }
@@ -50,7 +51,8 @@ impl SuggestedModel {
 fn free_gpu_memory() -> Option<u64> {
     let defaults = Experiment::bare(".".as_ref(), Vec::new()).ok()?;
     let placement = Placement::choose(&defaults.train, &Silent).ok()?;
-    if placement.ordinal.is_some() { placement.free_memory() } else { None }
+    let is_on_gpu = placement.ordinal.is_some();
+    if is_on_gpu { placement.free_memory() } else { None }
 }
 
 #[cfg(test)]

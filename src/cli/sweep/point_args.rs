@@ -48,9 +48,12 @@ impl SweepPointArgs {
     pub fn ensure_unchanged(&self, experiment: &Experiment) -> Result<()> {
         let Some(expected_hash) = &self.hash else { return Ok(()) };
 
+        // Data that cannot be read has an empty hash, here as when the sweep hashed its points.
         let data_hash = fingerprint(experiment).unwrap_or_default();
-        let has_same_inputs =
-            self.inputs_hash.as_ref().is_none_or(|expected| hash_of_inputs(&input_digests(experiment)) == *expected);
+        let has_same_inputs = match &self.inputs_hash {
+            Some(expected) => hash_of_inputs(&input_digests(experiment)) == *expected,
+            None => true,
+        };
         if hash_of(experiment, &data_hash)? == *expected_hash && has_same_inputs {
             return Ok(());
         }

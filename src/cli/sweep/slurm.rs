@@ -70,6 +70,7 @@ fn script(points: &[&Point]) -> Result<String> {
     }
     script += "esac\n";
 
+    // `saved` lists the run's checkpoints after step 0. `SUPERVISION` compares that list with the one from `before`.
     script += "saved() { ls \"$run\" 2>/dev/null | grep '^checkpoint-[1-9]'; }\n";
     script += "before=$(saved)\nis_late=\n\"$@\" &\n";
     Ok(script + SUPERVISION)

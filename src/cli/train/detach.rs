@@ -54,8 +54,9 @@ pub fn detach(run: &Path, origin: FolderOrigin, output: &Output) -> Result<Exit>
     let mut child = command.spawn().map_err(|error| Error::failure(format!("cannot start the run: {error}")))?;
 
     if wait_for_startup(&mut child, run, started)? == Startup::Failed {
-        // Remove the folder if it holds nothing but the log of this failed start.
-        if is_log_new && entries(run).is_ok_and(|found| found == [log.as_path()]) {
+        // A start that has left nothing but its own log is undone. A folder that was there before stays.
+        let holds_only_log = entries(run).is_ok_and(|found| found == [log.as_path()]);
+        if is_log_new && holds_only_log {
             let _ = fs::remove_file(&log);
             if is_folder_new {
                 let _ = fs::remove_dir(run);

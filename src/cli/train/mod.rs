@@ -203,6 +203,7 @@ fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Re
 }
 
 /// If the experiment's `init_adapter` is a sweep, replaces it by the winner from which the `stored` one has started.
+/// That is a folder in the sweep's, and would otherwise count as a change.
 fn with_stored_winner(experiment: &Experiment, stored: &Experiment) -> Result<Experiment> {
     if let Some(given) = &experiment.train.init_adapter
         && let Some(used) = &stored.train.init_adapter

@@ -97,6 +97,7 @@ fn summary_text(run: &Path, record: &Record) -> String {
         }
     }
 
+    // Only a model that was trained from scratch is written whole.
     let model = run.join("model");
     if record.status != Status::Finished {
         text += &format!("\nTo go on: loradeck resume {}", shell_word(&display_path(run)));

@@ -104,7 +104,9 @@ impl ConfigFiles<Source> {
     }
 }
 
-/// Reads the file called `name` beside a `train.yaml`. It fails where a `.yml` ending would leave that file unread.
+/// Reads the file called `name` beside a `train.yaml`. Beside a train file of any other name, there is none.
+///
+/// It fails where a `.yml` ending, on that file or on the train file, would leave it unread.
 fn read_beside(train_file: &Path, name: &str) -> Result<Option<Source>> {
     let folder = train_file.parent().unwrap_or(Path::new("/"));
     let path = folder.join(name);

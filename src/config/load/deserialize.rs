@@ -194,6 +194,7 @@ fn explain(key: &str, message: &str) -> Error {
         if let Some(rest) = message.strip_prefix(opening)
             && let Some((wrong, expected)) = rest.rsplit_once("`, expected ")
         {
+            // Of the pieces between backticks, every second one is a name, as in "one of `a`, `b`".
             let names_in_backticks = expected.split('`').skip(1).step_by(2);
             return input_error!("unknown {what} {}", quote(wrong)).with_candidates(wrong, names_in_backticks);
         }

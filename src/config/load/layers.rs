@@ -21,7 +21,8 @@ use crate::{
 /// Writes one `--set` into the nested values of its file.
 fn apply_setting(Setting { key, value }: &Setting, values: &mut Map<String, Value>) {
     // `--set splits={…}` replaces the whole mapping, while `--set splits.val=…` keeps its other entries.
-    if KEYS.contains_key(key) && !key.contains('.') {
+    let is_top_level_key = KEYS.contains_key(key) && !key.contains('.');
+    if is_top_level_key {
         values.insert(key.clone(), value.clone());
         return;
     }

@@ -32,6 +32,7 @@ struct Builder<'a> {
 impl Builder<'_> {
     /// Whether a scalar that the parser has borrowed from the text is in quotes there. The parser does not say.
     fn is_quoted(self, scalar: &str) -> bool {
+        // For a scalar that is not in the text, the offset is out of range, and the answer is no.
         let offset = scalar.as_ptr().addr().wrapping_sub(self.text.as_ptr().addr());
         self.text.get(..offset).is_some_and(|before| before.ends_with(['"', '\'']))
     }
@@ -71,6 +72,8 @@ impl<'de> Visitor<'de> for Builder<'_> {
         self.visit_unit()
     }
 
+    // The parser calls this for a text that it had to build, such as one with escapes. That is never a number or a
+    // boolean.
     fn visit_str<E: de::Error>(self, scalar: &str) -> Result<Yaml, E> {
         self.budget.spend(scalar.len()).map(|()| scalar.into())
     }
@@ -129,6 +132,7 @@ fn number(scalar: &str) -> Option<Yaml> {
     Some((sign as f64 * fraction).into())
 }
 
+/// Reads digits with no sign or underscores: in base 60 as in `1:30`, in the base of their prefix, or in base 10.
 fn whole_number(digits: &str) -> Option<i64> {
     static BASE_60: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new("^[1-9][0-9]*(:[0-5]?[0-9])+$").ok());
 

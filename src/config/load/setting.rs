@@ -62,8 +62,9 @@ impl Setting {
         this.starts_with(&other) || other.starts_with(&this)
     }
 
-    /// Whether this setting gives the path that is at `key`, or else at the key `path` inside it.
+    /// Whether this setting gives the path of `key`, whose value is either a path or a mapping with a `path` in it.
     pub(in crate::config) fn gives_path_at(&self, key: &str) -> bool {
+        // A mapping without one, such as `eval_sets.a={rows: 5}`, is merged with what the file has, whose path stays.
         let gives_only_other_settings = self.key == key && self.value.is_object() && self.value.get("path").is_none();
         self.covers(&format!("{key}.path")) && !gives_only_other_settings
     }

@@ -146,6 +146,7 @@ impl<'a> Locator<'a> {
         let document = self.document.get_or_init(|| Document::new(self.source.text.as_str()).ok());
         let document = document.as_ref()?;
 
+        // The key is followed a name at a time, and the span is that of the deepest one that is found.
         let mut walk = Walk { route: Route::default(), rest: key };
         let mut span = None;
         while let Some(deeper) = walk.descend(document) {

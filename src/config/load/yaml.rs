@@ -30,6 +30,7 @@ pub struct SyntaxError {
 impl From<serde_yaml::Error> for SyntaxError {
     fn from(error: serde_yaml::Error) -> Self {
         let message = error.to_string();
+        // The position is cut off the message, since the error is shown at its line.
         let message = message.split(" at line ").next().unwrap_or_default();
         let message = message.replace("repetition limit exceeded", "its aliases expand too far");
         Self { message, offset: error.location().map(|location| location.index()) }

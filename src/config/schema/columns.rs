@@ -143,6 +143,8 @@ impl Columns {
         let reply_columns = [&self.completion, &self.text, &self.messages, &self.chosen, &self.rejected];
         let named_count = reply_columns.iter().filter(|column| column.is_some()).count();
 
+        // The kinds are a prompt alone, a prompt and its completion, a text or messages with no prompt, and a pair's
+        // sides.
         match named_count {
             0 => has_prompt && replies == Replies::Optional,
             1 if self.completion.is_some() => has_prompt,

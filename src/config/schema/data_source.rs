@@ -155,8 +155,9 @@ impl DataDir {
         if let Self::Path(path) = self { Some(path) } else { None }
     }
 
-    /// The name of each source, if there are several. A single source's validation rows need no name of their own.
-    pub fn set_names(&self) -> Vec<String> {
+    /// For each source, the name of the set that its validation rows make. It is empty unless there are several
+    /// sources, since a single source's rows are the whole validation split.
+    pub fn source_set_names(&self) -> Vec<String> {
         let Self::Sources(sources) = self else { return Vec::new() };
         if sources.len() <= 1 {
             return Vec::new();
@@ -185,7 +186,7 @@ impl DataDir {
             source.validate(&format!("data_dir.{index}"), &sources[..index], replies, rules);
         }
 
-        for name in self.set_names() {
+        for name in self.source_set_names() {
             if eval_sets.contains_key(&name) {
                 rules.refuse(&format!("eval_sets.{name}"), "has the name of a source in `data_dir`");
             }

@@ -11,6 +11,10 @@
 //! [`Properties`] lists the properties. A field with no default is a nested struct whose keys are `name.inner`, and
 //! `#[section = "title"]` begins a section of `configs/defaults.yaml`.
 //!
+//! The number in `resumable`, `model_card` or `starter` is the key's position in that list. `needs` is what else a
+//! config must have for the key to change what a run learns, and is `Impossible` for a key that never does. `sways`
+//! lists the respects in which runs that differ in the key cannot be compared.
+//!
 //! To add a key, declare it here and run the tests with `UPDATE_DOCS=1`, which rewrites the two generated files. The
 //! Config view has room for about 140 characters of a description on a terminal of 80 columns.
 
@@ -357,7 +361,7 @@ fn first_part(key: &str) -> &str {
     key.split('.').next().unwrap_or(key)
 }
 
-/// A key's default as YAML text, for showing or for writing into a config file.
+/// A key's default as YAML text, for showing or for writing into a config file. It is `null` for an unknown key.
 pub fn default_text(key: &str) -> &'static str {
     KEYS.get(key).map_or("null", |key| key.default)
 }
@@ -367,7 +371,7 @@ pub(in crate::config) fn takes_free_text(key: &str) -> bool {
     KEYS.get(key).is_some_and(|key| key.properties.free_text) || holds_path(key)
 }
 
-/// Whether `--set` reads this key's value as YAML if it begins as a list does.
+/// Whether this key's value may be a list of paths, which `--set` reads as YAML although it takes a lone path as typed.
 pub(in crate::config) fn takes_list_of_paths(key: &str) -> bool {
     KEYS.get(key).is_some_and(|key| key.properties.data_paths)
 }

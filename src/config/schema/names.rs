@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::Value;
 
-/// A unit variant as the config spells it.
+/// A unit variant as the config spells it. Any value that is not written as a text gives an empty one.
 pub fn spelled(value: impl Serialize) -> String {
     match serde_json::to_value(value) {
         Ok(Value::String(name)) => name,

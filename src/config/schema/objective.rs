@@ -116,6 +116,7 @@ impl HoldsPath for Reward {
     fn map_path(&mut self, change: &dyn Fn(&Path) -> PathBuf) {
         let Self(settings) = self;
         if settings.kind == RewardKind::Command {
+            // The default is written out, so that it is made absolute as any other path is.
             let directory = settings.directory.get_or_insert(".".into());
             directory.map_path(change);
         }

@@ -46,7 +46,7 @@ impl TrainConfig {
         }
     }
 
-    /// The weight of the reward with this index.
+    /// The weight of the reward with this index. [`Self::normalize_objective`] has given every reward one.
     pub fn reward_weight(&self, index: usize) -> f64 {
         self.reward_weights.get(index).copied().unwrap_or(1.0)
     }
@@ -117,6 +117,8 @@ impl TrainConfig {
             rules.refuse("beta", "needs an `objective` other than sft");
         }
 
+        // In these two, beta weighs a term that is added to the loss. In dpo and simpo it scales the margin that is
+        // trained.
         let may_be_zero = matches!(self.objective, ObjectiveName::Grpo | ObjectiveName::Orpo);
         if may_be_zero {
             rules.require(self.beta() >= 0.0, "beta", "must be 0 or more");

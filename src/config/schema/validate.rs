@@ -126,7 +126,7 @@ impl TrainConfig {
         }
 
         // Each of several sources in `data_dir` has its own validation loss, as an evaluation set does.
-        let names_a_source = self.data_dir.as_ref().is_some_and(|data_dir| data_dir.set_names().contains(set));
+        let names_a_source = self.data_dir.as_ref().is_some_and(|data_dir| data_dir.source_set_names().contains(set));
         rules.require(
             names_a_source,
             "metric_for_best_model",
@@ -142,6 +142,7 @@ impl DataConfig {
         rules.require(are_shares, "splits", "needs `train` above 0, and no share below 0");
 
         let sum = train + val + test;
+        // The sum is shown as an f32, which hides the rounding in 0.1 + 0.2.
         rules.require((sum - 1.0).abs() < 1e-6, "splits", format_args!("must sum to 1, but sum to {}", sum as f32));
     }
 }

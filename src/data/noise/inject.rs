@@ -272,6 +272,7 @@ fn add_typo(words: &mut [String], choices: &Choices, draws: &mut Draws) {
     // This is neither the first letter nor one of the last two, so even a swap leaves the word's ends as they are.
     let at = 1 + draws.below(letters.len() - 3);
 
+    // Swapping two equal letters would change nothing, so the letter is doubled then.
     match draws.below(3) {
         0 if letters[at] != letters[at + 1] => letters.swap(at, at + 1),
         1 => {
@@ -282,6 +283,7 @@ fn add_typo(words: &mut [String], choices: &Choices, draws: &mut Draws) {
     words[position] = letters.into_iter().collect();
 }
 
+/// Whether a word has at least four letters, which [`add_typo`] needs to leave its ends alone.
 fn is_long(word: &str) -> bool {
     trim_punctuation(word).chars().count() >= 4
 }

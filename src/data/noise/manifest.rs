@@ -51,7 +51,7 @@ impl Recipe {
 pub struct Manifest {
     /// The [`Recipe`] that the files were made with. It is null while they are being replaced.
     pub recipe: Value,
-    /// The number of rows in each split.
+    /// The number of rows in the train, validation and test splits.
     pub rows: [usize; 3],
     #[serde(default)]
     pub warnings: Vec<String>,

@@ -204,6 +204,7 @@ impl Preparation<'_> {
             } else {
                 self.ensure_noise(&injector, row)?;
                 let clean = sentence_of(row);
+                // A self-correction may take its wrong word from the next row. The last row's next is the first.
                 let neighbour = sentence_of(&rows[(index + 1) % rows.len()]);
                 let draws = Key(self.experiment.data.random_seed).named(clean).with(index as u64).draws();
 
@@ -256,7 +257,8 @@ fn seed_warnings(seed_rows: &SeedRows, unchanged: usize, experiment: &Experiment
             "the `ops` in inject.yaml add no noise, since the seed file has only pairs and no clean sentences".into(),
         );
     }
-    if 2 * unchanged > sentences {
+    let are_most_unchanged = 2 * unchanged > sentences;
+    if are_most_unchanged {
         warnings.push(format!(
             "the `ops` in inject.yaml added no noise to {unchanged} of {}, which will teach the model to copy its prompt",
             plural(sentences, "seed sentence")

@@ -105,6 +105,7 @@ impl SeedRow {
 /// Gives the groups, in order, to the training split until it has its share of the rows, and then to the other two.
 fn fill_splits(groups: Vec<Group>, experiment: &Experiment) -> [Vec<DataRow>; 3] {
     let total = groups.iter().map(Vec::len).sum::<usize>() as f64;
+    // It is at least one row, so that the training split of a tiny file is not empty.
     let rows_for = |share: f64| ((share * total).round() as usize).max(1);
     let shares = &experiment.data.splits;
     let train_end = rows_for(shares.train);

@@ -30,7 +30,8 @@ impl CountedRows {
 
     /// How many of the first `rows` a reader gives.
     pub fn read_among_first(&self, rows: usize) -> usize {
-        rows.min(self.total()) - self.blank.partition_point(|&index| index < rows)
+        let blank_among_them = self.blank.partition_point(|&index| index < rows);
+        rows.min(self.total()) - blank_among_them
     }
 }
 
@@ -42,10 +43,13 @@ impl Reader {
         }
 
         let mut count = CountedRows::default();
-        let line_of_text = |raw, line, _: &str| Ok(matches!(raw, RawRow::Line(_)).then_some(line));
-        self.read_as(path, Replies::Optional, line_of_text, &mut |row, fraction| {
+        // A row of a text file is read as its line number, and any other row as `None`.
+        let line_if_text = |raw, line, _: &str| Ok(matches!(raw, RawRow::Line(_)).then_some(line));
+        self.read_as(path, Replies::Optional, line_if_text, &mut |row, fraction| {
             if let Ok(Some(line)) = row {
-                count.blank.extend(count.total()..line - 1);
+                // Lines count from 1. Those before this one that have not been counted are blank.
+                let index = line - 1;
+                count.blank.extend(count.total()..index);
             }
             count.read += 1;
 

@@ -59,7 +59,9 @@ impl Header {
 /// Tests the first records of a table, in order, for being its header.
 pub struct HeaderSearch<'a> {
     wanted: Wanted<'a>,
+    /// How many of the records so far are not blank.
     filled_records: usize,
+    /// Whether the records so far show that a table has started, and are not only titles.
     is_below_table: bool,
 }
 

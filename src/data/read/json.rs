@@ -118,6 +118,7 @@ fn object_error(text: &str, error: serde_json::Error) -> Error {
     if text.trim() == "{" {
         return syntax_error(&error).note("Write one object on each line, or all of them in one array.");
     }
+    // This is valid JSON of another type.
     if error.is_data() {
         return input_error!("a row must be an object, such as {{\"prompt\": …, \"completion\": …}}");
     }
@@ -257,6 +258,7 @@ fn read_array(path: &Path, contents: &mut dyn BufRead, visit: RecordVisitor) -> 
 
 /// Explains why the parser of an array file has stopped at `position`.
 fn array_error(error: serde_json::Error, path: &Path, position: &Position) -> Error {
+    // The parser gives no line for an error of its reader, such as a row that is too large, so the row's own is used.
     if error.is_io() {
         let line = position.row_line.get().unwrap_or(1);
         return error_at_line(input_error!("{}", io::Error::from(error)), path, line, "");

@@ -118,10 +118,13 @@ impl Converter {
             Field::Str(text) if self.json_columns.contains(path) => {
                 serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into())
             }
+            // Bytes that are no text become an object with their size, which makes the row bad only if that column is
+            // read.
             Field::Bytes(bytes) => match bytes.as_utf8() {
                 Ok(text) => text.into(),
                 Err(_) => json!({"bytes": bytes.len()}),
             },
+            // By way of its shortest text, an f32 becomes the f64 with the same digits.
             Field::Float(number) => number.to_string().parse::<f64>().map_or(Value::Null, Value::from),
             // A struct has every field in every row, so here a null stands for a field that the row does not have.
             Field::Group(row) => self.record(row, path).into_iter().filter(|(_, value)| !value.is_null()).collect(),

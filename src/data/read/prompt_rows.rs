@@ -47,6 +47,7 @@ impl Reader {
         )
     }
 
+    /// What a row asks of the model.
     fn content_to_predict(&self, raw: RawRow, line: usize, encoder: &Encoder) -> Result<Content> {
         let columns = self.columns.as_ref();
         let record = match raw {
@@ -54,12 +55,14 @@ impl Reader {
             RawRow::Line(text) => return Ok(Content::Text(encoder.form.fill(&text, &Record::new())?)),
         };
 
+        // A row with none of the template's columns may have a prompt under a usual name. That is a user's message, and
+        // is put into the template's form.
         if let Some(templates) = columns.and_then(|columns| columns.prompt_template.as_ref())
             && !has_template_columns(&record, templates)
             && let Ok(mut content) = prompt_content(&record, line, None)
         {
-            if let Content::Text(message) | Content::Pair { prompt: message, .. } = &mut content {
-                *message = encoder.form.fill(message, &Record::new())?;
+            if let Content::Text(text) | Content::Pair { prompt: text, .. } = &mut content {
+                *text = encoder.form.fill(text, &Record::new())?;
             }
             return Ok(content);
         }
@@ -74,7 +77,9 @@ impl Reader {
 
 /// The token ids that ask for a row's reply. It is an error if there are more than `limit`.
 fn encode_prompt(content: Content, encoder: &Encoder, limit: usize) -> Result<Vec<u32>> {
-    let prompt = match encoder.conversation_of_transcript(&content).unwrap_or(content) {
+    // A prompt such as `Human: … Assistant:` is asked as its turns, if the model has a chat template.
+    let content = encoder.conversation_of_transcript(&content).unwrap_or(content);
+    let prompt = match content {
         Content::Text(text) | Content::Pair { system: None, prompt: text, .. } => {
             encoder.prompt_within(&text, limit)?
         }

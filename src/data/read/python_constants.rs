@@ -90,6 +90,7 @@ impl Replacer {
         }
     }
 
+    /// Writes out the word that is held back, or its replacement if it is a constant.
     fn end_word(&mut self) {
         let replaced: &[u8] = match &self.word[..] {
             b"NaN" => b"null",

@@ -26,7 +26,7 @@ use crate::{
     config::{BadRows, Columns, ObjectiveName, TrainConfig},
     data::row::{
         Content, DataRow, Record, Wanted, is_pair, optional_columns, prompt_with_reference, read_pair,
-        with_built_columns, with_task_columns,
+        with_built_columns, with_label_studio_columns,
     },
     error::{Error, FileResult, Result, bail, input_error},
     files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
@@ -182,7 +182,7 @@ impl Reader {
 
         let mut visit_record = |line, record: Result<Record>, source_text: &str| {
             let record = record.map(|record| self.declared.apply(record, path, source_text));
-            let record = record.and_then(|record| with_task_columns(record, wanted.columns));
+            let record = record.and_then(|record| with_label_studio_columns(record, wanted.columns));
             visit(line, record.map(RawRow::Record), source_text)
         };
         if let Some(syntax) = &self.declared.syntax {
@@ -226,6 +226,7 @@ fn open_text(path: &Path, encoding: Option<&'static Encoding>, fraction_read: &C
     };
 
     let bytes = decompressed(path, counted).reading(path)?;
+    // UTF-8 passes through undecoded, so that a bad byte is an error in its row and is not silently replaced.
     let mut decoded =
         DecodeReaderBytesBuilder::new().encoding(encoding).utf8_passthru(true).strip_bom(true).build(bytes);
 

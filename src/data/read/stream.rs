@@ -71,6 +71,7 @@ pub fn for_each_line(
             return Err(error_at_line(row_too_large(), path, number, ""));
         }
 
+        // What was read ends at an LF, so it is several lines if they end in CR alone.
         for line in bytes.trim_ascii_end().split(|&byte| byte == b'\r') {
             if !line.trim_ascii().is_empty() {
                 // Files that were joined keep each one's byte-order mark.
@@ -98,8 +99,8 @@ pub fn for_whole_text(
     on_text(utf8(&bytes).map(|text| text.trim_end().replace("\r\n", "\n").replace('\r', "\n")))
 }
 
-/// Adds a column to a record. A repeated name gets a trailing space, so that both columns are kept and reading either
-/// of them is an error.
+/// Adds a column to a record. A repeated name gets a trailing space, so that both columns are kept. Names are
+/// compared without such spaces, so reading that column finds two, which is an error.
 pub fn insert_column(record: &mut Record, name: String, value: Value) {
     let name = if record.contains_key(&name) { name + " " } else { name };
     record.insert(name, value);

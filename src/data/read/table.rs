@@ -51,6 +51,7 @@ pub fn has_tabbed_header(start: &[u8], wanted: Wanted) -> bool {
 
 /// Finds the first record in `start`, under any delimiter, that has the columns of a known format.
 fn find_header(path: &Path, start: &[u8], wanted: Wanted) -> Result<Candidate> {
+    // The extension's own delimiter is first, so that it wins a tie.
     let delimiters = if data_extension(path) == Some("csv") { b",;\t|" } else { b"\t,;|" };
     let mut candidates = Vec::new();
     for &delimiter in delimiters {
@@ -205,6 +206,7 @@ impl Candidate {
         }
         let cells = cells.iter().map(utf8).collect::<Result<Vec<_>>>()?;
 
+        // A spreadsheet may add blank columns at the end. A value beyond the last named one shows a stray delimiter.
         let last_column = self.header.names.iter().rposition(|name| !name.trim().is_empty());
         let width = last_column.map_or(0, |last| last + 1);
         if cells.iter().skip(width).any(|cell| !cell.trim().is_empty()) {

@@ -60,6 +60,7 @@ impl Content {
         match self {
             Self::Text(text) | Self::Pair { prompt: text, .. } => text,
             Self::Chat { messages, .. } => {
+                // This goes backwards from the last reply.
                 let mut earlier = messages.iter().rev().skip_while(|message| message["role"] != "assistant");
                 let last_user_message = earlier.find(|message| message["role"] == "user");
                 last_user_message.map_or("", text_of)

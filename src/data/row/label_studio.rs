@@ -16,8 +16,9 @@ use crate::{
     text::{list, quote},
 };
 
-/// A record as it is, or if it is a task, the columns that it stands for.
-pub fn with_task_columns(record: Record, columns: Option<&Columns>) -> Result<Record> {
+/// The columns that a task stands for. A record that is no task, or has the columns of a known format itself, stays as
+/// it is.
+pub fn with_label_studio_columns(record: Record, columns: Option<&Columns>) -> Result<Record> {
     if !is_task(&record) {
         return Ok(record);
     }
@@ -43,13 +44,15 @@ fn columns_of_task(task: &Record, columns: Option<&Columns>) -> Result<Record> {
         record.insert(answer.control.into(), answer.value.clone());
     }
 
-    // A task that has yet to be answered has an empty reply, and can still be asked.
     if let Some(columns) = columns {
+        // A task that has yet to be answered has an empty reply, and can still be asked.
         if let Some(completion) = &columns.completion {
             record.entry(completion).or_insert(Value::Null);
         }
         return Ok(record);
     }
+
+    // A `text` alone is not enough, since the answers beside it would go unread.
     let names: Vec<_> = record.keys().map(String::as_str).collect();
     let usual_format = RowFormat::detect(&names, None);
     if usual_format.is_some_and(|format| !matches!(format, RowFormat::Text(_))) {
@@ -79,7 +82,7 @@ struct Answer<'a> {
     value: Value,
 }
 
-/// The input that the answers are about: the only one, or the one of that name, or else `text`.
+/// The input that the answers are about: the only one, or the one that an answer's `target` names, or else `text`.
 fn answered_input<'a>(inputs: &'a Record, answers: &[Answer]) -> Option<&'a str> {
     let names: Vec<_> = inputs.keys().map(String::as_str).collect();
     if let [only] = names[..] {
@@ -114,6 +117,7 @@ fn agreed_answers(annotations: &Value) -> Result<Vec<Answer<'_>>> {
 fn answers_of(annotation: &Value) -> Result<Vec<Answer<'_>>> {
     let mut answers = Vec::new();
     for result in annotation["result"].as_array().into_iter().flatten() {
+        // An entry that names no control is no answer.
         let Some(control) = result["from_name"].as_str() else { continue };
         let Some(value) = answer_value(result) else {
             let kind = quote(result["type"].as_str().unwrap_or_default());

@@ -14,7 +14,7 @@ pub const MAX_LABELS: usize = 200;
 const MAX_COLUMNS: usize = 32;
 /// Values are labels if each has this many rows on average.
 const MIN_ROWS_PER_LABEL: usize = 3;
-/// The last words of the names of columns that hold labels, and of those that hold other facts about a text.
+/// Words in the names of columns that hold labels.
 const LABEL_NAMES: [&str; 13] = [
     "label",
     "labels",
@@ -30,6 +30,7 @@ const LABEL_NAMES: [&str; 13] = [
     "spam",
     "polarity",
 ];
+/// Words in the names of columns that hold other facts about a text.
 const METADATA_NAMES: [&str; 19] = [
     "id", "idx", "index", "unnamed:", "source", "url", "lang", "language", "split", "date", "author", "license",
     "title", "dump", "dataset", "domain", "site", "file", "year",
@@ -65,6 +66,7 @@ fn count_value(counts: &mut LabelCounts, value: &str) {
     }
 }
 
+/// Whether the values are few, and repeat often enough, to be a set of labels.
 fn are_labels(counts: &LabelCounts) -> bool {
     if !(2..=MAX_LABELS).contains(&counts.len()) {
         return false;
@@ -116,12 +118,16 @@ impl LabelColumn<'_> {
         self.counts.keys().any(|value| value.parse::<f64>().is_err())
     }
 
-    /// Whether it is meant to be trained, if it is named like labels and this many rows were counted. One that has gaps,
-    /// or has long or very many values, may be only a fact about a text that is itself meant to be trained.
+    /// Whether a column that is named like labels is surely meant to be trained, in a file of which `rows` were
+    /// counted.
+    ///
+    /// One with a blank value never is. Otherwise the word `label` in its name is enough. Any other needs a short value
+    /// in every row, and few different ones, or it may be only a fact about a text that is itself meant to be trained.
     pub fn is_surely_trained(&self, rows: usize) -> bool {
         if self.counts.keys().any(|value| value.trim().is_empty()) {
             return false;
         }
+        // Only short values have been counted.
         let is_always_short = self.counts.values().sum::<usize>() == rows;
         is_named_like(self.name, &["label", "labels"]) || (is_always_short && self.counts.len() <= MAX_LABELS)
     }

@@ -66,7 +66,7 @@ impl MessageForm {
         columns_of(self.templates().last().into_iter().flatten())
     }
 
-    /// What goes around a message that names no field, unless such a message is not enough.
+    /// What goes around a message that names no field: the last template's frame, if that template has only one field.
     pub fn frame_of_plain_message(&self) -> Option<Frame> {
         if self.required_fields().len() != 1 {
             return None;
@@ -109,6 +109,7 @@ impl MessageForm {
         {
             return Ok(prompt);
         } else if !message.is_empty() || given.is_empty() {
+            // The message is one field's value. An empty one beside given fields is no message at all.
             fields.insert(self.field_for_message(given)?.into(), message.into());
         }
         self.fill_from(&fields)
@@ -170,6 +171,7 @@ impl MessageForm {
         }
     }
 
+    /// The prompt that these fields make. It is an error if one is unknown, or one that the template needs is missing.
     fn fill_from(&self, fields: &Record) -> Result<String> {
         let known = self.fields();
         if let Some(unknown) = fields.keys().find(|name| !is_one_of(name, &known)) {
@@ -230,7 +232,8 @@ impl Frame {
         }
 
         let ending = self.0.last()?;
-        let completed = [text.trim_end(), &ending[ending.trim_end().len()..]].concat();
+        let final_space = &ending[ending.trim_end().len()..];
+        let completed = [text.trim_end(), final_space].concat();
         self.is_around(&completed).then_some(completed)
     }
 }
@@ -246,6 +249,7 @@ fn columns_of<'a: 'p, 'p>(pieces: impl IntoIterator<Item = &'p Piece<'a>>) -> Ve
     names
 }
 
+/// Those of the `names` that `fields` does not have.
 fn absent_from<'a>(fields: &Record, mut names: Vec<&'a str>) -> Vec<&'a str> {
     names.retain(|name| find_cell(fields, name).is_none());
     names
@@ -281,6 +285,7 @@ fn line_fields(message: &str, known: &[&str]) -> Option<Record> {
         {
             values.insert(name, value.into());
         } else {
+            // The line goes on with the last value. If there is none, the message does not begin with a field.
             let (_, value) = values.last_mut()?;
             value.push_str(line);
         }

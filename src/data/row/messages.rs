@@ -180,6 +180,7 @@ fn calls_in_content(content: Value, role: &str) -> Result<Value> {
 fn result_text(result: Value) -> Result<String> {
     match result {
         Value::String(text) => Ok(text),
+        // Such parts have no reasoning, calls or results, so nothing is lost with the two empty collections.
         Value::Array(parts) if are_content_parts(&parts) => join_parts(parts, &mut Record::new(), &mut Vec::new()),
         data => Ok(dumps(&data)),
     }
@@ -271,6 +272,7 @@ fn text_of_part<'a>(part: &'a Value, keys: &[&str]) -> Result<&'a str> {
     }
 }
 
+/// Appends a part's text to the message's reasoning.
 fn add_reasoning(part: &Value, fields: &mut Record) -> Result<()> {
     let reasoning = text_of_part(part, &["thinking", "reasoning", "text", "value", "content"])?;
     let key = REASONING_KEYS[0];
@@ -280,6 +282,7 @@ fn add_reasoning(part: &Value, fields: &mut Record) -> Result<()> {
     Ok(())
 }
 
+/// Appends a `tool_use` part, as Anthropic's API writes it, to the message's tool calls.
 fn add_tool_call(part: &Value, fields: &mut Record) -> Result<()> {
     let arguments = parse_arguments(part["input"].clone())?;
     let function = json!({"name": part["name"], "arguments": arguments});

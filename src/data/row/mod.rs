@@ -29,7 +29,7 @@ pub use cells::{Record, shown_text, spreadsheet_error};
 pub use columns::{RowFormat, Wanted, is_one_of, same_column_name};
 pub use data_row::{Content, DataRow, MAX_LABEL_BYTES};
 pub use issue::RowIssue;
-pub use label_studio::with_task_columns;
+pub use label_studio::with_label_studio_columns;
 pub use labels::{
     LabelColumn, LabelCounter, LabelCounts, MAX_LABELS, describe_labels, is_named_like, is_named_like_labels,
     is_named_like_metadata, similar_labels,

@@ -38,7 +38,7 @@ impl Part {
         matches!(self, Self::Text(_))
     }
 
-    /// Whether it has turns before its first reply.
+    /// Whether it is messages that begin with another turn than the assistant's, and so have a prompt in them.
     pub fn is_whole_conversation(&self) -> bool {
         match self {
             Self::Text(_) => false,
@@ -110,6 +110,7 @@ fn role_of(value: &Value) -> Option<&str> {
 
 /// Whether a text opens a list of objects with a message's key, and has a role in quotes somewhere.
 fn begins_as_messages(text: &str) -> bool {
+    // Split at its quotation marks, `[{'role': 'user'` gives the brackets, then the first key, and later the role.
     let mut pieces = text.split(['\'', '"']);
     let brackets: String = pieces.next().unwrap_or_default().split_whitespace().collect();
     let first_key = pieces.next().unwrap_or_default();

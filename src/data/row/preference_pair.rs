@@ -45,6 +45,7 @@ pub fn read_pair(mut record: Record, line: usize, columns: Option<&Columns>) -> 
     Ok(DataRow { rejected: Some(rejected.content), ..chosen })
 }
 
+/// Reads one side as a supervised row, from a record that has the prompt already.
 fn read_side(mut record: Record, reply: Part, line: usize, columns: &Columns) -> Result<DataRow> {
     let is_text = reply.is_text();
     record.insert(REPLY_KEY.into(), reply.into_value());
@@ -82,6 +83,8 @@ impl Pair {
             return Self::of_conversations(given_prompt, chosen, rejected);
         }
 
+        // The given prompt is used, unless the sides are transcripts that repeat it. Otherwise it is what they begin
+        // with.
         let prompt = match given_prompt {
             Some(prompt) if !are_transcripts_with(&prompt, &chosen, &rejected) => prompt,
             // The words with which two replies begin are no stand-in for a prompt whose cell is empty.
@@ -146,6 +149,8 @@ fn take_side(record: &mut Record, wanted: &[&str], names: &[String]) -> Result<P
     }
 }
 
+/// Takes the chosen side. If the config names none and the record has no usual column for it, that is the reply of a
+/// supervised row.
 fn take_chosen(record: &mut Record, named: Option<&str>, names: &[String]) -> Result<Part> {
     let own_columns = wanted(named, &CHOSEN_COLUMNS);
     let has_any_of = |columns: &[&str]| names.iter().any(|name| is_one_of(name, columns));

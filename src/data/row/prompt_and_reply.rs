@@ -28,6 +28,7 @@ impl PromptAndReply {
             if let Some(conversation) = split_after_prompt(&prompt, &reply) {
                 return Ok(conversation);
             }
+            // It does not repeat the prompt. So if the cell is a text, the model is to write that dialogue.
             if let Value::String(text) = reply_cell.value {
                 reply = Part::Text(text);
             } else if prompt.is_text() {
@@ -39,6 +40,7 @@ impl PromptAndReply {
             }
         }
 
+        // A text that spells out a finished dialogue is something to comment on, and stays a text.
         if prompt.ends_with_reply()
             && reply.is_text()
             && let Value::String(text) = prompt_cell.value

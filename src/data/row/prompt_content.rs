@@ -50,6 +50,7 @@ fn read_instruction(record: &Record, line: usize) -> Result<DataRow> {
     DataRow::from_record(record, line, None)
 }
 
+/// Reads the column `prompt` as the prompt of a pair whose completion is empty.
 fn read_prompt_column(record: &Record, line: usize, prompt: &str) -> Result<DataRow> {
     // The empty completion may go in any column but the prompt's.
     let completion = if same_column_name(prompt, "output") { "completion" } else { "output" };
@@ -81,6 +82,8 @@ pub fn prompt_with_reference(record: &Record, line: usize, columns: Option<&Colu
         Content::Text(_) => {}
         Content::Pair { completion, .. } => *completion = reference.unwrap_or_default(),
         Content::Chat { messages, first_trained, .. } => {
+            // The conversation ends in exactly one trained reply: the reference, or else its own last reply, or an
+            // empty one.
             let last_reply = messages.pop_if(|last| last["role"] == "assistant");
             let reply = match reference {
                 Some(reference) => message("assistant", &reference),

@@ -111,6 +111,7 @@ fn has_values_for(record: &Record, template: &[Piece]) -> bool {
     names.all(|name| find_cell(record, name).is_some_and(|value| !value.is_null() && value != ""))
 }
 
+/// A template's text, with each of its columns replaced by the record's value.
 pub(super) fn fill_in(template: &[Piece], record: &Record) -> Result<String> {
     const BRACE_HINT: &str = "In `prompt_template`, a brace that is not around a column is written twice.";
 

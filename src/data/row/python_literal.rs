@@ -111,6 +111,7 @@ impl<'a> Parser<'a> {
     fn wrapped_value(&mut self, depth: usize) -> Result<Value> {
         self.expect('(')?;
         let value = self.value(depth)?;
+        // Any further arguments, such as `dtype=object`, are passed over.
         if self.skip(',') {
             self.rest = self.rest.trim_start_matches(|letter| letter != ')');
         }
@@ -118,6 +119,7 @@ impl<'a> Parser<'a> {
         Ok(value)
     }
 
+    /// The items up to the closing bracket `end`. Commas are optional, since numpy writes none.
     fn list(&mut self, end: char, depth: usize) -> Result<Value> {
         let mut items = Vec::new();
         while !self.skip(end) {
@@ -145,6 +147,7 @@ impl<'a> Parser<'a> {
         Ok(Value::Object(entries))
     }
 
+    /// Takes a dict's key as a text. Only a notation with a `string_mark` has keys without quotation marks.
     fn key(&mut self, depth: usize) -> Result<String> {
         if let Some(mark) = &self.string_mark
             && !self.rest.starts_with(mark)

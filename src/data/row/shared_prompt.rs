@@ -17,6 +17,7 @@ pub fn take_prompt_of_conversations(
     chosen: &mut Vec<Record>,
     rejected: &mut Vec<Record>,
 ) -> Result<Vec<Record>> {
+    // A side that starts with a reply has no prompt in it, so the prompt comes from the other.
     let prompt = if starts_with_reply(rejected) {
         take_through_last_user_turn(chosen)?
     } else if starts_with_reply(chosen) {
@@ -56,7 +57,8 @@ fn shared_turns(chosen: &[Record], rejected: &[Record]) -> Result<usize> {
     Ok(length)
 }
 
-/// Leaves only the last reply of a conversation, with any tool calls and results that lead to it.
+/// Takes a conversation's turns up to and including the user's last, and returns them. That leaves its last reply, with
+/// any tool calls and results that lead to it.
 fn take_through_last_user_turn(whole: &mut Vec<Record>) -> Result<Vec<Record>> {
     match whole.iter().rposition(|turn| turn["role"] == "user") {
         Some(last) if last + 1 < whole.len() => Ok(whole.drain(..=last).collect()),

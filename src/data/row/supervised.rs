@@ -46,6 +46,7 @@ impl DataRow {
         unread.retain(|_, value| !value.is_null());
         row.unread_columns = unread.keys().map(|name| name.trim().into()).collect();
 
+        // A text that was found only by its column's name may come with a label, which the user may mean to train.
         if matches!(row.content, Content::Text(_)) && columns.is_none() {
             row.possible_labels = possible_labels(unread);
         }
@@ -103,6 +104,7 @@ fn ensure_good_reply(record: &Record, format: RowFormat, columns: Option<&Column
     Ok(())
 }
 
+/// Refuses a row that has the rejected side of a preference pair.
 fn ensure_no_preference_pair(record: &Record, format: RowFormat) -> Result<()> {
     // Some sets of pairs repeat the chosen side as `messages`, for supervised training.
     if let RowFormat::Chat(column) = format
@@ -146,6 +148,7 @@ impl Cells {
         let Some((first, value)) = found.next() else { return Ok(Value::Null) };
         let Some((second, _)) = found.next() else { return Ok(value.take()) };
 
+        // A reader keeps a repeated name by adding a space to it.
         if first == second.trim() {
             bail!("two columns are named {}", quote(first));
         }
@@ -199,6 +202,7 @@ impl Cells {
             && !starts_with_system_message(&messages)
         {
             messages.insert(0, message("system", &system));
+            // The index moves with its message. A 0 means that every reply is trained, and stays.
             if first_trained > 0 {
                 first_trained += 1;
             }

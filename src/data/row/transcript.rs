@@ -68,6 +68,7 @@ impl Content {
         let after_label = prompt.trim_start().strip_prefix(speakers.user.trim_start())?;
 
         let mut messages = speakers.turns(after_label, "user");
+        // The assistant's label at the prompt's end has made an empty turn. Without one, the prompt asks for no reply.
         messages.pop_if(|last| last["role"] == "assistant" && last["content"] == "")?;
         if let Some(system) = system {
             messages.insert(0, message("system", system));

@@ -15,7 +15,8 @@ use crate::{
     text::{clip, list, quote},
 };
 
-/// The last words of the names of columns that probably hold a prompt, a completion, or only a fact about the row.
+/// The last words of the names of columns that probably hold a prompt. The next lists are for a completion, for the
+/// row's number, and for when and by whom the row was made.
 const PROMPT_WORDS: &[&str] =
     &["prompt", "instruction", "question", "query", "input", "request", "source", "user", "message", "text"];
 const COMPLETION_WORDS: &[&str] =
@@ -56,6 +57,8 @@ impl RowFormat<'_> {
         }
 
         let error = no_format_error(&names);
+        // The first guess is a column that holds a conversation, and the second is two plain ones that are named like a
+        // pair.
         if let Some(chat) = nested.iter().find(|name| holds_messages(&record[**name]))
             && record[*chat].as_array().is_some_and(|messages| messages.len() > 1)
         {
@@ -148,6 +151,7 @@ fn guess_format<'a>(names: &[&'a str]) -> Option<RowFormat<'a>> {
     let named_prompt = take_named(&mut rest, PROMPT_WORDS);
     let named_completion = take_named(&mut rest, COMPLETION_WORDS);
 
+    // Where no name says which it is, the columns are taken in their order.
     let mut others = rest.into_iter();
     let prompt = named_prompt.or_else(|| others.next())?;
     let completion = named_completion.or_else(|| others.next())?;

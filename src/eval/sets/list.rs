@@ -62,7 +62,7 @@ impl SetList {
         if let Some(data_dir) = &config.data_dir {
             sets.push(split_set(experiment, Split::Val));
             sets.push(split_set(experiment, Split::Test));
-            for (index, name) in data_dir.set_names().into_iter().enumerate() {
+            for (index, name) in data_dir.source_set_names().into_iter().enumerate() {
                 let source = Ok(SetSource::of_source(&name, experiment, index));
                 sets.push(NamedSet { name, role: SetRole::Source(index), source });
             }

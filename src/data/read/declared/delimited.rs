@@ -73,6 +73,7 @@ impl Delimited {
             if cells.as_slice().ends_with(LAST_LINE) {
                 return Err(error_at_line(input_error!("a quote opens a value and does not close it"), path, line, ""));
             }
+            // The added line as a record of its own, without its line break, is the end of the file.
             if cells.as_slice() == LAST_LINE.trim_ascii_start() {
                 break;
             }

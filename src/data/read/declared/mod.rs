@@ -67,7 +67,8 @@ impl Declared {
     }
 }
 
-/// The name of a class that is given by its number. The number -1 means that the row has no class.
+/// The name of a class that is given by its number. A negative number, such as -1, means that the row has no class, and
+/// gives null. It is `None` for a value that is to stay as it is: a name already, or no class's number.
 fn class_name(class: &Value, names: &[String]) -> Option<Value> {
     let number = match class {
         Value::String(text) if names.contains(text) => return None,
@@ -115,6 +116,7 @@ fn read_paragraphs(text: &str, visit: RecordVisitor) -> Result<()> {
         if !paragraph.trim().is_empty() {
             visit(line, text_record(paragraph), "")?;
         }
+        // Two more line breaks end the paragraph.
         line += paragraph.matches('\n').count() + 2;
     }
     Ok(())
@@ -133,6 +135,7 @@ fn read_field(path: &Path, text: &str, field: &str, visit: RecordVisitor) -> Res
         bail!("its card's `field` is {}, which in {file} is not a list of rows", quote(field));
     }
 
+    // In a list of plain texts, a row's number stands in for its line.
     if let Ok(texts) = serde_json::from_str::<Vec<String>>(rows) {
         for (index, text) in texts.iter().enumerate() {
             visit(index + 1, text_record(text), "")?;

@@ -80,6 +80,7 @@ fn find_table(book: &mut Book, path: &Path, sheet: Option<&str>, wanted: Wanted)
         }
     }
 
+    // A sheet with only a header counts only if no sheet has more.
     if tables.iter().any(|table| table.has_rows) {
         tables.retain(|table| table.has_rows);
     }
@@ -138,6 +139,7 @@ struct MergedValue {
 }
 
 impl MergedCells {
+    /// Gives a row the values of the merged cells that reach down to it. The rows must come in order.
     fn fill(&mut self, row: &mut SheetRow) {
         self.open.retain(|_, merged| merged.last_line >= row.line);
         for (&column, value) in &row.cells {

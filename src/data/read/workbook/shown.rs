@@ -73,6 +73,7 @@ fn format_code(style: &Style) -> Option<&str> {
 /// A number with no format. Excel shortens one to fit its column, so this is what its formula bar shows: at most 15
 /// digits, which hides the rounding in 0.1 + 0.2.
 fn plain_number(number: f64) -> String {
+    // One digit before the point and 14 after it make 15. A whole number keeps all its digits.
     let rounded = if number.fract() == 0.0 { number } else { format!("{number:.14e}").parse().unwrap_or(number) };
     let needs_exponent = rounded != 0.0 && !(1e-20..1e21).contains(&rounded.abs());
     if needs_exponent { format!("{rounded:E}") } else { rounded.to_string() }
