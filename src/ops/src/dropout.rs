@@ -50,6 +50,7 @@ impl Table {
         Self { key, rate, width, factors: OnceLock::new(), windows: OnceLock::new(), bits: OnceLock::new() }
     }
 
+    /// The number of its elements, which is enough for a window of `width` at every offset.
     pub fn len(&self) -> usize {
         WINDOWS + self.width
     }
@@ -78,6 +79,7 @@ impl Table {
     /// Every window of the factors as `[WINDOWS, width]`, on the device of `x` and in its type.
     fn windows_like(&self, x: &Tensor) -> candle_core::Result<Tensor> {
         let factors = Tensor::new(self.factors(), x.device())?.to_dtype(x.dtype())?;
+        // `unfold` gives one window more than any offset reaches.
         factors.unfold(0, self.width, 1)?.narrow(0, 0, WINDOWS)?.force_contiguous()
     }
 }

@@ -12,6 +12,7 @@ use crate::{Matrix, Selection, direction::Direction};
 /// How a router's logits become a choice of experts, with a weight for each.
 #[derive(Clone)]
 pub struct TopK {
+    /// How many experts each token visits.
     pub count: usize,
     /// Whether the softmax is taken over the chosen experts only, so that their weights sum to 1.
     pub is_normalized: bool,
@@ -67,9 +68,18 @@ pub struct GroupedMatmul<'a> {
     pub scale: f32,
 }
 
+/// The sizes of a [`GroupedMatmul`].
+pub(crate) struct GroupedSizes {
+    /// One expert's matrix is `[rows, columns]`, which is `[out, in]`.
+    pub rows: usize,
+    pub columns: usize,
+    /// The width of the result.
+    pub width: usize,
+}
+
 impl GroupedMatmul<'_> {
-    /// One expert's `(out, in)`, and the width of the result.
-    pub(crate) fn sizes(&self, experts: usize) -> Result<((usize, usize), usize)> {
+    /// Fails unless `x` fits the experts' matrices.
+    pub(crate) fn sizes(&self, experts: usize) -> Result<GroupedSizes> {
         let (mut rows, mut columns) = self.weights.dims2()?;
         match self.layout {
             ExpertLayout::Stacked => rows /= experts,
@@ -82,7 +92,7 @@ impl GroupedMatmul<'_> {
         if self.x.dim(1)? != depth || self.weights.is_transposed() {
             bail!("cannot multiply {:?} by experts of [{rows}, {columns}]", self.x.shape());
         }
-        Ok(((rows, columns), width))
+        Ok(GroupedSizes { rows, columns, width })
     }
 }
 
@@ -114,6 +124,7 @@ impl ExpertProduct<'_> {
     }
 }
 
+/// The result of an [`ExpertProduct`].
 pub struct ExpertOutput {
     /// It is computed only if there were weights or an accumulator for the terms to be added to.
     pub y: Option<Tensor>,

@@ -69,7 +69,7 @@ pub struct FusedKernels {
 }
 
 impl FusedKernels {
-    /// Loads the kernels that were built in, or else a `file` that was compiled from kernels/module.cu.
+    /// Loads a `file` that was compiled from kernels/module.cu if that is given, and otherwise the built-in kernels.
     pub fn load(device: &Device, dtype: DType, file: Option<&Path>) -> Result<Self> {
         Ok(Self { module: Module::load(device, dtype, file)?.into(), device: device.clone(), dtype })
     }
@@ -85,6 +85,7 @@ impl FusedKernels {
         Compute { checks: checks.into(), ..self.using(trusted) }
     }
 
+    /// The backend that trusts just these kernels, and takes the composed form of the others.
     pub(crate) fn using(&self, kernels: Vec<Kernel>) -> Compute {
         let backend = Arc::new(Fused::new(self.module.clone(), &self.device, self.dtype, kernels));
         Compute { kind: BackendKind::Fused, backend, ..Compute::composed(&self.device, self.dtype) }

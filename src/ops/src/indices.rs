@@ -20,7 +20,7 @@ pub struct BatchIndices {
 #[derive(Clone)]
 pub struct Selection {
     pub rows: Tensor,
-    /// The reverse map: row r is at `places[starts[r]..starts[r + 1]]` of `rows`.
+    /// The reverse map: `places[starts[r]..starts[r + 1]]` are the positions in `rows` that hold the index r.
     pub(crate) starts: Tensor,
     pub(crate) places: Tensor,
     /// The same two lists on the host, if they were made there.
@@ -61,6 +61,7 @@ impl Packing {
     fn indices_on_host(&self) -> TokenIndices<Vec<u32>> {
         let positions = self.positions().map(|position| position as u32).collect();
         let row_ends = self.token_segments().map(|segment| segment.subtree_end as u32).collect();
+        // Each 64-bit key becomes two words, the low one first.
         let keys = self.keys().iter().flat_map(|&Key(key)| [key as u32, (key >> 32) as u32]).collect();
 
         let mut bounds = vec![0];
@@ -70,6 +71,7 @@ impl Packing {
             parents.push(segment.parent.map_or(u32::MAX, |parent| parent as u32));
         }
 
+        // A token does not see the other rows that lie between the end of its stem and the start of its segment.
         let mut gaps = Vec::new();
         if self.has_stems() {
             for segment in self.token_segments() {

@@ -26,22 +26,35 @@ pub struct AdamStep {
     pub decayed: usize,
 }
 
+/// The numbers of an [`AdamStep`] as a kernel multiplies and adds them, in the order that optimizer.cuh has.
+#[repr(C)]
+pub(crate) struct AdamFactors {
+    pub gradient_scale: f32,
+    pub beta1: f32,
+    pub one_minus_beta1: f32,
+    pub beta2: f32,
+    pub one_minus_beta2: f32,
+    pub step_size: f32,
+    /// 1/√`bias_correction2`, the factor on √v.
+    pub inverse_root_correction2: f32,
+    pub epsilon: f32,
+    pub decay_factor: f32,
+}
+
 impl AdamStep {
-    /// The numbers that a kernel multiplies and adds: `gradient_scale`, β₁, 1−β₁, β₂, 1−β₂, `step_size`,
-    /// 1/√`bias_correction2`, ε and `decay_factor`.
-    pub(crate) fn factors(&self) -> [f32; 9] {
+    /// Each is worked out in f64, and rounded only then.
+    pub(crate) fn factors(&self) -> AdamFactors {
         let (beta1, beta2) = self.betas;
-        let factors = [
-            self.gradient_scale,
-            beta1,
-            1.0 - beta1,
-            beta2,
-            1.0 - beta2,
-            self.step_size,
-            self.bias_correction2.sqrt().recip(),
-            self.epsilon,
-            self.decay_factor,
-        ];
-        factors.map(|factor| factor as f32)
+        AdamFactors {
+            gradient_scale: self.gradient_scale as f32,
+            beta1: beta1 as f32,
+            one_minus_beta1: (1.0 - beta1) as f32,
+            beta2: beta2 as f32,
+            one_minus_beta2: (1.0 - beta2) as f32,
+            step_size: self.step_size as f32,
+            inverse_root_correction2: self.bias_correction2.sqrt().recip() as f32,
+            epsilon: self.epsilon as f32,
+            decay_factor: self.decay_factor as f32,
+        }
     }
 }

@@ -36,12 +36,13 @@ pub static FP8_VALUES: [f32; 256] = {
     values
 };
 
-/// The scale that an exponent byte stands for.
+/// The scale 2^(exponent − 127), made by placing the byte in an f32's exponent. So 0 gives zero, and 255 infinity.
 #[inline(always)]
 pub(crate) fn power_of_two(exponent: u8) -> f32 {
     f32::from_bits(u32::from(exponent) << 23)
 }
 
+/// The rows of `table` that the `bytes` index.
 fn look_up(table: &Tensor, bytes: &Tensor) -> Result<Tensor> {
     // An index of 255 in a tensor of bytes would select zeros.
     table.index_select(&bytes.to_dtype(DType::U32)?, 0)
@@ -51,6 +52,7 @@ impl PackedWeight {
     /// Kernels read this many values at once, and these must have one scale.
     const VECTOR: usize = 8;
 
+    /// The number of its values.
     pub fn count(&self) -> usize {
         let (rows, columns) = self.shape;
         rows * columns

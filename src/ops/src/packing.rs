@@ -108,6 +108,7 @@ impl Packing {
         let mut rest = rows;
         for &size in groups {
             let group = rest.split_off(..size).unwrap_or_default();
+            // A group of one row shares nothing of its own, and so has no stem.
             let stem_end = shared(group).max(prefix);
             let mut parent = PREFIX;
             if stem_end > prefix {
@@ -151,6 +152,7 @@ impl Packing {
     fn last_key(&self, segment: Option<usize>) -> Key {
         let Some(segment) = segment else { return Key::default() };
         let tokens = &self.segments[segment].tokens;
+        // Only the prefix can be an empty parent, and no token comes before that.
         if tokens.is_empty() { Key::default() } else { self.keys[tokens.end - 1] }
     }
 
@@ -169,6 +171,7 @@ impl Packing {
         self.segments.len() - 1
     }
 
+    /// Notes that this segment has a row's own tokens.
     fn add_row(&mut self, segment: usize) {
         self.stems.push(self.stem_of(&self.segments[segment]));
         self.rows.push(self.segments[segment].tokens.clone());
@@ -237,7 +240,7 @@ impl Packing {
         self.segments[PREFIX].tokens.len()
     }
 
-    /// The number of cached tokens before its only row. It is 0 except when decoding.
+    /// The number of cached tokens before its first row, for a packing of one row. It is 0 except when decoding.
     pub fn past(&self) -> usize {
         self.pasts.first().copied().unwrap_or(0)
     }
@@ -305,6 +308,7 @@ impl Packing {
             searched = &self.segments;
         }
 
+        // This is how many packed tokens come before a successor in its row.
         let depth = segment.depth + later - segment.tokens.start;
         let descendants = searched.iter().filter(move |other| descendant_tokens.contains(&other.tokens.start));
         in_segment.chain(descendants.filter_map(move |other| other.token_at_depth(depth)))
@@ -330,7 +334,8 @@ impl Packing {
     }
 
     fn positions_of_segment(&self, index: usize) -> Range<usize> {
-        // Rows with cached tokens share nothing, so segment i is row i − 1.
+        // Rows with cached tokens share nothing, so segment i is row i − 1. With stems there are more segments than
+        // rows, but no row has a past.
         let past = if index == PREFIX { 0 } else { self.pasts.get(index - 1).copied().unwrap_or(0) };
         let segment = &self.segments[index];
         let first = past + segment.depth;

@@ -27,7 +27,9 @@ pub struct GridIndices {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct MaskShape {
     pub queries: usize,
+    /// How many query heads share a key head. The mask has that many rows for each query.
     pub group: usize,
     pub keys: usize,
+    /// How many keys a query sees at most, with its own.
     pub window: usize,
 }

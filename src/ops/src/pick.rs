@@ -42,7 +42,7 @@ pub struct PickRule {
     pub penalty: f32,
     /// No token may be there twice. One that has no logit is ignored.
     pub penalized: Vec<u32>,
-    /// What is then added to the logits of some tokens. The same holds for these.
+    /// What is then added to the logits of some tokens. None may be there twice, and one with no logit is ignored.
     pub biases: Vec<(u32, f32)>,
     /// If this is set, only one of these tokens is picked. At least one of them must have a logit.
     pub allowed: Option<Arc<TokenSet>>,
@@ -74,16 +74,18 @@ fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
 /// The tokens from the likeliest on. Only as many are sorted as have been asked for, which is seldom more than a few.
 struct Ranking {
     candidates: Vec<Candidate>,
+    /// How many of the first candidates are in their final order.
     sorted: usize,
 }
 
 impl Ranking {
     fn of(logits: &[f32]) -> Self {
-        // Adding 0 makes −0 equal to 0.
+        // Adding 0 turns −0 into 0, which `total_cmp` would tell apart.
         let candidates = logits.iter().zip(0..).map(|(logit, token)| Candidate { logit: logit + 0.0, token });
         Self { candidates: candidates.collect(), sorted: 0 }
     }
 
+    /// The candidate with this rank, where 0 is the likeliest.
     fn at(&mut self, rank: usize) -> Candidate {
         if rank >= self.sorted {
             // Each selection passes over all the unsorted tokens, so it takes far more than are needed now.
@@ -175,7 +177,9 @@ impl PickRule {
         scores
     }
 
+    /// Draws a token among those that top-k, top-p and min-p keep. `largest` is the largest of the scores.
     fn sample(&self, scores: &[f32], largest: f32) -> u32 {
+        // A token's weight is its probability at this temperature, over that of the likeliest token.
         let weight = |score: f32| (f64::from(score - largest) / self.temperature).exp();
         let mut ranking = Ranking::of(scores);
 

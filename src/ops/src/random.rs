@@ -58,6 +58,7 @@ impl Draws {
 
     /// Standard normal, by Box and Muller.
     pub fn normal(&mut self) -> f32 {
+        // 1 − unit is never 0, whose logarithm is infinite.
         let radius = (-2.0 * (1.0 - self.unit()).ln()).sqrt();
         let angle = std::f32::consts::TAU * self.unit();
         radius * angle.cos()
@@ -95,7 +96,7 @@ impl Draws {
     }
 }
 
-/// A stable hash of `text` as six hexadecimal digits, to tell names apart.
+/// A stable hash of `text` as six hexadecimal digits, which are its top 24 bits, to tell names apart.
 pub fn short_hash(text: &str) -> String {
     format!("{:06x}", Key::default().named(text).0 >> 40)
 }

@@ -8,7 +8,7 @@ use super::primitives::{add_to, dense_matmul};
 use crate::{
     Backend, Matrix, Routing, Selection, TopK,
     direction::Direction,
-    experts::{ExpertLayout, ExpertOutput, ExpertProduct, GroupedMatmul},
+    experts::{ExpertLayout, ExpertOutput, ExpertProduct, GroupedMatmul, GroupedSizes},
     indices::{ReverseMap, upload},
 };
 
@@ -137,7 +137,7 @@ pub fn route_backward(logits: &Tensor, top_k: &TopK, routing: &Routing, dy: &Ten
 pub fn matmul(job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
     let x = job.x.contiguous()?;
     let experts = routing.experts();
-    let ((rows, columns), _result_width) = job.sizes(experts)?;
+    let GroupedSizes { rows, columns, .. } = job.sizes(experts)?;
     let stored = job.weights.to_dtype(x.dtype())?;
     let by_expert = match job.layout {
         ExpertLayout::Stacked => stored.reshape((experts, rows, columns))?,

@@ -11,14 +11,15 @@ use super::{
 };
 use crate::packed::power_of_two;
 
-/// A weight, or a part of one of its rows.
+/// A weight, or a part of one of its rows, that can be decoded one block at a time.
 pub trait Blocks: Copy {
     /// The size of a block as it is stored.
     const BYTES: usize;
     /// Whether decoding takes so many registers that a kernel cannot work on several rows at once.
     const NEEDS_MANY_REGISTERS: bool = false;
 
-    /// The `count` blocks from the whole weight's value `start` on. In a quantised format that begins a block.
+    /// The `count` blocks from the whole weight's value `start` on. In a quantised format, `start` must be the
+    /// first value of a block.
     fn part(self, start: usize, count: usize) -> Self;
 
     /// A block's values, without its [`scale`](Self::scale).
@@ -179,12 +180,12 @@ pub struct BlockScales<'a, S> {
     /// Two to this power is how many blocks share a scale.
     shift: u32,
     /// The scales begin anew after this many blocks.
-    run: usize,
+    blocks_per_run: usize,
 }
 
 impl<'a, S: Scale> BlockScales<'a, S> {
-    /// `block` values share a scale, and that count begins anew after every `run` values. It is `None` unless each
-    /// block of 32 values has one scale, whose index a shift gives.
+    /// In a packed weight, `block` values share a scale, which need not be our 32, and that count begins anew after
+    /// every `run` values. It is `None` unless each block of 32 values has one scale, whose index a shift gives.
     #[inline(always)]
     pub fn of(scales: &'a [S], PackedSlices { block, run, .. }: PackedSlices) -> Option<Self> {
         // A run that is a single block has one scale, which any shift that covers the whole run finds.
@@ -192,19 +193,21 @@ impl<'a, S: Scale> BlockScales<'a, S> {
         if !values_per_scale.is_power_of_two() || values_per_scale < BLOCK || !run.is_multiple_of(BLOCK) {
             return None;
         }
-        Some(Self { scales, skipped: 0, shift: (values_per_scale / BLOCK).ilog2(), run: run / BLOCK })
+        Some(Self { scales, skipped: 0, shift: (values_per_scale / BLOCK).ilog2(), blocks_per_run: run / BLOCK })
     }
 
+    /// The scales of `count` blocks that lie in one run. `first_block` counts from the start of the whole weight.
     #[inline(always)]
     fn part(self, first_block: usize, count: usize) -> Self {
         // This is `blocks` divided by the number that share a scale, rounded up.
         let scales_for = |blocks: usize| (blocks + (1 << self.shift) - 1) >> self.shift;
-        let skipped = first_block % self.run;
-        let first_scale = first_block / self.run * scales_for(self.run);
+        let skipped = first_block % self.blocks_per_run;
+        let first_scale = first_block / self.blocks_per_run * scales_for(self.blocks_per_run);
         let scales = &self.scales[first_scale..][..scales_for(skipped + count)];
         Self { scales, skipped, ..self }
     }
 
+    /// The scale of this part's block with this index.
     #[inline(always)]
     fn at(self, index: usize) -> f32 {
         self.scales[(self.skipped + index) >> self.shift].value()

@@ -15,6 +15,7 @@ pub fn map_rows<const N: usize>(
     fill: impl Fn(usize, [&[f32]; N], &mut [f32]) + Sync,
 ) -> Result<Tensor> {
     let shape = inputs[0].shape();
+    // An empty tensor may have a width of 0, which cannot be divided by.
     let width = width.max(1);
     if let Some(other) = inputs.iter().find(|input| input.shape() != shape) {
         bail!("the shapes {shape:?} and {:?} differ", other.shape());

@@ -22,8 +22,10 @@ const KEYS: usize = 4;
 struct Stretch<'a> {
     heads: Heads,
     q: &'a [f32],
+    /// The whole cache's keys, `[slots, key heads · size]`, as are the values.
     keys: &'a [f32],
     values: &'a [f32],
+    /// The rows of the cache that this stretch reads.
     slots: &'a [u32],
     /// `[query heads, size]`: the result if these were the only keys.
     y: Vec<f32>,
@@ -35,25 +37,27 @@ struct Stretch<'a> {
 pub fn attention(q: &[f32], keys: &[f32], values: &[f32], heads: Heads, sinks: &[f32], slots: &CacheSlots) -> Vec<f32> {
     let width = heads.query * heads.size;
     let mut stretches = Vec::new();
-    let mut by_row = Vec::new();
+    let mut stretches_by_row = Vec::new();
     let mut work = 0;
     for (q, range) in q.chunks_exact(width).zip(&slots.ranges) {
-        let row = &slots.on_host[range.clone()];
-        let position = row.len() - 1;
+        let row_slots = &slots.on_host[range.clone()];
+        let position = row_slots.len() - 1;
         // A sliding window hides the oldest keys.
-        let seen = &row[heads.seen(position..position + 1)];
+        let seen = &row_slots[heads.seen(position..position + 1)];
 
         let first = stretches.len();
         for slots in seen.chunks(stretch_length(seen.len())) {
             stretches.push(Stretch { heads, q, keys, values, slots, y: Vec::new(), log_sums: Vec::new() });
         }
-        by_row.push(first..stretches.len());
+        stretches_by_row.push(first..stretches.len());
+        // Each key and each value takes one multiply-add for every element of the row's queries.
         work += 2 * seen.len() * width;
     }
+    // `dispatch` runs `Stretch::attend` with the processor's widest vectors.
     for_each(stretches.iter_mut(), work, dispatch);
 
-    let [y] = fill_rows(by_row.len(), [width], |row, [y]| {
-        add_stretches(&stretches[by_row[row].clone()], heads, sinks, y);
+    let [y] = fill_rows(stretches_by_row.len(), [width], |row, [y]| {
+        add_stretches(&stretches[stretches_by_row[row].clone()], heads, sinks, y);
     });
     y
 }
@@ -90,6 +94,7 @@ impl WithInstructions for &mut Stretch<'_> {
 }
 
 impl<'a> Stretch<'a> {
+    /// Fills `y` and `log_sums`.
     #[inline(always)]
     fn attend<I: Instructions>(&mut self, isa: I) {
         let Heads { query, size, .. } = self.heads;
@@ -146,6 +151,7 @@ impl<'a> Stretch<'a> {
                         }
                     }
 
+                    // The elements after the last whole vector are added one by one.
                     let mut totals = isa.sum_each(sums);
                     for j in whole_vectors * I::LANES..size {
                         for i in 0..KEYS {

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Routing,
     direction::Direction,
-    experts::{ExpertLayout, GroupedMatmul},
+    experts::{ExpertLayout, GroupedMatmul, GroupedSizes},
 };
 
 /// One expert's slots, and its part of the result.
@@ -26,6 +26,7 @@ struct Group<'a> {
     expert: usize,
     slots: Range<usize>,
     result: &'a mut [f32],
+    /// Whether its product is shared among the threads. If not, the whole group is one thread's task.
     has_all_cores: bool,
 }
 
@@ -134,7 +135,8 @@ fn zeros(rows: usize, width: usize) -> Vec<f32> {
     zeros
 }
 
-/// The `rounding` is only for weights that are not in f32, and so never for an adapter's factors.
+/// Multiplies each slot by its expert's matrix, and adds that to `accumulator` if it is given. The `rounding` is only
+/// for weights that are not in f32, and so never for an adapter's factors.
 pub fn matmul(
     job: &GroupedMatmul,
     routing: &Routing,
@@ -144,7 +146,7 @@ pub fn matmul(
     let experts = routing.experts();
     let slots_by_expert = routing.slots_on_host()?;
     let (slots, depth) = job.x.dims2()?;
-    let ((rows, columns), width) = job.sizes(experts)?;
+    let GroupedSizes { rows, columns, width } = job.sizes(experts)?;
     let y = match accumulator {
         Some(y) => y,
         None => tensor(zeros(slots, width), (slots, width))?,

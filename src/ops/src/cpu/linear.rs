@@ -29,7 +29,7 @@ impl<'a> Operand<'a> {
         Self { tensor, guard: ReadGuard::new(tensor) }
     }
 
-    /// `scale · self·right`, where `right` has this size.
+    /// Describes `scale · self·right`, where `right` is `[depth, n]`. Nothing is computed yet.
     fn times<'b>(&'b self, right: Right<'b>, (depth, n): (usize, usize), scale: f32) -> Result<Matmul<'b>> {
         let (m, k) = self.tensor.dims2()?;
         if depth != k {
@@ -57,7 +57,7 @@ pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -
         // A left operand must be in f32, and a transposed result cannot be added to the accumulator as it is computed.
         let can_swap_operands = b.dtype() == DType::F32 && accumulator.is_none();
         if a_is_transposed_and_larger && can_swap_operands {
-            let transposed = matmul(&b.detach().t()?, &Matrix::Dense(a.t()?), scale, None)?;
+            let transposed = matmul(&b.t()?, &Matrix::Dense(a.t()?), scale, None)?;
             return transpose(&transposed);
         }
     }
@@ -87,6 +87,7 @@ fn transpose(matrix: &Tensor) -> Result<Tensor> {
     tensor(transposed, (columns, rows))
 }
 
+/// Computes all the sums in one parallel pass.
 fn compute_as_tensors(sums: &[Sum]) -> Result<Vec<Tensor>> {
     let mut results = Vec::with_capacity(sums.len());
     for (sum, values) in sums.iter().zip(compute_sums(sums)) {
@@ -164,6 +165,7 @@ impl<'a> LockedExpansion<'a> {
     /// The whole expansion as one sum. It fails unless it has parts, and they all have the same size.
     fn sum<'b>(&'b self, job: &'b LoraExpansion, tokens: usize) -> Result<Sum<'b>> {
         let products = self.all_products(job, tokens)?;
+        // A guard's values go on to the end of the storage, so they are cut to the tensor's length.
         let mut bias: &[f32] = &[];
         if let Some(guard) = &self.bias
             && let Some(tensor) = job.bias
@@ -217,6 +219,8 @@ impl<'a> LockedExpansion<'a> {
     }
 }
 
+/// Each job's `[tokens, width]` result.
+///
 /// The `rounding` is for the products with whole weights, and not for the adapters' terms. A trained copy of a weight
 /// is rounded as the original is, so that the two give the same result before the first step.
 pub fn lora_expand(tokens: usize, jobs: &[LoraExpansion], rounding: Rounding) -> Result<Vec<Tensor>> {

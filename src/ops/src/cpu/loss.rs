@@ -30,6 +30,7 @@ pub fn differentiate(logits: &mut [f32], width: usize, targets: &[u32], weight: 
 fn differentiate_row(row: &mut [f32], target: usize, weight: f32) -> f32 {
     let logit = row[target];
     let log_sum = vectorised!(softmax(row, weight));
+    // The gradient is the softmax less the one-hot target.
     row[target] -= weight;
     log_sum - logit
 }

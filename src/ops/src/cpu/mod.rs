@@ -117,6 +117,7 @@ impl Backend for Cpu {
     }
 
     fn select_rows_backward(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
+        // The rows of `dy` that came from the input's row r are `places[starts[r]..starts[r + 1]]`.
         let [starts, places] = &*selection.reverse_map()?;
         let width = dy.dim(1)?;
         let count = starts.len() - 1;
@@ -132,6 +133,7 @@ impl Backend for Cpu {
     }
 
     fn rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
+        // A token has one angle for each pair of elements that is rotated.
         let half = angles.cos.dim(1)?;
         read([&angles.cos, &angles.sin], |[cos, sin]| {
             let mut rotated = Vec::with_capacity(parts.len());
@@ -359,6 +361,7 @@ impl Backend for Cpu {
             bail!("the targets do not fit logits of [{count}, {width}]");
         }
 
+        // With a `weight` the gradient is wanted too, and is written over the logits.
         let Some(weight) = weight else {
             let losses = read([&logits], |[logits]| loss::losses(logits, width, &targets))?;
             return Ok((tensor(losses, count)?, None));

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::Result;
 
 use super::{access::write, parallel::for_each, simd::vectorised};
-use crate::{AdamStep, Moments};
+use crate::{AdamStep, Moments, optimizer::AdamFactors};
 
 /// How many parameters one task updates.
 const CHUNK: usize = 1 << 14;
@@ -24,7 +24,8 @@ pub fn adamw(state: &Moments, gradient: &[f32], step: &AdamStep) -> Result<()> {
         write(&state.first, |first| {
             write(&state.second, |second| {
                 let mut all = Parameters { values, first, second, gradient };
-                all.update_in_parallel(0..step.decayed, step, step.decay_factor as f32);
+                // Weight decay applies only to the first `decayed` values.
+                all.update_in_parallel(0..step.decayed, step, step.factors().decay_factor);
                 let no_decay = 1.0;
                 all.update_in_parallel(step.decayed..gradient.len(), step, no_decay);
             })
@@ -47,13 +48,22 @@ impl Parameters<'_> {
 
     fn update(self, step: &AdamStep, decay_factor: f32) {
         let Self { values, first, second, gradient } = self;
-        let [scale, beta1, one_minus_beta1, beta2, one_minus_beta2, step_size, bias_correction, epsilon, _] =
-            step.factors();
+        let AdamFactors {
+            gradient_scale,
+            beta1,
+            one_minus_beta1,
+            beta2,
+            one_minus_beta2,
+            step_size,
+            inverse_root_correction2,
+            epsilon,
+            ..
+        } = step.factors();
         vectorised!(for (((w, m), v), g) in values.iter_mut().zip(first).zip(second).zip(gradient) {
-            let g = g * scale;
+            let g = g * gradient_scale;
             *m = beta1 * *m + one_minus_beta1 * g;
             *v = beta2 * *v + one_minus_beta2 * g * g;
-            *w = decay_factor * *w - step_size * *m / (v.sqrt() * bias_correction + epsilon);
+            *w = decay_factor * *w - step_size * *m / (v.sqrt() * inverse_root_correction2 + epsilon);
         });
     }
 }

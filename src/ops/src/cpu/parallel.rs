@@ -85,6 +85,7 @@ pub fn fill_rows<const N: usize>(
     let total_width: usize = widths.iter().sum();
     let rows_per_task = (VALUES_PER_TASK / total_width.max(1)).max(1);
 
+    // Each task splits its rows off the front of every result's unwritten memory.
     let mut rest = results.each_mut().map(Vec::spare_capacity_mut);
     let tasks = (0..rows).step_by(rows_per_task).map(move |start| {
         let rows = start..rows.min(start + rows_per_task);

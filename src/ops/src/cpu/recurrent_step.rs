@@ -61,7 +61,7 @@ fn convolve_token(x: &[f32], window: &[f32], taps: &[f32], bias: &[f32], y: &mut
 
 /// The window that ends with `x`, for a convolution of `size` taps.
 fn move_window(window: &[f32], x: &[f32], size: usize) -> Vec<f32> {
-    // A window has `size − 1` tokens, of which `x` is the last.
+    // A window has up to `size − 1` tokens, of which `x` is the last, so `size − 2` of the old ones are kept.
     let kept = window.len().min(size.saturating_sub(2) * x.len());
     [&window[window.len() - kept..], x].concat()
 }
@@ -139,7 +139,8 @@ impl Token<'_> {
         let mut r = self.v.to_vec();
         if is_delta_rule {
             for ((row, next), k) in state.chunks_exact(width).zip(next.chunks_exact(width)).zip(self.k) {
-                // Fetching both states at once takes little longer than fetching one. A cache line has 16 values.
+                // `next` is prefetched for the loop below, since fetching both states at once takes little longer than
+                // fetching one. A cache line has 16 values.
                 for line in next.chunks(16) {
                     prefetch(line.as_ptr());
                 }

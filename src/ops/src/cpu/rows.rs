@@ -30,6 +30,7 @@ pub fn norm(x: &[f32], weight: &[f32], spec: NormSpec, y: &mut [f32]) {
 }
 
 /// With n the normalised x, r the factor that made it, and g = dy·weight: dx = r·(g − n·mean(g·n) − [mean g]).
+/// The term in [ ] is only for a centred norm.
 pub fn norm_backward(x: &[f32], weight: &[f32], spec: NormSpec, dy: &[f32], dx: &mut [f32]) {
     vectorised!({
         let Statistics { mean, factor } = statistics(x, spec);
@@ -87,6 +88,7 @@ pub fn rope(x: &[f32], head_size: usize, cos: &[f32], sin: &[f32], sign: f32, y:
     let half = cos.len();
     let sin = &sin[..half];
     vectorised!(for (x, y) in x.chunks_exact(head_size).zip(y.chunks_exact_mut(head_size)) {
+        // Elements i and i + half are rotated as a pair, and those after the pairs stay as they are.
         y[2 * half..].copy_from_slice(&x[2 * half..]);
 
         let (x1, x2) = x.split_at(half);
@@ -143,6 +145,7 @@ fn value_and_derivative(f: Activation, x: f32) -> Evaluated {
             Evaluated { value: x * cdf, derivative: cdf + x * Activation::NORMAL_PEAK * exp(-0.5 * x * x) }
         }
         Activation::GeluTanh => {
+            // The tanh approximation of GELU, written with tanh(z) = 2·σ(2z) − 1.
             let (c, d) = Activation::GELU_TANH;
             let s = sigmoid(x * (c + d * x * x));
             Evaluated { value: x * s, derivative: s * (1.0 + x * (1.0 - s) * (c + 3.0 * d * x * x)) }
@@ -243,6 +246,7 @@ impl Clamped {
     }
 }
 
+/// A gated activation of `x`, which has a gate and an up value for each element of `y`.
 pub fn glu(glu: Glu, x: &[f32], y: &mut [f32]) {
     match glu {
         Glu::Halves(f) => {
@@ -259,6 +263,7 @@ pub fn glu(glu: Glu, x: &[f32], y: &mut [f32]) {
     }
 }
 
+/// The gradient of `x` in [`glu`]. A value that has been clamped gets none.
 pub fn glu_backward(glu: Glu, x: &[f32], dy: &[f32], dx: &mut [f32]) {
     match glu {
         Glu::Halves(f) => {

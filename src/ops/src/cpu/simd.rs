@@ -135,10 +135,12 @@ pub fn exp(x: f32) -> f32 {
     const LN_2_LOW: f32 = -2.121_944_4e-4;
 
     let x = x.clamp(-60.0, 60.0);
+    // n is x / ln 2 rounded to the nearest integer, and r is what that leaves of x.
     let shifted = x * std::f32::consts::LOG2_E + ROUND;
     let n = shifted - ROUND;
     let r = x - n * LN_2_HIGH - n * LN_2_LOW;
 
+    // The Taylor series of eʳ, up to r⁶/6!.
     let series =
         1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
     // n is in the low bits of `shifted`. With f32's bias of 127 added, it is moved into the exponent.

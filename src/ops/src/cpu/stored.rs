@@ -33,7 +33,9 @@ pub struct PackedSlices<'a> {
     pub codes: &'a [u8],
     pub table: Table<'a>,
     pub scales: Scales<'a>,
+    /// How many neighbouring values share a scale.
     pub block: usize,
+    /// The blocks begin anew after this many values, so a run's last one may be short.
     pub run: usize,
 }
 
@@ -61,6 +63,7 @@ pub enum Scales<'a> {
 }
 
 impl PackedSlices<'_> {
+    /// Does `work` on the weight as blocks, if it is NF4, MXFP4 or FP8 with one scale for each block of 32.
     #[inline(always)]
     fn try_with_blocks(self, work: impl WithBlocks) -> Attempt {
         let codes = self.codes;
@@ -177,6 +180,7 @@ impl<'a> StoredWeights<'a> {
         scratch
     }
 
+    /// Fills `values` from `start` on: by whole blocks where that is possible, and otherwise one value at a time.
     #[inline(always)]
     fn decode<I: Instructions>(self, isa: I, start: usize, values: &mut [f32]) {
         let (decoded, rest) = values.as_chunks_mut();

@@ -59,6 +59,7 @@ pub fn broadcast(work: ParallelWork) {
         work(0);
     }));
 
+    // This waits for the workers that have begun, and keeps any others from beginning.
     set_current_work(None);
     let worker_panicked = WORKER_PANICKED.swap(false, Ordering::Relaxed);
     drop(broadcasting);

@@ -87,6 +87,7 @@ impl<'a> Span<'a> {
     /// A quantised weight's blocks, as 16-bit words.
     pub fn blocks(weight: &'a QTensor) -> Result<Self> {
         let blocks = weight.shape().elem_count() / weight.dtype().block_size();
+        // `type_size` is the bytes of one block.
         let size = blocks * weight.dtype().type_size() / 2;
         Ok(Self { address: weight.device_ptr()? as u64, size: size as u64, tensor: PhantomData })
     }

@@ -127,7 +127,10 @@ impl Instructions for Avx2 {
             let mut order = [0; 16];
             let mut place = 0;
             while place < 16 {
-                order[place] = 0x8000 | (place % 8 / 2 * 4 + place / 8 * 2 + place % 2) as u16;
+                let half = place / 8;
+                let turn = place % 8 / 2;
+                let byte = 4 * turn + 2 * half + place % 2;
+                order[place] = 0x8000 | byte as u16;
                 place += 1;
             }
             order
@@ -161,6 +164,7 @@ impl Instructions for Avx2 {
         let [a, b, c, d]: [__m256; 4] = cast(vectors);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
+            // Each half of this vector has the sums of that half of a, b, c and d.
             let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
             cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
         }
@@ -168,14 +172,16 @@ impl Instructions for Avx2 {
 }
 
 impl Avx2 {
-    /// Sixteen FP8 codes as the f16 values that have the same bits.
+    /// Sixteen FP8 codes as the f16 values that have the same sign, exponent field and mantissa.
     #[inline(always)]
     pub(super) fn fp8_as_f16(self, codes: __m128i) -> __m256i {
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
-            // The exponent's top bit now repeats the sign. It must be 0, except in the code for NaN. That code's other
-            // bits are all ones, so only there does adding 1 to them flip it.
+            // Each code is sign-extended and shifted into place, so the exponent's top bit, bit 14, repeats the sign.
             let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(codes));
+
+            // That bit must become 0, except in the code for NaN. That code's other bits are all ones, so only there
+            // does adding 1 to them flip it. XOR with the bit of the sum thus gives 1 for NaN, and otherwise 0.
             let next = _mm256_add_epi16(shifted, _mm256_set1_epi16(1 << 7));
             _mm256_xor_si256(shifted, _mm256_and_si256(next, _mm256_set1_epi16(1 << 14)))
         }

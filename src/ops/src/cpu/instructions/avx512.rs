@@ -12,7 +12,7 @@ use super::{BLOCK, Block, Instructions, NibbleTable, Portable, Vector, avx2::Avx
 #[derive(Clone, Copy)]
 pub struct Avx512<const BF16: bool> {
     simd: V4,
-    narrow: Avx2,
+    avx2: Avx2,
 }
 
 impl<const BF16: bool> Avx512<BF16> {
@@ -20,7 +20,7 @@ impl<const BF16: bool> Avx512<BF16> {
         if BF16 && !is_x86_feature_detected!("avx512bf16") {
             return None;
         }
-        Some(Self { simd: V4::try_new()?, narrow: Avx2::detect()? })
+        Some(Self { simd: V4::try_new()?, avx2: Avx2::detect()? })
     }
 }
 
@@ -97,8 +97,8 @@ impl<const BF16: bool> Instructions for Avx512<BF16> {
         let [first, second]: [__m128i; 2] = cast(*codes);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
-            let first = _mm512_cvtph_ps(self.narrow.fp8_as_f16(first));
-            let second = _mm512_cvtph_ps(self.narrow.fp8_as_f16(second));
+            let first = _mm512_cvtph_ps(self.avx2.fp8_as_f16(first));
+            let second = _mm512_cvtph_ps(self.avx2.fp8_as_f16(second));
             cast([first, second])
         }
     }
@@ -129,7 +129,7 @@ impl<const BF16: bool> Instructions for Avx512<BF16> {
             for i in 0..4 {
                 halves[i] = _mm256_add_ps(_mm512_castps512_ps256(vectors[i]), _mm512_extractf32x8_ps::<1>(vectors[i]));
             }
-            self.narrow.sum_each(cast(halves))
+            self.avx2.sum_each(cast(halves))
         }
     }
 

@@ -231,6 +231,7 @@ pub fn widen(value: bf16) -> f32 {
 fn finite_f16(bytes: [u8; 2]) -> f32 {
     let bits = u32::from(u16::from_le_bytes(bytes));
     let sign = (bits & 0x8000) << 16;
+    // An f32 has 13 more bits of mantissa.
     let exponent_and_mantissa = (bits & 0x7fff) << 13;
     // The bias is 127 in f32 and 15 in f16, so the value is too small by 2¹¹².
     let two_to_the_112 = f32::from_bits((127 + 112) << 23);

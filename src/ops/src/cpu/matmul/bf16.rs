@@ -103,7 +103,8 @@ pub fn bf16_speedup() -> Option<f64> {
     *SPEEDUP
 }
 
-/// Compares the shortest of many turns, which other programs' work does not lengthen.
+/// The time of one product in f32, over its time in bf16. Each is the shortest of many turns, which other programs'
+/// work does not lengthen.
 fn time_both_precisions() -> f64 {
     const TURNS: usize = 20;
     let size = Size { m: 192, k: 512, n: 64 };

@@ -48,12 +48,14 @@ impl Task<'_> {
         let larger_groups = self.rows.len() % groups;
 
         // Each vector that a group of rows reads prefetches an equal part of the next columns.
-        let bytes = right.values.addresses(0..DOT_COLUMNS * right.stride);
-        let step = (bytes.end.addr() - bytes.start.addr()).div_ceil(groups * k.div_ceil(I::LANES));
+        let addresses = right.values.addresses(0..DOT_COLUMNS * right.stride);
+        let column_bytes = addresses.end.addr() - addresses.start.addr();
+        let prefetches = groups * k.div_ceil(I::LANES);
+        let step = column_bytes.div_ceil(prefetches);
 
         for first_column in self.columns.clone().step_by(DOT_COLUMNS) {
-            let next = right.line_start(first_column + DOT_COLUMNS);
-            let mut lookahead = Lookahead { address: right.values.addresses(next..next).start, step };
+            let next_columns = right.line_start(first_column + DOT_COLUMNS);
+            let mut lookahead = Lookahead { address: right.values.addresses(next_columns..next_columns).start, step };
 
             let mut depth = 0..0;
             while depth.end < k {

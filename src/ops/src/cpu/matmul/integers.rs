@@ -1,8 +1,8 @@
 //! Multiplies q8 and q4 blocks by activations that are rounded to 16-bit integers, in AVX2.
 //!
 //! AVX2 takes longer to decode such a block to f32 than memory takes to deliver it, and integers need fewer
-//! instructions. A batch is multiplied in f32, so eight bits would make a row's result depend more on whether it is
-//! alone. Each block of activations has a scale of its own, so an error is at most 2⁻¹⁶ of its largest.
+//! instructions. They have 16 bits and not 8 so that a row's result stays close to what it gets in a batch, which is
+//! multiplied in f32. Each block of activations has a scale of its own, so an error is at most 2⁻¹⁶ of its largest.
 //!
 //! This is a `Multiplier` for the kernel in `streaming.rs`, whose task has `R` rows. A block is 32 values. In q8 it is
 //! an f16 scale d and 32 signed bytes q, which stand for d·q. In q4 it is an f16 scale d, an f16 minimum m and 16
@@ -81,6 +81,7 @@ impl IntegerBlock {
         }
         let scale = f32::from_bits(largest_bits) / f32::from(i16::MAX);
 
+        // A block of zeros gets integers that mean nothing, which its scale of 0 cancels.
         let inverse = scale.recip();
         let mut integers = [0; BLOCK];
         for (integer, value) in integers.iter_mut().zip(values) {

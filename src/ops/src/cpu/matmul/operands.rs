@@ -35,10 +35,12 @@ impl<'a> Left<'a> {
 }
 
 impl<'a> Right<'a> {
+    /// An f32 matrix that is stored by rows, `stride` apart.
     pub fn rows(values: &'a [f32], stride: usize) -> Self {
         Self { values: StoredWeights::F32(values), first: 0, stride, transposed: false }
     }
 
+    /// An f32 matrix that is stored by columns, `stride` apart.
     pub fn columns(values: &'a [f32], stride: usize) -> Self {
         Self { values: StoredWeights::F32(values), first: 0, stride, transposed: true }
     }
@@ -82,7 +84,8 @@ pub enum Rounding {
 }
 
 impl Rounding {
-    /// The mode of a product whose operands are given in f32.
+    /// The mode of a product whose left operand is given in f32. So `Bf16` gives the plain mode: a product in bf16 is
+    /// made by `RoundedRows::multiply`.
     pub fn mode(self) -> Mode<'static> {
         if self == Self::Integers { Mode::MayUseIntegers } else { Mode::Plain }
     }

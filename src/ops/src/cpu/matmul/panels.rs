@@ -21,11 +21,14 @@ use crate::cpu::{instructions::Instructions, stored::StoredWeights};
 pub(super) const PACKING_SCRATCH: usize = 4 * COLUMN_SCRATCH;
 /// In bf16, each pair of a column takes one value for itself, and four while its two halves are upcast and rounded.
 const COLUMN_SCRATCH: usize = 5 * MAX_BLOCK_DEPTH;
-// In bf16, two rows take two values for each column while they are upcast and rounded, and their pairs take a fifth.
+// Packing by rows must fit too. In bf16, each of two rows takes two values for each column while it is upcast and
+// rounded, and their pairs take a fifth.
 const _: () = assert!(PACKING_SCRATCH >= 5 * MAX_BLOCK_WIDTH);
 
-/// How many rows or columns ahead of the current one are prefetched.
-const LINES_AHEAD: usize = 8;
+/// How many rows ahead of the current one are prefetched.
+const ROWS_AHEAD: usize = 8;
+/// The same for columns, which are packed four at a time.
+const COLUMNS_AHEAD: usize = 4;
 
 /// A block of the right operand.
 pub(super) struct Area {
@@ -88,9 +91,11 @@ impl Task<'_> {
     ) {
         let Area { depth, columns } = area;
         let panel_size = width * depth.len();
+        // Where the block's column with this offset begins: in its panel's first row.
+        let place_of = |offset: usize| offset / width * panel_size + offset % width;
 
-        // An adapter's B and attention's keys have short columns, for which the general way would take most of the
-        // time.
+        // Plain f32 columns are read in place. An adapter's B and attention's keys have short columns, for which the
+        // general way below would take most of the time.
         let mut done = 0;
         if let StoredWeights::F32(values) = self.matmul.right.values
             && matches!(self.mode, Mode::Plain)
@@ -98,7 +103,7 @@ impl Task<'_> {
             while done + 4 <= columns.len() {
                 let start = |i: usize| self.matmul.right.line_start(columns.start + done + i) + depth.start;
                 let four_columns = std::array::from_fn(|i| &values[start(i)..][..depth.len()]);
-                interleave(four_columns, &mut panels[done / width * panel_size + done % width..], width);
+                interleave(four_columns, &mut panels[place_of(done)..], width);
                 done += 4;
             }
         }
@@ -110,7 +115,7 @@ impl Task<'_> {
                     four_columns[i] = self.right_column(isa, columns.start + offset + i, depth, scratch);
                 }
             }
-            interleave(four_columns, &mut panels[offset / width * panel_size + offset % width..], width);
+            interleave(four_columns, &mut panels[place_of(offset)..], width);
         }
     }
 
@@ -133,7 +138,7 @@ impl Task<'_> {
             for (i, scratch) in scratch.chunks_exact_mut(2 * MAX_BLOCK_WIDTH).take(2).enumerate() {
                 let line = 2 * step + i;
                 if line < stored_rows {
-                    right.values.prefetch(right.line_start(line + LINES_AHEAD) + columns.start, count);
+                    right.values.prefetch(right.line_start(line + ROWS_AHEAD) + columns.start, count);
                     row_pair[i] = right.values.in_bf16(isa, right.line_start(line) + columns.start, count, scratch);
                 }
             }
@@ -143,7 +148,7 @@ impl Task<'_> {
             return elements;
         }
 
-        right.values.prefetch(right.line_start(step + LINES_AHEAD) + columns.start, count);
+        right.values.prefetch(right.line_start(step + ROWS_AHEAD) + columns.start, count);
         let values = right.values.upcast(isa, right.line_start(step) + columns.start, &mut scratch[..count]);
         let Mode::DropsRight(mask) = self.mode else { return values };
 
@@ -164,7 +169,7 @@ impl Task<'_> {
         scratch: &'s mut [f32],
     ) -> &'s [f32] {
         let right = self.matmul.right;
-        let ahead = right.line_start(column + LINES_AHEAD / 2);
+        let ahead = right.line_start(column + COLUMNS_AHEAD);
         let Mode::Bf16 { depth: stored_rows } = self.mode else {
             right.values.prefetch(ahead + steps.start, steps.len());
             return right.values.upcast(isa, right.line_start(column) + steps.start, &mut scratch[..steps.len()]);
@@ -195,6 +200,7 @@ static ZEROS: [f32; MAX_BLOCK_DEPTH] = [0.0; MAX_BLOCK_DEPTH];
 #[inline(always)]
 fn interleave(columns: [&[f32]; 4], out: &mut [f32], stride: usize) {
     let mut done = 0;
+    // SSE transposes four values of each column at once. The loop below it takes whatever is left.
     #[cfg(target_arch = "x86_64")]
     {
         use std::arch::x86_64::{__m128, _MM_TRANSPOSE4_PS};

@@ -64,15 +64,15 @@ impl Axis {
 }
 
 impl Matmul<'_> {
-    /// How much of `k` one block covers. `k` is cut into nearly equal parts, which are whole blocks of a quantised
-    /// weight.
+    /// How much of `k` one block covers. `k` is cut into nearly equal parts, each a multiple of [`BLOCK`], since a
+    /// quantised weight is decoded in those.
     pub(super) fn block_depth(self) -> usize {
         let k = self.size.k;
-        let blocks = k.div_ceil(MAX_BLOCK_DEPTH).max(1);
-        k.div_ceil(blocks).next_multiple_of(BLOCK).max(BLOCK)
+        let parts = k.div_ceil(MAX_BLOCK_DEPTH).max(1);
+        k.div_ceil(parts).next_multiple_of(BLOCK).max(BLOCK)
     }
 
-    /// How many columns one block covers at most.
+    /// How many columns one block covers at most: as many whole strips as fit in [`MAX_BLOCK_VALUES`].
     pub(super) fn block_width(self, lanes: usize) -> usize {
         MAX_BLOCK_VALUES / self.block_depth() / strip_width(lanes) * strip_width(lanes)
     }
@@ -153,6 +153,7 @@ fn fastest_row_parts(column_parts: usize, tiles: usize, threads: usize) -> usize
     let mut fastest = 1;
     let mut shortest_time = usize::MAX;
     for row_parts in 1..=threads.min(tiles) {
+        // In a round each thread does one task, which packs its panels and multiplies its tiles by them.
         let rounds = (column_parts * row_parts).div_ceil(threads);
         let time = rounds * (tiles.div_ceil(row_parts) + PACKING_COST);
         if time < shortest_time {

@@ -52,6 +52,7 @@ pub fn compute_sums(sums: &[Sum]) -> Vec<Vec<f32>> {
     results
 }
 
+/// Cuts each sum into tasks, and runs them all. Each sum goes to the output with the same index.
 fn run_sums(sums: &[Sum], outputs: &[Output]) {
     let threads = threads();
     let mut parts = Vec::with_capacity(threads * sums.len());
@@ -122,6 +123,7 @@ impl SumPart<'_> {
         let mut output = *self.output;
         let has_no_depth = self.sum.products.iter().all(|product| product.matmul.size.k == 0);
         // With no bias to start from, the first product that has any depth overwrites the result, and the others add.
+        // A product with `k` = 0 writes nothing, so if all are such, the result must be zeroed here.
         let needs_initial_values = has_no_depth || !self.sum.bias.is_empty();
         if !output.accumulate && needs_initial_values {
             self.write_bias();
@@ -197,6 +199,7 @@ pub(super) fn with_scratch(work: impl FnOnce(&mut [f32])) {
     const ALIGNMENT: usize = 16;
     SCRATCH.with_borrow_mut(|scratch| {
         scratch.resize(MAX_BLOCK_VALUES + PACKING_SCRATCH + ALIGNMENT, 0.0);
+        // `align_offset` is allowed to give up and return `usize::MAX`, which would cost only speed here.
         let aligned = scratch.as_ptr().align_offset(4 * ALIGNMENT).min(ALIGNMENT);
         work(&mut scratch[aligned..]);
     });

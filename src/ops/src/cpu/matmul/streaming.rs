@@ -94,6 +94,7 @@ impl<I: Instructions, const R: usize> WithBlocks for Streaming<'_, I, R> {
 }
 
 impl<'a, I: Instructions, const R: usize> Streaming<'a, I, R> {
+    /// Multiplies by integers if it may, and otherwise in f32, by way of [`WithBlocks::with`] above.
     fn try_run(self) -> Attempt {
         #[cfg(target_arch = "x86_64")]
         if self.try_integers() == Attempt::Done {
@@ -109,6 +110,7 @@ impl<'a, I: Instructions, const R: usize> Streaming<'a, I, R> {
         std::array::from_fn(|r| left.values[(self.task.rows.start + r) * left.row_stride..][..size.k].as_chunks().0)
     }
 
+    /// Computes the task's part of the result. `rows` is the left operand, in the form that `multiplier` takes.
     #[inline(always)]
     pub(super) fn run<M: Multiplier<I, B>, B: Blocks>(&self, multiplier: M, weight: B, rows: [&[M::Input]; R]) {
         let Self { isa, task } = *self;
@@ -130,8 +132,9 @@ impl<'a, I: Instructions, const R: usize> Streaming<'a, I, R> {
             // The streams take turns with one block each. If decoding needs many registers, there is only one turn, of
             // all the blocks. The four calls are written out, since in a loop the compiler keeps the sums in memory.
             let blocks_per_turn = if B::NEEDS_MANY_REGISTERS { blocks } else { 1 };
-            for start in 0..blocks / blocks_per_turn {
-                let indices = start..start + blocks_per_turn;
+            for turn in 0..blocks / blocks_per_turn {
+                // In both cases a turn's number is also the index of its first block.
+                let indices = turn..turn + blocks_per_turn;
                 Self::add_blocks::<M, B, 0>(&multiplier, &streams, &rows, indices.clone(), &mut sums);
                 Self::add_blocks::<M, B, 1>(&multiplier, &streams, &rows, indices.clone(), &mut sums);
                 Self::add_blocks::<M, B, 2>(&multiplier, &streams, &rows, indices.clone(), &mut sums);

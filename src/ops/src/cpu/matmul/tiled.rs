@@ -55,6 +55,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
         }
     }
 
+    /// Multiplies all the task's rows by one packed block, a tile's height at a time.
     #[inline(always)]
     fn multiply_by_block(&self, area: &Area, panels: &[f32], scratch: &mut [f32]) {
         let rows = &self.task.rows;
@@ -72,7 +73,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
         }
     }
 
-    /// The part of the left operand that `count` rows of tiles read. It is copied only to drop some of it.
+    /// The part of the left operand that one block meets in `count` rows. It is copied only to apply dropout.
     #[inline(always)]
     fn left_rows<'s>(&'s self, row: usize, count: usize, area: &Area, scratch: &'s mut [f32]) -> Left<'s> {
         let left = self.task.matmul.left;
@@ -110,7 +111,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
 
         let panels = panels.chunks_exact(Self::WIDTH * area.depth.len());
         for (panel, column) in panels.zip(area.columns.clone().step_by(Self::WIDTH)) {
-            // The tile's part of the result is fetched while the tile is computed.
+            // The tile's part of the result is fetched while the tile is computed, by the last value of each line.
             let corner = output.start.wrapping_add(row * n + column);
             for r in 0..R {
                 for line in 1..=Self::WIDTH / CACHE_LINE_VALUES {
@@ -126,6 +127,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
                 for sum in &mut sums {
                     *sum = simd.mul_f32s(*sum, scale);
                 }
+                // Without dropout the row has no factors, and so none from this column on.
                 let factors = factors_by_row[r].get(column..).unwrap_or_default();
                 // SAFETY: these `count` elements are this task's, and are initialised if they are to be added to.
                 unsafe { self.store(corner.add(r * n), count, sums, factors, accumulate) };
@@ -187,6 +189,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
     #[inline(always)]
     unsafe fn store(&self, at: *mut f32, count: usize, mut sums: [Vector<I>; V], factors: &[f32], accumulate: bool) {
         let simd = self.isa.simd();
+        // A tile that reaches past the last column is stored one value at a time.
         if count < Self::WIDTH {
             let edge = sums;
             for (i, sum) in bytemuck::cast_slice::<_, f32>(&edge)[..count].iter().enumerate() {

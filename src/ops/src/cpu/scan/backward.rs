@@ -1,8 +1,9 @@
 //! The scan's backward pass. Each head computes a segment's chunks again, and then goes back through them.
 //!
-//! `chunk.rs` defines the forward terms, `crate::scan` has the whole backward pass, and `crate::packing` describes the
-//! segments: the prefix, the stems and the rows. dZ is the gradient of any Z, and the terms in [ ] are the delta
-//! rule's.
+//! `chunk.rs` defines the forward terms (the state S₀ before a chunk and S₁ after it, the writes U, the readers X, the
+//! scores M and N, and the decays γ, Γ and e). `crate::scan` has the whole backward pass, and `crate::packing`
+//! describes the segments: the prefix, the stems and the rows. dZ is the gradient of any Z, and the terms in [ ] are
+//! the delta rule's.
 //!
 //! ```text
 //! T = e·K·dS₁                  [size, value size]      the gradient of U by way of S₁
@@ -60,6 +61,7 @@ impl Layer<'_> {
         });
 
         // The value heads that share a key head sum their dQ and dK. The other gradients belong to a single head.
+        // dV also gets skip·dY, for which `join` is given `dy`.
         let group = self.heads.group();
         let ungrouped = 1;
         Gradients {
@@ -116,7 +118,7 @@ impl HeadBackward<'_> {
         self.go_back(&stem, d_state)
     }
 
-    /// The chunks of a run of tokens that begins with `state`.
+    /// The chunks of a run of tokens that begins with `state`, which becomes the final state if that is needed.
     fn sweep(&self, tokens: &Range<usize>, state: &mut [f32], final_state: FinalState) -> Vec<Chunk> {
         let mut prepared = Vec::new();
         for chunk_tokens in chunks(tokens) {
@@ -278,7 +280,7 @@ impl<'a> ChunkBackward<'a> {
                 for (p, factor) in p.iter_mut().zip(&chunk.decays[i * size..]) {
                     *p *= factor;
                 }
-                // The keys' scores have no diagonal.
+                // The keys' scores have no diagonal. Unlike assigning 0, multiplying by it keeps a NaN.
                 if reader >= size {
                     p[i] *= 0.0;
                 }

@@ -28,7 +28,8 @@ pub struct Output {
 }
 
 impl Layer<'_> {
-    /// `states` is the initial state of a single row, or empty for zeros.
+    /// `states` has each head's initial state, for a packing of a single row. If it is empty, the scan begins with
+    /// zeros and no final state is computed.
     pub fn forward(self, mut states: Vec<f32>) -> Output {
         let final_state = if states.is_empty() { FinalState::Unused } else { FinalState::Needed };
         states.resize(self.heads.value * self.state_size(), 0.0);
@@ -40,7 +41,7 @@ impl Layer<'_> {
             HeadForward { layer: self, head, chunk: Chunk::default(), y }.run(state, final_state);
         });
 
-        // Each value head has an output of its own, so none are summed.
+        // Each value head has an output of its own, so none are summed. `join` adds skip·v to each.
         let group = 1;
         let y = self.join(outputs.iter().map(Vec::as_slice).collect(), group, Some(self.v));
         Output { y, final_state: states }

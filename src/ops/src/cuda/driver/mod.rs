@@ -133,6 +133,7 @@ fn open_anew(card: &Card) -> Result<Device> {
 
 /// candle's kernels are PTX for the one compute capability that was chosen when they were built, and for later ones.
 fn ensure_card_is_new_enough(card: &Card) -> Result<()> {
+    // All of them have the same target, so it is read from any one.
     let ptx = candle_core::cuda::kernels::FILL.ptx();
     let target = ptx.lines().find_map(|line| line.strip_prefix(".target sm_")).unwrap_or_default().trim();
     let (major, minor) = card.capability;
@@ -156,8 +157,8 @@ pub fn set_tf32(allowed: bool) {
     candle_core::cuda::set_gemm_reduced_precision_f32(allowed);
 }
 
-/// Sets how many freed bytes the driver keeps for this process. By default it gives them all back at each transfer to
-/// the host, and every step would map its memory anew.
+/// Sets how many freed bytes the driver keeps for this process: all of them in training, and otherwise [`IDLE_BYTES`].
+/// By default it gives them all back at each transfer to the host, and every step would map its memory anew.
 pub fn keep_memory(device: &Device, is_training: bool) -> Result<()> {
     set_kept_bytes(device, if is_training { u64::MAX } else { IDLE_BYTES })
 }
@@ -171,6 +172,7 @@ fn set_kept_bytes(device: &Device, mut bytes: u64) -> Result<()> {
             let _ = result::mem_pool::set_attribute(pool, threshold, (&raw mut bytes).cast());
         }
     }
+    // The pool gives back what is over the threshold only when the stream is synchronised.
     device.synchronize()
 }
 
@@ -215,7 +217,8 @@ impl Event {
 
     /// The card's time from this event to a later one. It waits until the card has come that far.
     pub fn until(&self, later: &Self) -> Result<Duration> {
-        // cudarc calls a newer form, without which an old driver could not even start the program, to be told so.
+        // cudarc calls a newer form of this function. With an old driver, which lacks that, the program could not even
+        // start and say that the driver is too old.
         unsafe extern "C" {
             fn cuEventElapsedTime(milliseconds: *mut f32, start: sys::CUevent, end: sys::CUevent) -> CUresult;
         }

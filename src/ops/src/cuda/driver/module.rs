@@ -73,7 +73,7 @@ unsafe impl Send for Module {}
 unsafe impl Sync for Module {}
 
 impl Module {
-    /// Loads the kernels that were built in, or else those in `file`.
+    /// Loads the kernels in `file` if that is given, and otherwise those that were built in.
     pub fn load(device: &Device, dtype: DType, file: Option<&Path>) -> Result<Self> {
         let stream = device.as_cuda_device()?.cuda_stream();
         stream.context().bind_to_thread().w()?;
@@ -97,6 +97,7 @@ impl Module {
         Ok(function)
     }
 
+    /// Looks a kernel up in the module, and allows it the shared memory that its geometry asks for.
     fn load_function(&self, name: &str) -> Result<Function> {
         let geometry = self.read_geometry(name)?;
         // SAFETY: the module is loaded.
@@ -116,6 +117,7 @@ impl Module {
         Ok(Function { handle, geometry })
     }
 
+    /// Reads the constant that each kernel has beside it on the card.
     fn read_geometry(&self, name: &str) -> Result<Geometry> {
         // SAFETY: the module is loaded.
         let (address, bytes) =

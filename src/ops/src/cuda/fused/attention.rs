@@ -23,6 +23,7 @@ pub struct Variant {
 }
 
 impl Variant {
+    /// The smallest variant that takes these heads, if any does.
     pub fn for_heads(heads: Heads) -> Option<Self> {
         macro_rules! variants {
             ($($kernel:ident $size:literal),*) => {[$(Self {
@@ -65,7 +66,9 @@ struct Attention<'a> {
     shared: i32,
     query_heads: i32,
     key_heads: i32,
+    /// The size of a head.
     size: i32,
+    /// How many keys a query sees at most. Without a sliding window, it is all of them.
     window: i32,
     scale: f32,
 }
@@ -123,11 +126,13 @@ impl KeyParts {
         const ENOUGH_BLOCKS: usize = 512;
         const MAX_PARTS: usize = 64;
         let tokens = packing.tokens();
-        let blocks = heads.key_value * tokens.div_ceil(tile_rows);
+        let unsplit_blocks = heads.key_value * tokens.div_ceil(tile_rows);
         // Outside the prefix, a tile gets as many blocks as fill the card, and at most one for two of its query heads.
-        let own_parts = (ENOUGH_BLOCKS / blocks).clamp(1, heads.group().div_ceil(2));
-        // A block for the prefix then has no more queries than the one for the start of the longest row.
-        let shared_parts = own_parts * tokens.div_ceil(packing.longest_row().max(1)).min(MAX_PARTS);
+        let own_parts = (ENOUGH_BLOCKS / unsplit_blocks).clamp(1, heads.group().div_ceil(2));
+        // Every token sees the prefix, so its tiles get more blocks. One of those then has no more queries than the one
+        // for the start of the longest row.
+        let longest_rows_in_batch = tokens.div_ceil(packing.longest_row().max(1));
+        let shared_parts = own_parts * longest_rows_in_batch.min(MAX_PARTS);
         Ok(Self {
             tile_rows: int(tile_rows)?,
             shared_tiles: int(packing.prefix().div_ceil(tile_rows))?,
@@ -136,7 +141,7 @@ impl KeyParts {
         })
     }
 
-    /// The rows of all the blocks that have the tiles of the first `keys` keys.
+    /// How many blocks the first `keys` keys take, times the rows of a tile.
     fn block_rows(&self, keys: usize) -> usize {
         let tile_rows = self.tile_rows as usize;
         let tiles = keys.div_ceil(tile_rows);
@@ -145,7 +150,8 @@ impl KeyParts {
         blocks * tile_rows
     }
 
-    /// How many of the first keys are in tiles that have several blocks.
+    /// How many of the first keys are in tiles that have several blocks: none, the prefix's tiles, or all.
+    /// `shared_parts` is never less than `own_parts`.
     fn split_keys(&self, tokens: usize) -> usize {
         if self.shared_parts == 1 {
             0
@@ -236,7 +242,7 @@ impl Fused {
         let dv = self.output(v.shape(), v.dtype())?;
         let deltas = self.output(forward.log_sums.shape(), forward.log_sums.dtype())?;
 
-        // The sinks are in the sums already.
+        // The forward pass has put the sinks into `log_sums`, so they are not needed again.
         let problem = self.attention_problem(heads, None, packing)?;
         let tokens = packing.tokens();
         let q_size = tokens * heads.query * heads.size;
@@ -287,8 +293,8 @@ impl Fused {
         // partial sums have a row for each row of each block that writes them.
         unsafe { self.module.launch(variant.key_gradient, work, &[problem, inputs, deltas, &key_parts, &out]) }?;
 
-        // A tile with one block has written dk and dv itself. The others are the first, and their sums are added up
-        // now.
+        // A tile with one block has written dk and dv itself. The other tiles have the first `split_keys` keys, whose
+        // partial sums are added up now.
         let first_dk = dk.narrow(0, 0, split_keys)?;
         let first_dv = dv.narrow(0, 0, split_keys)?;
         let to_k = Span::new(&first_dk, self.dtype, split_keys * width)?;

@@ -1,4 +1,4 @@
-//! Launches the kernels of convolution.cuh.
+//! Launches the kernels of convolution.cuh: the causal convolution of each column, within each row of a packed batch.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -11,14 +11,18 @@ use crate::{
 /// `Convolution` in convolution.cuh.
 #[repr(C)]
 struct Convolution<'a> {
+    /// These four are the packing's lists, as `TokenIndices` describes them.
     positions: Span<'a>,
     row_ends: Span<'a>,
     bounds: Span<'a>,
     gaps: Span<'a>,
+    /// `[size, channels]`. The last row weighs the token itself.
     taps: Span<'a>,
     size: i32,
     channels: i32,
+    /// How many cached tokens come before the packing's.
     past: i32,
+    /// How many tokens all the rows share.
     prefix: i32,
 }
 

@@ -12,7 +12,7 @@ use crate::{
     cuda::launch::{Span, arguments, int},
 };
 
-/// `TOKEN_BITS` in sampling.cuh.
+/// The kernel holds a token's id in 20 bits, which is `TOKEN_BITS` in sampling.cuh.
 pub const MAX_VOCABULARY: usize = 1 << 20;
 /// The words of `Rule` in sampling.cuh.
 const RULE_WORDS: usize = 10;
@@ -67,7 +67,7 @@ impl<'a> Decoding<'a> {
 }
 
 /// A `Rule` of sampling.cuh for each row, and after them each row's penalised tokens, biases and allowed tokens.
-/// Only tokens below `width` are there.
+/// Only tokens below `width` are there. A rule ends with the indices at which its three lists begin and the last ends.
 fn rule_table(rules: &[PickRule], width: usize) -> Vec<u32> {
     let mut words = vec![0; rules.len() * RULE_WORDS];
     for (row, rule) in rules.iter().enumerate() {
@@ -81,6 +81,7 @@ fn rule_table(rules: &[PickRule], width: usize) -> Vec<u32> {
 
         let first_allowed = words.len() as u32;
         if let Some(allowed) = &rule.allowed {
+            // A word has a bit for each of 32 tokens.
             words.extend((0..width.div_ceil(32)).map(|index| allowed.word(index)));
         }
 
@@ -102,6 +103,7 @@ fn rule_table(rules: &[PickRule], width: usize) -> Vec<u32> {
 }
 
 /// Reads a row of the kernel's result. It has pairs of a token and its log-probability, and the first is the pick.
+/// There is none if the logits were not finite, which the kernel shows by a NaN there.
 fn read_pick(row: &[f32], rule: &PickRule) -> Option<Picked> {
     let mut pairs = row.chunks_exact(2).map(|pair| (pair[0] as u32, pair[1]));
     let (token, log_prob) = pairs.next()?;

@@ -1,7 +1,8 @@
 //! Decides for each operation whether its fused kernel runs.
 //!
 //! A kernel runs only if it has passed its check, and only for tensors of the type that it was checked in. Otherwise
-//! the composed form does.
+//! the composed form does, which is the operation in plain candle calls. Where the operands are in f32 whatever the
+//! element type, as the optimiser's are, `trusts` alone decides.
 
 use candle_core::{DType, Device, Result, Tensor};
 
@@ -41,6 +42,7 @@ impl Fused {
 
 impl Backend for Fused {
     fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
+        // A quantised weight is read as it is stored for a few tokens, and is made dense for more.
         let dense_b = if self.runs(Kernel::Dequantize, a) {
             if quantized::is_for_few_tokens(a, b)
                 && let Some(weight) = Quantized::of(b)?
@@ -87,7 +89,7 @@ impl Backend for Fused {
 
     fn select_rows_backward(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
         if self.runs(Kernel::Rows, dy) {
-            self.launch_sum_rows(dy, selection)
+            self.launch_select_rows_backward(dy, selection)
         } else {
             Composed.select_rows_backward(dy, selection)
         }
@@ -191,7 +193,7 @@ impl Backend for Fused {
         attended: &AttentionOutput,
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
-        // Only the fused forward pass gives the sums.
+        // Only the fused forward pass gives the sums, so having them shows that this variant has passed its check.
         if let Some(log_sums) = &attended.log_sums
             && let Some(variant) = Variant::for_heads(heads)
         {

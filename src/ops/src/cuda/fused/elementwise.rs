@@ -6,14 +6,15 @@ use super::state::Fused;
 use crate::{
     Activation, AdamStep, Moments,
     cuda::launch::{Span, arguments},
+    optimizer::AdamFactors,
 };
 
 /// `AdamStep` in optimizer.cuh.
 #[repr(C)]
 struct AdamArguments {
+    /// How many of the first values have weight decay.
     decayed: u64,
-    /// Its nine floats, in order.
-    factors: [f32; 9],
+    factors: AdamFactors,
 }
 
 arguments!(AdamArguments);
@@ -37,6 +38,7 @@ impl Fused {
         Ok(y)
     }
 
+    /// `f(x)`, times `up` if that is given.
     pub(super) fn launch_activation(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
         let x = x.contiguous()?;
         let up = up.map(Tensor::contiguous).transpose()?;
@@ -98,6 +100,7 @@ impl Fused {
     pub(super) fn launch_sum(&self, x: &Tensor, summed: Summed) -> Result<Tensor> {
         let x = x.contiguous()?;
         let size = x.elem_count();
+        // An empty tensor still needs one block, to write its sum of 0.
         let work = size.max(1);
         let [elements_in_block, _, _] = self.module.tile("partial_sums")?;
         let blocks = work.div_ceil(elements_in_block);

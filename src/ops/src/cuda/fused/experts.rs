@@ -71,6 +71,7 @@ impl<'a> Interleaved<'a> {
         })
     }
 
+    /// The work of a launch that copies or adds B: one expert's elements in x, and the experts in y.
     fn work(&self) -> [usize; 3] {
         [self.out as usize * self.rank as usize, self.experts as usize, 1]
     }
@@ -138,7 +139,8 @@ fn kernel_for(parts: &Parts, routing: &Routing, direction: Direction) -> &'stati
 }
 
 impl Fused {
-    /// The first term shares the base's launch, and each further one has its own.
+    /// The experts' linear layer with its adapters. The first term shares the base's launch, and each further one has
+    /// its own.
     pub(super) fn launch_expert_product(
         &self,
         job: &ExpertProduct,
@@ -154,7 +156,7 @@ impl Fused {
         let mut remaining_terms = &terms[..];
 
         if let Some(weights) = job.weights {
-            let (_, width) = job.base(weights).sizes(routing.experts())?;
+            let width = job.base(weights).sizes(routing.experts())?.width;
             let dense = if let Matrix::Dense(values) = weights { Some(values.to_dtype(self.dtype)?) } else { None };
             let mut parts = Parts {
                 base: self.factors(&x, dense.as_ref(), width, routing)?,
@@ -212,7 +214,8 @@ impl Fused {
         Ok(Projected { u, second })
     }
 
-    /// `x` with the experts' dense matrices, which give a result of this width.
+    /// `x` with the experts' matrices, which give a result of this width. Quantised ones are absent here, and go to the
+    /// kernel apart.
     fn factors<'a>(
         &self,
         x: &'a Tensor,
@@ -228,6 +231,7 @@ impl Fused {
         })
     }
 
+    /// `scale · (base + term) + bias` as `[slots, width]`, added to `accumulator` if that is given.
     fn launch_grouped(
         &self,
         kernel: &'static str,
@@ -263,7 +267,8 @@ impl Fused {
         Ok(y)
     }
 
-    /// A's gradient is added where it lies. B's is first made in the contiguous form, and in the element type.
+    /// Adds each expert's `dyᵀ·x` to `sum`. The stacked layout is A's, whose gradient is added where it lies. B's is
+    /// first made in the contiguous form, and in the element type.
     pub(super) fn launch_add_grouped_gradient(
         &self,
         sum: &Tensor,
@@ -276,6 +281,7 @@ impl Fused {
             return self.launch_grouped_gradient(Destination::AddedTo(sum), dy, x, routing);
         }
 
+        // `Backward` chooses the transposed contiguous form, in which the gradient is made below.
         let layout = Interleaved::of(sum, routing, Direction::Backward)?;
         if layout.out != int(dy.dim(1)?)? {
             bail!("the gradient of {:?} does not fit a factor of {:?}", dy.shape(), sum.shape());

@@ -1,4 +1,4 @@
-//! Launches the kernels of gating.cuh.
+//! Launches the kernels of gating.cuh: element-wise products, soft-capping, and gated activations.
 
 use candle_core::{D, Result, Tensor};
 
@@ -11,8 +11,10 @@ use crate::{
 /// `Glu` in gating.cuh.
 #[repr(C)]
 struct GluArguments<'a> {
+    /// `[rows, 2 · inner]`
     x: Span<'a>,
     inner: i32,
+    /// The activation's number. It is not read if `is_clamped` is 1, and `alpha` and `limit` are read only then.
     f: i32,
     is_clamped: i32,
     alpha: f32,
@@ -22,6 +24,7 @@ struct GluArguments<'a> {
 arguments!(GluArguments<'_>);
 
 impl Fused {
+    /// `factor · a ⊙ b`, where `b` is absent, has the shape of `a`, or has one value for each row.
     pub(super) fn launch_multiply(&self, a: &Tensor, b: Option<&Tensor>, factor: f32) -> Result<Tensor> {
         let a = a.contiguous()?;
         let b = b.map(Tensor::contiguous).transpose()?;
@@ -54,6 +57,7 @@ impl Fused {
         Ok(y)
     }
 
+    /// `cap · tanh(x / cap)`, or with `dy` the gradient of `x` in that.
     pub(super) fn launch_soft_cap(&self, x: &Tensor, cap: f32, dy: Option<&Tensor>) -> Result<Tensor> {
         let x = x.contiguous()?;
         let dy = dy.map(Tensor::contiguous).transpose()?;

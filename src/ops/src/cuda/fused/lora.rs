@@ -136,12 +136,12 @@ fn largest(sizes: impl Iterator<Item = i32>) -> usize {
     sizes.max().unwrap_or(0) as usize
 }
 
-/// Into how many parts the tokens are split, for a gradient that has this many blocks without that. It does not depend on
-/// the card, so neither does the order of the sums.
+/// Into how many parts to split the tokens, so that a gradient that would have only this many blocks fills the card. It
+/// does not depend on which card that is, so neither does the order of the sums.
 fn token_parts(tokens: usize, blocks: usize) -> usize {
     /// About the multiprocessors of a large card. Half of them already read as fast as its memory gives.
     const ENOUGH_BLOCKS: usize = 127;
-    /// A part with fewer takes less time than the launch that adds the parts up.
+    /// A part with fewer tokens takes less time than the launch that adds the parts up.
     const LEAST_TOKENS: usize = 2048;
     (ENOUGH_BLOCKS / blocks.max(1)).min(tokens / LEAST_TOKENS).max(1)
 }
@@ -214,10 +214,10 @@ impl Fused {
             results.push(self.output((tokens, job.factor.dim(1)?), self.dtype)?);
         }
 
-        let mut described = Vec::new();
+        let mut kernel_jobs = Vec::new();
         for ((job, x), u) in jobs.iter().zip(&inputs).zip(&results) {
             let (width, rank) = job.factor.dims2()?;
-            described.push(ProjectJob {
+            kernel_jobs.push(ProjectJob {
                 mask: self.mask(job.mask, tokens, width)?,
                 x: Span::new(x, self.dtype, tokens * width)?,
                 u: Span::new(u, self.dtype, tokens * rank)?,
@@ -226,7 +226,7 @@ impl Fused {
             });
         }
 
-        for chunk in described.chunks(MOST_JOBS) {
+        for chunk in kernel_jobs.chunks(MOST_JOBS) {
             let work = [largest(chunk.iter().map(|job| job.factor.rank)), chunk.len(), tokens];
             // SAFETY: these are the parameters in lora.cuh, and each job's tensors have its factor's sizes.
             unsafe { self.module.launch("lora_project", work, &[&Jobs::of(chunk), &int(tokens)?]) }?;
@@ -264,7 +264,7 @@ impl Fused {
             results.push(self.output((tokens, expanded_width(job)?), self.dtype)?);
         }
 
-        let mut described = Vec::new();
+        let mut kernel_jobs = Vec::new();
         let mut terms = Vec::new();
         for (job, y) in jobs.iter().zip(&results) {
             let width = y.dim(1)?;
@@ -272,7 +272,7 @@ impl Fused {
             for term in &job.terms {
                 terms.push(self.expand_term(term, tokens, width)?);
             }
-            described.push(ExpandJob {
+            kernel_jobs.push(ExpandJob {
                 y: Span::new(y, self.dtype, tokens * width)?,
                 bias: Span::optional(job.bias, DType::F32, width)?,
                 width: int(width)?,
@@ -281,8 +281,8 @@ impl Fused {
             });
         }
 
-        let work = [largest(described.iter().map(|job| job.width)), tokens, described.len()];
-        let arguments: [&dyn Argument; 3] = [&Jobs::of(&described), &Jobs::of(&terms), &int(tokens)?];
+        let work = [largest(kernel_jobs.iter().map(|job| job.width)), tokens, kernel_jobs.len()];
+        let arguments: [&dyn Argument; 3] = [&Jobs::of(&kernel_jobs), &Jobs::of(&terms), &int(tokens)?];
         // SAFETY: these are the parameters in lora.cuh, all the terms are in the list, and each has its job's sizes.
         unsafe { self.module.launch("lora_expand", work, &arguments) }?;
         Ok(results)
@@ -304,17 +304,17 @@ impl Fused {
 
     pub(super) fn launch_lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
         for chunk in jobs.chunks(MOST_JOBS) {
-            self.launch_some_lora_gradients(chunk)?;
+            self.launch_gradient_chunk(chunk)?;
         }
         Ok(())
     }
 
-    /// The jobs of one launch.
-    fn launch_some_lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
+    /// Adds the gradients of up to `MOST_JOBS` jobs, which have the same tokens.
+    fn launch_gradient_chunk(&self, jobs: &[LoraGradient]) -> Result<()> {
         let tokens = jobs[0].x.dim(0)?;
         let inputs = contiguous(jobs.iter().map(|job| job.x))?;
         let [ranks_in_block, _, columns_in_block] = self.module.tile("lora_gradient")?;
-        let mut described = Vec::new();
+        let mut kernel_jobs = Vec::new();
         let mut blocks = 0;
         for (job, x) in jobs.iter().zip(&inputs) {
             let (width, rank) = job.sum.dims2()?;
@@ -322,7 +322,7 @@ impl Fused {
             let scale = kept_factor(job.mask);
             let x = Span::new(x, self.dtype, tokens * width)?;
             let u = Span::new(job.u, self.dtype, tokens * rank)?;
-            described.push(GradientJob { x, u, mask, sum: Factor::of(&job.sum)?, partials: Span::default(), scale });
+            kernel_jobs.push(GradientJob { x, u, mask, sum: Factor::of(&job.sum)?, partials: Span::default(), scale });
             blocks += width.div_ceil(columns_in_block) * rank.div_ceil(ranks_in_block);
         }
 
@@ -335,16 +335,16 @@ impl Fused {
             }
         }
         let mut sums = Vec::new();
-        for (job, job_partials) in described.iter_mut().zip(&partials) {
+        for (job, job_partials) in kernel_jobs.iter_mut().zip(&partials) {
             job.partials = Span::whole(job_partials, DType::F32)?;
             sums.push(GradientSum { partials: job.partials, sum: job.sum.values });
         }
 
-        let ranks = largest(described.iter().map(|job| job.sum.rank));
-        let columns = largest(described.iter().map(|job| job.sum.width));
+        let ranks = largest(kernel_jobs.iter().map(|job| job.sum.rank));
+        let columns = largest(kernel_jobs.iter().map(|job| job.sum.width));
         let work = [ranks, jobs.len() * parts, columns];
         // SAFETY: these are the parameters in lora.cuh, and each job's tensors have its sum's sizes.
-        unsafe { self.module.launch("lora_gradient", work, &[&Jobs::of(&described), &int(tokens)?, &int(parts)?]) }?;
+        unsafe { self.module.launch("lora_gradient", work, &[&Jobs::of(&kernel_jobs), &int(tokens)?, &int(parts)?]) }?;
         // SAFETY: as above. With one part there are no sums, and nothing is launched.
         unsafe {
             self.module.launch("lora_gradient_sum", [ranks * columns, sums.len(), 1], &[&Jobs::of(&sums), &int(parts)?])

@@ -6,7 +6,7 @@ use super::state::Fused;
 use crate::cuda::launch::{Span, int};
 
 impl Fused {
-    /// With a `weight`, the gradient is written over the logits.
+    /// Each row's loss. With a `weight`, it also gives that times the gradient, which is written over the logits.
     pub(super) fn launch_cross_entropy(
         &self,
         logits: &Tensor,

@@ -40,16 +40,18 @@ impl Fused {
         if depth != k {
             bail!("cannot multiply [{m}, {k}] by [{depth}, {n}]");
         }
+        // cuBLAS reads a matrix that is stored by rows or by columns, so only another one is copied.
         let a = if is_dense(a) { a.clone() } else { a.contiguous()? };
         let b = if is_dense(b) { b.clone() } else { b.contiguous()? };
         let adds = accumulator.is_some();
         let c = self.accumulator_or_output(accumulator, m, n)?;
 
-        // The logits are the result in the forward pass, and their gradient is `a` in the backward pass.
+        // The logits are the result in the forward pass, and their gradient is `a` in the backward pass. The head's
+        // weight `b` is transposed in the first case and not in the second, so in both it is cut between stored rows.
         let pads_result = is_worth_padding(m, n) && !b.is_contiguous();
         let pads_a = is_worth_padding(m, k) && a.is_contiguous() && b.is_contiguous();
         if pads_result {
-            let padded = self.with_padded_rows(m, n)?;
+            let padded = self.padded_output(m, n)?;
             if adds {
                 self.launch_copy(&c, &padded)?;
             }
@@ -59,7 +61,7 @@ impl Fused {
             }
             self.launch_copy(&padded, &c)?;
         } else if pads_a {
-            let padded = self.with_padded_rows(m, k)?;
+            let padded = self.padded_output(m, k)?;
             self.launch_copy(&a, &padded)?;
             for part in whole_and_rest(k) {
                 let left = padded.narrow(1, part.start, part.len())?;
@@ -74,7 +76,7 @@ impl Fused {
     }
 
     /// An uninitialised matrix, each of whose rows begins a whole number of cache lines after the one before.
-    fn with_padded_rows(&self, rows: usize, columns: usize) -> Result<Tensor> {
+    fn padded_output(&self, rows: usize, columns: usize) -> Result<Tensor> {
         /// The 16-bit elements in a cache line of 128 bytes.
         const CACHE_LINE: usize = 64;
         self.output((rows, columns.next_multiple_of(CACHE_LINE)), self.dtype)?.narrow(1, 0, columns)

@@ -15,6 +15,7 @@ struct Norm<'a> {
     rows: i32,
     width: i32,
     epsilon: f32,
+    /// What is added to each weight to give the gain.
     gain_offset: f32,
     is_centred: i32,
 }
@@ -35,7 +36,7 @@ impl<'a> Norm<'a> {
         })
     }
 
-    /// The elements in all its rows. A tensor of another size is not made of whole rows.
+    /// The elements in all its rows. If `x` is not made of whole rows it has more, and `Span::new` then refuses it.
     fn size(&self) -> usize {
         self.rows as usize * self.width as usize
     }
@@ -67,6 +68,7 @@ impl Fused {
         Ok(y)
     }
 
+    /// The gradient of `x`, plus any gradient that `x` has had `earlier`.
     pub(super) fn launch_norm_backward(
         &self,
         x: &Tensor,

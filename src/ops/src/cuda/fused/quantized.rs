@@ -20,7 +20,8 @@ enum Format {
     Packed,
 }
 
-/// `Divisor` in quantized.cuh: 2⁶⁴ over a quarter of the divisor, rounded up.
+/// `Divisor` in quantized.cuh, with which a kernel divides by multiplying: 2⁶⁴ over a quarter of the divisor, rounded
+/// up. The kernel takes a quarter of the dividend too, so that this fits in 32 bits.
 #[derive(Default)]
 #[repr(C)]
 struct Divisor(u64);
@@ -35,17 +36,19 @@ impl Divisor {
     }
 }
 
-/// `Quantized` in quantized.cuh.
+/// `Quantized` in quantized.cuh. Q8 and Q4 set only `blocks`, `values` and `format`. The rest is a [`PackedWeight`].
 #[derive(Default)]
 #[repr(C)]
 pub struct Quantized<'a> {
     blocks: Span<'a>,
     codes: Span<'a>,
+    /// The scales are in either `exponents` or `floats`, and the other is absent.
     exponents: Span<'a>,
     floats: Span<'a>,
     table: Span<'a>,
     /// How many values the weight has.
     values: u64,
+    /// The blocks that share a scale begin anew after this many values.
     run: u64,
     by_run: Divisor,
     by_block: Divisor,
@@ -85,6 +88,7 @@ impl<'a> Quantized<'a> {
             values: weight.count() as u64,
             run: weight.run as u64,
             by_run: Divisor::of(weight.run),
+            // No block reaches past the end of its run.
             by_block: Divisor::of(weight.block.min(weight.run)),
             blocks_in_run: int(weight.run.div_ceil(weight.block))?,
             format: Format::Packed,
@@ -95,6 +99,7 @@ impl<'a> Quantized<'a> {
 /// Whether `a·b` is a linear layer's product for so few tokens that it reads `b` as it is stored.
 pub fn is_for_few_tokens(a: &Tensor, b: &Matrix) -> bool {
     let is_aligned = a.is_contiguous() && a.layout().start_offset().is_multiple_of(VECTOR);
+    // A linear layer computes x·Wᵀ, so its `b` is the transpose of what is stored.
     b.is_transposed() && is_aligned && a.dims()[0] <= FEW_TOKENS
 }
 
@@ -140,7 +145,7 @@ impl Fused {
         Ok(y)
     }
 
-    /// For a weight that is not transposed, and is quantised or in the activations' type.
+    /// Σx² of each row of a weight that is not transposed, and is quantised or in the activations' type.
     pub(super) fn launch_squared_row_norms(&self, matrix: &Matrix) -> Result<Tensor> {
         let (rows, width) = matrix.dims2()?;
         let sums = self.output(rows, DType::F32)?;

@@ -46,6 +46,7 @@ impl Fused {
         Ok(angles)
     }
 
+    /// Rotates each head of the `parts` by its token's angles. `half` is the number of pairs that a head rotates.
     pub(super) fn launch_rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
         let (tokens, half) = angles.cos.dims2()?;
         let size = angles.head_size;

@@ -1,4 +1,6 @@
 //! Launches the kernels of routing.cuh. Each struct here is the one of the same name there.
+//!
+//! A slot is one token's visit to one expert. `crate::experts` describes the `Routing` that lists them.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -11,9 +13,11 @@ use crate::{
 #[repr(C)]
 struct Router<'a> {
     logits: Span<'a>,
+    /// A factor on each expert's weight. It may be absent.
     scales: Span<'a>,
     tokens: i32,
     experts: i32,
+    /// How many experts each token visits.
     count: i32,
     is_normalized: i32,
 }
@@ -38,12 +42,13 @@ impl Fused {
         })
     }
 
+    /// Chooses each token's experts, and sorts the slots by expert. It also gives each slot's weight, as `[slots, 1]`.
     pub(super) fn launch_route(&self, logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
         let (tokens, experts) = logits.dims2()?;
         let router = self.router(logits, top_k)?;
         let slots = tokens * top_k.count;
-        let list = |length| self.output(length, DType::U32);
-        let choices = list(slots)?;
+        let new_indices = |length| self.output(length, DType::U32);
+        let choices = new_indices(slots)?;
         let weights_by_token = self.output(slots, DType::F32)?;
 
         let chosen = indices(&choices)?;
@@ -51,10 +56,14 @@ impl Fused {
         // SAFETY: these are the parameters in routing.cuh, and both results have a place for each slot.
         unsafe { self.module.launch("top_k", [tokens, 1, 1], &[&router, &chosen, &unsorted_weights]) }?;
 
-        let offsets = list(experts + 1)?;
+        let offsets = new_indices(experts + 1)?;
         let weights = self.output((slots, 1), self.dtype)?;
-        let selection =
-            Selection { rows: list(slots)?, starts: list(tokens + 1)?, places: list(slots)?, on_host: None };
+        let selection = Selection {
+            rows: new_indices(slots)?,
+            starts: new_indices(tokens + 1)?,
+            places: new_indices(slots)?,
+            on_host: None,
+        };
 
         let rows = indices(&selection.rows)?;
         let starts = indices(&selection.starts)?;
@@ -72,6 +81,7 @@ impl Fused {
         Ok((Routing { tokens: selection, offsets, choices }, weights))
     }
 
+    /// The gradient of the logits, from `dy`, which is that of the slots' weights.
     pub(super) fn launch_route_backward(
         &self,
         logits: &Tensor,

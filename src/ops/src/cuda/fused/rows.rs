@@ -9,6 +9,7 @@ use crate::{
 };
 
 impl Fused {
+    /// The rows of `x` at the u32 indices `rows`, which may repeat.
     pub(super) fn launch_select_rows(&self, x: &Tensor, rows: &Tensor) -> Result<Tensor> {
         let x = x.contiguous()?;
         let rows = rows.contiguous()?;
@@ -24,7 +25,9 @@ impl Fused {
         Ok(y)
     }
 
-    pub(super) fn launch_sum_rows(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
+    /// The gradient of [`Self::launch_select_rows`]: for each row of its input, the sum of the rows of `dy` that came
+    /// from it. For row r, the selection lists those at `places[starts[r]..starts[r + 1]]`.
+    pub(super) fn launch_select_rows_backward(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
         let dy = dy.contiguous()?;
         let (selected, width) = dy.dims2()?;
         let rows = selection.starts.elem_count() - 1;
@@ -39,15 +42,16 @@ impl Fused {
         Ok(dx)
     }
 
-    /// The sum over the middle dimension of `parts: [rows, count, width]`.
+    /// The sum over the middle dimension of `parts: [rows, count, width]`, as `[rows, width]`.
     pub(super) fn launch_sum_parts(&self, parts: Tensor) -> Result<Tensor> {
         let (rows, count, width) = parts.dims3()?;
         if count == 1 {
-            return Ok(parts);
+            return parts.reshape((rows, width));
         }
         let y = self.output((rows, width), self.dtype)?;
         let from = Span::whole(&parts, self.dtype)?;
         let to = Span::whole(&y, self.dtype)?;
+        // A thread takes one vector, which must lie in one row, so each row counts as whole vectors.
         let work = [rows * width.next_multiple_of(VECTOR), 1, 1];
         // SAFETY: these are the parameters in rows.cuh, and there are `count` parts for each sum.
         unsafe { self.module.launch("sum_parts", work, &[&from, &to, &int(count)?, &int(width)?]) }?;
@@ -71,8 +75,9 @@ impl Fused {
 
         let source = Span::with_gaps(from, self.dtype)?;
         let target = Span::with_gaps(to, self.dtype)?;
-        // The kernel shifts each row's vectors to the target's alignment, by up to one element less than a vector.
-        let work = [rows, width + VECTOR - 1, 1];
+        // A thread copies one vector. So that its store is aligned, a row's first vector may begin before the row does.
+        let most_columns_before_row = VECTOR - 1;
+        let work = [rows, most_columns_before_row + width, 1];
         // SAFETY: these are the parameters in rows.cuh, and the strides are the tensors' own.
         unsafe {
             self.module.launch(

@@ -15,7 +15,8 @@ use crate::{
 // These two are as in scan.cuh.
 const CHUNK: usize = 32;
 pub const MAX_KEY_SIZE: usize = 128;
-/// The floats of `Figures` in scan.cuh for each token: G, γ, e and β.
+/// The floats of `Figures` in scan.cuh for each token: the running sum G of its log-decays, the decays γ from the
+/// chunk's start and e to its end, and the strength β.
 const FIGURES: usize = 4;
 
 /// `Scan` in scan.cuh.
@@ -82,7 +83,8 @@ struct ScanGradients<'a> {
     d_beta: Span<'a>,
 }
 
-/// `Steps` in scan_steps.cuh.
+/// `Steps` in scan_steps.cuh. The step is Δ = clamp(softplus(a + bias), least, most). It gives the log-decay
+/// g = −e^log_rate·Δ, and the strength β is σ(b), or without `b` the step itself.
 #[repr(C)]
 struct Steps<'a> {
     a: Span<'a>,
@@ -103,12 +105,16 @@ fn saved_size(heads: ScanHeads) -> usize {
 /// The backward pass's temporary memory for a batch of this many tokens and rows.
 pub fn fused_scan_bytes(heads: ScanHeads, dtype: DType, tokens: usize, rows: usize) -> u64 {
     let bytes = |elements: usize, floats: usize| (elements * dtype.size_in_bytes() + floats * size_of::<f32>()) as u64;
-    // A chunk has its state with that state's gradient, and its scores. Each row may end in a short one.
-    let of_a_chunk = bytes(2 * saved_size(heads) + heads.value * 2 * CHUNK * CHUNK, heads.value * FIGURES * CHUNK);
+    // A chunk has its state with that state's gradient, and its scores.
+    let states = 2 * saved_size(heads);
+    let score_matrices = heads.value * 2 * CHUNK * CHUNK;
+    let figures = heads.value * FIGURES * CHUNK;
+    let of_a_chunk = bytes(states + score_matrices, figures);
     // A token has R, and each value head's dq and dk. A row has the gradient that it hands to its prefix.
     let of_a_token = bytes(heads.value * (heads.value_size + 2 * heads.key_size), 0);
     let of_a_row = bytes(0, saved_size(heads));
 
+    // Each row may end in a short chunk.
     let of_chunks = of_a_chunk.saturating_mul((tokens / CHUNK + rows) as u64);
     let of_tokens = of_a_token.saturating_mul(tokens as u64);
     let of_rows = of_a_row.saturating_mul(rows as u64);
@@ -228,6 +234,7 @@ impl Fused {
         })
     }
 
+    /// Computes what each chunk needs that does not depend on the state. Both passes begin with this.
     fn launch_scan_scores<'a>(&self, scan: &'a Scan, packing: &'a Packing) -> Result<Prepared<'a>> {
         let chunks = chunk_places(packing) * scan.heads.value;
         let prepared = Prepared {
@@ -254,6 +261,7 @@ impl Fused {
         let levels = levels(scan.packing);
         let mut parent_states = initial_state.cloned();
         for level in levels.clone() {
+            // The prefix ends with one state. A later level has a place for each segment's.
             let state_count = if level == 0 { 1 } else { scan.packing.segments().len() };
             let has_next_level = level + 1 < levels.end;
             let handed_on = if has_next_level { Some(self.states(scan.heads, state_count)?) } else { None };
@@ -281,6 +289,7 @@ impl Fused {
         let segments = scan.packing.segments().len();
         let mut child_gradients = None;
         for level in levels.clone().rev() {
+            // Each segment hands the gradient of its first state to its parent, unless no level is left.
             let handed_back = if level > levels.start { Some(self.states(scan.heads, segments)?) } else { None };
             let d_last = Span::whole_or_absent(child_gradients.as_ref(), DType::F32)?;
             let d_first = Span::whole_or_absent(handed_back.as_ref(), DType::F32)?;
@@ -344,6 +353,7 @@ impl Fused {
             d_saved: Span::whole(&d_saved, self.dtype)?,
         };
 
+        // The forward pass has kept nothing, so its sweep is repeated for the saved states and R.
         let mut results = SweepResults { saved: swept.saved, ..SweepResults::default() };
         if heads.is_delta_rule {
             results.r = swept.r;
