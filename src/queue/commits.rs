@@ -27,16 +27,19 @@ impl BegunCommits {
         Self { sweep: sweep.into(), of_all_runs }
     }
 
-    /// The commits for the run with this name, if they are not those of `newest`, which is its experiment.
+    /// The commits to which the sweep holds its run with this name, if they are not the newest. `newest` is that run's
+    /// experiment at the newest commits.
     pub fn older_than(&self, newest: &Experiment, name: &str) -> Option<Commits> {
         if self.of_all_runs.is_empty() {
             return None;
         }
+        // Each `extend` replaces what is there, so the run's own commits count most, and then those of the others.
         let mut known = newest.commits.clone();
         known.extend(&self.of_all_runs);
         known.extend(&runs::commits(&self.sweep.join(name)).unwrap_or_default());
 
-        // They are chosen as for any new run, since an initial adapter may decide the model's.
+        // They are chosen as for any new run, since an initial adapter may decide the model's. This finder gives the
+        // `known` commits as the newest ones.
         let begun = at_newest_commits(&newest.at_no_commits(), &mut BranchFinder::knowing(known), &Silent).ok()?;
         (begun.commits != newest.commits).then_some(begun.commits)
     }

@@ -101,7 +101,8 @@ fn is_gpu_free(card: &cuda::Card) -> bool {
     2 * gpu.free >= gpu.total
 }
 
-/// Whether any run in the folder `runs` trains on the CPU of this host, which has these GPUs.
+/// Whether any run in the folder `runs` trains on the CPU of this host, which has these GPUs. Without any, every run
+/// does, even one that is still loading and has no record to say so.
 fn is_cpu_busy(runs: &Path, cards: &[cuda::Card]) -> bool {
     let has_only_cpu = cards.is_empty();
     if has_only_cpu && !runs::starting(runs).is_empty() {

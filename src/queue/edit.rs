@@ -54,6 +54,7 @@ impl QueueEdit {
         Ok(())
     }
 
+    /// The entries of the file that this edit has changed or removed. The scheduler adds no new ones.
     pub fn unsaved_changes(&self) -> UnsavedChanges {
         let edited: HashMap<_, _> = self.entries.iter().map(|entry| (&entry.point.run, entry)).collect();
 
@@ -71,7 +72,9 @@ impl QueueEdit {
     pub fn redo(&mut self, UnsavedChanges(mut changes): UnsavedChanges) {
         for entry in std::mem::take(&mut self.entries) {
             match changes.remove(&entry.point.run) {
-                Some(changed) => self.entries.extend(changed),
+                Some(Some(changed)) => self.entries.push(changed),
+                // It has left the queue.
+                Some(None) => {}
                 None => self.entries.push(entry),
             }
         }

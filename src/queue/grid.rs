@@ -136,9 +136,11 @@ fn halving_file_name(halve_at: &[StopAt], points: &[Point]) -> String {
     format!("{HALVING_PREFIX}{hash}.json")
 }
 
+/// Each combination of the axes' values, with the experiment that it gives.
 fn combinations_over(experiment: &Experiment, axes: &[String]) -> Result<Vec<Combination>> {
     let mut found = Vec::new();
     for mut settings in combinations(axes)? {
+        // The label names the run's folder, which must not depend on the order of the flags.
         settings.sort_by(|a, b| a.key.cmp(&b.key));
         let spelled_settings: Vec<_> = settings.iter().map(ToString::to_string).collect();
 
@@ -163,6 +165,7 @@ impl FileDigests {
         self.data.entry(cache_key).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
     }
 
+    /// The digests of the other files that a run reads, by the key that names them.
     fn of_inputs(&mut self, experiment: &Experiment) -> IndexMap<String, String> {
         let TrainConfig { base_model, tokenizer, init_adapter, eval_sets, chat_template, rewards, .. } =
             &experiment.train;
@@ -199,7 +202,8 @@ impl PlannedRun {
     }
 }
 
-/// `base_data_hash` is that of the experiment without the grid.
+/// Gives each combination its folder's name and its digests. `base_data_hash` is that of the experiment without the
+/// grid.
 fn plan_runs(combinations: Vec<Combination>, base_data_hash: &str, digests: &mut FileDigests) -> Vec<PlannedRun> {
     let mut planned = Vec::new();
     for combination in combinations {
@@ -222,7 +226,7 @@ fn safe_in_name(character: char) -> char {
     if character.is_ascii_alphanumeric() || "=,._-".contains(character) { character } else { '_' }
 }
 
-/// The first of `name`, `name-2`, … in `output` whose runs are as the planned ones would be, if it has any.
+/// The first of `name`, `name-2`, … in `output` that has no runs, or only runs that can stand for the planned ones.
 fn first_fitting_folder(output: &Path, name: &str, planned: &[PlannedRun], reporter: &dyn Reporter) -> PathBuf {
     let mut folder = output.join(name);
     let mut last_misfit = None;
@@ -233,6 +237,7 @@ fn first_fitting_folder(output: &Path, name: &str, planned: &[PlannedRun], repor
         folder = output.join(format!("{name}-{number}"));
     }
 
+    // The user is told only when the sweep first moves to this folder.
     if let Some(note) = last_misfit
         && !folder.exists()
     {
@@ -277,6 +282,7 @@ fn misfit(sweep: &Path, planned: &[PlannedRun]) -> Option<String> {
         return Some("the model or the data has a new commit on the hub".into());
     }
 
+    // Runs of the first release have other validation rows, so they are of use only if no run is to join them.
     let would_mix_splits = 0 < with_older_split && with_older_split < planned.len();
     would_mix_splits.then(|| "new runs are validated on other rows".into())
 }

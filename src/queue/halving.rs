@@ -55,6 +55,8 @@ impl Halving {
         write_json(&self.file, &Decisions { runs, dropped: Vec::new() })
     }
 
+    /// What the file holds, which has one list of `dropped` runs for each stop that has been decided. A file that
+    /// cannot be read has none.
     fn decisions(&self) -> Decisions {
         read_json(&self.file).unwrap_or_default()
     }

@@ -28,6 +28,7 @@ pub const INPUTS_FLAG: &str = "sweep-inputs";
 pub const COPIES_FLAG: &str = "config-copies";
 /// The hidden flag that holds a run to commits on the hub.
 pub const COMMITS_FLAG: &str = "sweep-commits";
+/// The flag that makes a run save and stop at its next halving.
 pub const STOP_AT_FLAG: &str = "stop-at";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +57,7 @@ pub fn hash_of_inputs(inputs: &IndexMap<String, String>) -> String {
 impl Point {
     /// The point that trains an experiment, with its overrides, in the folder `run`.
     pub(super) fn new(label: String, experiment: &Experiment, run: PathBuf) -> Self {
+        // An experiment without a train file is named by its folder.
         let config = experiment.train_file().unwrap_or(&experiment.root).to_string_lossy();
         let run_dir = run.to_string_lossy();
         let mut arguments = ["train", &config, "--run-dir", &run_dir, "--resume"].map(String::from).to_vec();

@@ -53,7 +53,7 @@ impl Survey {
         Ok(Self { inputs: input_digests(experiment), digests: corpus.digests(experiment), token_hashes })
     }
 
-    /// All of the rows that decides what a run learns, and which of its checkpoints is the best.
+    /// Everything about the rows that decides what a run learns, and which of its checkpoints is the best.
     fn deciding_rows(&self, metric: &Metric) -> Value {
         let Self { digests, token_hashes, .. } = self;
         let mut rows = vec![json!([digests.train, digests.val, token_hashes.train, token_hashes.val])];
@@ -67,6 +67,7 @@ impl Survey {
 /// A combination, with what has been found out about it.
 struct Reviewed {
     combination: Combination,
+    /// The value of every config key, by its dotted name.
     values: IndexMap<String, Value>,
     /// It is `None` if the keys tell enough, or if the files cannot be read. The run then fails with the reason.
     survey: Option<Rc<Survey>>,
@@ -80,6 +81,7 @@ impl Reviewed {
 
         let mut rows = Value::Null;
         if let Some(survey) = &self.survey {
+            // The rows themselves stand for these keys, so two values that give the same tokens count as equal.
             settings.retain(|key, _| !acts_only_through_tokens(key));
             rows = survey.deciding_rows(&experiment.train.metric_for_best_model);
         }
@@ -124,6 +126,7 @@ pub fn review(combinations: Vec<Combination>, reporter: &dyn Reporter) -> Result
     Ok(distinct)
 }
 
+/// Whether the rows must be read: for GRPO, or if the combinations differ in a key that can make figures unlike.
 fn needs_survey(all: &[Reviewed]) -> bool {
     // Only the files tell whether there are validation rows, without which GRPO's runs have no ranking.
     if all.iter().any(|one| one.combination.experiment.train.objective == ObjectiveName::Grpo) {
@@ -134,6 +137,7 @@ fn needs_survey(all: &[Reviewed]) -> bool {
     swaying.any(|(key, value)| all.iter().any(|other| other.values[key] != *value))
 }
 
+/// Gives each combination its survey. Those that agree in all the keys that a survey reads share one.
 fn survey(all: &mut [Reviewed]) {
     let now = data::now();
     let mut keys = keys::changing_tokens();
@@ -168,6 +172,7 @@ fn ensure_has_effect(axis: usize, all: &[Reviewed], identities: &[String]) -> Re
     let reason = match unmet_need(&setting.key, &first.experiment.train) {
         Some(needs) => needs.reason(),
         None if keys::changing_tokens().iter().any(|key| setting.covers(key)) => "each value gives the same rows",
+        // The key lacks nothing, so it is its values that all mean the same.
         None => Needs::Nothing.reason(),
     };
     let error =
@@ -175,6 +180,7 @@ fn ensure_has_effect(axis: usize, all: &[Reviewed], identities: &[String]) -> Re
     Err(error.note(UNRANKED_HINT))
 }
 
+/// Refuses a grid whose runs have no common measure. A combination without a survey gives no reason to.
 fn ensure_rankable(all: &[Reviewed]) -> Result<()> {
     let mut labels = Vec::new();
     let mut conditions = Vec::new();

@@ -48,6 +48,7 @@ struct Scheduler<'a> {
     stop_signal: Option<i32>,
     /// The scheduler works for as long as it holds this lock.
     lock: Option<File>,
+    /// What the last poll could not write, and the next one applies again.
     unsaved: UnsavedChanges,
     /// Whether the last poll could not write something. The user is told once, and not at each poll.
     is_write_failing: bool,
@@ -133,6 +134,7 @@ impl Scheduler<'_> {
         let written = self.advance(&mut edit);
         if let Err(error) = &written {
             self.unsaved = edit.unsaved_changes();
+            // An event needs a point, so this one is reported for the first that is held up.
             if !self.is_write_failing
                 && let Some(entry) = edit.entries.iter().find(|entry| entry.is_open())
             {
@@ -231,6 +233,7 @@ impl Scheduler<'_> {
         if self.stop_signal.is_some() {
             return SchedulerMode::Stopping;
         }
+        // `loradeck sweep` gives its devices, and the background scheduler takes whichever are free.
         match self.devices {
             Devices::Free => SchedulerMode::Background,
             Devices::Given(_) => SchedulerMode::Foreground,

@@ -63,6 +63,7 @@ impl Queue {
         self.path("")
     }
 
+    /// What the file holds, or an empty queue if there is none. If it has been moved, all its entries have failed.
     fn read(&self) -> Result<Stored> {
         let file = self.path(FILE);
         let folder = self.runs.canonicalize().unwrap_or(self.runs.clone());

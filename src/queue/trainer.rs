@@ -85,7 +85,7 @@ impl Trainer {
 }
 
 /// What CUDA_VISIBLE_DEVICES calls a GPU. Its ordinal counts the GPUs that this process can see, which that variable
-/// may already limit.
+/// may already limit. An ordinal past that list gets the empty name, which shows the child no GPU.
 fn visible_name(ordinal: usize) -> String {
     match std::env::var(VISIBLE) {
         Ok(visible) => visible.split(',').nth(ordinal).unwrap_or_default().into(),
