@@ -38,6 +38,7 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     read_template(import);
     axolotl_data::read(import, reporter)?;
     import.copy_number("sequence_len", "max_seq_length", Some(512.0))?;
+    // `read_tokens` takes this key out of the recipe, and it can be judged only once the tokenizer is loaded.
     let bos = import.recipe.get("special_tokens").section()?.get("bos_token");
     read_tokens(import)?;
     let targets = read_adapter(import)?;
@@ -62,7 +63,7 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
 
 /// Axolotl ends with the best checkpoint only in supervised training, and only if each save follows an evaluation.
 fn read_best_checkpoint(import: &mut Import) -> Result<()> {
-    let is_supervised = import.setting("objective").is_null();
+    let is_supervised = axolotl_data::is_supervised(import);
     if is_supervised {
         import.copy_number("early_stopping_patience", "early_stopping_patience", None)?;
     } else {
@@ -75,6 +76,7 @@ fn read_best_checkpoint(import: &mut Import) -> Result<()> {
     let is_asked_for = given.is_true()
         || import.recipe.is_null("load_best_model_at_end")
         || !import.setting("early_stopping_patience").is_null();
+    // `val_rows: 0` turns validation off.
     let has_held_out_rows = import.setting("val_rows") != 0 || !import.setting("eval_sets").is_null();
     let saves_after_evaluations = match (import.setting("save_steps").as_f64(), import.setting("eval_steps").as_f64()) {
         (Some(save_steps), Some(eval_steps)) => save_steps % eval_steps == 0.0,
@@ -97,19 +99,22 @@ fn report_bos(import: &mut Import, given: &Given, loaded: Option<&Loaded>) {
     }
 }
 
-/// Axolotl trains the token that ends a reply only if it is EOS, or is in `eot_tokens`.
+/// Axolotl trains the token that ends a reply only if it is EOS, or is in `eot_tokens`. Here it is always trained,
+/// which is reported where the two differ.
 fn read_end_of_turn(import: &mut Import, loaded: Option<&Loaded>) {
     let given = import.take("eot_tokens");
+    // `contents` has been set if the recipe trains supervised on conversations.
     if import.setting("conversations") == "contents"
         && let Some(loaded) = loaded
         && let Some(ends) = loaded.row_ends()
     {
         let tokenizer = &loaded.model.tokenizer;
-        let mut trained = given.items();
-        trained.extend(tokenizer.eos().map(String::from));
+        let mut trained_by_axolotl = given.items();
+        trained_by_axolotl.extend(tokenizer.eos().map(String::from));
 
         let is_special = tokenizer.inner.get_added_tokens_decoder().contains_key(&ends.last);
-        if is_special && !trained.iter().any(|token| loaded.token_id(Some(token)) == Some(ends.last)) {
+        let is_trained = trained_by_axolotl.iter().any(|token| loaded.token_id(Some(token)) == Some(ends.last));
+        if is_special && !is_trained {
             import.not_supported(&given, "the token that ends a reply is trained, though it is neither EOS nor listed");
             return;
         }
@@ -167,6 +172,7 @@ fn read_plugins(import: &mut Import) {
     }
 }
 
+/// Sets the objective of a recipe that trains on pairs. A supervised recipe leaves it unset.
 fn read_objective(import: &mut Import) -> Result<()> {
     let rl = import.take("rl");
     let Some(name) = rl.text() else {
@@ -179,6 +185,7 @@ fn read_objective(import: &mut Import) -> Result<()> {
             import.set(&rl, "objective", "dpo");
             let loss = import.take("dpo_loss_type");
             if loss.is_present() {
+                // Several losses are joined to a name that is not known, and so are reported as not supported.
                 set_preference_loss(import, &loss, &loss.items().join("+"));
             }
         }
@@ -227,7 +234,7 @@ fn read_template(import: &mut Import) {
         }
     }
 
-    if import.setting("objective").is_null() {
+    if axolotl_data::is_supervised(import) {
         import.copy("chat_template_kwargs", "template_args");
     } else {
         let arguments = import.take("chat_template_kwargs");
@@ -263,6 +270,7 @@ fn read_tokens(import: &mut Import) -> Result<()> {
 
 /// Reads the tokens that have a role in `special_tokens`, and returns those that must be in the vocabulary.
 fn read_named_tokens(import: &mut Import, special: &mut Section) -> IndexSet<String> {
+    // `report_bos` reports this one.
     let bos = special.take("bos_token");
     let eos = special.take("eos_token");
     if let Some(token) = &eos.value {

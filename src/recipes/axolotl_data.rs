@@ -52,6 +52,11 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     Ok(())
 }
 
+/// Whether the recipe is for supervised training. For Axolotl, `objective` is set only by one that trains on pairs.
+pub fn is_supervised(import: &Import) -> bool {
+    import.setting("objective").is_null()
+}
+
 /// Turns the chat template off for plain prompts, unless another data set needs it.
 fn set_template(import: &mut Import, datasets: &Given, styles: &[Style]) {
     if !styles.contains(&Style::Plain) {
@@ -67,12 +72,14 @@ fn set_template(import: &mut Import, datasets: &Given, styles: &[Style]) {
 }
 
 /// Axolotl renders a conversation once, and tokenises a plain prompt apart from its reply. Pairs go to TRL as texts.
+///
+/// `conversations: turns` trains each reply's whole turn, and `contents` only its text and the token that ends it.
 fn set_rendering(import: &mut Import, styles: &[Style]) {
     if import.setting("objective") == "orpo" && styles.contains(&Style::Chat) {
         // Only for ORPO does a reply keep what follows its end-of-turn token.
         import.put("conversations", "turns");
     }
-    if !import.setting("objective").is_null() {
+    if !is_supervised(import) {
         return;
     }
 
@@ -87,6 +94,7 @@ fn set_rendering(import: &mut Import, styles: &[Style]) {
     }
 }
 
+/// Sets what becomes of a row that is too long. Plain texts are split, which is possible only if all the rows are such.
 fn read_long_rows(import: &mut Import, datasets: &Given, styles: &[Style]) {
     let strategy = import.take("excess_length_strategy");
     if styles.iter().all(|style| *style == Style::Text) {
@@ -124,9 +132,7 @@ fn read_dataset(
     }
 
     let kind = dataset.take("type");
-    // For Axolotl, `objective` is set only by a recipe that trains on pairs.
-    let is_supervised = import.setting("objective").is_null();
-    let RowFormat { columns, style } = if is_supervised {
+    let RowFormat { columns, style } = if is_supervised(import) {
         axolotl_prompts::read(import, &kind, &mut dataset, &sources[0], reporter)?
     } else {
         axolotl_pairs::read(import, &kind, &mut dataset)?

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{config::Columns, error::Result};
 
+/// Reads the type `kind` of a `dataset`. It is a name such as `chatml.intel`, or else a mapping.
 pub fn read(import: &mut Import, kind: &Given, dataset: &mut Section) -> Result<RowFormat> {
     let Some(name) = kind.text() else { return Ok(read_custom(import, kind.section()?)) };
     let (family, variant) = name.split_once('.').unwrap_or((name, "default"));
@@ -60,7 +61,8 @@ fn read_custom(import: &mut Import, mut kind: Section) -> RowFormat {
     let system = import.take_column_or(&mut kind, "field_system", "system");
     let format = import.take_column_or(&mut kind, "prompt_format", "{prompt}");
 
-    // A row with no system prompt has nothing in its place.
+    // The second template is for a row with no system prompt, which has nothing in its place. The format is split at
+    // `{prompt}` first, so that a column's name is not itself replaced.
     let mut templates = Vec::new();
     for system in [placeholder(&system), String::new()] {
         let parts: Vec<_> = format.split("{prompt}").map(|part| part.replace("{system}", &system)).collect();

@@ -28,6 +28,7 @@ pub enum Style {
     Chat,
     /// As a prompt and its completion, with no chat template.
     Plain,
+    /// As one text, all of which is trained.
     Text,
 }
 
@@ -80,8 +81,8 @@ pub fn read(
 
 /// The columns of the type `alpaca`, which may have the name of a prompt style after a colon.
 fn alpaca_columns(kind: &str) -> Option<Columns> {
-    // `{input}` stands for all that a row has only if it has an input.
-    let (format, input) = match kind {
+    // In a format, `{input}` stands for the `input_section`, which only a row with an input has.
+    let (format, input_section) = match kind {
         "alpaca" | "alpaca:instruct" => {
             ("{system}\n\n### Instruction:\n{instruction}{input}\n\n### Response:\n", "\n\n### Input:\n{input}")
         }
@@ -94,7 +95,7 @@ fn alpaca_columns(kind: &str) -> Option<Columns> {
         _ => return None,
     };
 
-    let with_input = format.replace("{system}", ALPACA_SYSTEM_PROMPTS[0]).replace("{input}", input);
+    let with_input = format.replace("{system}", ALPACA_SYSTEM_PROMPTS[0]).replace("{input}", input_section);
     let without_input = format.replace("{system}", ALPACA_SYSTEM_PROMPTS[1]).replace("{input}", "");
     Some(Columns { completion: Some("output".into()), ..templated(vec![with_input, without_input]) })
 }
@@ -119,6 +120,7 @@ pub fn read_conversations(import: &mut Import, dataset: &mut Section) -> Option<
     import.expect(&train_on_eos, &["turn".into()], "the end of each trained turn is trained");
 
     let template = dataset.take("chat_template");
+    // This is Axolotl's name for the template that the run has.
     let of_the_run = match import.setting("chat_template").as_str() {
         None | Some("auto") => "tokenizer_default".into(),
         Some(other) => other.into(),

@@ -20,7 +20,8 @@ const DEFAULT_WARMUP_SHARE: f64 = 0.03;
 /// The most steps that this default gives.
 const MAX_DEFAULT_WARMUP_STEPS: f64 = 100.0;
 
-/// `loaded` is `None` if the model could not be opened.
+/// Sets the warm-up, and `max_steps` if our count of steps would differ. `loaded` is `None` if the model could not be
+/// opened.
 pub fn read(import: &mut Import, loaded: Option<&Loaded>) -> Result<()> {
     let warmup_ratio = import.take("warmup_ratio");
     let warmup_share = warmup_ratio.number()?;
@@ -69,6 +70,7 @@ fn read_warmup_steps(import: &mut Import) -> Result<bool> {
 
 /// The warm-up steps of a run whose epochs take `steps` steps, from the `share` that the recipe may give.
 fn warmup_of_run(config: &TrainConfig, mut steps: f64, share: Option<f64>) -> u64 {
+    // Axolotl lowers its count to `max_steps` only in supervised training.
     if let Some(most) = config.max_steps
         && !config.objective.takes_pairs()
     {

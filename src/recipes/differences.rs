@@ -49,6 +49,7 @@ fn report_pair_ends(import: &mut Import, loaded: &Loaded) {
     }
 }
 
+/// The token with which the tokenizer begins any plain text, which is BOS if it adds one.
 fn first_token_of_text(loaded: &Loaded) -> Option<u32> {
     let encoder = Encoder::new(&loaded.model.tokenizer, &loaded.experiment.train, data::now()).ok()?;
     let ids = encoder.text_prompt("a", usize::MAX).ok()??;

@@ -66,6 +66,7 @@ impl Import {
         self.report.tool
     }
 
+    /// Takes a key out of the recipe. The caller must then report it, as `set` and `not_needed` do.
     pub fn take(&mut self, name: &str) -> Given {
         self.recipe.take(name)
     }
@@ -75,14 +76,14 @@ impl Import {
         self.settings.get(ours).unwrap_or(&Value::Null)
     }
 
-    /// Sets one of our keys because of one of the recipe's.
+    /// Sets one of our keys because of one of the recipe's, and reports that one as carried over.
     pub fn set(&mut self, given: &Given, ours: &'static str, value: impl Into<Value>) {
         let value = value.into();
         self.carried(given, format!("{ours}: {}", clip(&show(&value), 80)));
         self.settings.insert(ours, value);
     }
 
-    /// Sets one of our keys, for which the report has a line already.
+    /// Sets one of our keys, and adds no line to the report.
     pub fn put(&mut self, ours: &'static str, value: impl Into<Value>) {
         self.settings.insert(ours, value.into());
     }
@@ -114,7 +115,7 @@ impl Import {
         }
     }
 
-    /// Gives one of our keys the number of one of the recipe's, or else the tool's default.
+    /// Gives one of our keys the number of one of the recipe's, or else the tool's default. It returns that number.
     pub fn copy_number(&mut self, theirs: &str, ours: &'static str, default: Option<f64>) -> Result<Option<f64>> {
         let given = self.take(theirs);
         let value = given.number()?.or(default);
@@ -223,7 +224,7 @@ impl Import {
         self.set(given, ours, place);
     }
 
-    /// Sets `base_model` from the recipe's keys for the model and its revision.
+    /// Sets `base_model` from the recipe's keys for the model and its revision, unless the user has named another.
     pub fn copy_model(&mut self, name_key: &str, revision_key: &str) -> Result<()> {
         let name = self.take(name_key);
         let revision = self.take(revision_key);
@@ -248,6 +249,7 @@ impl Import {
         })
     }
 
+    /// Reports the keys that no reader has taken, and gives the experiment's files.
     pub fn finish(mut self) -> Result<Imported> {
         let rest = std::mem::replace(&mut self.recipe, Section::empty());
         self.report_rest(rest);

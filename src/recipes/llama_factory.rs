@@ -52,6 +52,7 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
 
 /// LLaMA-Factory makes one sequence of a conversation, from prompts and replies that it has tokenised one by one.
 fn read_prompts(import: &mut Import, template: &Template, tools: Tools) {
+    // It cuts a long row in both its prompt and its reply, and trains each reply's whole turn.
     import.put("long_rows", "shorten");
     import.put("conversations", "turns");
     import.put("tokenize_apart", true);
@@ -64,6 +65,7 @@ fn read_prompts(import: &mut Import, template: &Template, tools: Tools) {
         import.not_needed(&train_on_prompt, "it is only for supervised training");
     }
 
+    // The templates that are listed here do not write tools.
     match tools {
         Tools::Absent => template.set_for_prompts(import, objective),
         Tools::Present => template.set_models_own(import),
@@ -79,6 +81,7 @@ fn read_reference(import: &mut Import) {
     let adapters = import.take("ref_model_adapters");
     let initial = import.recipe.get("adapter_name_or_path");
 
+    // The base with the adapters that training starts from is what `reference_model: initial` means.
     let is_same_model = model.value.as_ref() == Some(import.recipe.peek("model_name_or_path"));
     if is_same_model && adapters.is_present() && adapters.items() == initial.items() {
         import.set(&adapters, "reference_model", "initial");

@@ -56,6 +56,7 @@ struct DatasetInfo {
     entries: Map<String, Value>,
 }
 
+/// Sets `data_dir` and the keys that go with it, and says whether any training data has tools.
 pub fn read(import: &mut Import, row_kind: Rows) -> Result<Tools> {
     let info = read_info(import)?;
 
@@ -71,6 +72,7 @@ pub fn read(import: &mut Import, row_kind: Rows) -> Result<Tools> {
         return Err(input_error!("the recipe names no `dataset`").at_key("dataset"));
     }
 
+    // `max_samples` limits each data set by itself.
     if let Some(most) = most_rows {
         for source in sources.iter_mut().chain(&mut eval_sources) {
             let wanted = source.rows.unwrap_or(most);
@@ -93,6 +95,7 @@ pub fn read(import: &mut Import, row_kind: Rows) -> Result<Tools> {
 
 /// Keeps the `limits` on the rows of the sources that are evaluated. Validation rows have only one limit for all.
 fn limit_val_rows(import: &mut Import, eval_dataset: &Given, limits: &[Option<NonZeroUsize>]) {
+    // `set_data` has left `val_rows` unset, unless it has turned validation off.
     let has_val_rows = import.setting("val_rows").is_null();
     if !has_val_rows || limits.iter().all(Option::is_none) {
         return;
@@ -174,6 +177,7 @@ fn read_dataset(import: &mut Import, mut entry: Section, folder: &Path, row_kind
 
 /// Whether a path is a folder with files that are held out here. LLaMA-Factory trains on every file of a folder.
 fn has_held_out_files(path: &Path) -> bool {
+    // A path that is not absolute is an id on the hub.
     let is_local_folder = path.is_absolute() && path.is_dir();
     is_local_folder && Layout::of(path).is_ok_and(|layout| layout.val.is_some() || layout.test.is_some())
 }
@@ -263,7 +267,7 @@ fn read_columns(import: &mut Import, entry: &mut Section, row_kind: Rows) -> Res
     Ok(columns)
 }
 
-/// The templates for rows whose `query` column follows their `prompt` column on a new line, where both are filled.
+/// The templates that put a row's `query` column on a new line after its `prompt` column, or take whichever it has.
 fn alpaca_templates(prompt: &str, query: Option<&str>) -> Vec<String> {
     let prompt = placeholder(prompt);
     match query {

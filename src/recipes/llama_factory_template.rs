@@ -22,6 +22,7 @@ struct Around(&'static str, &'static str);
 
 const NOTHING: Around = Around("", "");
 
+/// The markers with which a template writes a conversation.
 #[derive(Clone, Copy, PartialEq)]
 struct Format {
     has_bos: bool,
@@ -32,6 +33,7 @@ struct Format {
     user: Around,
     /// The token that ends a reply, if that is not the tokenizer's EOS.
     stop: Option<&'static str>,
+    /// What separates a reply's stop token from the next turn.
     after_stop: &'static str,
     /// If it has this, a reply without a thought gets an empty one.
     thought: Around,
@@ -149,6 +151,7 @@ impl Template {
     /// Plain text takes only its last token from the template.
     pub fn set_for_text(&self, import: &mut Import) {
         let stop = match self.format {
+            // LLaMA-Factory makes this one exception: a text does not end with Llama 3's end of a turn.
             Some(LLAMA3) => Some("<|end_of_text|>"),
             Some(EMPTY) | None => None,
             Some(format) => format.stop,
@@ -217,15 +220,18 @@ impl Template {
 impl Format {
     /// The source of a chat template that writes this format.
     fn jinja(self, objective: ObjectiveName) -> String {
+        let Around(system_start, system_end) = self.system;
+        let Around(user_start, user_end) = self.user;
+        let Around(thought_start, thought_end) = self.thought;
         let variables = [
             ("has_bos", json!(self.has_bos)),
-            ("system_start", json!(self.system.0)),
-            ("system_end", json!(self.system.1)),
+            ("system_start", json!(system_start)),
+            ("system_end", json!(system_end)),
             ("is_system_in_user", json!(self.is_system_in_user)),
-            ("user_start", json!(self.user.0)),
-            ("user_end", json!(self.user.1)),
-            ("thought_start", json!(self.thought.0)),
-            ("thought_end", json!(self.thought.1)),
+            ("user_start", json!(user_start)),
+            ("user_end", json!(user_end)),
+            ("thought_start", json!(thought_start)),
+            ("thought_end", json!(thought_end)),
             // The turns before a pair lose their thoughts, and get no empty ones.
             ("is_for_pairs", json!(objective.takes_pairs())),
         ];

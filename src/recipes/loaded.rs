@@ -79,6 +79,7 @@ impl Loaded {
         Ok(Self { experiment, model, config, literal_corpus: None, _folder: folder })
     }
 
+    /// Reads and tokenises the rows as the tools do, with nothing mended.
     fn read_literally(&self, tool: Tool, reporter: &dyn Reporter) -> Result<Corpus> {
         let mut experiment = self.experiment.clone();
         // Axolotl's number of steps follows from that of its rows, so all of those are read.
@@ -105,6 +106,7 @@ impl Loaded {
     /// Gives `None` if rows have no chat template, or if it fails, which `check` will report.
     pub fn row_ends(&self) -> Option<RowEnds> {
         let encoder = Encoder::new(&self.model.tokenizer, &self.experiment.train, data::now()).ok()?;
+        // Without a template, this returns `None`.
         encoder.template_source()?;
 
         let row = Content::Pair { system: None, prompt: "a".into(), completion: "b".into() };

@@ -136,6 +136,7 @@ pub fn refuse_for_trl(import: &Import) -> Result<()> {
 /// Refuses a recipe for TRL whose rows, which `key` names, are of a type that only other trainers take.
 pub fn refuse_trl_rows(first_row: &Record, key: &str) -> Result<()> {
     let has = |column: &str| first_row.contains_key(column);
+    // These are the columns of a process reward model, of KTO, and of prompts with no replies.
     if has("completions") && has("labels") {
         return Err(refusal(Kind::RewardModel, key));
     }
@@ -151,6 +152,7 @@ pub fn refuse_trl_rows(first_row: &Record, key: &str) -> Result<()> {
 /// Refuses a recipe for TRL that has pairs, which `key` names, if its names or its keys are those of another trainer.
 pub fn refuse_trl_pairs(import: &Import, key: &str) -> Result<()> {
     for (word, kind) in WORDS_FOR_PAIRS {
+        // A recipe with a key of a preference loss is not for a reward model, whatever it is called.
         let is_ruled_out = kind == Kind::RewardModel && has_preference_keys(import);
         if is_named_for(import, word) && !is_ruled_out {
             return Err(refusal(kind, key).note("That is what its file's name or its `output_dir` says."));

@@ -35,6 +35,7 @@ pub fn report(import: &mut Import, loaded: &Loaded) -> Result<()> {
     };
 
     let has_experts = loaded.model.base_modules.experts().next().is_some();
+    // Gemma 4 has experts, but transformers gives it no such loss.
     let has_router_loss = has_experts && !config.model_type.starts_with("gemma4");
     if has_router_loss && weight != 0.0 {
         let what_happens = format!("the routers' load-balancing loss, times {weight}, is not added to the loss");
@@ -76,6 +77,7 @@ fn in_axolotl(import: &mut Import, config: &ModelConfig, objective: ObjectiveNam
     };
     let weight = if objective == ObjectiveName::Dpo { DEFAULT_WEIGHT } else { weight_in_model(&overridden) };
 
+    // The loss gets one line in the report, under the switch if the recipe has both keys.
     let given = if switch.is_present() {
         import.not_needed(&coefficient, "see `output_router_logits`");
         switch

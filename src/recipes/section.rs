@@ -51,6 +51,7 @@ impl Section {
         self.nulls.iter().any(|null| null == name)
     }
 
+    /// Removes a key from the section, and gives it. It has no value if it was not there.
     pub fn take(&mut self, name: &str) -> Given {
         Given { key: format!("{}{name}", self.prefix), value: self.keys.shift_remove(name) }
     }
@@ -73,6 +74,7 @@ impl Section {
         self.take(usual_name)
     }
 
+    /// A key's value, or null if it is not there. The key stays in the section.
     pub fn peek(&self, name: &str) -> &Value {
         self.keys.get(name).unwrap_or(&Value::Null)
     }
@@ -103,7 +105,7 @@ impl Given {
         self.value.as_ref()?.as_str()
     }
 
-    /// Its value as a name, which YAML has taken for a number if it has only digits.
+    /// Its value as text, whatever its type. YAML takes a name that has only digits for a number.
     pub fn name(&self) -> Option<String> {
         self.value.as_ref().map(show)
     }

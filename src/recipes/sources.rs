@@ -56,6 +56,7 @@ impl Place {
 /// The sources that a place means. There are several if it lists subsets, or files on this machine.
 pub fn locate(import: &mut Import, place: &Place) -> Result<Vec<DataSource>> {
     let path = place.path.required_text()?;
+    // `train` is the default, and so is not written.
     let split = place.split.name().filter(|split| split != "train");
     import.carried_if_present(&place.split, "in data_dir");
     import.carried(&place.path, "in data_dir");
@@ -203,6 +204,7 @@ fn assign_held_out(import: &mut Import, sources: &mut [DataSource], held_out: Ve
         {
             source.val_path = Some(file.clone());
         } else if let Some(source) = sources.iter_mut().find(|source| may_take(source) && is_split_of(&held, source)) {
+            // A source that names no split has the rows of `train`.
             source.val_split = Some(held.split.clone().unwrap_or("train".into()));
         } else if let Some(path) = local_path {
             let set = json!({"path": import.written_path(&path), "columns": held.columns, "rows": held.rows});
@@ -223,6 +225,7 @@ fn local_path_of(source: &DataSource) -> Option<PathBuf> {
         return None;
     }
     match &source.split {
+        // A slice such as `train[:100]`, or a sum of splits, has no file of its own.
         Some(split) if split.contains(['[', '+']) => None,
         Some(split) => split_file(&source.path, split),
         None => Some(source.path.clone()),
@@ -249,6 +252,7 @@ pub fn placeholder(column: &str) -> String {
 
 /// Columns with these prompt templates, of which the last is for rows that fit no other.
 pub fn templated(templates: Vec<String>) -> Columns {
+    // Any list of texts can be read as templates, so this never gives `None`.
     Columns { prompt_template: serde_json::from_value(templates.into()).ok(), ..Columns::default() }
 }
 

@@ -45,29 +45,31 @@ impl Targets {
     /// Corrects the `lora` settings where they would reach other modules here than in the tool.
     pub fn fit(&self, import: &mut Import, loaded: &Loaded) -> Result<()> {
         let config = &loaded.experiment.train;
+        // An initial adapter brings its own targets.
         if config.init_adapter.is_some() {
             return Ok(());
         }
         let lora = &config.lora;
         let base = &loaded.model.base_modules;
         let has_former_layers = loaded.config.model_type == "qwen3_moe";
-        // LLaMA-Factory requires a version of PEFT that does not take old names for experts.
-        let takes_old_names = has_former_layers && import.tool() != Tool::LlamaFactory;
+        // LLaMA-Factory requires a version of PEFT that does not map those layers' names to the experts' weights.
+        let maps_former_layers = has_former_layers && import.tool() != Tool::LlamaFactory;
 
         let mut reached =
             Reached { modules: IndexSet::new(), parameters: lora.target_parameters.iter().cloned().collect() };
         match &lora.target_modules {
             TargetModules::Names(names) => reached.modules.extend(names.iter().cloned()),
             TargetModules::Pattern(pattern) if pattern == ALL_LINEAR => {
-                reached.add_linear_layers(base, import.tool(), takes_old_names);
+                reached.add_linear_layers(base, import.tool(), maps_former_layers);
                 reached.modules.extend(self.besides_linear.iter().cloned());
             }
-            TargetModules::Pattern(pattern) if takes_old_names => reached.modules = leaves_matching(pattern, base),
+            TargetModules::Pattern(pattern) if maps_former_layers => reached.modules = leaves_matching(pattern, base),
+            // Any other regular expression reaches the same modules here as there.
             TargetModules::Pattern(_) => return Ok(()),
         }
 
-        if takes_old_names {
-            self.take_old_names(import, &mut reached, base, lora)?;
+        if maps_former_layers {
+            self.map_former_layers(import, &mut reached, base, lora)?;
         } else if has_former_layers && (is_all_linear(lora) || reached.modules.iter().any(|name| is_former_layer(name)))
         {
             let what_happens =
@@ -78,8 +80,8 @@ impl Targets {
         Ok(())
     }
 
-    /// Moves the names of the experts' former layers to the parameters that hold them now.
-    fn take_old_names(
+    /// Moves the names of the experts' former layers, and of their router, to the parameters that hold them now.
+    fn map_former_layers(
         &self,
         import: &mut Import,
         reached: &mut Reached,
@@ -89,6 +91,7 @@ impl Targets {
         // Axolotl's version of PEFT looks only at a name's last part, and no longer finds the dense layers by it.
         let has_older_peft = import.tool() == Tool::Axolotl;
 
+        // These are those of `gate_proj` and `up_proj` that have been named.
         let mut fused_halves = IndexSet::new();
         for name in reached.modules.clone() {
             let leaf = leaf_of(&name);
@@ -108,6 +111,7 @@ impl Targets {
             if weight == FUSED_WEIGHT {
                 fused_halves.insert(former);
             }
+            // A name that also matches a dense layer stays among the modules, except in the older PEFT.
             if has_older_peft || !names_a_module(&name, base) {
                 reached.modules.shift_remove(&name);
             }
@@ -151,6 +155,7 @@ impl Targets {
         if !is_unchanged {
             import.set(&self.given, "lora.target_modules", names);
         }
+        // They began as the recipe's, and are only ever added to.
         if reached.parameters.len() > lora.target_parameters.len() {
             let parameters: Vec<_> = reached.parameters.into_iter().collect();
             import.set(&self.given, "lora.target_parameters", parameters);
@@ -160,7 +165,7 @@ impl Targets {
 
 impl Reached {
     /// Adds what the tool means by all linear layers.
-    fn add_linear_layers(&mut self, base: &BaseModules, tool: Tool, takes_old_names: bool) {
+    fn add_linear_layers(&mut self, base: &BaseModules, tool: Tool, maps_former_layers: bool) {
         self.modules.extend(plain_linear_leaves(base));
 
         for router in base.linears().filter(|module| module.is_router) {
@@ -174,7 +179,7 @@ impl Reached {
         }
 
         // TRL leaves `all-linear` to PEFT, while Axolotl looks for the linear layers itself.
-        if takes_old_names && tool == Tool::Trl {
+        if maps_former_layers && tool == Tool::Trl {
             self.modules.insert(FORMER_ROUTER.into());
             self.modules.extend(FORMER_LAYERS.map(|(former, _)| former.to_owned()));
         }

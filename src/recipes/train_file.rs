@@ -26,6 +26,7 @@ pub fn render(settings: &IndexMap<&'static str, Value>, report: &Report, recipe:
         header += &comment(&format!("Not supported: {given}; {}", line.note));
     }
 
+    // Any JSON value can be written as YAML, so this does not fail.
     let yaml = serde_yaml::to_string(&nested(settings)).unwrap_or_default();
     format!("{header}\n{yaml}")
 }

@@ -52,6 +52,7 @@ pub fn read_shared(import: &mut Import, dialect: &Dialect) -> Result<()> {
     }
 
     let checkpointing = import.recipe.take_any(&["gradient_checkpointing", "activation_checkpointing"]);
+    // Axolotl also takes words such as `offload`, which turn it on.
     if checkpointing.is_present() {
         import.set(&checkpointing, "gradient_checkpointing", !checkpointing.is_false());
     }
@@ -146,6 +147,7 @@ pub fn read(import: &mut Import, default_learning_rate: f64) -> Result<()> {
 
     let load_best = import.take("load_best_model_at_end");
     import.set(&load_best, "load_best_model_at_end", load_best.is_true());
+    // The Trainer picks its best among the steps that it saves, so its default interval then matters.
     let saves_at_default_interval = !save_strategy.is_present() && import.setting("save_steps").is_null();
     if load_best.is_true() && saves_at_default_interval {
         import.put("save_steps", number(DEFAULT_INTERVAL));
@@ -182,6 +184,7 @@ fn read_warmup(import: &mut Import) -> Result<()> {
     let given = import.take("warmup_steps");
     let steps = given.number()?.filter(|steps| *steps > 0.0);
 
+    // The Trainer has no warm-up unless it is told, so a recipe with neither key gets a ratio of 0.
     let default_ratio = if steps.is_none() { Some(0.0) } else { None };
     import.copy_number("warmup_ratio", "warmup_ratio", default_ratio)?;
 
@@ -233,6 +236,7 @@ pub fn read_val_size(import: &mut Import, key: &str) -> Result<ValSize> {
         return Ok(ValSize::Unset);
     };
 
+    // A size below 1 is a share, and any other is a number of rows.
     let size = if size < 1.0 { size } else { size.floor() };
     import.set(&given, "val_size", number(size));
     Ok(ValSize::Set)

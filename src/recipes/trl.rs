@@ -51,7 +51,8 @@ pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
 
     let Some(loaded) = Loaded::open(import, reporter)? else { return Ok(()) };
     targets.fit(import, &loaded)?;
-    // Gemma 4 is the one sparse model whose default targets PEFT keeps beside parameters.
+    // `set_default_targets` has left out the default modules if the recipe names parameters. Gemma 4 is the one sparse
+    // model for which PEFT keeps them even then.
     if !targets.given.is_present() && loaded.config.model_type.starts_with("gemma4") {
         import.put("lora.target_modules", DEFAULT_TARGETS);
     }
@@ -93,6 +94,7 @@ fn trains_on_pairs(import: &Import, first_row: &Record) -> bool {
         return false;
     }
     if first_row.is_empty() {
+        // A reward model's recipe counts too, so that it comes to be refused with those for pairs.
         return is_for_preferences(import) || is_named_for(import, "reward");
     }
 
@@ -102,7 +104,9 @@ fn trains_on_pairs(import: &Import, first_row: &Record) -> bool {
     first_row.contains_key("rejected") && !is_for_that_column
 }
 
+/// Sets the objective of a recipe whose rows, which `data` names, are pairs. It refuses one for another trainer.
 fn read_preference_objective(import: &mut Import, data: &Given) -> Result<()> {
+    // This is asked first, since `loss_type` is about to be taken out of the recipe.
     let has_sign_of_trainer = is_for_preferences(import);
     if !is_named_for_preferences(import) && import.recipe.peek("loss_type") != "simpo" {
         other_kinds::refuse_trl_pairs(import, &data.key)?;
@@ -110,6 +114,7 @@ fn read_preference_objective(import: &mut Import, data: &Given) -> Result<()> {
 
     let loss = import.take("loss_type");
     if loss.is_present() {
+        // Several losses are joined to a name that is not known, and so are reported as not supported.
         set_preference_loss(import, &loss, &loss.items().join("+"));
     } else if is_named_for(import, "orpo") {
         import.put("objective", "orpo");

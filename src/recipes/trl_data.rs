@@ -65,6 +65,7 @@ impl Data {
         Ok(data)
     }
 
+    /// Whether the rows hold messages, or might because the first row does not tell.
     pub fn may_hold_messages(&self, shape: Shape) -> bool {
         match shape {
             Shape::Messages(_) | Shape::Unknown => true,
@@ -108,6 +109,7 @@ impl Data {
         }
 
         let mut columns = Columns::default();
+        // These are the columns that would be read here by their names, and that TRL does not read.
         let mut unwanted = vec!["history"];
         match shape {
             Shape::Messages(column) => columns.messages = Some(column.into()),
@@ -153,6 +155,7 @@ fn text_columns(name: &str) -> Columns {
     Columns { text: Some(name.into()), ..Columns::default() }
 }
 
+/// Finds the data of `datasets`, or else of `dataset_name`. Its `first_row` is left for the caller to read.
 fn read_places(import: &mut Import) -> Result<Data> {
     let mixture = import.take("datasets");
     let mut sources = Vec::new();
