@@ -58,9 +58,11 @@ impl fmt::Display for Unlike {
 /// What a run's figures are measured under. The run may not have begun.
 pub struct Conditions<'a> {
     settings: &'a IndexMap<String, Value>,
+    /// The digests of the files that the settings name, by key.
     inputs: &'a IndexMap<String, String>,
     /// Some stored runs have none. Their settings and the hash of their data files then stand for them.
     digests: Option<&'a Datasets<RowDigests>>,
+    /// It is `None` for a run that is only planned.
     record: Option<&'a Record>,
 }
 
@@ -113,6 +115,7 @@ impl<'a> Conditions<'a> {
         let criterion = Criterion::Evaluation(self.metric());
         let is_evaluated = match self.digests {
             Some(_) => self.digests_for(&criterion).is_some(),
+            // Without digests, only a stored result shows that the run has such rows.
             None => self.record.is_some_and(|record| record.best.is_some() || record.baseline.is_some()),
         };
         if is_evaluated { criterion } else { Criterion::TrainingLoss }
@@ -158,13 +161,14 @@ impl<'a> Conditions<'a> {
         use Aspect::{LengthReward, LossScale, Objective, Prompts, Reference, Rows, Tokens};
 
         let objective = self.objective();
+        // These are the aspects of the objective's loss.
         let loss = match objective {
             ObjectiveName::Dpo => vec![Objective, Rows, Tokens, Reference, LossScale],
             ObjectiveName::Orpo => vec![Objective, Rows, Tokens, Prompts, LossScale],
             ObjectiveName::Simpo => vec![Objective, Rows, Tokens, LossScale],
             _ => [vec![Objective], self.aspects_of_cross_entropy()].concat(),
         };
-        // ORPO and SimPO prefer the same reply of a pair, whatever their `beta`.
+        // These decide which reply of a pair is preferred. ORPO and SimPO prefer the same, whatever their `beta`.
         let preference = match objective {
             ObjectiveName::Dpo => vec![Objective, Rows, Tokens, Reference],
             _ => vec![Rows, Tokens],
@@ -195,6 +199,7 @@ impl<'a> Conditions<'a> {
         rewards.iter().any(|Reward(settings)| settings.kind == RewardKind::Length)
     }
 
+    /// Whether the runs differ in an aspect. The keys decide, except about rows and tokens if both have digests.
     fn differs_in(&self, other: &Self, aspect: Aspect, criterion: &Criterion) -> bool {
         let digests = self.digests_for(criterion).zip(other.digests_for(criterion));
         let mut keys = keys_swaying(aspect);
@@ -215,6 +220,7 @@ impl<'a> Conditions<'a> {
         self.setting("init_adapter").is_null() || *self.setting("reference_model") == "base"
     }
 
+    /// Whether two stored runs have other data files, or have split them by other rules.
     fn has_other_files_than(&self, other: &Self) -> bool {
         let Some((ours, theirs)) = self.record.zip(other.record) else { return false };
         ours.data_hash != theirs.data_hash || has_older_split(ours) != has_older_split(theirs)
@@ -226,6 +232,7 @@ impl<'a> Conditions<'a> {
 
     /// Whether a key has another value, or names files that have other contents.
     fn differs_at(&self, other: &Self, key: &str) -> bool {
+        // An unset `beta` stands for the objective's default.
         if key == "beta" {
             return self.beta() != other.beta();
         }

@@ -30,6 +30,7 @@ pub struct DefaultRun {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Merit {
     Newest,
+    /// It is the best of a sweep that has ended.
     Winner,
     /// It is the best of a sweep that has runs to come.
     Leader,
@@ -79,7 +80,9 @@ impl Contest {
 pub fn default_run(runs: &[ListedRun]) -> Result<Option<DefaultRun>> {
     let mut by_parent: BTreeMap<&Path, Vec<ListedRun>> = BTreeMap::new();
     for run in runs {
-        by_parent.entry(run.folder.parent().unwrap_or(&run.folder)).or_default().push(run.clone());
+        // Only the root has no parent.
+        let parent = run.folder.parent().unwrap_or(&run.folder);
+        by_parent.entry(parent).or_default().push(run.clone());
     }
 
     let mut single_runs = Vec::new();
@@ -104,6 +107,7 @@ pub fn default_run(runs: &[ListedRun]) -> Result<Option<DefaultRun>> {
 /// Moves the run that would be meant to the front, for a list from which the user picks one.
 pub fn put_default_first(runs: &mut [ListedRun]) {
     if let Ok(Some(default)) = default_run(runs) {
+        // `false` sorts first, and the other runs keep their order.
         runs.sort_by_key(|run| run.folder != default.run.folder);
     }
 }
@@ -111,6 +115,7 @@ pub fn put_default_first(runs: &mut [ListedRun]) {
 /// If an adapter's path is a sweep's folder, replaces it by the folder of that sweep's winner.
 pub fn replace_sweep(path: &mut String) -> Result<()> {
     let sweep = Path::new(path);
+    // A path that is not absolute is an id on the hub.
     if !sweep.is_absolute() || !is_sweep(sweep) {
         return Ok(());
     }

@@ -67,12 +67,14 @@ pub fn differences(records: &[&Record]) -> Vec<Difference> {
     found
 }
 
+/// Whether two runs that have the same value for a key have different digests of the files that it names.
 fn have_other_contents(records: &[&Record], key: &str) -> bool {
     let mut digests_by_value = HashMap::new();
     for record in records {
         let Some(digest) = digest_at(record, key) else { continue };
         let value = value_or_default(&record.settings, key).to_string();
-        if *digests_by_value.entry(value).or_insert(digest) != digest {
+        let first_digest = *digests_by_value.entry(value).or_insert(digest);
+        if first_digest != digest {
             return true;
         }
     }

@@ -129,6 +129,7 @@ pub fn runs_at(location: Option<&Path>, reporter: &dyn Reporter) -> Result<Vec<L
         }
     }
 
+    // Experiments may share an output folder, so the runs of other train files are left out.
     if path.is_file() {
         runs.retain(|run| run.record.is_of(&run.folder, Some(&path)));
     } else if let Some(file) = find_here(&path) {
@@ -176,6 +177,7 @@ pub fn adapter_run_at(location: &Path, reporter: &dyn Reporter) -> Result<PathBu
 
 /// The run that the workbench shows for an experiment: one that is running, or else the newest or its sweep's winner.
 pub fn run_to_show(experiment: &Experiment) -> Option<ListedRun> {
+    // An experiment without a train file shows no run.
     experiment.train_file()?;
     let runs = runs_of(experiment);
     if let Some(running) = runs.iter().find(|run| run.record.status == Status::Running) {
@@ -195,6 +197,7 @@ pub fn ensure_newest_is_readable(experiment: &Experiment) -> Result<()> {
     let output = &experiment.train.output_dir;
     let mut all = list(output);
     for run in without_record(output) {
+        // This gives the error that the record is missing.
         let record = Record::stored(&run);
         all.push(FoundRun { folder: run, record });
     }
@@ -263,6 +266,7 @@ pub fn find_run(given: Option<&Path>, prefer: Prefer, reporter: &dyn Reporter) -
 pub fn starting_runs(given: Option<&Path>) -> Result<Vec<PathBuf>> {
     let Query { location, name_part } = Query::new(given);
     let location = absolute(location.unwrap_or(".".as_ref()));
+    // A folder with a lock file is itself a run.
     if location.join(LOCK).exists() {
         let is_starting = !location.join(RECORD).exists() && Worker::starting(&location).is_some();
         return Ok(if is_starting { vec![location] } else { Vec::new() });

@@ -54,6 +54,7 @@ impl<'a> Lineage<'a> {
         Self { name, entry, origin, ancestors }
     }
 
+    /// Whether it was trained from `other`, directly or not, and so has that one's change in it.
     fn includes(&self, other: &Self) -> bool {
         self.ancestors.contains(&other.origin)
     }
@@ -113,6 +114,7 @@ pub fn warn_of_repeated_adapters(mix: &Mix, reporter: &dyn Reporter) {
     let lineages: Vec<_> = mix.active().map(Lineage::of).collect();
     for child in &lineages {
         for parent in lineages.iter().filter(|other| child.includes(other)) {
+            // The parent's change is applied by both, so its whole scale is their sum.
             if child.entry.scale + parent.entry.scale > 1.0 {
                 reporter.warn(&format!(
                     "{} already includes {}, so the mix applies that more than once",

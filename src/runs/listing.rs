@@ -88,7 +88,7 @@ fn visible_entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 /// The readable runs that were made from this experiment's train file, newest first. Several experiments may share one
-/// `output_dir`.
+/// `output_dir`. If there are none, it gives those that the file has made under an earlier name.
 pub fn runs_of(experiment: &Experiment) -> Vec<ListedRun> {
     let mut of_this_file = Vec::new();
     let mut others = Vec::new();

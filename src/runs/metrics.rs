@@ -64,6 +64,7 @@ pub struct MetricsRow {
     pub skipped: Option<String>,
 }
 
+/// Writes and reads the losses on evaluation sets as fields of the row itself.
 mod set_losses {
     use super::*;
 

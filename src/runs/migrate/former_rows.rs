@@ -59,15 +59,18 @@ pub fn find_rows(source: &TrainingFiles, listed: &HashSet<u64>) -> Result<Source
 
         source.reader.read(path, &mut |row, _| {
             let line = row.as_ref().map_or_else(line_of_error, |row| row.line);
+            // Both readings go by rising lines. A former row on a line that today's reader has passed is gone.
             while let Some(gone) = former_rows.pop_front_if(|former| former.line < line) {
                 found.gone.push(gone);
             }
             let former = former_rows.pop_front_if(|former| former.line == line);
 
             let id = row.ok().map(|row| row.id());
-            let listed_id = former.and_then(|former| former.listed_id).or(id.filter(|id| listed.contains(id)));
+            let listed_as_former = former.and_then(|former| former.listed_id);
+            let listed_as_today = id.filter(|id| listed.contains(id));
+            let listed_id = listed_as_former.or(listed_as_today);
             found.rows.push(FoundRow { file, line, id, listed_id });
-            Ok(until(found.rows.len() >= source.rows_read))
+            Ok(stop_if(found.rows.len() >= source.rows_read))
         })?;
     }
     Ok(found)
@@ -77,11 +80,11 @@ fn line_of_error(error: &Error) -> usize {
     error.location().and_then(|location| location.line).unwrap_or(0)
 }
 
-fn until(is_done: bool) -> ControlFlow<()> {
+fn stop_if(is_done: bool) -> ControlFlow<()> {
     if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
 }
 
-/// The rows of a file without its card's options, which format 1 did not know.
+/// A file's rows as format 1 cut it into rows: without the options that a data set's card declares.
 fn former_rows(path: &Path, source: &TrainingFiles, listed: &HashSet<u64>) -> VecDeque<FormerRow> {
     let reader = Reader { declared: Arc::default(), ..source.reader.clone() };
     // A reader that wants no column finds no header, and so gives each line.
@@ -93,12 +96,13 @@ fn former_rows(path: &Path, source: &TrainingFiles, listed: &HashSet<u64>) -> Ve
     // If the file cannot be parsed like this, its rows are looked up by today's ids alone.
     let _ = parser.read_as(path, Replies::ByObjective, convert, &mut |row, _| {
         rows.push_back(row.unwrap_or_else(|error| FormerRow { line: line_of_error(&error), listed_id: None }));
-        Ok(until(rows.len() >= source.rows_read))
+        Ok(stop_if(rows.len() >= source.rows_read))
     });
     rows
 }
 
-/// Format 1 saw the header of a table in a `.txt` file only after a byte-order mark.
+/// Whether format 1 took each line of this file for a row. It did so in a `.txt` file, where it saw the header of a
+/// table only after a byte-order mark.
 fn had_a_row_on_each_line(path: &Path) -> bool {
     if data_extension(path) != Some("txt") {
         return false;
@@ -125,7 +129,7 @@ fn listed_id(raw: RawRow, reader: &Reader, listed: &HashSet<u64>) -> Option<u64>
     ids_of_cells(&columns).into_iter().find(is_listed)
 }
 
-/// The id of a row whose texts were not those of whole cells.
+/// The id that format 1 gave a row whose texts were not those of whole cells, or `None` for any other row.
 fn id_before_corrections(mut row: DataRow) -> Option<u64> {
     match (&mut row.content, &row.rejected) {
         // Where the sides of a pair had the prompt in them, it ended with the last word that they shared.
@@ -152,7 +156,7 @@ fn id_before_corrections(mut row: DataRow) -> Option<u64> {
 /// The ids of one or two of a row's cells as they are written, with and without its `system` column before them.
 fn ids_of_cells(columns: &Record) -> Vec<u64> {
     let mut beginnings = vec![Vec::new()];
-    // A row for reward training may have an empty reply.
+    // A row for reward training may have an empty reply. So an empty cell comes first, and is only ever a `second`.
     let mut cells = vec![vec![message("user", "")]];
     for (name, value) in columns {
         let Some(messages) = cell_as_messages(value) else { continue };

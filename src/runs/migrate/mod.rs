@@ -50,6 +50,7 @@ pub(super) fn convert_record(record: &mut Map<String, Value>) {
     let reader_version = settings.and_then(|settings| settings.shift_remove("reader_version"));
 
     let mut format_1 = Map::new();
+    // The first release wrote no version of its reader, which was the first.
     let splits_by_position = reader_version.is_none_or(|version| version == 1);
     format_1.insert("splits_by_position".into(), splits_by_position.into());
     for field in ["token_hash", "set_hashes"] {
@@ -77,8 +78,8 @@ pub fn has_other_length_than(record: &Record, experiment: &Experiment) -> bool {
     record.format_1.is_none() && has_no_limit != experiment.train.max_seq_length.is_none()
 }
 
-/// If the run is from the first release, whose model card had no hash by which to notice an edit: the record that gives
-/// that card. It did not name the `template_args`.
+/// The record from which to write a run's model card again as the first release did, without its `template_args`. Such
+/// a card has no hash by which to notice an edit. It is `None` for a run of any later release.
 pub fn record_of_unhashed_card(mut record: Record) -> Option<Record> {
     if record.format_1.as_ref()?.token_hash.is_some() {
         return None;
@@ -137,9 +138,11 @@ pub(super) fn read_corpus(
     // A split by position is found only if nothing but later lines has changed.
     let has_same_data = format_1.splits_by_position || files != DataFiles::Changed;
     match &format_1.token_hash {
+        // The tokens are those that the run had, whatever has become of its files.
         Some(hash) if *hash == token_hash(&corpus) => {}
         _ if !has_same_data => return Err(changed_data_error(experiment)),
         _ if files == DataFiles::ChosenOtherwise => {
+            // Today's files may hold out rows that the run has trained on, and those must not be scored.
             trained.ids.extend(read_list(run).unwrap_or_default());
             trained.ids.sort_unstable();
             corpus.leave_out_of_validation(&trained.ids);

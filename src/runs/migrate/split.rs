@@ -32,6 +32,7 @@ pub enum DataFiles {
     Changed,
 }
 
+/// A run's splits as they are found today, with the rows that it has trained on.
 pub struct RunSplits<'a> {
     pub splits: Splits<'a>,
     pub files: DataFiles,
@@ -51,6 +52,7 @@ impl<'a> RunSplits<'a> {
 
         let ids = splits.train_row_ids()?;
         let mut trained = TrainedRows { ids, in_doubt: 0 };
+        // If today's split gives other training rows than the run has listed, its list decides.
         if let Some(listed) = read_list(run)
             && listed != trained.ids
         {
@@ -71,11 +73,13 @@ fn compare_files(splits: &Splits, record: &Record) -> Result<DataFiles> {
     if splits.hash(hashed)? == record.data_hash {
         return Ok(DataFiles::Same);
     }
+    // Only a data set on the hub has a revision, and only there can other files have been chosen.
     if record.data_revisions.is_empty() {
         return Ok(DataFiles::Changed);
     }
 
-    // One hash covers all the sources, so only its time can show that a file on this machine is not the cause.
+    // One hash covers all the sources, so only the time when a local file was modified can show that it is not the
+    // cause. The evaluation sets are not in that hash.
     experiment.train.eval_sets.clear();
     let is_untouched = |path: &Path| path.is_dir() || is_unchanged_since(path, record.started);
     if own_files(&experiment).iter().all(|path| is_untouched(path)) {
@@ -104,6 +108,7 @@ fn split_by_position(splits: &mut Splits, record: &Record, files: DataFiles) -> 
     }
 
     for source in splits.training_files() {
+        // A source that sets no rows aside has nothing to draw.
         if source.is_validation.is_none() {
             continue;
         }
@@ -119,7 +124,7 @@ fn split_by_position(splits: &mut Splits, record: &Record, files: DataFiles) -> 
     Ok(())
 }
 
-/// Whether each of so many rows is held out.
+/// Whether each of so many rows is held out. At least one is left for training.
 fn draw_by_position(rows: usize, experiment: &Experiment) -> Vec<bool> {
     let config = &experiment.train;
     let share = if config.val_rows == Some(0) { 0.0 } else { config.val_share };

@@ -36,7 +36,7 @@ pub struct TrainedRows {
 }
 
 impl TrainedList<'_> {
-    /// Corrects which rows of the sources are set aside for validation.
+    /// Corrects which rows of the sources are set aside for validation, and returns those that count as trained.
     pub fn apply(&self, sources: Vec<TrainingFiles>) -> Result<TrainedRows> {
         let listed: HashSet<_> = self.ids.iter().copied().collect();
         let found = sources.iter().map(|source| find_rows(source, &listed)).collect::<Result<Vec<_>>>()?;
@@ -46,6 +46,7 @@ impl TrainedList<'_> {
         let mut trained = TrainedRows::default();
         let mut last_listed = None;
         for (mut source, SourceRows { rows, .. }) in sources.into_iter().zip(found) {
+            // A file with no row on the list may be one that the run never read.
             let read_files: HashSet<_> =
                 rows.iter().filter(|row| row.listed_id.is_some()).map(|row| row.file).collect();
 
@@ -54,14 +55,17 @@ impl TrainedList<'_> {
                     last_listed = row.listed_id;
                     listed_rows_left -= 1;
                 }
+                // A bad row has no id, and is on neither side.
                 let Some(id) = row.id else { continue };
 
+                // A row that is not recognised may be a listed one, if the list has an unrecognised id at this place.
                 let is_in_doubt = row.listed_id.is_none() && before_unrecognised.contains(&last_listed);
                 let is_trained = row.listed_id.is_some() || is_in_doubt;
                 if is_trained {
                     trained.ids.push(id);
                 }
 
+                // Only a source that sets rows aside has sides to correct.
                 let Some(is_validation) = source.is_validation.as_mut().and_then(|sides| sides.get_mut(index)) else {
                     continue;
                 };
