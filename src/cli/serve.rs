@@ -1,6 +1,6 @@
 //! `loradeck serve`: serves a mix over OpenAI's API until the process is ended.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use serde_json::json;
 
@@ -11,6 +11,9 @@ use crate::{
     serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
     session::{Session, encoders_of_parts},
 };
+
+/// The most lines of the log that may wait for stderr.
+const MAX_WAITING_LINES: usize = 4096;
 
 /// Serve the model over OpenAI's API: with all its adapters, with each, and with none
 #[derive(clap::Args)]
@@ -40,12 +43,17 @@ fn serve(options: Options, session: &Session, output: &Output) -> Result<()> {
     let bound = options.bind()?;
     let encoder = Arc::new(session.encoder()?);
     let of_parts = encoders_of_parts(&session.mix, &session.experiment, &session.model.tokenizer);
-    let catalog = Catalog::new(&session.load()?, encoder, of_parts.into());
+    let adapted = session.load()?;
+    let mut base = adapted.model.clone();
+    if adapted.has_new_modules() {
+        base = base.with_untrained_modules(&session.experiment)?.into();
+    }
+    let catalog = Catalog::new(&adapted, base, encoder, of_parts.into());
     let models = catalog.names();
 
     let this_thread = std::thread::current();
     let wake_this_thread = move || this_thread.unpark();
-    let mut server = Server::start(bound, Some(catalog), wake_this_thread)?;
+    let mut server = Server::start(bound, Some(catalog), wake_this_thread, log_to_stderr(output.clone()))?;
     let text = format!("serving {} at {}; Ctrl-C stops it", models.join(", "), server.url);
     output.result(&json!({"url": server.url, "models": models}), text)?;
 
@@ -58,5 +66,19 @@ fn serve(options: Options, session: &Session, output: &Output) -> Result<()> {
         } else {
             std::thread::park();
         }
+    }
+}
+
+/// Prints the log from a thread of its own. If nobody reads stderr, lines are lost, and the server goes on.
+fn log_to_stderr(output: Output) -> impl Fn(&str) + Send + Sync + 'static {
+    let (sender, lines) = mpsc::sync_channel::<String>(MAX_WAITING_LINES);
+    std::thread::spawn(move || {
+        for line in lines {
+            output.note(line);
+        }
+    });
+
+    move |line: &str| {
+        let _ = sender.try_send(format!("{:.0} {line}", jiff::Timestamp::now()));
     }
 }

@@ -318,16 +318,15 @@ impl DeviceThread {
             return;
         }
 
-        if let Some(server) = &mut workspace.server {
-            server.offer(Some(loaded.catalog()));
-        }
         tasks::follow(jobs, workspace, loaded);
 
-        if view != Focus::Elsewhere
-            && let Err(error) = without_panic(|| loaded.prepare_base())
-        {
+        let needs_base = view != Focus::Elsewhere || workspace.server.is_some();
+        if needs_base && let Err(error) = without_panic(|| loaded.prepare_base()) {
             shared.alert(error);
             return;
+        }
+        if let Some(server) = &mut workspace.server {
+            server.offer(Some(loaded.catalog()));
         }
         match view {
             Focus::Mixer => follow_mixer(jobs, workspace, loaded, state),

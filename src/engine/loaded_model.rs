@@ -184,15 +184,16 @@ impl LoadedModel {
         shared.publish(Event::ChatFormat(ChatFormat::of(&self.prompts.encoder).into()));
     }
 
-    /// What the server offers.
+    /// What the server offers. [`Self::prepare_base`] must have been called.
     pub fn catalog(&mut self) -> Catalog {
+        let base = self.base().model.clone();
         let Self { accepted, adapted, prompts, .. } = self;
         let has_every_adapter =
             |known: &PartEncoders| adapted.mix.adapters.values().all(|entry| known.by_path.contains_key(&entry.path));
         prompts.of_parts.take_if(|known| !has_every_adapter(known));
 
         let make = || encoders_of_parts(&adapted.mix, &accepted.setup.experiment, &adapted.model.tokenizer).into();
-        Catalog::new(adapted, prompts.encoder.clone(), prompts.of_parts.get_or_insert_with(make).clone())
+        Catalog::new(adapted, base, prompts.encoder.clone(), prompts.of_parts.get_or_insert_with(make).clone())
     }
 
     fn prompts_of_mix(&self, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Prompts> {

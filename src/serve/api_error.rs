@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, ErrorKind};
 
+#[derive(Debug)]
 pub struct ApiError {
     status: StatusCode,
     message: String,
@@ -29,6 +30,11 @@ impl ApiError {
     /// A bad value of the field `param`.
     pub fn invalid(param: &str, message: impl ToString) -> Self {
         Self::bad_request("invalid_value", message).about(param)
+    }
+
+    /// A field, or a value of it, that the server does not support.
+    pub fn unsupported(param: &str, message: impl ToString) -> Self {
+        Self::bad_request("unsupported_parameter", message).about(param)
     }
 
     pub fn about(self, param: &str) -> Self {

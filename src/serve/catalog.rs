@@ -22,7 +22,9 @@ const BASE: &str = "base";
 const MAX_CONTEXT: usize = 32_768;
 
 pub struct Catalog {
-    pub(super) model: Arc<Model>,
+    model: Arc<Model>,
+    /// The same model, but with any new modules of its graph untrained.
+    base: Arc<Model>,
     /// The encoder for the whole mix.
     encoder: Arc<Encoder>,
     of_parts: Arc<PartEncoders>,
@@ -39,15 +41,19 @@ pub struct PartEncoders {
 
 /// What a request's `model` and `scales` stand for.
 pub(super) struct Chosen {
+    pub model: Arc<Model>,
     pub attached: Arc<Attached>,
     pub encoder: Arc<Encoder>,
+    /// The most tokens in a prompt and its reply together.
+    pub context: usize,
 }
 
 impl Catalog {
     /// The adapted model as it is now. Its weights must be loaded.
-    pub fn new(adapted: &AdaptedModel, encoder: Arc<Encoder>, of_parts: Arc<PartEncoders>) -> Self {
+    pub fn new(adapted: &AdaptedModel, base: Arc<Model>, encoder: Arc<Encoder>, of_parts: Arc<PartEncoders>) -> Self {
         Self {
             model: adapted.model.clone(),
+            base,
             encoder,
             of_parts,
             mix: adapted.mix.clone(),
@@ -89,7 +95,9 @@ impl Catalog {
 
         let no_dropout = 0.0;
         let attached = Scales::of(&self.registry, &mix).map_err(invalid)?.attached(no_dropout);
-        Ok(Chosen { attached, encoder: self.encoder_for(name, &mix)? })
+        let is_base = name == BASE && mix.active().next().is_none();
+        let model = if is_base { &self.base } else { &self.model };
+        Ok(Chosen { model: model.clone(), attached, encoder: self.encoder_for(name, &mix)?, context: self.context() })
     }
 
     /// The encoder for the model `name`, which a request's scales have made into `mix`.

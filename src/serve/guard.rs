@@ -21,13 +21,17 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn admit(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+    pub fn refuse_web_pages(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         if headers.contains_key(ORIGIN) {
             return Err(forbidden("a request with an `Origin` header, as a web page sends, is refused"));
         }
         if self.is_loopback && !host_is_this_machine(headers) {
             return Err(forbidden("the `Host` header must be localhost or a loopback address"));
         }
+        Ok(())
+    }
+
+    pub fn check_key(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         if let Some(key) = &self.api_key
             && !has_key(headers, key)
         {

@@ -1,4 +1,5 @@
-//! Reads and parses the bodies of requests, so that a large, slow or abandoned one holds up no ordinary one.
+//! Reads and parses the bodies of requests, and compiles their constraints, so that a large, slow or abandoned one holds
+//! up no ordinary one.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,16 +21,24 @@ const MEDIUM_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// The most large bodies that may be arriving or waiting to be parsed.
 const MAX_LARGE_BODIES: usize = 256;
+/// Even a small constraint can be slow to compile, so others of its size must be able to pass it.
+const COMPILERS_PER_LANE: usize = 2;
 
 type Result<T> = std::result::Result<T, ApiError>;
 
 /// What requests compete for on their way in.
 pub struct Intake {
     large_bodies: Arc<Semaphore>,
-    /// The bodies of each size are parsed one at a time, on a thread of their own.
-    small_parser: Arc<Semaphore>,
-    medium_parser: Arc<Semaphore>,
-    large_parser: Arc<Semaphore>,
+    parsers: Lanes,
+    /// They are apart from the parsers, so that a request with no constraint never waits for one that has.
+    pub compilers: Lanes,
+}
+
+/// Threads for work that would hold up the replies that the HTTP thread streams. Work waits only for that of its own size.
+pub struct Lanes {
+    small: Arc<Semaphore>,
+    medium: Arc<Semaphore>,
+    large: Arc<Semaphore>,
 }
 
 /// A whole body.
@@ -44,9 +53,8 @@ impl Default for Intake {
     fn default() -> Self {
         Self {
             large_bodies: Arc::new(Semaphore::new(MAX_LARGE_BODIES)),
-            small_parser: Arc::new(Semaphore::new(1)),
-            medium_parser: Arc::new(Semaphore::new(1)),
-            large_parser: Arc::new(Semaphore::new(1)),
+            parsers: Lanes::new(1),
+            compilers: Lanes::new(COMPILERS_PER_LANE),
         }
     }
 }
@@ -91,28 +99,45 @@ impl Intake {
         Ok(place)
     }
 
-    /// Calls `parse` on another thread, since tokenizing a long prompt would hold up the replies that this one streams.
-    ///
-    /// A body waits for its turn here, and not in that thread's queue. So it is dropped unparsed if its client leaves.
+    /// Calls `parse` on another thread. The body keeps its place among the large ones until then.
     pub async fn parse<T: Send + 'static>(
         &self,
         body: Received,
         parse: impl FnOnce(&[u8]) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let parser = match body.bytes.len() {
-            size if size <= SMALL_BODY_BYTES => &self.small_parser,
-            size if size <= MEDIUM_BODY_BYTES => &self.medium_parser,
-            _ => &self.large_parser,
-        };
-        let turn = parser.clone().acquire_owned().await.map_err(Error::failure)?;
+        let Received { bytes, place_among_large: _place } = body;
+        self.parsers.run(bytes.len(), move || parse(&bytes)).await
+    }
+}
 
-        let parsing = tokio::task::spawn_blocking(move || {
-            let parsed = parse(&body.bytes);
+impl Lanes {
+    fn new(threads_per_lane: usize) -> Self {
+        let lane = || Arc::new(Semaphore::new(threads_per_lane));
+        Self { small: lane(), medium: lane(), large: lane() }
+    }
+
+    /// Does the `work` for an input of this many `bytes` on another thread.
+    ///
+    /// It waits for its turn here, and not in that thread's queue. So it is never begun if its client leaves.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let lane = match bytes {
+            size if size <= SMALL_BODY_BYTES => &self.small,
+            size if size <= MEDIUM_BODY_BYTES => &self.medium,
+            _ => &self.large,
+        };
+        let turn = lane.clone().acquire_owned().await.map_err(Error::failure)?;
+
+        let working = tokio::task::spawn_blocking(move || {
+            let outcome = work();
             drop(turn);
-            parsed
+            outcome
         });
         // This error is that of a panic.
-        parsing.await.map_err(Error::failure)?
+        working.await.map_err(Error::failure)?
     }
 }
 
@@ -137,6 +162,16 @@ mod tests {
     async fn a_small_body_passes_the_larger_ones_and_an_abandoned_one_is_never_parsed() {
         check_small_body_behind(SMALL_BODY_BYTES + 1).await;
         check_small_body_behind(MEDIUM_BODY_BYTES + 1).await;
+    }
+
+    #[tokio::test]
+    async fn a_slow_constraint_holds_up_neither_a_body_nor_another_constraint() {
+        let intake = Intake::default();
+        let (_release, released) = mpsc::channel::<()>();
+        assert!(intake.compilers.run(5, move || Ok(released.recv().is_ok())).now_or_never().is_none());
+
+        assert!(intake.parse(body_of(&intake, 5).await, |_| Ok(())).await.is_ok());
+        assert!(intake.compilers.run(5, || Ok(())).await.is_ok());
     }
 
     async fn check_small_body_behind(large: usize) {

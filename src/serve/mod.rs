@@ -6,11 +6,14 @@
 mod api_error;
 mod catalog;
 mod connections;
+mod endpoint;
 mod guard;
 mod intake;
 mod listener;
 mod parameters;
+mod pending;
 mod places;
+mod request_log;
 mod response;
 mod routes;
 mod server;

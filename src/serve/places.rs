@@ -1,8 +1,10 @@
-//! Limits how many requests are running or waiting, in such a way that a flood of them shuts nobody out.
+//! Limits how many replies are running or waiting, in such a way that a flood of them shuts nobody out.
 //!
 //! Clients cannot be told apart, since over SSH all have the loopback address. So it is requests that are compared. Once
 //! the regular places are taken, a new request gets a spare one, from which the longest gives way. It is computed there
 //! like any other, but nothing is sent until it has ended or has a regular place. Until then it can still be refused.
+//!
+//! A request for several replies needs a regular place for each.
 
 use std::{
     cmp::Reverse,
@@ -44,10 +46,13 @@ impl Default for Places {
 }
 
 impl Places {
-    /// A place for a request whose prompt and reply have at most this many tokens together.
-    pub fn take(&self, tokens: usize) -> Place {
-        if let Ok(permit) = self.regular.clone().try_acquire_owned() {
-            return Place::Regular { _permit: permit };
+    /// A place for a request for this many `replies`, which have at most this many `tokens` with their prompts.
+    pub fn take(&self, replies: usize, tokens: usize) -> Result<Place, ApiError> {
+        if let Ok(permit) = self.regular.clone().try_acquire_many_owned(replies as u32) {
+            return Ok(Place::Regular { _permit: permit });
+        }
+        if replies > 1 {
+            return Err(queue_full());
         }
 
         let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
@@ -60,7 +65,7 @@ impl Places {
 
         let (hold, displaced) = oneshot::channel();
         spare.push(SpareRequest { tokens, hold });
-        Place::Spare { regular: self.regular.clone(), displaced }
+        Ok(Place::Spare { regular: self.regular.clone(), displaced })
     }
 }
 
@@ -73,14 +78,16 @@ impl Place {
 
         let permit = tokio::select! {
             permit = regular.clone().acquire_owned() => permit.map_err(Error::failure)?,
-            _ = displaced => {
-                let message = format!("{REGULAR_PLACES} requests are running or waiting; try again later");
-                return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
-            }
+            _ = displaced => return Err(queue_full()),
         };
         *self = Self::Regular { _permit: permit };
         Ok(())
     }
+}
+
+fn queue_full() -> ApiError {
+    let message = format!("at most {REGULAR_PLACES} replies may be running or waiting; try again later");
+    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
 }
 
 #[cfg(test)]
@@ -95,11 +102,24 @@ mod tests {
     }
 
     #[test]
+    fn each_reply_of_a_request_takes_a_regular_place() {
+        let places = Places::default();
+        let most = places.take(REGULAR_PLACES - 2, 500).unwrap();
+        assert!(places.take(3, 20).is_err());
+        let _rest = places.take(2, 20).unwrap();
+
+        let mut single = places.take(1, 20).unwrap();
+        assert_eq!(is_accepted(&mut single), None);
+        drop(most);
+        assert_eq!(is_accepted(&mut single), Some(true));
+    }
+
+    #[test]
     fn a_short_request_outlasts_any_flood_and_then_gets_a_regular_place() {
         let places = Places::default();
-        let mut regular: Vec<_> = (0..REGULAR_PLACES).map(|_| places.take(500)).collect();
-        let mut short = places.take(20);
-        let mut flood: Vec<_> = (0..100).map(|_| places.take(500)).collect();
+        let mut regular: Vec<_> = (0..REGULAR_PLACES).map(|_| places.take(1, 500).unwrap()).collect();
+        let mut short = places.take(1, 20).unwrap();
+        let mut flood: Vec<_> = (0..100).map(|_| places.take(1, 500).unwrap()).collect();
 
         assert!(regular.iter_mut().all(|place| is_accepted(place) == Some(true)));
         assert_eq!(is_accepted(&mut short), None);
@@ -109,7 +129,7 @@ mod tests {
         // The spare place that the short request leaves is taken without displacing another.
         regular.pop();
         assert_eq!(is_accepted(&mut short), Some(true));
-        let _next = places.take(500);
+        let _next = places.take(1, 500).unwrap();
         assert!(newest.iter_mut().all(|place| is_accepted(place).is_none()));
     }
 }

@@ -1,10 +1,6 @@
 //! The server's endpoints. They run on the HTTP thread, and never touch the device.
 
-use std::{
-    collections::VecDeque,
-    convert::Infallible,
-    sync::{Arc, mpsc},
-};
+use std::sync::{Arc, mpsc};
 
 use axum::{
     Extension, Json, Router,
@@ -12,46 +8,47 @@ use axum::{
     extract::{Path, Request, State},
     http::StatusCode,
     middleware::{Next, from_fn_with_state},
-    response::{
-        IntoResponse, Response, Sse,
-        sse::{Event, KeepAlive},
-    },
+    response::{IntoResponse, Response},
     routing::{get, post},
 };
-use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::sync::{
-    mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    mpsc::{UnboundedSender, unbounded_channel},
     watch,
 };
 
 use super::{
     api_error::ApiError,
     catalog::Catalog,
-    connections::{Activity, Answering},
+    connections::Activity,
+    endpoint::Endpoint,
     guard::Guard,
     intake::Intake,
-    parameters::{Completion, Endpoint},
-    places::{Place, Places},
+    parameters::Completion,
+    pending::{ChoiceUpdate, PendingResponse},
+    places::Places,
+    request_log::{LogSink, RequestLog},
     response::Responder,
 };
-use crate::{
-    error::Error,
-    infer::{self, Update},
-    model::Model,
-};
+use crate::{infer, model::Model};
 
+const HEALTH: &str = "/health";
+const MODELS: &str = "/v1/models";
+const ONE_MODEL: &str = "/v1/models/{name}";
+const CHAT: &str = "/v1/chat/completions";
+const TEXT: &str = "/v1/completions";
 const KNOWN_ROUTES: &str =
-    "this server answers only GET /v1/models, POST /v1/chat/completions and POST /v1/completions";
+    "this server answers only GET /health, GET /v1/models, POST /v1/chat/completions and POST /v1/completions";
 
 type Result<T> = std::result::Result<T, ApiError>;
 
 /// A request on its way to the decoder.
 pub struct Submission {
     pub model: Arc<Model>,
-    pub request: infer::Request,
-    /// It is closed once the client has left, and is to be dropped once the reply has ended.
-    pub updates: UnboundedSender<crate::Result<Update>>,
+    /// One for each choice of the response.
+    pub rows: Vec<infer::Request>,
+    /// It is closed once the client has left, and is to be dropped once every reply has ended.
+    pub updates: UnboundedSender<ChoiceUpdate>,
 }
 
 /// What the endpoints share.
@@ -62,6 +59,7 @@ pub struct Service {
     pub submissions: mpsc::Sender<Submission>,
     /// Tells the device's thread that a request has arrived.
     pub wake: Box<dyn Fn() + Send + Sync>,
+    pub log: LogSink,
     pub intake: Intake,
     pub places: Places,
 }
@@ -79,13 +77,15 @@ impl Service {
 pub fn router(service: Service) -> Router {
     let service = Arc::new(service);
     Router::new()
-        .route("/v1/models", get(list_models))
-        .route("/v1/models/{name}", get(one_model))
-        .route("/v1/chat/completions", post(complete_chat))
-        .route("/v1/completions", post(complete_text))
+        .route(HEALTH, get(health))
+        .route(MODELS, get(list_models))
+        .route(ONE_MODEL, get(one_model))
+        .route(CHAT, post(complete_chat))
+        .route(TEXT, post(complete_text))
         .fallback(unknown_url)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(service.clone(), admit))
+        .layer(from_fn_with_state(service.clone(), log_request))
         .with_state(service)
 }
 
@@ -98,8 +98,34 @@ async fn wrong_method() -> ApiError {
 }
 
 async fn admit(State(service): State<Arc<Service>>, request: Request, next: Next) -> Result<Response> {
-    service.guard.admit(request.headers())?;
+    service.guard.refuse_web_pages(request.headers())?;
+    // What watches a server seldom has its key.
+    if request.uri().path() != HEALTH {
+        service.guard.check_key(request.headers())?;
+    }
     Ok(next.run(request).await)
+}
+
+async fn log_request(State(service): State<Arc<Service>>, mut request: Request, next: Next) -> Response {
+    let log = RequestLog::begin(service.log.clone(), request.method().as_str(), route_of(request.uri().path()));
+    request.extensions_mut().insert(log.clone());
+
+    let response = next.run(request).await;
+    log.set_status(response.status());
+    response
+}
+
+/// What the log has in place of a path, in which a client could have put anything.
+fn route_of(path: &str) -> &'static str {
+    if path.starts_with("/v1/models/") {
+        return ONE_MODEL;
+    }
+    [HEALTH, MODELS, CHAT, TEXT].into_iter().find(|&route| route == path).unwrap_or("(an unknown path)")
+}
+
+async fn health(State(service): State<Arc<Service>>) -> Result<Response> {
+    service.catalog()?;
+    Ok(Json(json!({"status": "ok"})).into_response())
 }
 
 fn model_object(name: &str, catalog: &Catalog) -> Value {
@@ -121,135 +147,45 @@ async fn one_model(State(service): State<Arc<Service>>, Path(name): Path<String>
 async fn complete_chat(
     State(service): State<Arc<Service>>,
     Extension(activity): Extension<Activity>,
+    Extension(log): Extension<RequestLog>,
     body: Body,
 ) -> Result<Response> {
-    complete(&service, Endpoint::Chat, activity, body).await
+    complete(&service, Endpoint::Chat, activity, log, body).await
 }
 
 async fn complete_text(
     State(service): State<Arc<Service>>,
     Extension(activity): Extension<Activity>,
+    Extension(log): Extension<RequestLog>,
     body: Body,
 ) -> Result<Response> {
-    complete(&service, Endpoint::Text, activity, body).await
+    complete(&service, Endpoint::Text, activity, log, body).await
 }
 
-async fn complete(service: &Service, endpoint: Endpoint, activity: Activity, body: Body) -> Result<Response> {
+async fn complete(
+    service: &Service,
+    endpoint: Endpoint,
+    activity: Activity,
+    log: RequestLog,
+    body: Body,
+) -> Result<Response> {
     let body = service.intake.receive(body).await?;
     let answering = activity.begin_answer();
 
     let catalog = service.catalog()?;
-    let model = catalog.model.clone();
-    let completion = service.intake.parse(body, move |bytes| Completion::parse(bytes, endpoint, &catalog)).await?;
+    let mut completion = service.intake.parse(body, move |bytes| Completion::parse(bytes, endpoint, &catalog)).await?;
+    let place = service.places.take(completion.choice_count(), completion.most_tokens())?;
+    if let Some(rule) = completion.rule.take() {
+        completion = service.intake.compilers.run(rule.bytes, move || completion.constrained_by(&rule)).await?;
+    }
 
-    let most_tokens = completion.request.prompt.len() + completion.request.sampling.max_new_tokens;
     let (sender, updates) = unbounded_channel();
-    let mut pending = PendingReply {
-        held_back: VecDeque::new(),
-        updates,
-        responder: Responder::new(endpoint, &completion, model.tokenizer.clone()),
-        streams_usage: completion.streams_usage,
-        place: service.places.take(most_tokens),
-        _answering: answering,
-    };
-    // If the server is stopping, the submission is dropped, which the pending reply then reports.
-    let _ = service.submissions.send(Submission { model, request: completion.request, updates: sender });
+    let mut pending = PendingResponse::new(updates, Responder::new(&completion), place, answering, log);
+    let submission = Submission { model: completion.model.clone(), rows: completion.rows(), updates: sender };
+    // If the server is stopping, the submission is dropped, which the pending response then reports.
+    let _ = service.submissions.send(submission);
     (service.wake)();
 
     pending.hold_back_while_refusable().await?;
     if completion.streams { Ok(pending.into_stream()) } else { pending.into_whole().await }
-}
-
-/// A reply that the decoder is still to finish. Dropping it frees the request's row.
-struct PendingReply {
-    /// The updates that came while the request had only a spare place.
-    held_back: VecDeque<crate::Result<Update>>,
-    updates: UnboundedReceiver<crate::Result<Update>>,
-    responder: Responder,
-    /// Whether a stream ends with a chunk that has the usage.
-    streams_usage: bool,
-    place: Place,
-    _answering: Answering,
-}
-
-/// What one step of the decoder adds to a stream.
-struct StreamStep {
-    chunks: Vec<Value>,
-    is_last: bool,
-}
-
-impl PendingReply {
-    /// Waits until the request has a regular place, or its reply has ended. It fails if the request is displaced first.
-    async fn hold_back_while_refusable(&mut self) -> Result<()> {
-        let reply_end = async {
-            while let Some(update) = self.updates.recv().await {
-                self.held_back.push_back(update);
-            }
-        };
-        tokio::select! {
-            biased;
-            () = reply_end => Ok(()),
-            outcome = self.place.become_regular() => outcome,
-        }
-    }
-
-    async fn next_update(&mut self) -> Result<Update> {
-        if let Some(update) = self.held_back.pop_front() {
-            return Ok(update?);
-        }
-        let Some(update) = self.updates.recv().await else {
-            return Err(Error::failure("the server has stopped").into());
-        };
-        Ok(update?)
-    }
-
-    async fn into_whole(mut self) -> Result<Response> {
-        let mut picked = Vec::new();
-        loop {
-            let update = self.next_update().await?;
-            if let Some(token) = update.picked {
-                picked.push(token);
-            }
-            if let Some(reply) = update.end {
-                let whole = self.responder.whole(&reply?, &picked);
-                return Ok(Json(whole).into_response());
-            }
-        }
-    }
-
-    fn into_stream(mut self) -> Response {
-        let opening = stream::iter(self.responder.opening());
-        // The pending reply is handed from step to step. After the last it is `None`, which ends the stream.
-        let steps = stream::unfold(Some(self), |pending| async move {
-            let mut pending = pending?;
-            let step = match pending.next_step().await {
-                Ok(step) => step,
-                Err(error) => StreamStep { chunks: vec![error.body()], is_last: true },
-            };
-            let still_pending = if step.is_last { None } else { Some(pending) };
-            Some((stream::iter(step.chunks), still_pending))
-        });
-
-        let chunks = opening.chain(steps.flatten());
-        let lines = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
-        let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
-        Sse::new(events).keep_alive(KeepAlive::default()).into_response()
-    }
-
-    async fn next_step(&mut self) -> Result<StreamStep> {
-        let update = self.next_update().await?;
-        let reply = update.end.transpose()?;
-        let finish = reply.as_ref().map(|reply| reply.finish);
-
-        let mut chunks = Vec::new();
-        if let Some(chunk) = self.responder.chunk(&update.added.content, update.picked.as_slice(), finish) {
-            chunks.push(chunk);
-        }
-        if let Some(reply) = &reply
-            && self.streams_usage
-        {
-            chunks.push(self.responder.usage_chunk(reply));
-        }
-        Ok(StreamStep { chunks, is_last: reply.is_some() })
-    }
 }

@@ -8,12 +8,13 @@ use super::{
     catalog::Catalog,
     intake::Intake,
     listener::{self, Bound},
+    pending::ChoiceUpdate,
     places::Places,
     routes::{self, Service, Submission},
 };
 use crate::{
     error::Result,
-    infer::{ReplyStream, SharedDecoder, Update},
+    infer::{ReplyStream, SharedDecoder},
 };
 
 /// A running server. Dropping it closes the socket.
@@ -24,22 +25,26 @@ pub struct Server {
     arrivals: mpsc::Receiver<Submission>,
     /// The requests that join the decoder at the next step.
     waiting: Vec<Submission>,
-    running: Vec<RunningRequest>,
+    running: Vec<RunningChoice>,
     _stop: oneshot::Sender<()>,
 }
 
-struct RunningRequest {
+/// One of the replies that a request has asked for.
+struct RunningChoice {
+    index: usize,
     stream: ReplyStream,
-    client: UnboundedSender<Result<Update>>,
+    client: UnboundedSender<ChoiceUpdate>,
     has_ended: bool,
 }
 
 impl Server {
-    /// Starts the HTTP thread, which calls `wake` whenever a request has arrived.
+    /// Starts the HTTP thread, which calls `wake` whenever a request has arrived, and `log` with a line for each that has
+    /// ended. Neither may block.
     pub fn start(
         Bound { listener, address, guard }: Bound,
         catalog: Option<Catalog>,
         wake: impl Fn() + Send + Sync + 'static,
+        log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<Self> {
         let (submissions, arrivals) = mpsc::channel();
         let catalog = watch::Sender::new(catalog.map(Arc::new));
@@ -48,6 +53,7 @@ impl Server {
             catalog: catalog.subscribe(),
             submissions,
             wake: Box::new(wake),
+            log: Arc::new(log),
             intake: Intake::default(),
             places: Places::default(),
         };
@@ -71,7 +77,7 @@ impl Server {
     pub fn take_arrivals(&mut self) {
         self.waiting.extend(self.arrivals.try_iter());
         self.waiting.retain(|submission| !submission.updates.is_closed());
-        self.running.retain(|request| !request.client.is_closed());
+        self.running.retain(|choice| !choice.client.is_closed());
     }
 
     /// Whether any request is running or waiting.
@@ -81,21 +87,23 @@ impl Server {
 
     /// Lets the new requests join the decoder, runs one pass, and sends each client what is new.
     pub fn step(&mut self, decoder: &mut SharedDecoder) -> Result<()> {
-        for Submission { model, request, updates } in self.waiting.drain(..) {
-            let stream = decoder.add_interactive(&model, request);
-            self.running.push(RunningRequest { stream, client: updates, has_ended: false });
+        for Submission { model, rows, updates } in self.waiting.drain(..) {
+            for (index, row) in rows.into_iter().enumerate() {
+                let stream = decoder.add_interactive(&model, row);
+                self.running.push(RunningChoice { index, stream, client: updates.clone(), has_ended: false });
+            }
         }
 
         decoder.step_without_pause()?;
-        for request in &mut self.running {
-            request.forward_updates();
+        for choice in &mut self.running {
+            choice.forward_updates();
         }
-        self.running.retain(|request| !request.has_ended);
+        self.running.retain(|choice| !choice.has_ended);
         Ok(())
     }
 }
 
-impl RunningRequest {
+impl RunningChoice {
     fn forward_updates(&mut self) {
         while let Some(update) = self.stream.next_update().transpose() {
             self.has_ended = match &update {
@@ -103,7 +111,7 @@ impl RunningRequest {
                 Err(_) => true,
             };
             // A client that has left is dropped before the next step.
-            let _ = self.client.send(update);
+            let _ = self.client.send(ChoiceUpdate { index: self.index, update });
         }
     }
 }

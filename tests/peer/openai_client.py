@@ -53,7 +53,17 @@ def main(binary: str, scratch: Path) -> None:
         completed = client.completions.create(**options, logprobs=2).choices[0]
         assert completed.text == "".join(completed.logprobs.tokens) and "Paris" in completed.text
         assert completed.text == "".join(chunk.choices[0].text for chunk in client.completions.create(**options, stream=True))
-        assert refused(openai.BadRequestError, lambda: chat(n=2)) == "n"
+        echoed = client.completions.create(**options | {"prompt": [options["prompt"], "One, two,"]}, echo=True, logprobs=1).choices
+        assert echoed[0].text == options["prompt"] + completed.text == "".join(echoed[0].logprobs.tokens)
+        assert echoed[1].text.startswith("One, two,") and echoed[1].logprobs.token_logprobs[0] is None
+        sampled = [choice.message.content for choice in chat(n=3, temperature=1.5, seed=1).choices]
+        assert len(set(sampled)) == 3 and sampled[0] == text(temperature=1.5, seed=1)
+        assert text(model="base", frequency_penalty=2, presence_penalty=2) != text(model="base")
+        assert text(extra_body={"structured_outputs": {"choice": ["yeast", "salt"]}}) in ["yeast", "salt"]
+        assert text(response_format={"type": "json_object"}).startswith("{")
+        assert server.call("/health") == {"status": "ok"}
+        assert refused(openai.BadRequestError, lambda: chat(tools=[{"type": "function", "function": {"name": "bake"}}])) == "tools"
+        assert refused(openai.BadRequestError, lambda: chat(n=1000)) == "n"
         assert refused(openai.NotFoundError, lambda: chat(model="other")) == "model"
 
         requests = [{"prompt": f"um tell me about the the number {n}", "model": ["mix", "base"][n % 2]} for n in range(CLIENTS)]

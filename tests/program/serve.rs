@@ -1,6 +1,9 @@
 //! Tests of the server, started by `serve` and from the workbench, each on a loopback port of its own.
 
+mod applications;
+
 use std::{
+    fs::File,
     io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
     process::{Child, Stdio},
@@ -13,6 +16,7 @@ use crate::{support::*, terminal::Terminal};
 const MIX: &str =
     "--model @models/llama --adapter a=@adapters/llama-lora --adapter b=@adapters/llama-dora --scale a=0.5";
 const CHAT: &str = "/v1/chat/completions";
+const TEXT: &str = "/v1/completions";
 
 /// A server's address, and its process if that is to be ended with it.
 struct Server {
@@ -36,8 +40,9 @@ struct Response {
 
 impl Server {
     fn start(project: &Project, words: &str) -> Self {
-        let mut process =
-            project.command(&format!("serve {words} --port 0 --json")).stdout(Stdio::piped()).spawn().unwrap();
+        let log = File::create(project.path("server.log")).unwrap();
+        let mut command = project.command(&format!("serve {words} --port 0 --json"));
+        let mut process = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();
         let stdout = process.stdout.take().unwrap();
         let printed = serde_json::Deserializer::from_reader(stdout).into_iter::<Value>().next().unwrap().unwrap();
         let address = address_in(printed["url"].as_str().unwrap()).unwrap();
@@ -73,6 +78,16 @@ impl Server {
         let Response { status, body: text } = self.call(path, "", &body.to_string());
         assert_eq!(status, 200, "{text}");
         serde_json::from_str(&text).unwrap()
+    }
+
+    /// Asks for a stream, and gives its chunks.
+    #[track_caller]
+    fn chunks(&self, path: &str, mut body: Value) -> Vec<Value> {
+        body["stream"] = true.into();
+        let events = self.call(path, "", &body.to_string()).body;
+        let mut lines: Vec<_> = events.lines().filter_map(|line| line.strip_prefix("data: ")).collect();
+        assert_eq!(lines.pop(), Some("[DONE]"), "{events}");
+        lines.into_iter().map(|chunk| serde_json::from_str(chunk).unwrap()).collect()
     }
 
     fn reply(&self, prompt: &str, fields: Value) -> Value {
@@ -136,13 +151,8 @@ fn a_stream_adds_up_to_the_whole_reply_with_its_usage_and_log_probabilities() {
     assert_eq!(tokens.len(), 8);
     assert!(tokens.iter().all(|token| token["logprob"] == token["top_logprobs"][0]["logprob"]));
 
-    let streamed = chat("hello", json!({"stream": true, "stream_options": {"include_usage": true}}));
-    let events = server.call(CHAT, "", &streamed.to_string()).body;
-    let lines: Vec<_> = events.lines().filter_map(|line| line.strip_prefix("data: ")).collect();
-    let (last, chunks) = lines.split_last().unwrap();
-    let chunks: Vec<Value> = chunks.iter().map(|chunk| serde_json::from_str(chunk).unwrap()).collect();
+    let chunks = server.chunks(CHAT, chat("hello", json!({"stream_options": {"include_usage": true}})));
     let text: String = chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str()).collect();
-    assert_eq!(*last, "[DONE]");
     assert_eq!(json!(text), choice["message"]["content"]);
     assert_eq!(chunks.last().unwrap()["usage"], whole["usage"]);
 
@@ -156,7 +166,7 @@ fn a_stream_adds_up_to_the_whole_reply_with_its_usage_and_log_probabilities() {
     assert_eq!(stopped["message"]["content"], text[..text.find(&stop).unwrap()]);
     assert_eq!(stopped["finish_reason"], "stop");
 
-    let completed = server.json("/v1/completions", &json!({"prompt": [5, 6, 7], "max_tokens": 2, "temperature": 0}));
+    let completed = server.json(TEXT, &json!({"prompt": [5, 6, 7], "max_tokens": 2, "temperature": 0}));
     assert_eq!(completed["usage"], json!({"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}));
 }
 
@@ -190,23 +200,25 @@ fn each_adapter_is_served_in_its_own_prompt_format() {
 }
 
 #[test]
-fn tools_reach_the_template() {
-    let project = Project::new("chat_template: tools.jinja");
-    let template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}\
-                    {% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}";
-    project.write("tools.jinja", template);
-    let server = Server::start(&project, "");
-    let tools = json!({"tools": [{"type": "function", "function": {"name": "weather "}}]});
-    assert_eq!(server.reply("hello", tools), server.reply("weather hello", json!({})));
-}
-
-#[test]
 fn what_cannot_be_honoured_is_refused_by_name_in_the_shape_of_openais_errors() {
     let project = Project::empty();
     let server = Server::start(&project, MIX);
     for (fields, status, parameter) in [
-        (json!({"n": 2}), 400, "n"),
-        (json!({"response_format": {"type": "json_object"}}), 400, "response_format"),
+        (json!({"n": 0}), 400, "n"),
+        (json!({"n": 129}), 400, "n"),
+        (json!({"n": 128, "max_tokens": 400, "logprobs": true, "top_logprobs": 20}), 400, "logprobs"),
+        (json!({"best_of": 2}), 400, "best_of"),
+        (json!({"echo": true}), 400, "echo"),
+        (json!({"tools": [{"type": "function", "function": {"name": "note"}}]}), 400, "tools"),
+        (json!({"tool_choice": "required"}), 400, "tool_choice"),
+        (json!({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "n"}}]}]}), 400, "messages"),
+        (json!({"response_format": {"type": "yaml"}}), 400, "response_format"),
+        (json!({"structured_outputs": {"json": {"type": "array", "uniqueItems": true}}}), 400, "structured_outputs"),
+        (json!({"structured_outputs": {"grammar": "root ::= 'a'"}}), 400, "structured_outputs"),
+        (json!({"logit_bias": {"387": 1}}), 400, "logit_bias"),
+        (json!({"presence_penalty": 3}), 400, "presence_penalty"),
+        (json!({"reasoning_effort": "some"}), 400, "reasoning_effort"),
+        (json!({"chat_template_kwargs": {"tools": []}}), 400, "chat_template_kwargs"),
         (json!({"temperature": -1}), 400, "temperature"),
         (json!({"max_tokens": 0}), 400, "max_tokens"),
         (json!({"max_tokens": 100_000}), 400, "messages"),
@@ -305,7 +317,7 @@ fn the_workbenchs_server_follows_the_run_and_the_sliders_and_leaves_the_runs_num
     terminal.press("3").sees("model.layers");
     terminal.press("S\x7f\x7f\x7f\x7f0\r");
     let server = Server { address: terminal.finds("the address", address_in), process: None };
-    until_true("the weights", || server.call("/v1/models", "", "").status == 200);
+    until_true("the weights", || server.call("/health", "", "").status == 200);
     let base = server.reply("hello", json!({"model": "base"}));
 
     terminal.press("1t");
@@ -315,6 +327,7 @@ fn the_workbenchs_server_follows_the_run_and_the_sliders_and_leaves_the_runs_num
         assert!([200, 503].contains(&status), "{body}");
     }
 
+    assert!(project.read(&format!("{run}/worker.log")).contains("POST /v1/chat/completions 200"));
     project.json("train --run-dir alone");
     assert_eq!(project.adapter_bytes(&format!("{run}/adapter")), project.adapter_bytes("alone/adapter"));
     let trained = project.json("generate --adapter alone --prompt hello --max-new-tokens 8")["text"].clone();

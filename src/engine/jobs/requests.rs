@@ -36,7 +36,7 @@ fn start_server(options: &Options, workspace: &Workspace) -> Result<Server> {
     let shared = workspace.shared.clone();
     // The device thread offers it the models once their weights are loaded.
     let catalog = None;
-    Server::start(options.bind()?, catalog, move || shared.wake_device())
+    Server::start(options.bind()?, catalog, move || shared.wake_device(), |line| info!("{line}"))
 }
 
 /// Starts the job if a request has arrived. That interrupts nothing: it gets its turn after the step that is under way.

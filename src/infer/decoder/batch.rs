@@ -55,7 +55,7 @@ struct StepOutput {
 
 /// What a pass has given one row besides its state.
 enum Outcome {
-    /// It has not come to its last token.
+    /// It has not come to a token whose logits it needs.
     Unfinished,
     /// A token for each of its rules, or `None` where the logits were not finite.
     Picks(Vec<Option<Picked>>),
@@ -234,8 +234,7 @@ impl Decoder {
         for advance in plan {
             let row = &self.rows[advance.row];
             let Sequence { ids, attached, state, .. } = &row.sequence;
-            // Only a row that is computed to its end needs logits.
-            let logits = if advance.end == ids.len() { row.logit_count() } else { 0 };
+            let logits = row.logits_up_to(advance.end);
             continuations.push(Continuation { state, ids, end: advance.end, logits, attached });
         }
 
@@ -256,17 +255,17 @@ impl Decoder {
         let mut start = 0;
         for advance in plan {
             let row = &self.rows[advance.row];
-            if advance.end < row.sequence.ids.len() {
+            let count = row.logits_up_to(advance.end);
+            if count == 0 {
                 outcomes.push(Outcome::Unfinished);
                 continue;
             }
 
-            let count = row.logit_count();
             if row.request.scored_tokens.is_some() {
                 outcomes.push(Outcome::Logits(logits.narrow(0, start, count)?));
             } else {
                 outcomes.push(Outcome::Picks(vec![None; count]));
-                rules.extend(row.rules());
+                rules.extend(row.rules(advance.end));
                 picked_from.extend(start as u32..(start + count) as u32);
             }
             start += count;

@@ -1,7 +1,7 @@
 //! The decoder, which generates for many rows at once. Rows join and leave between its steps.
 //!
 //! Each row has its own adapters, scales and sampling, and its reply does not depend on the other rows. A row can have
-//! a draft of its reply verified, or only be scored. `batch` is the decoder itself,
+//! a draft of its reply verified, give its prompt's log-probabilities, or only be scored. `batch` is the decoder itself,
 //! `turns` decides which rows a step takes, `plan` what it computes of them, `in_order` runs a whole list of requests, and
 //! `shared` lets several jobs use one decoder.
 

@@ -11,6 +11,8 @@ use crate::{infer::cached_forward::common_length, model::Model};
 
 /// A shorter prefix is not worth a step of its own.
 const MIN_SHARED_TOKENS: usize = 8;
+/// The most tokens of prompts that get their log-probabilities in one step. Each needs a whole row of logits.
+pub const MAX_PROMPT_LOGITS: usize = 128;
 
 /// The tokens up to which one row is computed in a step.
 pub struct Advance {
@@ -30,6 +32,7 @@ pub fn plan_step(
     mut budget: usize,
 ) -> Vec<Advance> {
     let mut plan: Vec<Advance> = Vec::new();
+    let mut prompt_logits_left = MAX_PROMPT_LOGITS;
     for &index in due {
         let length = rows[index].sequence.ids.len();
         let needs_only_next_token = rows[index].tokens_to_compute() == 1;
@@ -48,12 +51,20 @@ pub fn plan_step(
             continue;
         }
 
-        let first_branch = first_branch(model, &rows[index], &shared);
+        let row = &rows[index];
+        let first_branch = first_branch(model, row, &shared);
         let mut end = first_branch.unwrap_or(length).min(done + budget);
-        // The tokens that need their logits are computed in one pass, even beyond the budget.
-        if end > rows[index].first_logit() {
+        if row.is_scoring_prompt() {
+            end = end.min(row.unread_prompt_logits.end).min(row.first_logit() + prompt_logits_left);
+            prompt_logits_left -= row.logits_up_to(end);
+        } else if end > row.first_logit() {
+            // The tokens that need their logits are computed in one pass, even beyond the budget.
             end = length;
         }
+        if end == done {
+            continue;
+        }
+
         budget = budget.saturating_sub(end - done);
         plan.push(Advance { row: index, end, is_branch: first_branch == Some(end) });
     }

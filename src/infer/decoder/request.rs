@@ -98,6 +98,8 @@ pub struct Request {
     pub constraint: Option<RowConstraint>,
     /// If this is set, each picked token comes with its log-probability, and with those of this many likeliest tokens.
     pub alternatives: Option<usize>,
+    /// Whether each of the prompt's tokens but the first gets those too, in the updates before the reply's.
+    pub wants_prompt_log_probs: bool,
     /// Whether the reply's text goes on from the prompt's, and so keeps a space at its start.
     pub continues_text: bool,
     /// A guess at the reply. It is verified in the pass that ends the prompt, as in speculative decoding, so it saves
@@ -121,6 +123,7 @@ impl Request {
             logit_bias: BTreeMap::new(),
             constraint: None,
             alternatives: None,
+            wants_prompt_log_probs: false,
             continues_text: false,
             draft: Vec::new(),
             scored_tokens: None,
@@ -156,14 +159,23 @@ pub struct RowId(pub(super) u64);
 /// What one step has added to one row.
 pub struct Update {
     pub row: RowId,
-    /// The new token, unless the row has ended without one.
+    /// The new token, if there is one.
     pub picked: Option<Picked>,
+    /// The next of the prompt's tokens with their log-probabilities, if the request wants those.
+    pub prompt_tokens: Vec<Picked>,
     /// What has become certain of each part. The updates' parts together are the reply's.
     pub added: ReplyParts,
     /// The logits that the request's `scored_tokens` asked for, as `[scored_tokens, vocab]`.
     pub logits: Option<Tensor>,
     /// If the row has ended and left the decoder, its whole reply, or why it has none.
     pub end: Option<Result<Reply>>,
+}
+
+impl Update {
+    /// An update that adds nothing.
+    pub(super) fn empty(row: RowId) -> Self {
+        Self { row, picked: None, prompt_tokens: Vec::new(), added: ReplyParts::default(), logits: None, end: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     sync::Arc,
 };
 
@@ -13,13 +14,12 @@ use super::{
     turns::Demand,
 };
 use crate::{
-    data::ReplyParts,
     error::Error,
     graph::RowState,
     infer::constraint::RowConstraint,
     model::Model,
     nn::Attached,
-    ops::{PickRule, Picked},
+    ops::{PickRule, Picked, TokenSet},
     random::Key,
 };
 
@@ -61,6 +61,8 @@ pub struct DecoderRow {
     pub pace: Pace,
     /// How many tokens at the end of `sequence` are the draft.
     drafted_tokens: usize,
+    /// The positions whose logits are still needed, for the log-probabilities of the prompt's tokens that follow them.
+    pub unread_prompt_logits: Range<usize>,
     text: ReplyText,
 }
 
@@ -99,6 +101,10 @@ fn usable_draft<'a>(request: &'a Request, limit: usize, model: &Model) -> &'a [u
     &request.draft[..room.min(request.draft.len())]
 }
 
+fn logits_not_finite() -> Error {
+    Error::failure("the logits are not finite: try smaller scales")
+}
+
 impl DecoderRow {
     pub fn new(id: RowId, request: Request, pace: Pace, model: &Model) -> Self {
         let prompt = &request.prompt;
@@ -115,7 +121,8 @@ impl DecoderRow {
         };
         let context_tokens = if request.continues_text { CONTEXT_TOKENS.min(prompt.len()) } else { 0 };
         let text = ReplyText::new(request.reader.clone(), &prompt[prompt.len() - context_tokens..]);
-        Self { id, sequence, request, limit, reserved, pace, drafted_tokens, text }
+        let unread_prompt_logits = if request.wants_prompt_log_probs { 0..prompt.len() - 1 } else { 0..0 };
+        Self { id, sequence, request, limit, reserved, pace, drafted_tokens, unread_prompt_logits, text }
     }
 
     /// How many of its tokens the model has not seen. Once its prompt is done, that is one.
@@ -152,7 +159,12 @@ impl DecoderRow {
 
     /// Whether it has nothing to compute: no room for a token, and none to score.
     pub fn is_idle(&self) -> bool {
-        self.is_full() && self.request.scored_tokens.is_none()
+        self.is_full() && self.request.scored_tokens.is_none() && !self.is_scoring_prompt()
+    }
+
+    /// Whether it has yet to give some of its prompt's log-probabilities. Its reply begins after that.
+    pub fn is_scoring_prompt(&self) -> bool {
+        !self.unread_prompt_logits.is_empty()
     }
 
     /// How many of its last tokens need their logits. They are computed in one pass, and never taken from another row.
@@ -162,13 +174,44 @@ impl DecoderRow {
 
     /// The position of the first token that needs its logits.
     pub fn first_logit(&self) -> usize {
+        if self.is_scoring_prompt() {
+            return self.unread_prompt_logits.start;
+        }
         self.sequence.ids.len() - self.logit_count()
     }
 
-    /// How the token after each of those that need their logits is to be picked.
-    pub fn rules(&self) -> Vec<PickRule> {
+    /// How many logits it needs of a pass that computes it up to `end`.
+    pub fn logits_up_to(&self, end: usize) -> usize {
+        end.saturating_sub(self.first_logit())
+    }
+
+    /// How the token after each of those that need their logits, up to `end`, is to be picked.
+    pub fn rules(&self, end: usize) -> Vec<PickRule> {
         let ids = &self.sequence.ids;
-        (self.first_logit()..ids.len()).map(|last| self.rule_after(&ids[..=last])).collect()
+        let positions = self.first_logit()..end;
+        if self.is_scoring_prompt() {
+            return positions.map(|last| self.rule_that_picks(ids[last + 1])).collect();
+        }
+        positions.map(|last| self.rule_after(&ids[..=last])).collect()
+    }
+
+    /// A rule that allows only this token, and so gives its log-probability.
+    fn rule_that_picks(&self, token: u32) -> PickRule {
+        let mut words = vec![0; token as usize / 32];
+        words.push(1 << (token % 32));
+
+        PickRule {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            penalty: 1.0,
+            penalized: Vec::new(),
+            biases: Vec::new(),
+            allowed: Some(TokenSet::from_words(words).into()),
+            draw: 0.0,
+            alternatives: Some(self.request.alternatives.unwrap_or(0)),
+        }
     }
 
     fn rule_after(&self, ids: &[u32]) -> PickRule {
@@ -222,8 +265,12 @@ impl DecoderRow {
         seen.into_iter().collect()
     }
 
-    /// Takes the state after all its tokens, and what was picked by each of its [`rules`](Self::rules).
+    /// Takes the state after a pass, and what was picked by each of its [`rules`](Self::rules).
     pub fn accept(&mut self, state: RowState, picks: Vec<Option<Picked>>, model: &Model) -> Vec<Update> {
+        if self.is_scoring_prompt() {
+            return vec![self.accept_prompt_tokens(state, picks)];
+        }
+
         let draft = self.sequence.ids.split_off(self.first_logit() + 1);
         self.drafted_tokens = 0;
         let state_before = std::mem::replace(&mut self.sequence.state, state);
@@ -248,6 +295,16 @@ impl DecoderRow {
         updates
     }
 
+    fn accept_prompt_tokens(&mut self, state: RowState, picks: Vec<Option<Picked>>) -> Update {
+        self.sequence.state = state;
+        self.unread_prompt_logits.start += picks.len();
+
+        match picks.into_iter().collect() {
+            Some(prompt_tokens) => Update { prompt_tokens, ..Update::empty(self.id) },
+            None => self.fail(logits_not_finite()),
+        }
+    }
+
     /// The one update of a scored row, which takes the state after all its tokens.
     pub fn end_with_logits(&mut self, state: RowState, logits: Tensor) -> Update {
         self.sequence.state = state;
@@ -257,7 +314,7 @@ impl DecoderRow {
     /// Adds the token that was picked. `None` says that the logits were not finite.
     fn push(&mut self, picked: Option<Picked>, model: &Model) -> Update {
         let Some(mut picked) = picked else {
-            return self.fail(Error::failure("the logits are not finite: try smaller scales"));
+            return self.fail(logits_not_finite());
         };
         if let Some(constraint) = &self.request.constraint {
             picked = constraint.with_thought_if_wanted(picked);
@@ -295,7 +352,7 @@ impl DecoderRow {
             return self.fail(error);
         }
         let added = self.text.take_certain(stop_texts);
-        Update { row: self.id, picked: Some(picked), added, logits: None, end: None }
+        Update { picked: Some(picked), added, ..Update::empty(self.id) }
     }
 
     /// The last update of a row that ends with the tokens that it has.
@@ -304,10 +361,10 @@ impl DecoderRow {
         let reply = Reply { ids, parts: self.text.parts().clone(), finish };
         // No stop text can follow now, so nothing is held back.
         let added = self.text.take_certain(&[]);
-        Update { row: self.id, picked: None, added, logits: None, end: Some(Ok(reply)) }
+        Update { added, end: Some(Ok(reply)), ..Update::empty(self.id) }
     }
 
     fn fail(&self, error: Error) -> Update {
-        Update { row: self.id, picked: None, added: ReplyParts::default(), logits: None, end: Some(Err(error)) }
+        Update { end: Some(Err(error)), ..Update::empty(self.id) }
     }
 }

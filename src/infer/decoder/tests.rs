@@ -232,6 +232,44 @@ fn a_scored_row_beside_others_gets_the_logits_that_it_gets_alone() {
     assert_eq!(updates[1].picked.as_ref().unwrap().token, first_token);
 }
 
+/// A request for the log-probabilities of a prompt that takes several steps.
+fn request_for_prompt_log_probs(adapted: &AdaptedModel, max_new_tokens: usize) -> Request {
+    let prompt = (0..2 * plan::MAX_PROMPT_LOGITS as u32 + 9).map(|place| 3 + place * 7 % 300).collect();
+    let request = request(adapted, prompt, Sampling::greedy(max_new_tokens));
+    Request { wants_prompt_log_probs: true, alternatives: Some(1), ..request }
+}
+
+#[test]
+fn a_prompts_log_probabilities_come_in_chunks_and_are_those_of_one_whole_pass() {
+    for adapted in [adapted("cases", "llama", &["llama-lora"]), adapted("families", "qwen35", &[])] {
+        let prompt = request_for_prompt_log_probs(&adapted, 0).prompt;
+        let logits = SharedDecoder::default().logits(&adapted.runner(), &prompt, 0, &mut || Ok(())).unwrap();
+        let expected: Vec<Vec<f32>> = candle_nn::ops::log_softmax(&logits, 1).unwrap().to_vec2().unwrap();
+
+        // The second row has a prefix that the first has computed, and still needs all its logits.
+        let mut decoder = Decoder::default();
+        let rows = [2, 0].map(|tokens| decoder.add(&adapted.model, request_for_prompt_log_probs(&adapted, tokens)));
+        let mut updates = Vec::new();
+        while !decoder.is_empty() {
+            let of_step = step(&mut decoder, &adapted);
+            assert!(of_step.iter().map(|update| update.prompt_tokens.len()).sum::<usize>() <= plan::MAX_PROMPT_LOGITS);
+            updates.extend(of_step);
+        }
+
+        for (row, reply) in rows.into_iter().zip([reply_without_cache(&adapted, &prompt, 2), Vec::new()]) {
+            let of_row: Vec<_> = updates.iter().filter(|update| update.row == row).collect();
+            let scored: Vec<_> = of_row.iter().flat_map(|update| &update.prompt_tokens).collect();
+            assert_eq!(scored.iter().map(|picked| picked.token).collect::<Vec<_>>(), prompt[1..]);
+            for (picked, log_probs) in scored.iter().zip(&expected) {
+                let largest = log_probs.iter().copied().fold(f32::MIN, f32::max);
+                assert!((picked.log_prob.unwrap() - log_probs[picked.token as usize]).abs() < 1e-3);
+                assert!((picked.alternatives[0].1 - largest).abs() < 1e-3);
+            }
+            assert_eq!(of_row.last().unwrap().end.clone().unwrap().unwrap().ids, reply);
+        }
+    }
+}
+
 #[test]
 fn a_row_that_is_alone_neither_waits_for_room_nor_moves_with_the_others() {
     let adapted = adapted("cases", "llama", &[]);
@@ -291,7 +329,8 @@ fn a_users_short_request_waits_neither_for_a_long_prompt_nor_for_long_replies_th
     let long_prompt = request(&adapted, (0..500).map(|place| 3 + place % 300).collect(), Sampling::greedy(1));
     let long_reply = request(&adapted, vec![4, 5], Sampling::greedy(70));
 
-    for (long, count) in [(long_prompt, 1), (long_reply, MAX_ROWS + 3)] {
+    for (long, count) in [(long_prompt, 1), (request_for_prompt_log_probs(&adapted, 1), 2), (long_reply, MAX_ROWS + 3)]
+    {
         let mut decoder = SharedDecoder::default();
         let mut others: Vec<_> = (0..count).map(|_| decoder.add_interactive(&adapted.model, long.clone())).collect();
         let mut stream = decoder.add_interactive(&adapted.model, short.clone());
