@@ -191,7 +191,8 @@ impl SetSource {
                 times.push(file.metadata().and_then(|metadata| metadata.modified()).ok());
             }
         }
-        let settings = [Some(&self.experiment), self.read_like.as_deref()].map(|of| of.map(token_settings));
+        let experiments = [Some(&self.experiment), self.read_like.as_deref()];
+        let settings = experiments.map(|experiment| experiment.map(token_settings));
         Key::default().named(&format!("{settings:?} {:?} {:?} {times:?}", self.rows, self.reading))
     }
 
@@ -244,6 +245,7 @@ impl SetSource {
 
     /// The columns by which one of the set's files is scored on its labels, if it is.
     fn label_columns(&self, file: &Path, sheet: Option<&str>, reporter: &dyn Reporter) -> Result<Option<Columns>> {
+        // A literal reading takes the rows as they are, and so looks for no labels.
         let may_have_labels =
             self.reading == Reading::Careful && self.experiment.train.objective != ObjectiveName::Grpo;
         match &self.read_like {
@@ -256,6 +258,7 @@ impl SetSource {
     fn load_first_of(&self, splits: &[Split], encoder: &Encoder, reporter: &dyn Reporter) -> Result<Option<Dataset>> {
         let mut experiment = self.experiment.clone();
         let mut reading = self.reading;
+        // Whether a folder from outside the experiment has labels depends on the experiment's training rows too.
         if self.read_like.is_some()
             && experiment.train.columns.is_none()
             && let Some(folder) = experiment.data_dir()?.path()

@@ -47,7 +47,7 @@ pub(super) struct SourceFiles {
     pub val: Option<Shards>,
     pub test: Option<Shards>,
     /// Whether some of the training rows are set aside for validation even without `val_size`.
-    pub gives_val_rows: bool,
+    pub sets_rows_aside: bool,
     /// How the card of a data set on the hub says that its files are read.
     declared: Arc<Declared>,
     /// The commit of a data set on the hub.
@@ -82,11 +82,12 @@ impl SourceFiles {
 
         if let Some(val_path) = &settings.val_path {
             files.val = Some(Shards::one(val_path));
-            files.gives_val_rows = false;
+            files.sets_rows_aside = false;
         }
         Ok(files)
     }
 
+    /// Downloads a data set's training files, and its validation split unless the config asks for other rows or none.
     fn on_hub(
         id: &str,
         settings: &DataSource,
@@ -100,7 +101,7 @@ impl SourceFiles {
         let fetched = hub::fetch(&experiment.commits.apply(HubKind::Dataset, id), settings, wanted, reader, reporter)?;
 
         Ok(Self {
-            gives_val_rows: wants_val && fetched.val.is_none(),
+            sets_rows_aside: wants_val && fetched.val.is_none(),
             train: fetched.train,
             val: fetched.val,
             test: None,
@@ -123,7 +124,7 @@ impl SourceFiles {
             };
             warning = Some(format!("only the {read} are read, and not {}", list(unread_files)));
         }
-        Self { train, val, test, gives_val_rows: is_all_documents, declared: Arc::default(), commit: None, warning }
+        Self { train, val, test, sets_rows_aside: is_all_documents, declared: Arc::default(), commit: None, warning }
     }
 
     /// A single file, which must be readable.
@@ -133,7 +134,7 @@ impl SourceFiles {
             train: Shards::one(file),
             val: None,
             test: None,
-            gives_val_rows: true,
+            sets_rows_aside: true,
             declared: Arc::default(),
             commit: None,
             warning: None,
@@ -143,7 +144,9 @@ impl SourceFiles {
     /// Takes the rows that `split` and `val_split` name, of files on this machine.
     fn sliced(mut self, settings: &DataSource, reader: &Reader, reporter: &dyn Reporter) -> Result<Self> {
         let mut files = IndexMap::new();
-        for (split, shards) in Split::ALL.into_iter().zip([Some(&self.train), self.val.as_ref(), self.test.as_ref()]) {
+        let by_split =
+            [(Split::Train, Some(&self.train)), (Split::Val, self.val.as_ref()), (Split::Test, self.test.as_ref())];
+        for (split, shards) in by_split {
             if let Some(shards) = shards {
                 files.insert(split.name().to_owned(), shards.files.clone());
             }
@@ -157,7 +160,7 @@ impl SourceFiles {
             // A split that is trained on is no longer held out.
             if self.val.is_some() && takes_from(&slices, Split::Val.name()) {
                 self.val = None;
-                self.gives_val_rows = true;
+                self.sets_rows_aside = true;
             }
             if takes_from(&slices, Split::Test.name()) {
                 self.test = None;
@@ -165,7 +168,7 @@ impl SourceFiles {
         }
         if let Some(text) = &settings.val_split {
             self.val = Some(splits.select(&local_slices(text)?, text)?);
-            self.gives_val_rows = false;
+            self.sets_rows_aside = false;
         }
         Ok(self)
     }
@@ -212,7 +215,9 @@ impl FoundSource {
     /// The reader of a split's files. A data set's card says nothing about the file in `val_path`.
     pub fn reader_of(&self, split: Split) -> Reader {
         let mut reader = self.reader.clone();
-        if split == Split::Val && self.settings.val_path.is_some() && !self.shares_files(split) {
+        // With `val_size`, the validation rows come from the training files even if there is a `val_path`.
+        let reads_val_path = split == Split::Val && self.settings.val_path.is_some() && !self.shares_files(split);
+        if reads_val_path {
             reader.declared = Arc::default();
         }
         reader
@@ -257,6 +262,7 @@ impl FoundSource {
         }
     }
 
+    /// The numbers by which its training rows are chosen for validation.
     pub fn draws(&self, experiment: &Experiment, reporter: &dyn Reporter) -> Result<RowDraws> {
         RowDraws::of(&self.files.train, &self.reader, self.rows_read(Split::Train), experiment, reporter)
     }

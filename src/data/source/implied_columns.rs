@@ -29,6 +29,7 @@ const PROMPT_NAMES: [&str; 5] = ["prompt", "instruction", "question", "query", "
 /// What stands beside the texts in a file's first rows.
 #[derive(Default)]
 struct BesideTexts {
+    /// How many good rows were read.
     rows: usize,
     /// The columns that are not read, except those that are named like facts about a text.
     unread: BTreeSet<String>,
@@ -117,7 +118,8 @@ impl BesideTexts {
         }
     }
 
-    /// The one column that holds the texts' labels, if they have any.
+    /// The one column that holds the texts' labels, if they have any. It is an error if a column may or may not be
+    /// meant to be trained.
     fn label_column(&self, file: &Path) -> Result<Option<String>> {
         let candidates = self.counter.label_columns();
         let named: Vec<_> = candidates.iter().filter(|column| is_named_like_labels(column.name)).collect();
@@ -153,7 +155,8 @@ impl BesideTexts {
         if best.has_words() {
             return Err(ambiguous_error(file, &names, text_with_label("text", best.name)));
         }
-        if candidates.len() >= self.unread.len() {
+        let has_other_facts = self.unread.len() > candidates.len();
+        if !has_other_facts {
             return Err(ambiguous_error(file, &names, Columns { text: Some("text".into()), ..Columns::default() }));
         }
         Ok(())

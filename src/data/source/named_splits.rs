@@ -76,7 +76,8 @@ impl NamedSplits<'_> {
         let mut found = 0;
         for file in self.files_of(&slice.split)? {
             let file = (self.fetch)(file)?;
-            found += self.count_rows(&file, rows - found)?.read_among_first(rows - found);
+            let missing = rows - found;
+            found += self.count_rows(&file, missing)?.read_among_first(missing);
             files.push(file);
             if found == rows {
                 break;
@@ -85,6 +86,8 @@ impl NamedSplits<'_> {
         Ok(Shards { name: self.name_of(text), files, rows: None })
     }
 
+    /// Counts a file's rows, and may stop once it has found `enough`. As in the datasets library, a slice's indices
+    /// count the blank lines of a text file too. A reader gives no row for those, which `read_among_first` allows for.
     fn count_rows(&self, file: &Path, enough: usize) -> Result<CountedRows> {
         let mut reader = self.reader.clone();
         // A header such as `sentence,label` is found only by the columns that it implies.
@@ -115,7 +118,7 @@ impl NamedSplits<'_> {
 
     /// Counts the rows of a split's files, and gives those in the slice. Files after a fixed last row are not fetched.
     fn rows_of_slice(&self, slice: &Slice, files: &[&PathBuf]) -> Result<Vec<TakenRows>> {
-        let needed = slice.last_row_needed().unwrap_or(usize::MAX);
+        let needed = slice.rows_needed().unwrap_or(usize::MAX);
         let mut counted: Vec<(PathBuf, CountedRows)> = Vec::new();
         let mut total = 0;
         for file in files {
@@ -132,6 +135,7 @@ impl NamedSplits<'_> {
         let mut taken = Vec::new();
         let mut rows_before = 0;
         for (file, count) in counted {
+            // The slice's bounds count from the split's first row, and a file's range counts the rows that it gives.
             let start = count.read_among_first(wanted.start.saturating_sub(rows_before));
             let end = count.read_among_first(wanted.end.saturating_sub(rows_before));
             if start < end {

@@ -43,7 +43,8 @@ pub(super) fn columns_for_set(
         return Ok(like_training.columns);
     }
 
-    // The training rows may have to be downloaded, so they are looked at only if it matters.
+    // The training rows may have to be downloaded, so they are looked at only if it matters. The error of an ambiguous
+    // file is held back until then, since it does not count if the file is to be read as plain text.
     let Some(implied) = implied_columns(file, &reader).transpose() else { return Ok(None) };
     if starts_with_plain_text(&reader, file) && trains_plain_text(experiment, reporter) {
         return Ok(None);
@@ -65,6 +66,7 @@ fn trains_plain_text(experiment: &Experiment, reporter: &dyn Reporter) -> bool {
         if !starts_with_plain_text(&reader, file) {
             return false;
         }
+        // A text with labels beside it is read as a plain one here, but its labels are trained unless `columns` is set.
         reader.columns.is_some() || matches!(implied_columns(file, &reader), Ok(None))
     })
 }
@@ -76,6 +78,7 @@ fn starts_with_plain_text(reader: &Reader, path: &Path) -> bool {
 pub(super) fn can_read_first_row(reader: &Reader, path: &Path) -> bool {
     first_row(reader, path).is_some()
 }
+
 /// A file's first row, unless `reader` cannot read it.
 fn first_row(reader: &Reader, path: &Path) -> Option<DataRow> {
     let mut first = None;

@@ -60,7 +60,7 @@ impl Slice {
     }
 
     /// How many of the split's first rows decide the slice, if it does not depend on how many there are in all.
-    pub fn last_row_needed(&self) -> Option<usize> {
+    pub fn rows_needed(&self) -> Option<usize> {
         if self.unit != Unit::Rows || self.from.is_some_and(i64::is_negative) {
             return None;
         }

@@ -46,6 +46,7 @@ impl Splits<'_> {
         })?;
 
         let labels = counter.finish();
+        // These labels stand beside plain texts, and so are no completions.
         if labels.unread_column.is_some() {
             return Ok(Vec::new());
         }

@@ -92,6 +92,7 @@ impl<'a> Splits<'a> {
         }
         // The stamps are taken before the first reading of the files.
         splits.stamps = splits.files().map(|file| (file.clone(), FileStamp::of(file))).collect();
+        // Labels are found before any row is set aside, since that goes by a hash of the row as it is read.
         if reading == Reading::Careful && experiment.train.objective == ObjectiveName::Sft {
             splits.find_labels()?;
         }
@@ -143,7 +144,7 @@ impl<'a> Splits<'a> {
         }
 
         for source in &mut self.sources {
-            if source.files.gives_val_rows {
+            if source.files.sets_rows_aside {
                 let draws = source.draws(self.experiment, reporter)?;
                 source.is_validation = Some(draws.by_chance(&self.experiment.train));
             }
@@ -165,7 +166,8 @@ impl<'a> Splits<'a> {
         Ok(())
     }
 
-    /// Leaves out the files for which `keep` does not hold, and reads none of the rest as a document.
+    /// Leaves out the files for which `keep` does not hold, and reads none of the rest as a document. That gives the
+    /// splits of a run whose release read fewer kinds of file.
     pub fn keep_only_files(&mut self, keep: impl Fn(&Path) -> bool, reporter: &dyn Reporter) -> Result<()> {
         let has_documents = self.sources.iter().any(|source| !source.reader.document_folders.is_empty());
         if !has_documents && self.files().all(|file| keep(file)) {

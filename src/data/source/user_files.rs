@@ -86,7 +86,11 @@ pub fn is_training_file(experiment: &Experiment, file: &Path, sheet: Option<&str
     let has_file =
         |folder: &Path| Layout::of(folder).is_ok_and(|layout| layout.train.files.iter().any(|shard| shard == file));
     sources(experiment).iter().any(|source| {
-        let is_other_sheet = sheet.zip(source.sheet.as_deref()).is_some_and(|(a, b)| !same_column_name(a, b));
+        // Sheets' names are compared as loosely as those of columns.
+        let is_other_sheet = match (sheet, &source.sheet) {
+            (Some(asked), Some(trained)) => !same_column_name(asked, trained),
+            _ => false,
+        };
         source.hub_id().is_none() && !is_other_sheet && (source.path == file || has_file(&source.path))
     })
 }

@@ -31,9 +31,12 @@ const MAX_OUTPUT_BYTES: usize = 64 << 20;
 /// The most bytes that one rendering may copy as it builds up values, which fuel does not count.
 const MAX_COPIED_BYTES: usize = 512 << 20;
 
+/// The largest value that a namespace may hold.
+const MAX_VALUE_BYTES: usize = MAX_OUTPUT_BYTES / 2;
 /// The deepest that a value in a namespace may nest.
 const MAX_DEPTH: usize = 160;
 
+// The bytes that the rendering on this thread has copied so far.
 thread_local!(static COPIED_BYTES: Cell<usize> = const { Cell::new(0) });
 
 /// What a rendered conversation ends with.
@@ -97,6 +100,7 @@ impl ChatTemplate {
         let template = self.environment.get_template(name).map_err(template_error)?;
 
         let none = Value::from(());
+        // transformers always defines `documents`. Of two values with one name, the later one counts.
         let mut variables = vec![("documents", none.clone())];
         variables.extend(arguments.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value)))));
         variables.extend([
@@ -129,7 +133,7 @@ fn charge_copy(value: Value) -> Result<bool, JinjaError> {
         None => value.len().unwrap_or(0) * size_of::<Value>(),
     };
     charge_bytes(bytes)?;
-    if bytes > MAX_OUTPUT_BYTES / 2 {
+    if bytes > MAX_VALUE_BYTES {
         return Err(endless_value());
     }
 

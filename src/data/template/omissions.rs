@@ -63,6 +63,7 @@ fn omitted_content(message: &Record, content: &str, text: &str) -> Option<&'stat
         Some("tool") => ["a tool's result", "a part of a tool's result"],
         _ => ["the system message", "a part of the system message"],
     };
+    // The message counts as partly there if its first or its last piece is.
     let ends = [pieces(content).next(), pieces(content).last()];
     let has_an_end = ends.into_iter().flatten().any(|piece| text.contains(piece));
     Some(if has_an_end { part } else { whole })
@@ -89,6 +90,7 @@ fn pieces(text: &str) -> impl Iterator<Item = &str> {
         rest = rest.trim_start_matches(|letter: char| letter.is_whitespace() || letter.is_control());
         let first = rest.chars().next()?;
         let end_of_word = rest.find(|letter: char| !letter.is_alphanumeric()).unwrap_or(rest.len());
+        // If `first` is not part of a word, `end_of_word` is 0, and the piece is that one character.
         let (piece, after) = rest.split_at(end_of_word.max(first.len_utf8()));
         rest = after;
         Some(piece)

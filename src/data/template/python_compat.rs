@@ -16,6 +16,7 @@ pub fn install(environment: &mut Environment) {
     minijinja_contrib::add_to_environment(environment);
     environment.set_unknown_method_callback(call_method);
 
+    // `rewrite` turns the operator `%` into this filter.
     environment.add_filter("percent", percent);
     environment.add_filter("wordcount", count_words);
 

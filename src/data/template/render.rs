@@ -91,6 +91,7 @@ pub struct ChatRenderer {
     /// What it writes between a prompt and the content of a plain reply, such as a channel's name or an empty thought.
     reply_header: String,
     pub reply_format: Arc<ReplyFormat>,
+    /// Whether a conversation is rendered for each reply, or only once.
     conversations: Conversations,
     is_thinking_on: bool,
     /// Whether a row may have no reply, as in reward training.
@@ -237,7 +238,8 @@ impl ChatRenderer {
     /// `with_placeholder` is the same conversation with [`REPLY_PLACEHOLDER`] as that reply.
     fn start_of_reply(&self, prompt: &str, with_reply: &str, with_placeholder: &str) -> Result<usize> {
         let mut before = with_placeholder.rsplit_once(REPLY_PLACEHOLDER).map_or(with_placeholder, |(before, _)| before);
-        // Both texts have the header, and yet it is for the model to write.
+        // Both texts have the header. Unless the prompt has it too, it is for the model to write, and so is in the
+        // reply.
         if !prompt.ends_with(&self.reply_header) {
             before = before.strip_suffix(&self.reply_header).unwrap_or(before);
         }
@@ -289,12 +291,15 @@ impl PlainReply {
         let input = TemplateInput::default();
         let conversation =
             Conversation::new(template, dialect, pair_as_messages("Hi", REPLY_PLACEHOLDER).into(), &input);
-        let text = conversation.through(1)?;
+        let reply_index = 1;
+        let text = conversation.through(reply_index)?;
         let Some((before, after)) = text.split_once(REPLY_PLACEHOLDER) else {
             bail!("the chat template does not write the assistant's reply");
         };
 
-        let prompt = conversation.prompt_for(1).unwrap_or_else(|_| before.into());
+        // The header is what `before` has after the prompt. It is empty if there is no prompt with which `before`
+        // starts.
+        let prompt = conversation.prompt_for(reply_index).unwrap_or_else(|_| before.into());
         let later_tokens = tokenizer.special_tokens().into_iter().filter(|token| after.contains(&token.text));
         Ok(Self {
             header: before.strip_prefix(&prompt).unwrap_or_default().into(),

@@ -78,6 +78,7 @@ pub fn rewrite(source: &str) -> Result<String> {
 /// Refuses a template whose compilation would recurse too deeply.
 fn ensure_shallow(tokens: &[(Token, Span)]) -> Result<()> {
     for tag in tokens.split(|(token, _)| matches!(token, Token::VariableEnd | Token::BlockEnd)) {
+        // A tag has a token at this index only if it is over the limit.
         if let Some((_, span)) = tag.get(MAX_TAG_TOKENS) {
             let line = span.start_line;
             bail!("the chat template has an expression of more than {MAX_TAG_TOKENS} parts, at its line {line}");

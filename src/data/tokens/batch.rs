@@ -44,6 +44,7 @@ impl Batch {
             inputs.push(&ids[..last_trained]);
         }
 
+        // The rotary frequencies go by the whole lengths, and not by those of the inputs.
         let lengths: Vec<_> = sequence_ids.iter().map(Vec::len).collect();
         let may_share = rope_switch_length.is_none_or(|switch| are_on_one_side(&lengths, switch));
         let (packing, ids) = Packing::of_groups(&inputs, groups, lengths, may_share);

@@ -27,6 +27,7 @@ pub struct DatasetBuilder {
     before_source: Size,
 }
 
+/// A dataset's counts. Their growth while a source is added is that source's share.
 #[derive(Default)]
 struct Size {
     rows: usize,
@@ -160,6 +161,7 @@ impl DatasetBuilder {
         let first = self.before_source.stored_sequences as u32;
         let end = self.data.sequence_ends.len() as u32;
         let mut sequences: Vec<_> = (first..end).collect();
+        // The order decides which sequences are taken for the fractional part of the weight.
         weight.key.draws().shuffle(&mut sequences);
 
         // The margin keeps 0.29 × 100, which is a little below 29 in binary, at 29.
@@ -167,6 +169,7 @@ impl DatasetBuilder {
         // If this is the first source with a weight, each sequence of the earlier ones is in an epoch once.
         let weighted = self.data.weighted.get_or_insert_with(|| (0..first).collect());
         weighted.extend(sequences.iter().cycle().take(count));
+        // This keeps a row's sequences together, and lets one be found by a binary search.
         weighted.sort();
     }
 

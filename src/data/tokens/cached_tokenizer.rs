@@ -204,15 +204,16 @@ fn splits_before_spaces(tokenizer: &Tokenizer) -> bool {
     let Ok(Ok(())) = catch_panic(|| pre_tokenizer.pre_tokenize(&mut sample)) else { return false };
 
     let splits = sample.get_splits(OffsetReferential::Original, OffsetType::Byte);
-    let starts: Vec<_> = splits.iter().map(|&(_, (start, _), _)| start).collect();
+    let starts: Vec<_> = splits.iter().map(|&(_text, (start, _end), _tokens)| start).collect();
     SAMPLE.match_indices(' ').all(|(space, _)| starts.contains(&space))
 }
 
 /// The short `<…>` with which a text begins, if it does.
 fn leading_tag(text: &str) -> Option<&str> {
     let inside = text.strip_prefix('<')?;
-    let length = inside.bytes().take(MAX_PIECE_BYTES).position(|byte| byte == b'<' || byte == b'>')?;
-    let tag = &text[..length + "<>".len()];
+    let name_length = inside.bytes().take(MAX_PIECE_BYTES).position(|byte| byte == b'<' || byte == b'>')?;
+    // This runs through the next bracket, which makes a tag only if it is a closing one.
+    let tag = &text[..name_length + "<>".len()];
     tag.ends_with('>').then_some(tag)
 }
 

@@ -127,6 +127,7 @@ impl Dataset {
     /// Those of the `candidates` that are in one of its replies, in order.
     pub fn reply_tokens_among(&self, candidates: &BTreeSet<u32>) -> Vec<u32> {
         let (Some(&lowest), Some(&highest)) = (candidates.first(), candidates.last()) else { return Vec::new() };
+        // There is a flag for each id from `lowest` to `highest`, so that no token needs a search of the set.
         let mut is_in_a_reply = vec![false; (highest - lowest) as usize + 1];
 
         let all = Sequence(&self.tokens);
@@ -179,6 +180,7 @@ impl Dataset {
         }
     }
 
+    /// The sequence with this index in an epoch.
     pub fn sequence(&self, index: usize) -> Sequence<'_> {
         Sequence(&self.tokens[span(&self.sequence_ends, self.stored_index(index))])
     }

@@ -82,6 +82,7 @@ impl Encoder {
         }
         encoded.cut |= rejected_side.cut;
 
+        // Each side now has one sequence or none. The chosen one is put back only if the pair is kept.
         let Some(whole_chosen) = encoded.sequences.pop() else { return Ok(encoded) };
         let Some(mut rejected_tokens) = rejected_side.sequences.pop() else { return Ok(encoded) };
         let mut chosen_tokens = whole_chosen.clone();
@@ -102,6 +103,7 @@ impl Encoder {
         Ok(encoded)
     }
 
+    /// Fits both sides of a pair into `max_seq_length`.
     fn cut_sides(&self, sides: [&mut Vec<u32>; 2]) {
         if self.shortens() {
             return shorten_sides(sides, self.max_seq_length);
@@ -142,6 +144,7 @@ impl Encoder {
         encoded.sequences.push(kept);
     }
 
+    /// Whether a long row loses some of its prompts to make room for its replies, and is not just cut at the limit.
     fn shortens(&self) -> bool {
         self.long_rows == Some(LongRows::Shorten)
     }
@@ -152,7 +155,8 @@ impl Encoder {
             Content::Text(_) if self.splits_texts => usize::MAX,
             Content::Text(_) => self.max_seq_length,
             _ if self.shortens() => usize::MAX,
-            // A reply that is cut is still a reference, for as far as the model could generate it.
+            // A reply that is cut is still a reference, for as far as the model could generate it. A full context
+            // predicts one token more.
             _ => self.max_seq_length.max(self.context.saturating_add(1)),
         }
     }
@@ -292,7 +296,8 @@ impl Encoder {
             tokens.remove(1);
         }
         tokens.dedup_by(|token, before| {
-            token == before && *token & TRAINED != 0 && self.stops.contains(&(*token & !FLAGS))
+            let is_trained_stop = *token & TRAINED != 0 && self.stops.contains(&(*token & !FLAGS));
+            is_trained_stop && token == before
         });
     }
 

@@ -48,12 +48,15 @@ pub struct Encoder {
     pub form: MessageForm,
     /// The most tokens in a sequence. If the config sets no limit, it is the model's context.
     pub max_seq_length: usize,
+    /// The most tokens that the model can take.
     pub(super) context: usize,
     pub(super) long_rows: Option<LongRows>,
     /// Whether a long plain text becomes several sequences, and does not lose its end.
     pub(super) splits_texts: bool,
     pub reading: Reading,
+    /// Whether the loss is computed on the prompts too.
     pub(super) trains_inputs: bool,
+    /// Whether each prompt and reply is tokenized by itself, so that no token spans both.
     pub(super) tokenizes_apart: bool,
     /// The time that the template is told.
     pub(in crate::data) now: DateTime,
@@ -97,6 +100,7 @@ impl Encoder {
         let mut stops: IndexSet<u32> = renderer.iter().flat_map(ChatRenderer::stop_ids).collect();
         stops.extend(tokenizer.stops.iter().copied());
 
+        // The shortest sequence that trains anything has two tokens.
         let context = tokenizer.context.unwrap_or(ASSUMED_CONTEXT).max(2);
         // A user who has set no limit wants all of a text to be trained.
         let splits_texts = match config.long_rows {

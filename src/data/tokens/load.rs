@@ -110,7 +110,8 @@ impl Loading<'_> {
     /// once.
     fn chunk_size(&self) -> usize {
         let rows_left = self.source.limit - self.taken;
-        ROWS_PER_CHUNK.min(rows_left).min(self.taken + 1)
+        let doubling_size = self.taken + 1;
+        doubling_size.min(rows_left).min(ROWS_PER_CHUNK)
     }
 
     fn load_shard(&mut self, shard: Shard) -> Result<()> {
@@ -119,7 +120,8 @@ impl Loading<'_> {
         shard.part.read(source.reader, &mut |row, fraction| {
             let is_bad = row.is_err();
             // Unless bad rows are skipped, one is an error whichever split it would be in.
-            if (source.keep)(self.seen) || (is_bad && !source.reader.skips) {
+            let is_fatal = is_bad && !source.reader.skips;
+            if (source.keep)(self.seen) || is_fatal {
                 chunk.push(row);
             }
             self.seen += 1;

@@ -17,8 +17,9 @@ pub struct WholeReply {
 impl WholeReply {
     /// The last reply of `kept`, if that is longer in the `whole` sequence from which it was cut.
     pub(super) fn of(kept: Sequence, whole: Sequence, encoder: &Encoder) -> Option<Self> {
-        let (start, reply) = kept.replies().into_iter().zip(whole.replies()).next_back()?;
-        if reply.len() == start.len() {
+        // The pairs end with the last reply of `kept`, although `whole` may have later ones.
+        let (kept_reply, reply) = kept.replies().into_iter().zip(whole.replies()).next_back()?;
+        if reply.len() == kept_reply.len() {
             return None;
         }
         Some(Self { tokens: reply.len(), text: encoder.tokenizer.decode(&whole.ids()[reply]) })
@@ -36,6 +37,7 @@ impl Dataset {
     }
 
     /// The most tokens to generate for a comparison with [`Self::reference`], which is twice its length and 16 more.
+    /// For a plain text that has no end, it is just its length.
     pub fn reply_limit(&self, index: usize, encoder: &Encoder) -> usize {
         let sequence = self.sequence(index);
         let reply = sequence.reply();
@@ -45,7 +47,8 @@ impl Dataset {
         if !sequence.has_prompt() && !has_stopped {
             return reply.len();
         }
-        2 * self.whole_reply(index).map_or(reply.len(), |whole| whole.tokens) + 16
+        let reference_tokens = self.whole_reply(index).map_or(reply.len(), |whole| whole.tokens);
+        2 * reference_tokens + 16
     }
 
     fn whole_reply(&self, index: usize) -> Option<&WholeReply> {

@@ -51,6 +51,8 @@ impl<'a> Sequence<'a> {
     }
 
     /// Whether anything comes before its last reply. In a plain text, nothing does.
+    ///
+    /// The first token is never trained, so it is not taken for a prompt.
     pub fn has_prompt(self) -> bool {
         self.replies().last().is_some_and(|reply| reply.start > 1)
     }

@@ -143,7 +143,9 @@ impl Stats {
 
     /// Whether no row says anything. A conversation counts as empty for one blank reply, so the tokens are counted too.
     pub fn has_only_empty_replies(&self) -> bool {
-        self.issues.get(&RowIssue::EmptyReply) == Some(&self.rows) && self.trained_tokens <= self.sequences
+        let has_empty_reply_in_each_row = self.issues.get(&RowIssue::EmptyReply) == Some(&self.rows);
+        let trains_only_stop_tokens = self.trained_tokens <= self.sequences;
+        has_empty_reply_in_each_row && trains_only_stop_tokens
     }
 
     /// The rows that have a sequence.

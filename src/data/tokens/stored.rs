@@ -65,6 +65,7 @@ impl From<StoredSource> for SourcePart {
     }
 }
 
+/// A list as a tensor of one dimension. `dtype` need only have the size of `T`, since [`values`] reads the bytes back.
 fn view<T: Pod>(dtype: Dtype, values: &[T]) -> Result<TensorView<'_>> {
     TensorView::new(dtype, vec![values.len()], cast_slice(values)).map_err(Error::failure)
 }

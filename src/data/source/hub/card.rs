@@ -103,6 +103,7 @@ impl<'a> Subset<'a> {
     }
 }
 
+/// The subset that is meant when none is named: the only one, or the one that is called or marked `default`.
 fn default_name(configs: &IndexMap<String, &Value>, infos: &IndexMap<String, &Value>) -> Result<String> {
     let mut defaults = Vec::new();
     for (name, config) in configs {

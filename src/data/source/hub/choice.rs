@@ -25,7 +25,7 @@ use crate::{
 pub struct Choice<'a> {
     subset: Subset<'a>,
     /// The files of the repository that may be data.
-    data_files: Vec<&'a str>,
+    possible_data: Vec<&'a str>,
     splits: Splits<'a>,
 }
 
@@ -49,15 +49,16 @@ impl<'a> Choice<'a> {
     /// `train` is what the source trains on, and `name` is the data set's, without its owner.
     pub fn of(listing: &'a Listing, name: &str, source: &DataSource, train: &[Slice]) -> Result<Self> {
         let all_files: Vec<_> = listing.files.iter().map(String::as_str).collect();
-        let data_files: Vec<_> = all_files.iter().copied().filter(|file| is_data(file)).collect();
+        let possible_data: Vec<_> = all_files.iter().copied().filter(|file| is_data(file)).collect();
         let subset = Subset::find(&listing.card, source.subset.as_deref());
 
         if !source.data_files.is_empty() {
+            // The files are given the name of the split that is asked for, so that its slices apply to them.
             let split = train.first().map_or("train", |slice| &slice.split).to_owned();
             let files = files_named_in_source(&all_files, &source.data_files)?;
             // With its own files, a source need not choose among the card's subsets.
             let subset = if source.subset.is_some() { subset? } else { subset.unwrap_or(Subset::UNLISTED) };
-            return Ok(Self { subset, data_files, splits: Splits::InSource { split, files } });
+            return Ok(Self { subset, possible_data, splits: Splits::InSource { split, files } });
         }
 
         let script = format!("{name}.py");
@@ -67,7 +68,7 @@ impl<'a> Choice<'a> {
 
         let subset = subset?;
         if let Some(patterns) = subset.patterns()? {
-            return Ok(Self { subset, data_files, splits: Splits::OnCard(patterns) });
+            return Ok(Self { subset, possible_data, splits: Splits::OnCard(patterns) });
         }
 
         let folder = match source.subset.as_deref() {
@@ -75,14 +76,14 @@ impl<'a> Choice<'a> {
             Some(name) if name != "default" && !has_configs(&listing.card) => name,
             _ => subset.folder(),
         };
-        let splits = splits_by_path(&data_files, folder)?;
+        let splits = splits_by_path(&possible_data, folder)?;
         if splits.is_empty() && folder.is_empty() {
             bail!("it has no data file");
         }
         if splits.is_empty() {
             bail!("it has no subset or folder of data named {}", quote(folder));
         }
-        Ok(Self { subset, data_files, splits: Splits::ByPath(splits) })
+        Ok(Self { subset, possible_data, splits: Splits::ByPath(splits) })
     }
 
     pub fn split_names(&self) -> Vec<&str> {
@@ -136,7 +137,7 @@ impl<'a> Choice<'a> {
         let mut files = IndexSet::new();
         for pattern in patterns {
             let pattern = joined(self.subset.folder(), pattern);
-            let found = matching(&self.data_files, &pattern)?;
+            let found = matching(&self.possible_data, &pattern)?;
             if found.is_empty() && !has_wildcard(&pattern) {
                 bail!("its card names {}, and it has no such data file", quote(&pattern));
             }

@@ -71,6 +71,7 @@ impl Format {
             }
         }
 
+        // The tuples are compared in this order. A `tie_rank` of `None` is below any other.
         let ranked = counts.iter().map(|(extension, count)| {
             let tie_rank = TIE_ORDER.iter().position(|preferred| preferred == extension);
             (count, tie_rank, extension)
@@ -85,7 +86,8 @@ impl Format {
         }
     }
 
-    /// Whether the library would read this file in a data set of this format. It unpacks archives, in any format.
+    /// Whether the datasets library would read this file in a data set of this format. It unpacks archives, in any
+    /// format.
     pub fn takes(self, file: &str) -> bool {
         extensions(file).any(|extension| extension == "zip" || Self::of_extension(extension) == Some(self))
     }

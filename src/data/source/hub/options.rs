@@ -63,6 +63,7 @@ fn refusal(config: &Value, option: &str) -> Error {
         .note("Load it with the datasets library, and save each split with `to_parquet`.")
 }
 
+/// The encoding that the card names, or `None` for UTF-8.
 fn encoding(config: &Value) -> Result<Option<&'static Encoding>> {
     let Some(name) = config["encoding"].as_str() else { return Ok(None) };
     // Python also has names such as `latin_1`, `utf_8_sig` and `cp932`.

@@ -55,8 +55,9 @@ pub fn matching<'a>(files: &[&'a str], pattern: &str) -> Result<Vec<&'a str>> {
             continue;
         }
         let is_description = DESCRIPTIONS.contains(&base_name(file)) && base_name(file) != base_name(pattern);
-        let is_hidden =
-            hidden_parts(file) != hidden_parts(pattern) || special_folders(file) != special_folders(pattern);
+        // The pattern asks for a hidden part or a special folder by having as many of them as the file's path has.
+        let is_hidden = count_hidden_parts(file) != count_hidden_parts(pattern)
+            || count_special_folders(file) != count_special_folders(pattern);
         if !is_description && !is_hidden {
             found.push(file);
         }
@@ -64,11 +65,11 @@ pub fn matching<'a>(files: &[&'a str], pattern: &str) -> Result<Vec<&'a str>> {
     Ok(found)
 }
 
-fn hidden_parts(path: &str) -> usize {
+fn count_hidden_parts(path: &str) -> usize {
     path.split('/').filter(|part| part.starts_with('.')).count()
 }
 
-fn special_folders(path: &str) -> usize {
+fn count_special_folders(path: &str) -> usize {
     path.rsplit('/').skip(1).filter(|folder| folder.starts_with("__")).count()
 }
 
@@ -98,6 +99,7 @@ pub fn splits_by_path<'a>(files: &[&'a str], folder: &str) -> Result<SplitFiles<
 fn splits_of_shards<'a>(files: &[&'a str], folder: &str) -> Result<SplitFiles<'a>> {
     let mut splits = SplitFiles::new();
     for file in matching(files, &joined(folder, &format!("data/*{SHARD_ENDING}")))? {
+        // `train-00000-of-00003.parquet` gives `train-00000`, and then `train`.
         let before_count = base_name(file).rsplit_once("-of-").unwrap_or_default().0;
         let split = before_count.rsplit_once('-').unwrap_or_default().0;
         splits.entry(split.into()).or_default().push(file);

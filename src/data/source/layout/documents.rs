@@ -37,7 +37,7 @@ pub(super) struct Documents {
 
 impl Documents {
     /// A folder's documents, unless it has none, or they are only some notes beside its data files.
-    pub fn filling(folder: &Path) -> Result<Option<Self>> {
+    pub fn if_main_content(folder: &Path) -> Result<Option<Self>> {
         let documents = Self::under(folder)?;
         let places_of_rows = [folder.to_owned(), folder.join("data")];
         let is_rows = |file: &&PathBuf| is_data_file(file) && places_of_rows.contains(&file.with_file_name(""));
@@ -47,6 +47,7 @@ impl Documents {
         Ok((documents.files.len() >= fewest).then_some(documents))
     }
 
+    /// All the documents in a folder and below it, however few they are.
     pub fn under(folder: &Path) -> Result<Self> {
         let mut documents = Self { folder: folder.into(), files: Vec::new(), unread: Vec::new() };
         // A link can lead to a folder again, or to one above it.
@@ -76,6 +77,7 @@ impl Documents {
         Ok(documents)
     }
 
+    /// Whether a path is hidden, temporary, a tool's folder or a description of the folder. No warning names those.
     fn is_passed_over(&self, path: &Path) -> bool {
         let name = file_name(path);
         if name.starts_with(['.', '~']) {

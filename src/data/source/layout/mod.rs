@@ -42,7 +42,7 @@ impl Layout {
         if has_split_file {
             return Err(no_train_file_error(folder));
         }
-        let Some(documents) = Documents::filling(folder)? else { return Err(no_train_file_error(folder)) };
+        let Some(documents) = Documents::if_main_content(folder)? else { return Err(no_train_file_error(folder)) };
         if let Some(layout) = Self::of_one_document_each(&documents.files) {
             return Ok(layout);
         }
@@ -88,14 +88,14 @@ impl Layout {
         if has_shards(train_folder)? {
             return Ok(None);
         }
-        let Some(train) = Documents::filling(train_folder)? else { return Ok(None) };
+        let Some(train) = Documents::if_main_content(train_folder)? else { return Ok(None) };
 
         let mut layout = Self::new(train.shards()?);
         layout.document_folders.push(train.folder);
 
         for (split, shards) in [(Split::Val, &mut layout.val), (Split::Test, &mut layout.test)] {
             if let Some(split_folder) = folder_of_split(found, split)
-                && let Some(documents) = Documents::filling(split_folder)?
+                && let Some(documents) = Documents::if_main_content(split_folder)?
             {
                 *shards = Some(documents.shards()?);
                 layout.document_folders.push(documents.folder);
@@ -117,7 +117,8 @@ impl Layout {
         let mut splits = [None, None, None];
         for document in documents {
             let split = Split::from_stem(&document.file_stem()?.to_str()?.to_lowercase())?;
-            if splits[split as usize].replace(Shards::one(document)).is_some() {
+            let earlier_of_split = splits[split as usize].replace(Shards::one(document));
+            if earlier_of_split.is_some() {
                 return None;
             }
         }
@@ -128,6 +129,7 @@ impl Layout {
 
     /// Whether the whole folder is documents, with no splits.
     pub(super) fn is_all_documents(&self, folder: &Path) -> bool {
+        // Any other train split is named for a file or a folder inside it.
         self.train.name == folder
     }
 

@@ -19,7 +19,8 @@ impl ChatRenderer {
     ) -> Result<RenderedRow> {
         let mut row = RenderedRow::default();
         let Some((last, earlier)) = conversation.messages.split_last() else { return Ok(row) };
-        let text = conversation.through(earlier.len())?;
+        let last_index = earlier.len();
+        let text = conversation.through(last_index)?;
 
         let mut trained: Vec<Range<usize>> = Vec::new();
         for (index, message) in conversation.messages.iter().enumerate().skip(first_trained) {
@@ -46,7 +47,8 @@ impl ChatRenderer {
         Ok(row)
     }
 
-    /// The bytes of the whole conversation's `text` that are trained for the reply at `index`.
+    /// The bytes of the whole conversation's `text` that are trained for the reply at `index`. With `conversations:
+    /// turns` that is all that its turn adds to its prompt, and otherwise its content with the end-of-turn token.
     fn span_of_reply(&self, conversation: &Conversation, index: usize, text: &str) -> Result<Range<usize>> {
         // An opening reply has no prompt to measure from.
         if self.conversations == Conversations::Turns && index > 0 {
@@ -60,8 +62,9 @@ impl ChatRenderer {
 
         let content = content_of_reply(conversation, index, text)?;
         let after = text[content.end..].trim_start();
+        let start_of_after = text.len() - after.len();
         match &self.end_of_turn {
-            Some(end) if after.starts_with(&end.text) => Ok(content.start..text.len() - after.len() + end.text.len()),
+            Some(end) if after.starts_with(&end.text) => Ok(content.start..start_of_after + end.text.len()),
             _ => Ok(content),
         }
     }
@@ -73,7 +76,12 @@ fn content_of_reply(conversation: &Conversation, index: usize, text: &str) -> Re
     let (before, after) = other.split_once(REPLY_PLACEHOLDER).unwrap_or((other.as_str(), ""));
 
     let start = shared_start(text, before).len();
-    let from_the_ends = text[start..].chars().rev().zip(after.chars().rev());
-    let shared_end: usize = from_the_ends.take_while(|(a, b)| a == b).map(|(shared, _)| shared.len_utf8()).sum();
-    Ok(start..text.len() - shared_end)
+    let mut end = text.len();
+    for (in_text, in_other) in text[start..].chars().rev().zip(after.chars().rev()) {
+        if in_text != in_other {
+            break;
+        }
+        end -= in_text.len_utf8();
+    }
+    Ok(start..end)
 }
