@@ -47,6 +47,7 @@ pub fn probes_of(experiment: &Experiment, encoder: &Encoder, data: Option<&Datas
 }
 
 impl Accepted {
+    /// Takes the example prompts from the config, or else from the validation rows, or else from the training rows.
     pub fn new(setup: Setup) -> Result<Self> {
         let data = setup.plan.as_ref().map(|plan| plan.corpus.val.as_deref().unwrap_or(&plan.corpus.train));
         let encoder = Encoder::new(&setup.model.tokenizer, &setup.experiment.config_for_new_rows(), data::now())?;

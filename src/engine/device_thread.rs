@@ -77,7 +77,7 @@ impl DeviceThread {
 
     /// Switches models if the mix has other adapters now, and those need another. A task keeps its model to its end.
     fn follow_model_of_mix(&mut self, mix: &Mix) {
-        if self.model_chosen_for == applied_or_not(mix) || self.jobs.is_running(Slot::Task) {
+        if self.model_chosen_for == paths_and_whether_applied(mix) || self.jobs.is_running(Slot::Task) {
             return;
         }
         let Some(accepted) = self.accepted.clone() else { return };
@@ -90,7 +90,7 @@ impl DeviceThread {
 
     /// The config with the model that the mix is to be used on. A run that is training keeps its own.
     fn config_for(&mut self, mix: &Mix, accepted: Accepted) -> Accepted {
-        self.model_chosen_for = applied_or_not(mix);
+        self.model_chosen_for = paths_and_whether_applied(mix);
         let is_running = self.shared.inbox().running;
         if is_running {
             return accepted;
@@ -113,7 +113,8 @@ impl DeviceThread {
         self.shared.publish(Event::Ready { is_ready: accepted.setup.model.has_weights() });
 
         let was_for_runs = self.loaded.as_ref().is_some_and(|loaded| loaded.accepted.is_for_runs);
-        if accepted.is_for_runs && !(was_for_runs && self.has_model_of(&accepted)) {
+        let has_been_told = was_for_runs && self.has_model_of(&accepted);
+        if accepted.is_for_runs && !has_been_told {
             let model = display_path(accepted.setup.model.name().unwrap_or_default().as_ref());
             self.shared.inform(format_args!("the mix is used on {model}, which it was trained on"));
         }
@@ -142,6 +143,7 @@ impl DeviceThread {
             return Ok(());
         };
         let setup = &loaded.accepted.setup;
+        // The weights are there already, so the viewers need not be told, and the adapters can stay.
         if loaded.has_weights() {
             return load(setup);
         }
@@ -201,6 +203,7 @@ impl DeviceThread {
         self.jobs.step(&mut self.workspace, training, &mut pause)
     }
 
+    /// Brings the model, the mix and the jobs into line with what the inbox asks for now.
     fn follow_commands(&mut self) {
         let shared = self.shared.clone();
         let state = shared.inbox().mixer_state.clone();
@@ -266,6 +269,7 @@ impl DeviceThread {
         }
     }
 
+    /// Whether the weights should be loaded now: they are not there, have not failed to load, and have a use.
     fn needs_weights(&self, state: &MixerState) -> bool {
         let Some(loaded) = &self.loaded else {
             return false;
@@ -344,7 +348,7 @@ impl DeviceThread {
 }
 
 /// The path of each of a mix's adapters, with whether it is applied.
-fn applied_or_not(mix: &Mix) -> Vec<(String, bool)> {
+fn paths_and_whether_applied(mix: &Mix) -> Vec<(String, bool)> {
     mix.adapters.values().map(|entry| (entry.path.clone(), mix.is_applied(entry))).collect()
 }
 
@@ -357,6 +361,7 @@ fn follow_mixer(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &mut LoadedM
             preview::follow(jobs, workspace, loaded, state, &probe);
             curve::follow(jobs, loaded, state, &probe);
         }
+        // There is no probe, or it cannot be made.
         none_or_error => {
             jobs.cancel(Slot::Preview);
             jobs.cancel(Slot::Curve);

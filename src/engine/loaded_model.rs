@@ -47,7 +47,7 @@ pub struct Prompts {
     pub encoder: Arc<Encoder>,
     /// The example prompts, if the format is not the config's.
     probes: Option<Vec<Probe>>,
-    /// They are made when the server first needs them.
+    /// The encoders for the base model and for each adapter alone. They are made when the server first needs them.
     of_parts: Option<Arc<PartEncoders>>,
 }
 
@@ -116,7 +116,8 @@ impl LoadedModel {
     /// to one that may work, and returns the error.
     pub fn apply_mix(&mut self, mix: &Mix, shared: &Arc<SharedState>) -> Result<()> {
         let reporter = shared.reporter(Event::Loading);
-        let applies_others = !mix.applied().map(|(name, _)| name).eq(self.adapted.mix.applied().map(|(name, _)| name));
+        // This is compared before `apply` replaces the model's mix.
+        let changes_which_apply = applied_names(mix) != applied_names(&self.adapted.mix);
         if !self.adapted.is_up_to_date_with(mix)
             && let Err(error) = without_panic(|| self.adapted.apply(mix, &reporter))
         {
@@ -140,7 +141,7 @@ impl LoadedModel {
             shared.publish(Event::Adapters(AdapterView::all(&self.adapted)));
             shared.publish(Event::Reports(self.adapted.reports.clone()));
         }
-        if !is_published || applies_others {
+        if !is_published || changes_which_apply {
             turn_off_repeated_adapters(mix, shared, &reporter);
         }
         Ok(())
@@ -190,12 +191,15 @@ impl LoadedModel {
         let Self { accepted, adapted, prompts, .. } = self;
         let has_every_adapter =
             |known: &PartEncoders| adapted.mix.adapters.values().all(|entry| known.by_path.contains_key(&entry.path));
+        // The encoders are made again if the mix has gained an adapter.
         prompts.of_parts.take_if(|known| !has_every_adapter(known));
 
         let make = || encoders_of_parts(&adapted.mix, &accepted.setup.experiment, &adapted.model.tokenizer).into();
         Catalog::new(adapted, base, prompts.encoder.clone(), prompts.of_parts.get_or_insert_with(make).clone())
     }
 
+    /// The format in which the mix's adapters were trained, with example prompts in it. This also frees the rows in
+    /// `sets` that the mix no longer uses.
     fn prompts_of_mix(&self, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Prompts> {
         let setup = &self.accepted.setup;
         let tokenizer = &setup.model.tokenizer;
@@ -258,6 +262,7 @@ impl LoadedModel {
         Ok(Some(probes[state.probe % probes.len()].clone()))
     }
 
+    /// The probe for a row of the Results view. Its set is read only if the row or the prompt format has changed.
     fn probe_of_row(&mut self, row: &RowProbe, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Probe> {
         if let Some(chosen) = &self.row_probe
             && chosen.row == *row
@@ -277,6 +282,11 @@ impl LoadedModel {
         self.row_probe = Some(ChosenRow { row: row.clone(), format_of, probe: probe.clone() });
         Ok(probe)
     }
+}
+
+/// The names of the adapters that are neither muted nor left out by another's solo.
+fn applied_names(mix: &Mix) -> Vec<&String> {
+    mix.applied().map(|(name, _)| name).collect()
 }
 
 /// Moves to 0 the slider of each adapter that another includes, and warns of any that still counts more than once.

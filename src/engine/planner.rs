@@ -105,6 +105,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &Arc<SharedState>
     let reporter = shared.reporter(Event::Planning).cancelling_when(is_superseded);
 
     info!("reading the model's config and tokenizer");
+    // The last run's adapter is in the mix, so the model must be at the hub's commits that it was trained on.
     let mut at_run_commits = experiment.clone();
     at_run_commits.commits.extend(&shared.inbox().run_commits);
     let setup = Setup::of_model(&at_run_commits, last, &reporter)?;

@@ -149,6 +149,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         self.running.iter().filter(move |(_, entry)| entry.job.priority() == priority)
     }
 
+    /// The slot whose job takes the next step, by the rules of [`Priority`]. `None` leaves the device to training.
     fn due_slot(&self, training: Training, now: Instant) -> Option<S> {
         let first_with = |priority| self.with_priority(priority).next().map(|(slot, _)| *slot);
         let least_served = self.with_priority(Priority::Shared).min_by_key(|(_, entry)| entry.time_used);
@@ -165,6 +166,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         }
     }
 
+    /// Takes one step of a slot's job, accounts for its time, and frees the slot if the job has ended.
     fn step_job(&mut self, slot: S, workspace: &mut W, training: Training, pause: Pause) {
         let Some(entry) = self.running.get_mut(&slot) else {
             return;

@@ -99,7 +99,9 @@ pub struct Inbox {
 /// The contents of a [`Command::Configure`] that the planner has not taken yet.
 pub struct PendingConfig {
     pub experiment: Experiment,
+    /// Settings that the active run takes on, if the config is accepted.
     pub live: Vec<Setting>,
+    /// Whether to load the weights at once, before anything needs them.
     pub load: bool,
 }
 
@@ -252,6 +254,7 @@ impl SharedState {
     pub fn move_sliders(&self, tuned: &Mix) -> bool {
         let paths = |mix: &Mix| mix.adapters.values().map(|entry| entry.path.clone()).collect::<Vec<_>>();
         self.change(|inbox| {
+            // Moving a slider by hand cancels the tuning task.
             if inbox.task_is_cancelled || paths(&inbox.mixer_state.mix) != paths(tuned) {
                 return false;
             }

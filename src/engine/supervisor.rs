@@ -103,6 +103,7 @@ impl<'a> RunSupervisor<'a> {
         self.shared.edit_mixer_state(|state| add_run(&mut state.mix, &self.path()));
     }
 
+    /// Shows the run's last weights and its outcome, and makes the mix read its adapter from disk from now on.
     fn end(&mut self, outcome: &Result<Outcome>) {
         let status = match outcome {
             Ok(Outcome::Finished) => Status::Finished,
@@ -258,6 +259,7 @@ impl Supervisor for RunSupervisor<'_> {
                 Phase::Paused => Training::Absent,
                 _ => Training::Waiting,
             };
+            // A job's step may outlast the interval, so the folder is looked at between its layers too.
             let mut is_stopped = || Instant::now() >= self.next_poll && folder::stop_is_requested(&self.folder);
             let has_worked = self.device.work(training, &mut is_stopped);
             if has_worked {

@@ -223,9 +223,13 @@ impl Worker {
             // A run's failure reaches the viewers in its `RunView`.
             Ok(trainer) => {
                 // If a branch on the hub has moved, the run has the viewers' config at the commits that its adapter needs.
-                if trains_that_config && let Some(of_run) = self.device.accepted() {
-                    config_of_viewers
-                        .take_if(|of_viewers| !of_viewers.setup.is_at_commits_of(&of_run.setup.experiment));
+                // The viewers' own copy is then outdated, and is not restored.
+                if trains_that_config
+                    && let Some(of_run) = self.device.accepted()
+                    && let Some(of_viewers) = &config_of_viewers
+                    && !of_viewers.setup.is_at_commits_of(&of_run.setup.experiment)
+                {
+                    config_of_viewers = None;
                 }
                 let _ = self.train(trainer, None, None);
             }
@@ -234,6 +238,7 @@ impl Worker {
         }
 
         shared.change(|inbox| {
+            // A config that has been accepted during the run is newer, and stays.
             if inbox.accepted.is_none() {
                 inbox.accepted = config_of_viewers;
             }

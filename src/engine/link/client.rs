@@ -126,6 +126,7 @@ impl WorkerProcess {
         Err(Error::failure(self.exit_reason()).within("the worker did not start"))
     }
 
+    /// How the worker has ended, if it is our child and ends within [`TIME_TO_EXIT`].
     fn exit_status(&mut self) -> Option<ExitStatus> {
         let child = self.child.as_mut()?;
         std::thread::sleep(TIME_TO_EXIT);
