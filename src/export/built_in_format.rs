@@ -32,15 +32,19 @@ pub fn with_format(source: &str, encoder: &Encoder) -> String {
     lines + source
 }
 
-/// What a template can put around a user's message. It cannot take several fields from one.
+/// What a template can put around a user's message, unless that is nothing. It cannot take several fields from one.
+///
+/// A frame is the fixed texts of a `prompt_template`: before its first field, between its fields, and after its last.
 pub fn frame_to_apply(form: &MessageForm) -> Option<Frame> {
     form.frame_of_plain_message().filter(|Frame(texts)| texts[..] != ["", ""])
 }
 
+/// The Jinja statements that put the frame around each of the user's messages that is not yet in one of the forms.
 fn framing_statements(Frame(texts): &Frame, form: &MessageForm) -> Vec<String> {
     let framed: Vec<_> = texts.iter().map(|text| string(text)).collect();
     let framed = framed.join(" + user_text + ");
 
+    // Another frame counts only if it has more than the spaces and punctuation that any message might have.
     let mut signs_of_form = vec![has_frame(texts)];
     for frame in form.frames() {
         if frame.is_distinctive() && frame.0 != *texts {
@@ -87,11 +91,12 @@ fn is_variable(name: &str) -> bool {
     begins_well && name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_')
 }
 
-/// JSON's escapes are Jinja's too.
+/// A text as a Jinja string. JSON's escapes are Jinja's too.
 fn string(text: &str) -> String {
     Value::from(text).to_string()
 }
 
+/// A JSON value as a Jinja expression.
 fn literal(value: &Value) -> String {
     match value {
         Value::Null => "none".into(),

@@ -68,6 +68,7 @@ pub fn loradeck_with_adapter(model: &Model, out: &Path) -> String {
     format!("loradeck serve --model {} --adapter {}", shell_word(&base), shell_word(&named_adapter))
 }
 
+/// For a GGUF adapter. The user puts the base model's file in place of `BASE.gguf`.
 pub fn gguf_adapter(encoder: &Encoder, out: &Path) -> String {
     let mut command = format!("llama-server --model BASE.gguf --lora {} --jinja", path_word(out));
     // llama.cpp takes a whole file for the template, so one that is a key of a JSON file is given as text.
@@ -92,6 +93,7 @@ pub fn merged(model: &Model, encoder: &Encoder, out: &Path, needs_f32: bool) -> 
     format!("vllm serve {}{dtype}{arguments}{UNTRIED}", path_word(out))
 }
 
+/// For a whole GGUF model.
 pub fn gguf(encoder: &Encoder, out: &Path, context_limit: Option<usize>) -> String {
     let context = context_limit.map(|tokens| format!(" --ctx-size {tokens}")).unwrap_or_default();
     let arguments = arguments_flag("--chat-template-kwargs", &template_arguments(encoder));

@@ -137,7 +137,10 @@ impl Destination {
 
     /// Fails unless `found` is still an unchanged export. It is read again only if it no longer has these `stamps`.
     fn ensure_is_still_unchanged(&self, found: &Path, stamps: &[Stamp]) -> Result<()> {
-        if stamps_of(found)? != stamps && !matches!(self.examine(found)?, Occupant::Unchanged(_)) {
+        if stamps_of(found)? == stamps {
+            return Ok(());
+        }
+        if !matches!(self.examine(found)?, Occupant::Unchanged(_)) {
             bail!("{} has changed during the export, so it is not replaced", display_path(&self.path));
         }
         Ok(())
@@ -158,6 +161,7 @@ impl Destination {
 
         let mut backup = None;
         match &self.occupant {
+            // Whatever was there has gone meanwhile, or there was nothing.
             _ if !is_taken(&self.path) => staged.publish_new()?,
             Occupant::Unchanged(stamps) => {
                 // If this process is killed once the old export has been moved, that is deleted. So it is checked
@@ -171,6 +175,7 @@ impl Destination {
             }
             // A folder can be renamed over an empty one, and over no other.
             Occupant::None if !self.format.is_file() && is_empty_folder(&self.path) => staged.publish()?,
+            // Something has come here during the export, so this fails with the error for a name that is taken.
             Occupant::None => staged.publish_new()?,
         }
         Ok(backup)

@@ -139,6 +139,7 @@ impl Draft {
         if model.tokenizer.is_changed() {
             bail!("a GGUF adapter cannot carry a tokenizer of its own: use `--format gguf`");
         }
+        // An adapter has no Modelfile, but it may replace a model that has one.
         modelfile::check_earlier(&self.destination.path, None)?;
 
         let dtype = self.dtype.unwrap_or(DType::F32);
@@ -196,6 +197,7 @@ impl Draft {
         let format = self.request.format;
         let modelfile = written.modelfile.as_ref();
         if format.is_file() {
+            // This was checked before the writing began, but the Modelfile may have been edited since.
             modelfile::check_earlier(&self.destination.path, modelfile)?;
         } else {
             write_manifest(&self.adapted, format, &self.provenance, &self.path)?;

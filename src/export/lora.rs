@@ -83,6 +83,7 @@ impl<'a> ModuleFactors<'a> {
     fn padded_to(&self, rank: usize) -> Result<Self> {
         let padding = rank - self.rank();
         let a = self.a_by_expert()?.pad_with_zeros(1, 0, padding)?.flatten_to(1)?;
+        // B's columns are ordered by rank and then by expert, so the new ranks of all the experts come last.
         let b = self.b.pad_with_zeros(1, 0, padding * self.experts())?;
         Ok(Self { module: self.module, a, b })
     }

@@ -131,6 +131,7 @@ pub fn ensure_folder_is_unchanged(folder: &Path, name: &Path) -> Result<()> {
     let contents: Contents = read_json(&manifest)?;
 
     let mut inside = files_under(folder)?;
+    // The folders at its top are looked at too, since an empty one has no file that would show it.
     inside.extend(entries(folder)?.into_iter().filter(|entry| entry.is_dir()));
     for path in inside {
         let shown = display_path(&name.join(relative(folder, &path)));

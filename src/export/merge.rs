@@ -92,6 +92,7 @@ pub fn merge(scales: &Scales, module: &BaseModule, wanted: &Parameter, weights: 
         None => None,
     };
 
+    // A delta's changes may depend on both the weight and the bias, so both have been read for either.
     let wants_bias = bias.is_some() && wanted.identity() != module.weight.identity();
     let mut merged = match &bias {
         Some(bias) if wants_bias => bias.clone(),

@@ -177,10 +177,12 @@ fn outputs_of(
     let module = changed_module(model, scales, name);
     let weights = match weights {
         Some(weights) if !parameter.is_trained() => weights,
+        // Its values do not come from a checkpoint, so it has no stored layout or dtype.
         _ => return Ok(vec![whole_output(parameter, name, module, DType::F32)]),
     };
 
     let source = weights.source(parameter.name())?;
+    // Only a tied head is written under another name than its parameter's, which is the embedding's.
     let is_untied_head = name != parameter.name();
     let keeps_stored_layout = model.is_standard() && !is_untied_head && !source.is_resized;
     if !keeps_stored_layout {

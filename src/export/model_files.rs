@@ -50,6 +50,7 @@ pub fn write_config_files(
         config.insert("eos_token_id".into(), encoder.stops.clone().into());
     })?;
     write_graph_sources(model, folder)?;
+    // Only loradeck can load a model with a graph of its own, and the rest is for other programs.
     if !model.is_standard() {
         return Ok(());
     }

@@ -172,6 +172,7 @@ fn begin_writing(draft: &Draft, encoder: &Encoder, reporter: &dyn Reporter) -> R
     Ok(match draft.request.format {
         Format::Peft => Stage::RunningMix { written: draft.write_peft(encoder)? },
         Format::GgufAdapter => Stage::RunningMix { written: draft.write_gguf_adapter(encoder)? },
+        // `Format::Gguf` has returned above, which leaves `Format::Merged`.
         _ => Stage::WritingMerged { writer: draft.begin_merged(reporter)? },
     })
 }

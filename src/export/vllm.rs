@@ -57,7 +57,8 @@ pub fn obstacle(model: &Model, contents: &PeftContents) -> Option<&'static str> 
 
 fn is_in_subfolder_on_hub(model: &Model) -> bool {
     let Some(base) = &model.base else { return false };
-    matches!(base.repo, Repo::Hub(_)) && base.name.split('/').count() > 2
+    let has_more_than_owner_and_name = base.name.split('/').count() > 2;
+    matches!(base.repo, Repo::Hub(_)) && has_more_than_owner_and_name
 }
 
 /// Whether some layer has a LoRA on its experts' input matrix or their output matrix, and not on both.

@@ -22,6 +22,9 @@ use crate::{
     text::quote,
 };
 
+const ROW_AXIS: usize = 0;
+const COLUMN_AXIS: usize = 1;
+
 /// An A or a B as the file has it.
 struct StoredFactor {
     entry: TensorEntry,
@@ -96,8 +99,8 @@ fn stored_factors(factors: &ModuleFactors, base_modules: &BaseModules, dtype: Gg
     for tensor in tensors {
         // A has the weight's columns, and B its rows.
         let FactorNames { a_name, b_name } = tensor.factor_names();
-        stored.push(StoredFactor::select(a_name, a, &tensor.columns, 1, dtype)?);
-        stored.push(StoredFactor::select(b_name, b, &tensor.rows, 0, dtype)?);
+        stored.push(StoredFactor::select(a_name, a, &tensor.columns, COLUMN_AXIS, dtype)?);
+        stored.push(StoredFactor::select(b_name, b, &tensor.rows, ROW_AXIS, dtype)?);
     }
     Ok(stored)
 }

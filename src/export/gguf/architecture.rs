@@ -20,6 +20,7 @@ pub struct Constant {
 }
 
 impl Architecture {
+    /// Whether it is any of these architectures.
     pub fn is(&self, names: &[&str]) -> bool {
         names.contains(&self.name)
     }

@@ -42,6 +42,7 @@ impl Change {
     }
 }
 
+/// Where the values of a [`Conversion`] come from.
 #[derive(Clone)]
 pub enum Source {
     /// `name` is the parameter's own, except for an output head that is given a copy of the embedding.
@@ -95,6 +96,7 @@ pub struct Conversion {
     pub parts: Vec<Part>,
 }
 
+/// The indices of `count` rows or columns that stay where they are.
 pub fn in_order(count: usize) -> Vec<u32> {
     (0..count as u32).collect()
 }
@@ -186,6 +188,7 @@ impl Conversion {
         select(&whole, &inverse(&row_order), 1)
     }
 
+    /// A type that holds the values of all its tensors. Quantised ones take f16, to save memory.
     fn dtype_when_read(&self) -> DType {
         let has = |dtype| self.parts.iter().any(|part| part.entry.dtype == dtype);
         if has(GgmlDType::F32) {

@@ -141,6 +141,7 @@ pub struct TensorEntry {
     pub dtype: GgmlDType,
 }
 
+/// The stored size of so many elements, which must be whole blocks.
 fn bytes_of(dtype: GgmlDType, elements: usize) -> usize {
     elements / dtype.block_size() * dtype.type_size()
 }
@@ -177,6 +178,7 @@ fn header(version: Version, metadata: &Metadata, tensors: &[&TensorEntry]) -> Ve
     let mut offset = 0;
     for TensorEntry { name, shape, dtype } in tensors {
         name.as_str().append_to(&mut header);
+        // Unlike the other sizes, the number of dimensions has 32 bits.
         shape.len().append_to(&mut header);
         for &size in shape.iter().rev() {
             append_size(size, &mut header);

@@ -76,6 +76,7 @@ fn cuts_by_tokenizer(tokenizer: &Tokenizer) -> Result<Option<Vec<usize>>> {
     }
 
     let pieces = text.get_splits(OffsetReferential::Original, OffsetType::Byte);
+    // A space that has been added is part of the first piece, which is then not how the text begins.
     let adds_no_space = pieces.first().is_some_and(|(piece, ..)| TEST_TEXT.starts_with(piece));
     if !adds_no_space {
         return Ok(None);

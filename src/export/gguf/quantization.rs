@@ -39,7 +39,8 @@ fn gets_more_bits(layer: usize, layers: usize) -> bool {
     (layer - middle.start) % 3 == 2
 }
 
-/// The type for a matrix whose rows have `width` elements. If those are not whole blocks, it is a finer type that fits.
+/// The type for a matrix whose rows have `width` elements. If those are not whole blocks, it is a finer type that
+/// fits, and lastly f16.
 pub fn matrix_type(quant: Quant, sensitivity: Sensitivity, width: usize) -> GgmlDType {
     use GgmlDType::*;
 

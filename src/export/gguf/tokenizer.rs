@@ -74,6 +74,7 @@ pub fn describe(
     if writer.bpe.byte_fallback {
         writer.set_space_prefix()?;
     }
+    // A tokenizer with `byte_fallback` is SentencePiece to llama.cpp, except Gemma 4's, which it runs by its merges.
     let is_sentencepiece = writer.bpe.byte_fallback && architecture.name != "gemma4";
     if is_sentencepiece {
         writer.set_scores(&tokens);
@@ -161,6 +162,7 @@ impl KeyWriter<'_> {
 
     /// Describes it as SentencePiece, which joins first the pair whose result has the highest score.
     fn set_scores(&mut self, tokens: &[Token]) {
+        // A token's score is minus the rank of the first merge that makes it, so earlier merges win.
         let mut ranks = HashMap::with_capacity(self.bpe.merges.len());
         for (rank, (left, right)) in self.bpe.merges.iter().enumerate() {
             ranks.entry(format!("{left}{right}")).or_insert(rank);
@@ -206,6 +208,8 @@ impl KeyWriter<'_> {
         Ok(if first == plain.get_ids().first() { None } else { first.copied() })
     }
 
+    /// Finds the BOS token. The file asks for it if the tokenizer adds it and the trained prompts begin with it, or if
+    /// llama.cpp adds it anyway.
     fn choose_bos(&mut self) -> Result<Bos> {
         let added_first = self.added_first_token()?;
         let id = added_first.or(self.special_id("bos_token"));
@@ -243,6 +247,7 @@ impl KeyWriter<'_> {
         let stops: Vec<_> = self.encoder.stops.iter().copied().filter(|&id| self.is_in_vocabulary(id)).collect();
         // A template may write the tokenizer's own EOS, so that keeps its role.
         let eos = self.special_id("eos_token").or(stops.first().copied());
+        // llama.cpp also stops at the tokens with the roles `eot` and `eom`, the ends of a turn and of a message.
         let mut other_stops = stops.iter().copied().filter(|&id| Some(id) != eos);
 
         self.set_role("bos", bos.id.or(eos));

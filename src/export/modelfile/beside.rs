@@ -75,6 +75,7 @@ fn nth_name(gguf: &Path, taken: usize) -> PathBuf {
 fn has_modelfile_name(path: &Path, gguf: &Path) -> bool {
     let name = file_name(path);
     let number = name.rsplit_once('-').and_then(|(_, number)| number.parse().ok());
+    // The first two names have no number in them.
     [0, 1].into_iter().chain(number).any(|taken| file_name(&nth_name(gguf, taken)) == name)
 }
 
@@ -94,6 +95,7 @@ fn find_earlier(gguf: &Path, wanted: Option<&Modelfile>) -> Result<Vec<Earlier>>
             continue;
         }
 
+        // This takes out the `.` that `folder` has put in the path.
         let path = gguf.with_file_name(file_name(&path));
         let state = State::of(&text, wanted);
         if state == State::OutdatedAndEdited {

@@ -98,6 +98,7 @@ fn template_lines(encoder: &Encoder, import: Import) -> Modelfile {
     };
 
     let mut text = format!("TEMPLATE {}\n", quoted(&template));
+    // Only a template that needs arguments suffers if Ollama runs the Jinja one.
     // For gpt-oss, Ollama keeps the template anyway, and chooses the parser that its replies need.
     if !template_arguments(encoder).is_empty() && import.architecture != "gpt-oss" {
         text += NO_PARSER;

@@ -83,7 +83,8 @@ impl TurnFormat {
             return None;
         }
 
-        let system_opening = SystemOpening::of(encoder, &pieces[1..]);
+        let after_first_user_text = &pieces[1..];
+        let system_opening = SystemOpening::of(encoder, after_first_user_text);
         if system_opening.is_none() && encoder.system_prompt.is_some() {
             return None;
         }
@@ -96,6 +97,7 @@ impl TurnFormat {
         })
     }
 
+    /// The Go template. Go has no test for a list's last item, so `$last` asks whether one message is left from here.
     fn to_go(&self, bos: &str, system_prompt: Option<&str>) -> String {
         let opening = self.opening_in_go(bos, system_prompt);
         let before_reply = print_in_go(&self.before_reply);

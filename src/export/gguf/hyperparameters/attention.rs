@@ -1,6 +1,6 @@
 //! The keys of a model's attention layers: their heads, their sliding windows, and the KV that they share.
 
-use super::{KeyWriter, layer_of, period};
+use super::{KeyWriter, layer_of};
 use crate::{
     error::{Result, input_error},
     nn::{Attention, KvSharing},
@@ -21,7 +21,8 @@ impl<'a> KeyWriter<'a> {
         self.attention_layers().find(|layer| slides(layer))
     }
 
-    /// The attention layer that gives the values of the keys without `_swa`.
+    /// The attention layer that gives the values of the keys without `_swa`, which stands for sliding-window attention.
+    /// It is the first global layer, if there is one.
     pub(super) fn main_attention(&self) -> Result<&'a Attention> {
         let first_global = self.attention_layers().find(|layer| !slides(layer));
         let found = first_global.or(self.first_sliding());
@@ -75,10 +76,9 @@ impl<'a> KeyWriter<'a> {
             self.set("attention.sliding_window_pattern", is_sliding);
         } else if window.is_some() || self.is(&["gpt-oss"]) {
             let is_global: Vec<_> = is_sliding.iter().map(|is_sliding| !is_sliding).collect();
-            let period = period(&is_global);
-            self.require(period.is_some(), "sliding layers in no regular pattern")?;
+            let period = self.require_period(&is_global, "sliding layers in no regular pattern")?;
             self.set("attention.sliding_window", window_size);
-            self.set("attention.sliding_window_pattern", period.unwrap_or(1));
+            self.set("attention.sliding_window_pattern", period);
         }
         Ok(())
     }
@@ -117,7 +117,8 @@ impl<'a> KeyWriter<'a> {
         // llama.cpp shares the last unshared layer's KV with global layers, and that of the one before with sliding ones.
         for layer in self.attention_layers() {
             if let KvSharing::Takes(source) = &layer.options().sharing {
-                let usual_source = unshared_count.checked_sub(if slides(layer) { 2 } else { 1 });
+                let layers_back = if slides(layer) { 2 } else { 1 };
+                let usual_source = unshared_count.checked_sub(layers_back);
                 self.require(layer_of(source) == usual_source, "this `num_kv_shared_layers`")?;
             }
         }

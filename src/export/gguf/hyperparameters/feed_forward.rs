@@ -22,6 +22,7 @@ impl KeyWriter<'_> {
             modules.linears().filter(|module| is_down_projection(module)).map(inner_width).collect();
         let expert_layers: Vec<_> = modules.experts().filter(|module| is_down_projection(module)).collect();
         let Some(first_layer) = expert_layers.first() else {
+            // `qwen3moe` has no dense form.
             self.require(!self.is(&["qwen3moe"]), "no experts")?;
             self.set_by_layer("feed_forward_length", &dense_widths);
             return Ok(());

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     adapter::file::gguf_names::architecture,
-    error::{Result, bail},
+    error::{Error, Result, bail, input_error},
     model::{Base, Model},
     nn::{Activation, Attention},
 };
@@ -165,9 +165,18 @@ impl KeyWriter<'_> {
     /// Refuses the model unless `holds`. `what` names the feature that llama.cpp lacks.
     fn require(&self, holds: bool, what: &str) -> Result<()> {
         if !holds {
-            bail!("llama.cpp's `{}` cannot run a model with {what}: use `--format merged`", self.architecture.name);
+            return Err(self.refusal(what));
         }
         Ok(())
+    }
+
+    /// The [`period`] of the layers that are `exceptions`. A model that has none is refused for having `what`.
+    fn require_period(&self, exceptions: &[bool], what: &str) -> Result<usize> {
+        period(exceptions).ok_or_else(|| self.refusal(what))
+    }
+
+    fn refusal(&self, what: &str) -> Error {
+        input_error!("llama.cpp's `{}` cannot run a model with {what}: use `--format merged`", self.architecture.name)
     }
 
     /// Writes the keys that only Granite, gpt-oss or Gemma 4 has.
@@ -177,6 +186,7 @@ impl KeyWriter<'_> {
             self.set("residual_scale", self.keys.residual_multiplier);
             self.set("logit_scale", self.keys.logits_scaling);
         } else if self.is(&["gpt-oss"]) {
+            // llama.cpp has these two values in its code.
             let is_usual = self.keys.swiglu_alpha == 1.702 && self.keys.swiglu_limit == 7.0;
             self.require(is_usual, "its own `swiglu_alpha` or `swiglu_limit`")?;
         } else if self.is(&["gemma4"]) {

@@ -1,6 +1,6 @@
 //! The keys of a model's recurrent layers: short convolutions, gated delta nets and Mamba2.
 
-use super::{KeyWriter, period};
+use super::KeyWriter;
 use crate::{error::Result, ops::ScanHeads};
 
 impl KeyWriter<'_> {
@@ -8,10 +8,12 @@ impl KeyWriter<'_> {
         if self.is(&["lfm2"]) {
             self.set("shortconv.l_cache", self.keys.short_conv_size);
         }
+        // A model with no scan needs no more keys, unless its architecture always has one.
         let Some(heads) = self.model.base_modules.scan_heads else {
             return self.require(!self.is(&["qwen35", "qwen35moe"]), "no gated delta net");
         };
 
+        // `heads.key` and `heads.value` are numbers of heads. llama.cpp keeps them under the names of Mamba's settings.
         let inner_size = heads.value * heads.value_size;
         if heads.is_delta_rule {
             self.set_delta_net(heads)?;
@@ -27,11 +29,10 @@ impl KeyWriter<'_> {
 
     fn set_delta_net(&mut self, heads: ScanHeads) -> Result<()> {
         let has_attention: Vec<_> = self.attention.iter().map(Option::is_some).collect();
-        let period = period(&has_attention);
-        self.require(period.is_some(), "attention layers in no regular pattern")?;
+        let period = self.require_period(&has_attention, "attention layers in no regular pattern")?;
         self.require(heads.key_size == heads.value_size, "linear attention whose keys and values differ in size")?;
 
-        self.set("full_attention_interval", period.unwrap_or(1));
+        self.set("full_attention_interval", period);
         self.set("ssm.conv_kernel", self.keys.linear_conv_kernel_dim);
         Ok(())
     }

@@ -82,6 +82,7 @@ impl KeyWriter<'_> {
         Ok(())
     }
 
+    /// Describes M-RoPE, which divides the rotated pairs of a head among time, height and width.
     fn set_sections(&mut self, rope: &Rope, keys: SectionKeys) {
         let pairs = rope.rotary_dim() as i32 / 2;
         let given = keys.rope_parameters.or(keys.rope_scaling).and_then(|sections| sections.mrope_section);
@@ -129,7 +130,8 @@ impl KeyWriter<'_> {
             RopeScaling::Yarn(yarn) => {
                 let Cycles { slow: beta_slow, fast: beta_fast } = yarn.cycles;
                 if !self.is(&["mistral3"]) {
-                    self.require(beta_slow == 1.0 && beta_fast == 32.0, "its own `beta_fast` or `beta_slow`")?;
+                    let has_default_betas = beta_slow == 1.0 && beta_fast == 32.0;
+                    self.require(has_default_betas, "its own `beta_fast` or `beta_slow`")?;
                 }
                 if !yarn.truncates {
                     let difference =
@@ -169,13 +171,15 @@ impl KeyWriter<'_> {
         self.architecture.constants.push(Constant { stem, values });
     }
 
+    /// Describes the factor on the sines and cosines.
     fn set_amplitude(&mut self, rope: &Rope) {
         let mut amplitude = rope.amplitude();
         // llama.cpp multiplies by YaRN's usual amplitude itself, except in Gemma 4, whose scaling it has as divisors.
         if let RopeScaling::Yarn(yarn) = &rope.scaling
             && !self.is(&["gemma4"])
         {
-            amplitude /= 1.0 + 0.1 * yarn.factor.ln();
+            let usual_amplitude = 1.0 + 0.1 * yarn.factor.ln();
+            amplitude /= usual_amplitude;
         }
         if amplitude != 1.0 {
             self.set("rope.scaling.attn_factor", amplitude);
