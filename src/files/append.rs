@@ -63,7 +63,8 @@ fn with_row_in_array(text: &str, row: &Value, line_break: &str) -> Option<String
     Some(format!("{}{comma}{line_break}{row}{line_break}]{after}", before.trim_end()))
 }
 
-/// encoding_rs reads UTF-16, but does not write it.
+/// A text's bytes in UTF-16 or else UTF-8, with no byte-order mark added. encoding_rs reads UTF-16, but does not write
+/// it.
 fn encode(text: &str, encoding: &Encoding) -> Vec<u8> {
     if encoding == UTF_16LE {
         text.encode_utf16().flat_map(u16::to_le_bytes).collect()

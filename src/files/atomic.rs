@@ -159,6 +159,7 @@ impl Staged {
     /// Publishes it in place of what is there, provided that `may_replace` allows that. It is asked after the old one
     /// has lost its name, so nothing can be added in between. If it refuses, the old one is put back.
     pub fn replace(self, may_replace: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        // The old one waits here during an exchange that the file system cannot make in one step.
         let spare = self.temp_dir.path().join(TEMP_PREFIX);
         let mut failed_to_put_back = false;
         let result = self.publish_by(|from, to| {

@@ -19,6 +19,7 @@ use crate::{
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     let file = File::open(path).reading(path)?;
     let mut bytes = Vec::new();
+    // One byte more than the limit shows that the file is over it.
     file.take(limit.saturating_add(1)).read_to_end(&mut bytes).reading(path)?;
     if bytes.len() as u64 > limit {
         bail!("{} is larger than the limit of {} MiB", display_path(path), limit >> 20);

@@ -75,6 +75,7 @@ pub fn checkpoints(run: &Path) -> Result<Vec<CheckpointFolder>> {
 }
 
 fn is_run(folder: &Path) -> bool {
+    // A relative path is a hub id here, even if the current folder has a run of that name.
     folder.is_absolute() && folder.join(RECORD).exists()
 }
 

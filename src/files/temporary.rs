@@ -65,6 +65,7 @@ pub(super) fn hold_off_removal() -> RwLockReadGuard<'static, ()> {
 /// Removes all of this process's temporary folders. The caller must then end the process, since from now on any thread
 /// that makes, publishes or drops one waits for ever.
 pub fn remove_temporaries() {
+    // The lock is never released.
     std::mem::forget(ENDING.write());
     for folder in live_folders().drain(..) {
         folder.remove();
@@ -146,7 +147,8 @@ fn claim(folder: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Whether a temporary folder is this user's, and was left by a process that has ended.
+/// Whether a temporary folder is this user's, and was left by a process that has ended. `content` is the name of what
+/// the caller is about to build.
 fn is_abandoned(folder: &Path, content: Option<&str>) -> bool {
     let Ok(metadata) = folder.symlink_metadata() else { return false };
     if !metadata.is_dir() || metadata.uid() != rustix::process::geteuid().as_raw() {

@@ -34,6 +34,7 @@ pub struct FlowBuilder {
     flow: Flow,
     /// The tags, groups and inputs that have been named so far.
     names: HashSet<String>,
+    /// The latest call of one of its methods, by which an error is located.
     origin: BuilderCall,
     first_error: Option<Error>,
 }
@@ -280,6 +281,7 @@ impl FlowBuilder {
             let modules = modules.into_iter().map(IntoModule::into_module).collect::<Result<Vec<_>>>()?;
             check_counts(op, modules.len())?;
 
+            // If the module begins with a norm, the residual add before this step may compute that too.
             let leading_norm = match op {
                 StepOp::Through | StepOp::Also => leading_norm(&*modules[0]),
                 _ => None,

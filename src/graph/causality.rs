@@ -55,6 +55,7 @@ fn causality_violation(step: &Step, tagged: &HashSet<String>) -> Option<String> 
     }
 
     match step.op {
+        // A router that reads no token chooses the same branch whatever the data is.
         StepOp::Switch if step.modules[ROUTER].describe().reach > Reach::Nothing => {
             Some("a switch's router would choose for the whole batch from its data".into())
         }

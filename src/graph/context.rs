@@ -224,6 +224,7 @@ impl<'a> Context<'a> {
         let mut tape = std::mem::replace(&mut self.tape, new_recording_tape);
         let previous_node = self.position.node;
 
+        // Each of the tape's steps is owned by the node that recorded it, whose time it then counts for.
         let result = tape.backward(y, dy, gradients, &mut |owner| {
             self.move_to(owner);
             self.pause()

@@ -162,6 +162,7 @@ impl BranchFinder {
         Ok(commit)
     }
 
+    /// The branch's commit on the hub, or with a warning the `cached` one if the hub does not tell.
     fn newest_or_cached(&mut self, name: &HubName, repo: &HubRepo, cached: String, reporter: &dyn Reporter) -> String {
         let newest = match &self.unreachable {
             Some(error) => Err(error.clone()),
@@ -236,6 +237,7 @@ fn question(kind: HubKind, repo: &HubRepo) -> (String, Method) {
     (repo.url_at(&branch, file), Method::Head)
 }
 
+/// The commit that the answer to a [`question`] names, if it names one.
 fn commit_in(kind: HubKind, answer: Answer) -> Option<String> {
     let commit = match kind {
         HubKind::Dataset => parse_body::<Summary>(answer).ok()?.sha,

@@ -133,6 +133,7 @@ impl Download<'_> {
         let temporary = tempfile::Builder::new()
             .prefix(&self.partial_prefix())
             .suffix(PART_ENDING)
+            // A temporary file would be private, and a cache may be shared. The umask still applies.
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(self.folder())?;
         let (mut file, path) = temporary.keep()?;

@@ -110,7 +110,8 @@ fn time_until_reset(header: &str) -> Option<Duration> {
         let (_, value) = parameters.find(|(key, _)| key.trim() == name)?;
         value.trim().parse::<u32>().ok()
     };
-    if number_of("r")? > 0 {
+    let requests_left = number_of("r")?;
+    if requests_left > 0 {
         return None;
     }
     // The seconds have been rounded down.

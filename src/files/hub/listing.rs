@@ -90,7 +90,8 @@ impl HubRepo {
         if !is_commit(&commit) {
             return Err(unreadable_answer());
         }
-        if self.commit.set(commit.clone()).is_ok() {
+        let is_first_answer = self.commit.set(commit.clone()).is_ok();
+        if is_first_answer {
             self.write_ref(&commit)?;
         }
 
@@ -145,11 +146,13 @@ impl HubRepo {
 
         // A page that leads back to an earlier one would be followed for ever.
         while visited.insert(url.clone()) {
-            reporter.progress(ProgressReport::count(&format!("listing {}", self.id()), files.len(), 0))?;
+            let unknown_total = 0;
+            reporter.progress(ProgressReport::count(&format!("listing {}", self.id()), files.len(), unknown_total))?;
+            let is_first_page = visited.len() == 1;
             let answer = http::request(&url, Method::Get { from: 0 }, IfUnanswered::Retry, reporter)?;
             match answer.status() {
                 200 => {}
-                404 if visited.len() == 1 => return Ok(None),
+                404 if is_first_page => return Ok(None),
                 401 | 403 => return Err(self.refusal(answer.header("x-error-code").as_deref())),
                 status => {
                     return Err(network_error(format_args!("it answered {status} for the files of {}", self.id())));

@@ -133,7 +133,8 @@ impl HubRepo {
             return true;
         }
         let Some(commit) = self.commit.get() else { return false };
-        if commit.starts_with(revision) {
+        let is_short_commit = commit.starts_with(revision);
+        if is_short_commit {
             return true;
         }
 
@@ -328,6 +329,7 @@ impl HubRepo {
 
     /// Makes `file` in the commit's snapshot a relative link to the blob named `etag`, and returns the link's path.
     fn link_into_snapshot(&self, file: &str, etag: &str) -> Result<PathBuf> {
+        // The caller has set the commit, so there is always a path.
         let link = self.cache_path("snapshots", file).unwrap_or_default();
         fs::create_dir_all(link.with_file_name("")).writing(&link)?;
 
