@@ -11,15 +11,15 @@ use serde_json::json;
 
 use super::{
     args::MixArgs,
-    output::Output,
-    row_file::{RowFile, RowWriter},
-    unfinished::{ReplyInputs, UnfinishedMarker},
+    output::{Output, json_line},
+    reply_file::{Destination, OpenDestination, finish_reason, reply_values},
+    schema_file::SchemaArg,
 };
 use crate::{
-    data::{Encoder, PromptRow, Reader, Record, own_columns},
+    data::{Encoder, PromptRow, Reader, Record, ReplyParts, Tool, own_columns},
     error::{ErrorKind, Result, bail, input_error},
     files::absolute,
-    infer::{AdaptedModel, Finish, Reply, Request, Sampling, generate_in_order, generate_one},
+    infer::{AdaptedModel, Constraint, Finish, Reply, Request, Sampling, generate_in_order, generate_one},
     report::{ProgressReport, Reporter},
     session::Session,
     text::{display_path, plural, quote},
@@ -56,7 +56,9 @@ pub struct Args {
     /// A new .jsonl, .csv or .tsv file for those rows with their `reply`, or an interrupted one to continue. With -, JSON Lines go to stdout
     #[arg(long, value_name = "FILE", requires = "data", conflicts_with_all = ["prompt", "field"])]
     out: Option<PathBuf>,
-    /// The most tokens in a reply; the default is meant to end only one that repeats itself
+    #[command(flatten)]
+    schema_arg: SchemaArg,
+    /// The most tokens in a reply, with its reasoning; the default is meant to end only one that repeats itself
     #[arg(long, value_name = "N", default_value_t = 4096)]
     max_new_tokens: usize,
     /// How random the sampling is; 0 always takes the likeliest token
@@ -74,7 +76,7 @@ pub struct Args {
     /// Above 1, tokens that have occurred are less likely
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
     repetition_penalty: f64,
-    /// End a reply before this text; it may be given several times
+    /// End a reply's content before this text; it may be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
     /// The seed for sampling; each further row takes the next number [default: the config's]
@@ -100,7 +102,7 @@ impl Args {
         Ok(fields)
     }
 
-    /// A request with no prompt yet.
+    /// The settings that all the requests share, with no prompt yet.
     fn request(&self, session: &Session, adapted: &AdaptedModel, encoder: &Encoder) -> Request {
         let sampling = self.sampling(session.experiment.train.seed);
         let mut request = Request::new(Vec::new(), adapted.runner().attached, &encoder.stops, sampling);
@@ -148,10 +150,12 @@ fn prompt_from_stdin() -> Result<String> {
 fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output) -> Result<()> {
     let encoder = session.encoder()?;
     let prompt_ids = encoder.prompt(prompt, &args.fields()?)?;
+    let constraint = args.schema_arg.constraint(&encoder)?;
     let adapted = session.load()?;
 
     let start = Instant::now();
-    let request = Request { prompt: prompt_ids, ..args.request(session, &adapted, &encoder) };
+    let template = args.request(session, &adapted, &encoder);
+    let request = prompted_request(&template, prompt_ids, Vec::new(), &encoder, constraint.as_ref())?;
     let reply = generate_one(&adapted.model, request, output)?;
     let is_cut = reply.finish == Finish::Length;
     if is_cut {
@@ -162,8 +166,50 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
     }
 
     let seconds = start.elapsed().as_secs_f64();
-    let json = json!({"text": reply.parts.content, "token_ids": reply.ids, "cut": is_cut, "seconds": seconds});
-    output.exact_result(&json, &reply.parts.content)
+    let printed = printed_text(&reply.parts, output)?;
+    let json = json!({
+        "text": reply.parts.content,
+        "reasoning": reply.parts.reasoning,
+        "tool_calls": reply.parts.tool_calls,
+        "finish_reason": finish_reason(&reply),
+        "token_ids": reply.ids,
+        "cut": is_cut,
+        "seconds": seconds,
+    });
+    output.exact_result(&json, &printed)
+}
+
+/// The request for the reply to one prompt, which offers these `tools`, with the settings of `template`.
+fn prompted_request(
+    template: &Request,
+    prompt: Vec<u32>,
+    tools: Vec<Tool>,
+    encoder: &Encoder,
+    constraint: Option<&Constraint>,
+) -> Result<Request> {
+    let mut request = Request { reader: encoder.reply_reader(&prompt), prompt, ..template.clone() };
+    request.reader.set_tools(tools.into());
+    if let Some(constraint) = constraint {
+        request.constrain(constraint)?;
+    }
+    Ok(request)
+}
+
+/// A reply's content, or if it has none its calls. The user is told of calls that this leaves out, and why it is empty.
+fn printed_text(parts: &ReplyParts, output: &Output) -> Result<String> {
+    let has_content = !parts.content.trim().is_empty();
+    if !parts.tool_calls.is_empty() {
+        let calls = json_line(&parts.tool_calls)?;
+        if !has_content {
+            return Ok(calls);
+        }
+        output.note(format_args!("the reply also calls {}", calls.trim_end()));
+    } else if parts.is_only_reasoning() {
+        output.warn("the reply ended within its reasoning, and has no content; `--json` shows the reasoning");
+    } else if !has_content {
+        output.note("the reply is empty");
+    }
+    Ok(parts.content.clone())
 }
 
 /// Reads every row first, so that a bad one is found before any time is spent.
@@ -200,6 +246,8 @@ struct Totals {
     tokens: usize,
     /// The replies that did not end by themselves.
     cut: usize,
+    /// The replies that ended within their reasoning.
+    unanswered: usize,
 }
 
 impl Totals {
@@ -209,73 +257,9 @@ impl Totals {
         if reply.finish == Finish::Length {
             self.cut += 1;
         }
-    }
-}
-
-/// The request for the row with this index. Each row has a seed of its own.
-fn row_request(template: &Request, prompt: Vec<u32>, index: u64) -> Request {
-    let sampling = Sampling { seed: template.sampling.seed.wrapping_add(index), ..template.sampling };
-    Request { prompt, sampling, ..template.clone() }
-}
-
-/// Where the replies are to go.
-struct Destination {
-    file: RowFile,
-    /// `None` for stdout.
-    marker: Option<UnfinishedMarker>,
-    /// The inputs with which an interrupted command has begun the file.
-    begun: Option<ReplyInputs>,
-}
-
-/// A destination that is ready for the next reply.
-struct OpenDestination {
-    writer: RowWriter,
-    /// The rows that an interrupted command has written there already.
-    kept_rows: usize,
-    marker: Option<UnfinishedMarker>,
-}
-
-impl Destination {
-    /// Fails if `out` exists, unless it is an unfinished file of replies.
-    fn at(out: &Path) -> Result<Self> {
-        let file = RowFile::at(out)?;
-        let marker = file.path().map(UnfinishedMarker::beside);
-        let begun = match &marker {
-            Some(marker) => marker.read()?,
-            None => None,
-        };
-        if begun.is_none() {
-            file.ensure_absent()?;
+        if reply.parts.is_only_reasoning() {
+            self.unanswered += 1;
         }
-        Ok(Self { file, marker, begun })
-    }
-
-    /// Creates the file, or continues it if it has been begun with the same inputs.
-    fn open(
-        self,
-        rows: &[PromptRow],
-        adapted: &AdaptedModel,
-        request: &Request,
-        output: &Output,
-    ) -> Result<OpenDestination> {
-        let Self { file, marker, begun } = self;
-        let given: Vec<&Record> = rows.iter().map(|row| &row.columns).collect();
-        let added = vec!["reply".into()];
-        let Some(marker) = marker else {
-            return Ok(OpenDestination { writer: file.create(&given, added, output)?, kept_rows: 0, marker: None });
-        };
-
-        let inputs = ReplyInputs::of(rows, adapted, request)?;
-        if let Some(begun) = begun {
-            begun.ensure_same(&inputs, marker.out())?;
-            let (writer, kept_rows) = file.reopen(&given, added)?;
-            output.note(format_args!("continuing after {}", plural(kept_rows, "row")));
-            return Ok(OpenDestination { writer, kept_rows, marker: Some(marker) });
-        }
-
-        let writer = file.create(&given, added, output)?;
-        marker.write(&inputs)?;
-        Ok(OpenDestination { writer, kept_rows: 0, marker: Some(marker) })
     }
 }
 
@@ -284,6 +268,8 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
 
     let prompted = session.prompted()?;
     let encoder = prompted.encoder(&session.model.tokenizer)?;
+    let schema = args.schema_arg.read()?;
+    let constraint = schema.as_ref().map(|file| file.constraint(&encoder)).transpose()?;
     let config = prompted.experiment.config_for_new_rows();
     // With no `columns`, a row's prompt is a message, which the encoder puts into the adapter's template.
     if config.columns.is_some() {
@@ -294,11 +280,17 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let rows = read_rows(data, &reader, session, &encoder, output)?;
     let adapted = session.load()?;
     let template = args.request(session, &adapted, &encoder);
-    let OpenDestination { mut writer, kept_rows, marker } = destination.open(&rows, &adapted, &template, output)?;
+    let OpenDestination { mut writer, kept_rows, marker } =
+        destination.open(&rows, &adapted, &template, schema.as_ref(), output)?;
 
     let bar = output.counter("generating", rows.len() - kept_rows);
     let numbered_rows = rows.into_iter().zip(0..).skip(kept_rows);
-    let requests = numbered_rows.map(|(row, index)| Ok((row.columns, row_request(&template, row.prompt, index))));
+    let requests = numbered_rows.map(|(row, index)| {
+        let mut request = prompted_request(&template, row.prompt, row.tools, &encoder, constraint.as_ref())?;
+        // Each row has a seed of its own.
+        request.sampling.seed = request.sampling.seed.wrapping_add(index);
+        Ok((row.columns, request))
+    });
 
     let start = Instant::now();
     let mut totals = Totals::default();
@@ -306,7 +298,7 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let outcome = generate_in_order(&adapted.model, requests, &mut never_pause, &mut |columns, reply| {
         let reply = reply?;
         totals.add(&reply);
-        writer.write(columns, vec![reply.parts.content.into()])?;
+        writer.write(columns, reply_values(&reply))?;
         bar.set_position(totals.rows as u64);
         Ok(())
     });
@@ -317,10 +309,13 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     }
     let seconds = start.elapsed().as_secs_f64();
 
-    let Totals { rows: new_rows, tokens, cut } = totals;
+    let Totals { rows: new_rows, tokens, cut, unanswered } = totals;
     if cut > 0 {
         let limit = args.max_new_tokens;
         output.warn(&format!("{cut} of the replies did not end within `--max-new-tokens`, {limit}, or the context"));
+    }
+    if unanswered > 0 {
+        output.warn(&format!("{unanswered} of the replies ended within their reasoning, and have no content"));
     }
     let Some(path) = writer.finish()? else { return Ok(()) };
     if let Some(marker) = marker {

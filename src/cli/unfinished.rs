@@ -9,6 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::schema_file::SchemaFile;
 use crate::{
     data::PromptRow,
     error::{FileResult, Result, input_error},
@@ -23,17 +24,25 @@ pub struct ReplyInputs {
     prompts: String,
     weights: String,
     sampling: String,
+    #[serde(default)]
+    schema: Option<String>,
 }
 
 impl ReplyInputs {
     /// `request` has the settings that all the rows share.
-    pub fn of(rows: &[PromptRow], adapted: &AdaptedModel, request: &Request) -> Result<Self> {
+    pub fn of(
+        rows: &[PromptRow],
+        adapted: &AdaptedModel,
+        request: &Request,
+        schema: Option<&SchemaFile>,
+    ) -> Result<Self> {
         let prompt_hashes: String = rows.iter().map(|row| sha256(bytemuck::cast_slice(&row.prompt))).collect();
         let sampling = format!("{:?} {:?} {:?}", request.sampling, request.stop_tokens, request.stop_texts);
         Ok(Self {
             prompts: sha256(prompt_hashes.as_bytes()),
             weights: adapted.digest()?,
             sampling: sha256(sampling.as_bytes()),
+            schema: schema.map(|file| sha256(file.schema.to_string().as_bytes())),
         })
     }
 
@@ -45,6 +54,8 @@ impl ReplyInputs {
             "other prompts"
         } else if self.sampling != current.sampling {
             "other settings for generation"
+        } else if self.schema != current.schema {
+            if self.schema.is_some() { "another schema" } else { "no schema" }
         } else {
             return Ok(());
         };

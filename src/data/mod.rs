@@ -36,7 +36,7 @@ pub use reading::Reading;
 pub use reply::examples;
 pub use reply::{
     CallBody, CallFormat, CallPlace, ContentKind, Pairs, PromptEnd, ReplyFormat, ReplyParts, ReplyReader, Strings,
-    Tool, ToolCall, may_be_string,
+    Thought, Tool, ToolCall, may_be_string,
 };
 pub use row::{
     Content, DataRow, Frame, MAX_LABEL_BYTES, MAX_LABELS, MessageForm, Record, describe_labels, message,

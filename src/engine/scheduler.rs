@@ -26,6 +26,8 @@ pub enum Priority {
     Urgent,
     /// It gets as much time as each of the other shared jobs. Together they get as much as training.
     Shared,
+    /// It began as urgent, and takes too long to stay so. It is shared, except that the idle jobs get as much time as it.
+    Lengthy,
     /// It runs only when nothing else wants the device, after those in earlier slots.
     Idle,
 }
@@ -74,7 +76,9 @@ pub struct Scheduler<S, W> {
     returned_at: Instant,
     /// Since when the shared jobs have been waiting.
     shared_waiting_since: Instant,
-    /// How long urgent steps have kept training waiting so far.
+    /// The seconds that the lengthy jobs owe the idle ones.
+    idle_credit: f64,
+    /// How long urgent and lengthy steps have kept training waiting so far.
     pub urgent_time: Duration,
     clock: fn() -> Instant,
 }
@@ -87,6 +91,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
             credit: 0.0,
             returned_at: clock(),
             shared_waiting_since: clock(),
+            idle_credit: 0.0,
             urgent_time: Duration::ZERO,
             clock,
         }
@@ -97,7 +102,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         self.cancel(slot);
 
         // A new job is neither ahead of the others nor behind them.
-        let least_used = self.with_priority(Priority::Shared).map(|(_, entry)| entry.time_used).min();
+        let least_used = self.shared_jobs().map(|(_, entry)| entry.time_used).min();
         let has_shared_jobs = least_used.is_some();
         if !has_shared_jobs {
             self.shared_waiting_since = (self.clock)();
@@ -120,6 +125,10 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         self.running.contains_key(&slot)
     }
 
+    pub fn has_lengthy_job(&self) -> bool {
+        self.with_priority(Priority::Lengthy).next().is_some()
+    }
+
     /// Drops the slot's job, and forgets its key.
     pub fn cancel(&mut self, slot: S) {
         self.running.remove(&slot);
@@ -129,12 +138,15 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
     /// Takes one step of the job that is due. Returns false if none is, so that training may go on.
     pub fn step(&mut self, workspace: &mut W, training: Training, pause: Pause) -> bool {
         let start = (self.clock)();
-        let has_shared_jobs = self.with_priority(Priority::Shared).next().is_some();
+        let has_shared_jobs = self.shared_jobs().next().is_some();
         if training == Training::Waiting && has_shared_jobs {
             let seconds_of_training = (start - self.returned_at).as_secs_f64();
             self.credit = MAX_CREDIT.min(self.credit + seconds_of_training);
         } else {
             self.credit = 0.0;
+        }
+        if !self.has_lengthy_job() || self.with_priority(Priority::Idle).next().is_none() {
+            self.idle_credit = 0.0;
         }
 
         let due = self.due_slot(training, start);
@@ -149,10 +161,14 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         self.running.iter().filter(move |(_, entry)| entry.job.priority() == priority)
     }
 
+    fn shared_jobs(&self) -> impl Iterator<Item = (&S, &Entry<W>)> {
+        self.with_priority(Priority::Shared).chain(self.with_priority(Priority::Lengthy))
+    }
+
     /// The slot whose job takes the next step, by the rules of [`Priority`]. `None` leaves the device to training.
     fn due_slot(&self, training: Training, now: Instant) -> Option<S> {
         let first_with = |priority| self.with_priority(priority).next().map(|(slot, _)| *slot);
-        let least_served = self.with_priority(Priority::Shared).min_by_key(|(_, entry)| entry.time_used);
+        let least_served = self.shared_jobs().min_by_key(|(_, entry)| entry.time_used);
         let shared = least_served.map(|(slot, _)| *slot);
 
         if let Some(urgent) = first_with(Priority::Urgent) {
@@ -162,6 +178,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         match training {
             Training::Waiting if self.credit > 0.0 => shared,
             Training::Waiting => None,
+            Training::Absent if self.idle_credit > 0.0 => first_with(Priority::Idle),
             Training::Absent => shared.or(first_with(Priority::Idle)),
         }
     }
@@ -176,14 +193,19 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         let result = without_panic(|| entry.job.step(workspace, pause));
         let end = (self.clock)();
 
+        let time = end - start;
+        if training == Training::Waiting && matches!(priority, Priority::Urgent | Priority::Lengthy) {
+            self.urgent_time += time;
+        }
+        if matches!(priority, Priority::Shared | Priority::Lengthy) {
+            entry.time_used += time;
+            self.credit -= time.as_secs_f64();
+            self.shared_waiting_since = end;
+        }
         match priority {
-            Priority::Urgent if training == Training::Waiting => self.urgent_time += end - start,
-            Priority::Shared => {
-                entry.time_used += end - start;
-                self.credit -= (end - start).as_secs_f64();
-                self.shared_waiting_since = end;
-            }
-            Priority::Urgent | Priority::Idle => {}
+            Priority::Lengthy if training == Training::Absent => self.idle_credit += time.as_secs_f64(),
+            Priority::Idle => self.idle_credit -= time.as_secs_f64(),
+            _ => {}
         }
 
         match result {
@@ -318,6 +340,16 @@ mod tests {
         train(&mut alone, 50);
         alone.start('a', writer('a', Priority::Shared, 999, 10));
         assert!(!train(&mut alone, 10).contains("aaa"));
+    }
+
+    #[test]
+    fn a_lengthy_job_keeps_neither_training_nor_the_idle_jobs_waiting() {
+        let jobs = || [writer('l', Priority::Lengthy, 6, 10), writer('i', Priority::Idle, 2, 24)];
+        assert_eq!(run(&mut scheduler(jobs()), Training::Absent), "lillilll");
+
+        let mut beside_run = scheduler(jobs());
+        assert_eq!(train(&mut beside_run, 4), ".l.l.l.");
+        assert_eq!(beside_run.urgent_time, Duration::from_millis(30));
     }
 
     #[test]

@@ -46,6 +46,8 @@ pub struct RunSupervisor<'a> {
     /// The last version of the inbox in which a stop or a pause was looked for.
     seen_version: Option<u64>,
     next_refresh: Instant,
+    /// While a refresh is under way, the scheduler's `urgent_time` at its start.
+    urgent_time_at_refresh: Option<Duration>,
     next_poll: Instant,
     throughput: Throughput,
 }
@@ -83,6 +85,7 @@ impl<'a> RunSupervisor<'a> {
             adapter,
             seen_version: None,
             next_refresh: Instant::now(),
+            urgent_time_at_refresh: None,
             next_poll: Instant::now(),
             throughput: Throughput::default(),
         }
@@ -274,15 +277,19 @@ impl Supervisor for RunSupervisor<'_> {
     }
 
     fn before_step(&mut self) -> StepRequest {
-        let is_refresh_due = self.shared.has_viewers() && Instant::now() >= self.next_refresh;
+        let is_refreshing = self.urgent_time_at_refresh.is_some();
+        let is_refresh_due = self.shared.has_viewers() && !is_refreshing && Instant::now() >= self.next_refresh;
         if is_refresh_due {
             self.refresh_previews();
+            self.urgent_time_at_refresh = Some(self.device.jobs.urgent_time);
         }
 
-        // The refresh's jobs are urgent, so they run in this call. The longer they take, the later the next refresh is.
-        let urgent_time_before = self.device.jobs.urgent_time;
+        // The refresh's jobs are urgent, so they run in this call, and only long reasoning goes on beside later steps. The
+        // longer they take, the later the next refresh is.
         let stop = self.between_layers();
-        if is_refresh_due {
+        if !self.device.jobs.has_lengthy_job()
+            && let Some(urgent_time_before) = self.urgent_time_at_refresh.take()
+        {
             let cost = self.device.jobs.urgent_time - urgent_time_before;
             self.next_refresh = Instant::now() + MIN_REFRESH_INTERVAL.max(cost.div_f64(MAX_REFRESH_SHARE));
         }

@@ -22,8 +22,10 @@ pub struct Probe {
     pub input: String,
     /// The token ids of the whole prompt, with the chat template applied.
     pub prompt: Vec<u32>,
-    /// The token ids of the expected reply. It is empty if none was given.
+    /// The first token ids of the expected reply, which are scored. It is empty if none was given.
     pub reference: Vec<u32>,
+    /// All of them.
+    pub whole_reference: Vec<u32>,
 }
 
 /// A model's predictions along a reference reply.
@@ -51,9 +53,10 @@ impl Probe {
     pub fn from_sequence(input: &str, sequence: Sequence) -> Self {
         let mut prompt = sequence.ids();
         let reply = sequence.reply();
-        let mut reference = prompt.split_off(reply.start);
-        reference.truncate(reply.len().min(MAX_REFERENCE_TOKENS));
-        Self { input: input.into(), prompt, reference }
+        let mut whole_reference = prompt.split_off(reply.start);
+        whole_reference.truncate(reply.len());
+        let reference = whole_reference.iter().copied().take(MAX_REFERENCE_TOKENS).collect();
+        Self { input: input.into(), prompt, reference, whole_reference }
     }
 
     /// Fails if a probe that the user wrote lacks a field of the prompt.
@@ -67,7 +70,8 @@ impl Probe {
     pub fn given(probe: &config::Probe, encoder: &Encoder) -> Result<Self> {
         match probe {
             config::Probe::Prompt(text) => {
-                Ok(Self { input: text.clone(), prompt: encoder.prompt(text, &Record::new())?, reference: Vec::new() })
+                let prompt = encoder.prompt(text, &Record::new())?;
+                Ok(Self { input: text.clone(), prompt, reference: Vec::new(), whole_reference: Vec::new() })
             }
             config::Probe::Pair { prompt, completion } => {
                 let filled = encoder.form.fill(prompt, &Record::new())?;

@@ -59,7 +59,7 @@ impl Deck {
     }
 
     /// The greedy reply to a user's turn, or with no chat template the text that follows `prompt`. The prompt is
-    /// put into the format in which the adapters were trained.
+    /// put into the format in which the adapters were trained. It gives only the content, without reasoning or tool calls.
     pub fn generate(&self, prompt: &str, max_new_tokens: usize) -> Result<String> {
         let AdaptedModel { model, mix, .. } = &self.adapted;
         let experiment = match &self.experiment {
@@ -70,7 +70,8 @@ impl Deck {
         let ids = encoder.prompt(prompt, &Record::new())?;
 
         let attached = self.adapted.runner().attached;
-        let request = Request::reply(ids, attached, &encoder, Sampling::greedy(max_new_tokens));
+        let mut request = Request::reply(ids, attached, &encoder, Sampling::greedy(max_new_tokens));
+        request.reader.set_tools(Arc::default());
         Ok(generate_one(model, request, &Silent)?.parts.content)
     }
 }

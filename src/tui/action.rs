@@ -75,6 +75,8 @@ pub enum Action {
     /// Collapse the selected row, or select its parent if it is not expanded.
     Collapse,
     Filter,
+    /// Unfold the reasoning of every reply, or fold it again.
+    ToggleReasoning,
     Slider(SliderAction),
     Mix(MixAction),
     Chat(ChatAction),

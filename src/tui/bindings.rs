@@ -139,6 +139,7 @@ pub const BINDINGS: &[Binding] = {
         bind(Everywhere, &[("R", ResumeShown)], "resume", "resume the run that is shown"),
         bind(Everywhere, &[("N", Restart)], "", "stop the run, and start one with the edited config"),
         bind(Everywhere, &[("Q", Queue(QueueAction::Add))], "queue", "queue the config, or a grid of values"),
+        bind(Everywhere, &[("z", ToggleReasoning)], "", "unfold or fold the reasoning of replies"),
         bind(Everywhere, &[("S", Serve)], "", "serve the mix over OpenAI's API, or stop serving"),
         bind(Everywhere, &[("", TrainAnyway)], "", "train anyway, whatever the memory estimate"),
         bind(Everywhere, &[("esc", Cancel)], "", "cancel a task or a reply; clear a search or prompt"),

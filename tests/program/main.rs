@@ -26,6 +26,7 @@ mod recipes;
 mod reference;
 mod released;
 mod released_ef5e8a1;
+mod reply_parts;
 mod results;
 mod runs;
 mod saving;

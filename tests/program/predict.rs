@@ -40,7 +40,9 @@ fn each_row_is_written_in_order_with_its_columns_and_the_reply_that_it_gets_alon
     assert_eq!(parse_lines(&String::from_utf8(piped.stdout).unwrap()), written);
 
     for row in &mut written {
-        row.as_object_mut().unwrap().shift_remove("reply");
+        for added in ["reply", "reasoning", "tool_calls", "finish_reason"] {
+            row.as_object_mut().unwrap().shift_remove(added).unwrap();
+        }
     }
     assert_eq!(written, rows);
 }
@@ -51,7 +53,10 @@ fn a_table_keeps_its_cells_and_no_file_is_replaced() {
     project.write("rows.csv", "\u{feff}id,prompt,reply\r\n007,\"one, two\",-1\r\n008,three,=1+1\r\n");
     project.fails(&format!("{GENERATE} --data rows.csv --out replies.csv"), 0, "`given_reply`");
     let text = project.read("replies.csv");
-    assert!(text.starts_with("id,prompt,given_reply,reply\n007,\"one, two\",-1,"), "{text}");
+    assert!(
+        text.starts_with("id,prompt,given_reply,reply,reasoning,tool_calls,finish_reason\n007,\"one, two\",-1,"),
+        "{text}"
+    );
     assert!(text.contains("\n008,three,'=1+1,"), "{text}");
 
     for out in ["replies.csv", "rows.csv"] {
@@ -90,6 +95,7 @@ fn the_same_command_continues_an_interrupted_file_and_no_other_does() {
     let project = Project::empty();
     let rows = (0..1200).map(|id| json!({"id": id, "prompt": format!("{id},\n")}));
     project.write("rows.jsonl", json_lines(rows));
+    project.write("schema.json", r#"{"type": "integer"}"#);
 
     for ending in ["csv", "jsonl"] {
         let command = format!("{GENERATE} --temperature 1 --data rows.jsonl --out");
@@ -102,6 +108,7 @@ fn the_same_command_continues_an_interrupted_file_and_no_other_does() {
         let begun = project.read(&out);
         project.fails(&format!("{command} {out} --seed 9"), 2, "was begun with other settings");
         project.fails(&format!("{command} {out} --scale llama-lora=0.5"), 2, "other adapters or other scales");
+        project.fails(&format!("{command} {out} --schema schema.json"), 2, "was begun with no schema");
         project.write(&out, begun.replacen('0', "7", 1));
         project.fails(&format!("{command} {out}"), 2, "has been edited");
         project.write(&out, begun);
@@ -156,4 +163,32 @@ fn a_prompt_is_read_from_stdin_and_a_reply_ends_before_a_stop_text() {
     let stop = whole.chars().rfind(char::is_ascii_alphabetic).unwrap().to_string();
     let stopped = json_of(project.command(GENERATE).args(["--prompt", "two\nlines", "--stop", &stop]));
     assert_eq!(stopped["text"], whole[..whole.find(&stop).unwrap()]);
+}
+
+#[test]
+fn replies_satisfy_a_schema_and_a_bad_one_is_refused_before_the_weights_are_read() {
+    let project = Project::empty();
+    let properties = json!({"size": {"enum": ["S", "L"]}, "paid": {"type": "boolean"}});
+    let schema = json!({"properties": properties, "type": "object", "required": ["paid", "size"], "additionalProperties": false});
+    project.write("order.json", format!("\u{feff}{:#}\r\n", json!({"name": "order", "schema": schema})));
+    project.write("rows.jsonl", json_lines((0..4).map(|id| json!({"prompt": id.to_string()}))));
+
+    let generate = "generate --model @models/llama --temperature 1 --schema order.json";
+    project.json(&format!("{generate} --data rows.jsonl --out replies.jsonl"));
+    let mut replies: Vec<_> =
+        parse_lines(&project.read("replies.jsonl")).iter().map(|row| row["reply"].clone()).collect();
+    replies.push(project.json(&format!("{generate} --prompt hi"))["text"].clone());
+    for reply in replies {
+        let order: serde_json::Map<String, Value> = serde_json::from_str(reply.as_str().unwrap()).unwrap();
+        assert!(order.keys().eq(["size", "paid"]) && order["paid"].is_boolean(), "{reply}");
+    }
+
+    copy_tree(case("models/llama"), project.path("broken"));
+    project.write("broken/model.safetensors", "");
+    project.write("unique.json", r#"{"type": "array", "uniqueItems": true}"#);
+    for input in ["--prompt hi", "--data rows.jsonl --out none.csv"] {
+        let said = project.fails(&format!("generate --model broken --schema unique.json {input}"), 2, "unique.json: ");
+        assert!(said.contains("uniqueItems"), "{said}");
+    }
+    assert!(!project.path("none.csv").exists());
 }

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     data::{
+        reply::Tool,
         row::{Content, Record, has_template_columns, is_pair, message, prompt_content, read_pair, with_built_columns},
         template::TemplateInput,
         tokens::Encoder,
@@ -23,6 +24,8 @@ pub struct PromptRow {
     /// The row as its file has it. A line of a text file has the one column `text`.
     pub columns: Record,
     pub prompt: Vec<u32>,
+    /// The tools that the row offers.
+    pub tools: Vec<Tool>,
 }
 
 impl Reader {
@@ -40,8 +43,12 @@ impl Reader {
             |raw, line, source_text| {
                 let columns = written_columns(raw.columns(), path, source_text);
                 let content = self.content_to_predict(raw, line, encoder)?;
+                let tools = match &content {
+                    Content::Chat { tools: Some(tools), .. } => Tool::all_in(tools),
+                    _ => Vec::new(),
+                };
                 let prompt = encode_prompt(content, encoder, limit)?;
-                Ok(PromptRow { columns, prompt })
+                Ok(PromptRow { columns, prompt, tools })
             },
             on_row,
         )

@@ -1,10 +1,12 @@
 //! Defines [`ReplyFormat`], the markers with which a family of models sets the parts of a reply apart.
 
+use serde::{Deserialize, Serialize};
+
 use super::{call_format::CallFormat, markers::pieces};
 use crate::model::{SpecialToken, Tokenizer};
 
 /// What is written around reasoning, with its white space.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Thought {
     pub open: String,
     pub close: String,

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::data::row::Record;
+use super::format::Thought;
+use crate::data::row::{Record, message};
 
 /// A reply without its markers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -14,6 +15,41 @@ pub struct ReplyParts {
     /// The answer. A tool call that is malformed stays here, with its markers.
     pub content: String,
     pub tool_calls: Vec<ToolCall>,
+}
+
+impl ReplyParts {
+    /// Whether it has reasoning, and has not come to an answer.
+    pub fn is_only_reasoning(&self) -> bool {
+        !self.reasoning.is_empty() && self.content.is_empty() && self.tool_calls.is_empty()
+    }
+
+    /// Adds the next piece of a reply that is being streamed.
+    pub fn extend(&mut self, added: Self) {
+        self.reasoning += &added.reasoning;
+        self.content += &added.content;
+        self.tool_calls.extend(added.tool_calls);
+    }
+
+    /// The reply as a message of a conversation. With an `inline_thought`, the reasoning stands before the content in
+    /// those markers, and not in a field of its own.
+    pub fn to_chat_message(&self, inline_thought: Option<&Thought>) -> Record {
+        let mut reply = message("assistant", &self.content);
+        if let Some(Thought { open, close }) = inline_thought {
+            reply["content"] = format!("{open}{}{close}{}", self.reasoning, self.content).into();
+        } else if !self.reasoning.is_empty() {
+            reply.insert("reasoning_content".into(), self.reasoning.as_str().into());
+        }
+
+        let mut calls = Vec::new();
+        for (index, call) in self.tool_calls.iter().enumerate() {
+            // Mistral's templates want an id of nine letters and digits.
+            calls.push(call.to_template_value(&format!("call{index:05}")));
+        }
+        if !calls.is_empty() {
+            reply.insert("tool_calls".into(), calls.into());
+        }
+        reply
+    }
 }
 
 /// A request that an application run one of its functions.

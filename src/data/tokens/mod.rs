@@ -5,7 +5,7 @@
 //! `load` does that for all the rows of a source. `builder` collects them into a `dataset`, with its `stats` and a
 //! `sample` of each of its first rows. A run keeps a dataset in the form of `stored`, `source_rows` finds its text
 //! again, and `batch` packs its sequences. For scoring, `reference` gives the right replies, and `leave_out` removes
-//! the rows that were trained on.
+//! the rows that were trained on. `inline_thought` finds the form in which a model's own reasoning can be trained again.
 
 mod batch;
 mod builder;
@@ -14,6 +14,7 @@ mod dataset;
 mod digests;
 mod encoded_row;
 mod encoder;
+mod inline_thought;
 mod leave_out;
 mod load;
 mod reference;

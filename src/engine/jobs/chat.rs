@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Jobs, Slot, Workspace};
 use crate::{
-    data::{Encoder, TemplateInput},
+    data::{Encoder, Record, TemplateInput},
     engine::{
         loaded_model::LoadedModel,
         protocol::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest, Event, Reply},
@@ -19,7 +19,10 @@ use crate::{
     random::Key,
 };
 
-const MAX_REPLY_TOKENS: usize = 1024;
+/// It leaves room for long reasoning, and is meant to end only a reply that repeats itself.
+const MAX_REPLY_TOKENS: usize = 4096;
+/// Memory is set aside for this many tokens of a reply.
+const EXPECTED_REPLY_TOKENS: usize = 1024;
 /// The most tokens in a conversation, for a model that states no context length.
 const MAX_PROMPT_TOKENS: usize = 32_768;
 
@@ -33,9 +36,12 @@ enum Speaker {
 struct ChatJob {
     speaker: Speaker,
     model: Arc<Model>,
+    encoder: Arc<Encoder>,
     request: Request,
     /// `None` until its first step.
     stream: Option<ReplyStream>,
+    /// The tokens so far.
+    ids: Vec<u32>,
 }
 
 /// Begins whichever replies to the conversation are missing, or are for another mix than that of `mix_hash`.
@@ -47,14 +53,14 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
     }
 
     let encoder = &loaded.prompts.encoder;
-    let prompt = encode_conversation(&chat.texts, encoder, &loaded.adapted.model);
+    let prompt = encode_conversation(&chat.messages, encoder, &loaded.adapted.model);
     let prompt_key = Key::default().named(&format!("{:?}", prompt.as_ref().ok()));
 
     let mix_key = prompt_key.with(mix_hash.0);
     if !jobs.has(Slot::ChatWithMix, mix_key) {
         jobs.cancel(Slot::ChatWithMix);
         replies.mix = Reply::default();
-        replies.is_cut = false;
+        replies.inline_thought = None;
         replies.failure = prompt.as_ref().err().map(Error::to_string);
         if let Ok(prompt) = &prompt {
             let job = ChatJob::new(Speaker::Mix, loaded.adapted.runner(), prompt, encoder);
@@ -79,9 +85,9 @@ pub fn stop(jobs: &mut Jobs) {
     jobs.cancel(Slot::ChatWithBase);
 }
 
-fn encode_conversation(texts: &[String], encoder: &Encoder, model: &Model) -> Result<Vec<u32>> {
+fn encode_conversation(messages: &[Record], encoder: &Encoder, model: &Model) -> Result<Vec<u32>> {
     let limit = model.context().unwrap_or(MAX_PROMPT_TOKENS);
-    let ids = match ChatFormat::of(encoder).prompt(texts)? {
+    let ids = match ChatFormat::of(encoder).prompt(messages)? {
         ChatPrompt::Messages(messages) => encoder.conversation_prompt(messages, &TemplateInput::default(), limit)?,
         ChatPrompt::Text(text) => encoder.text_prompt(&text, limit)?,
     };
@@ -89,11 +95,13 @@ fn encode_conversation(texts: &[String], encoder: &Encoder, model: &Model) -> Re
 }
 
 impl ChatJob {
-    fn new(speaker: Speaker, runner: Runner, prompt: &[u32], encoder: &Encoder) -> Self {
+    fn new(speaker: Speaker, runner: Runner, prompt: &[u32], encoder: &Arc<Encoder>) -> Self {
         let sampling = Sampling::greedy(MAX_REPLY_TOKENS);
-        let mut request = Request::new(prompt.into(), runner.attached, &encoder.stops, sampling);
+        let mut request = Request::reply(prompt.into(), runner.attached, encoder, sampling);
+        request.reader.set_tools(Arc::default());
+        request.expected_tokens = Some(EXPECTED_REPLY_TOKENS);
         request.continues_text = encoder.template_source().is_none();
-        Self { speaker, model: runner.model, request, stream: None }
+        Self { speaker, model: runner.model, encoder: encoder.clone(), request, stream: None, ids: Vec::new() }
     }
 
     fn reply_in<'a>(&self, replies: &'a mut ChatReplies) -> &'a mut Reply {
@@ -108,12 +116,20 @@ impl ChatJob {
         while let Some(stream) = &mut self.stream
             && let Some(update) = stream.next_update()?
         {
-            self.reply_in(replies).text += &update.added.content;
+            self.ids.extend(update.picked.map(|picked| picked.token));
+            let reply = self.reply_in(replies);
+            let begins_reasoning = reply.parts.reasoning.is_empty() && !update.added.reasoning.is_empty();
+            let begins_content = reply.parts.content.is_empty() && !update.added.content.is_empty();
+            reply.parts.extend(update.added);
+
+            // The user may stop a reply at any moment and save it, so its markers are sent as soon as they are written.
+            if self.speaker == Speaker::Mix && (begins_reasoning || begins_content || update.end.is_some()) {
+                replies.inline_thought = self.encoder.inline_thought(&self.request.prompt, &self.ids);
+            }
             if let Some(whole) = update.end.transpose()? {
-                self.reply_in(replies).done = true;
-                if self.speaker == Speaker::Mix {
-                    replies.is_cut = whole.finish == Finish::Length;
-                }
+                let reply = self.reply_in(replies);
+                reply.done = true;
+                reply.is_cut = whole.finish == Finish::Length;
                 return Ok(JobStatus::Finished);
             }
         }

@@ -7,11 +7,11 @@ use tracing::error;
 
 use super::{
     Jobs, Slot, Workspace,
-    probe_reply::{ProbeReply, finished_reply, unfinished_reply},
+    probe_reply::{Generated, MAX_CONTENT_TOKENS, ProbeReply},
 };
 use crate::{
     cache::Cache,
-    data::Encoder,
+    data::{Encoder, ReplyParts},
     engine::{
         loaded_model::LoadedModel,
         protocol::{Event, MixerState, Preview, ProbeScores, Reply},
@@ -26,7 +26,9 @@ use crate::{
 /// What previews have computed. Each cache is by the version of the model that answered and by the probe.
 #[derive(Default)]
 pub struct Memory {
-    replies: Cache<Vec<u32>>,
+    replies: Cache<Generated>,
+    /// The first tokens of the base model's reply, which are known before long reasoning has ended.
+    base_openings: Cache<Vec<u32>>,
     assessments: Cache<Assessment>,
     /// The base model's predictions along a reference, which are large.
     base_predictions: Cache<Predictions, 1>,
@@ -43,9 +45,13 @@ pub(super) fn probe_key(probe: &Probe, encoder: &Encoder) -> Key {
 }
 
 impl Memory {
-    /// The tokens that are scored: the probe's reference, or if it has none the base model's reply, once that is known.
+    /// The tokens that are scored: the probe's reference, or else the start of the base model's reply, once that is known.
     pub(super) fn reference<'a>(&'a self, probe: &'a Probe, base_key: Key) -> Option<&'a [u32]> {
-        if probe.reference.is_empty() { self.replies.get(base_key).map(Vec::as_slice) } else { Some(&probe.reference) }
+        if probe.reference.is_empty() {
+            self.base_openings.get(base_key).map(Vec::as_slice)
+        } else {
+            Some(&probe.reference)
+        }
     }
 }
 
@@ -104,7 +110,7 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
         base: Speaker { key: base_key, runner: loaded.base().base_runner(), reply: None },
         mix: Speaker { key: mix_key, runner: adapted.runner(), reply: None },
         is_scored: false,
-        streams_reply: memory.shown.mix.text.is_empty(),
+        streams_reply: !memory.shown.mix.done,
     };
     jobs.start_keyed(Slot::Preview, job_key, job);
 }
@@ -129,25 +135,32 @@ impl Speaker {
         memory: &mut Memory,
         decoder: &mut SharedDecoder,
         pause: Pause,
-    ) -> Result<Reply> {
-        if let Some(ids) = memory.replies.get(self.key) {
-            return Ok(finished_reply(ids, encoder));
+    ) -> Result<Generated> {
+        if let Some(whole) = memory.replies.get(self.key) {
+            return Ok(whole.clone());
         }
 
-        let reply = self.reply.get_or_insert_with(|| ProbeReply::begin(probe, draft, &self.runner, encoder, decoder));
-        reply.extend(decoder, pause)?;
-        if !reply.is_finished {
-            return Ok(unfinished_reply(&reply.ids, encoder));
+        let growing = self.reply.get_or_insert_with(|| ProbeReply::begin(probe, draft, &self.runner, encoder, decoder));
+        growing.extend(decoder, pause)?;
+        let so_far = growing.so_far.clone();
+        if so_far.reply.done {
+            memory.replies.insert(self.key, so_far.clone());
+            self.reply = None;
         }
-        memory.replies.insert(self.key, reply.ids.clone());
-        Ok(finished_reply(&reply.ids, encoder))
+        Ok(so_far)
     }
 }
 
 impl PreviewJob {
     fn extend_base_reply(&mut self, memory: &mut Memory, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
         let no_draft = &[];
-        memory.shown.base = self.base.extend_reply(&self.probe, no_draft, &self.encoder, memory, decoder, pause)?;
+        let Generated { mut ids, reply } =
+            self.base.extend_reply(&self.probe, no_draft, &self.encoder, memory, decoder, pause)?;
+        if reply.done || ids.len() >= MAX_CONTENT_TOKENS {
+            ids.truncate(MAX_CONTENT_TOKENS);
+            memory.base_openings.insert(self.base.key, ids);
+        }
+        memory.shown.base = reply;
         Ok(())
     }
 
@@ -155,7 +168,7 @@ impl PreviewJob {
         // A mix that is the base model takes no draft, whose rounding could make the two replies differ.
         let is_base = self.mix.key == self.base.key;
         let draft = if is_base { Vec::new() } else { memory.draft.clone() };
-        let reply = self.mix.extend_reply(&self.probe, &draft, &self.encoder, memory, decoder, pause)?;
+        let reply = self.mix.extend_reply(&self.probe, &draft, &self.encoder, memory, decoder, pause)?.reply;
         if self.streams_reply || reply.done {
             memory.shown.mix = reply;
         }
@@ -188,6 +201,9 @@ impl PreviewJob {
         }
         let pieces = self.encoder.tokenizer.pieces(reference);
         memory.shown.reference = pieces.into_iter().zip(assessment.probabilities.iter().copied()).collect();
+        let whole_reference = if memory.shown.has_reference { &self.probe.whole_reference[..] } else { reference };
+        memory.shown.reference_parts = self.encoder.read_reply(&self.probe.prompt, whole_reference);
+        memory.shown.reasoning_tokens = self.reasoning_tokens(reference, &memory.shown.reference_parts);
         memory.shown.scores = Some(ProbeScores { loss, base_loss: base.loss, divergence });
 
         // The scoring pass gave the certain start of the greedy reply. The last reply stays the draft only if it agrees.
@@ -198,16 +214,29 @@ impl PreviewJob {
         Ok(())
     }
 
+    /// How many of the `scored` tokens of a reference that has these `parts` come before its answer.
+    fn reasoning_tokens(&self, scored: &[u32], parts: &ReplyParts) -> usize {
+        if parts.reasoning.is_empty() {
+            return 0;
+        }
+
+        let lengths: Vec<usize> = (1..=scored.len()).collect();
+        lengths.partition_point(|&length| {
+            let start = self.encoder.read_reply(&self.probe.prompt, &scored[..length]);
+            start.reasoning.is_empty() || start.is_only_reasoning()
+        })
+    }
+
     /// Takes one step towards the first thing that is missing: a reference, the scores, the mix's reply, the base
     /// model's.
     fn advance(&mut self, memory: &mut Memory, decoder: &mut SharedDecoder, pause: Pause) -> Result<JobStatus> {
-        // A probe that has no reference takes the base model's reply as one.
+        // A probe that has no reference takes the start of the base model's reply as one.
         let Some(reference) = memory.reference(&self.probe, self.base.key).map(<[u32]>::to_vec) else {
             self.extend_base_reply(memory, decoder, pause)?;
             return Ok(JobStatus::Unfinished);
         };
-        if let Some(ids) = memory.replies.get(self.base.key) {
-            memory.shown.base = finished_reply(ids, &self.encoder);
+        if let Some(base) = memory.replies.get(self.base.key) {
+            memory.shown.base = base.reply.clone();
         }
 
         if !self.is_scored {
@@ -215,12 +244,12 @@ impl PreviewJob {
             return Ok(JobStatus::Unfinished);
         }
 
-        let Some(ids) = memory.replies.get(self.mix.key) else {
+        let Some(mix) = memory.replies.get(self.mix.key) else {
             self.extend_mix_reply(memory, decoder, pause)?;
             return Ok(JobStatus::Unfinished);
         };
-        memory.shown.mix = finished_reply(ids, &self.encoder);
-        memory.draft.clone_from(ids);
+        memory.shown.mix = mix.reply.clone();
+        memory.draft.clone_from(&mix.ids);
 
         self.extend_base_reply(memory, decoder, pause)?;
         Ok(if memory.shown.base.done { JobStatus::Finished } else { JobStatus::Unfinished })
@@ -229,7 +258,8 @@ impl PreviewJob {
 
 impl Job<Workspace> for PreviewJob {
     fn priority(&self) -> Priority {
-        Priority::Urgent
+        let mut replies = self.mix.reply.iter().chain(&self.base.reply);
+        if replies.any(|reply| reply.priority() == Priority::Lengthy) { Priority::Lengthy } else { Priority::Urgent }
     }
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
@@ -237,7 +267,7 @@ impl Job<Workspace> for PreviewJob {
         let status = self.advance(memory, &mut workspace.decoder, pause)?;
 
         // The last scores stay on screen, marked as old, until there is something to put in their place.
-        let is_base_reply_needed = self.probe.reference.is_empty() && memory.replies.get(self.base.key).is_none();
+        let is_base_reply_needed = self.probe.reference.is_empty() && memory.base_openings.get(self.base.key).is_none();
         if self.is_scored || is_base_reply_needed {
             workspace.shared.publish(Event::Preview(memory.shown.clone()));
         }

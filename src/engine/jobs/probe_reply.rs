@@ -1,22 +1,37 @@
 //! A greedy reply to a probe, as the Mixer and the Train view show it.
+//!
+//! Its content is kept short. Reasoning and calls may be much longer, since a part of them would show no answer.
 
 use crate::{
     data::Encoder,
-    engine::protocol::Reply,
+    engine::{protocol::Reply, scheduler::Priority},
     error::Result,
     graph::Pause,
-    infer::{Probe, ReplyStream, Request, Runner, Sampling, SharedDecoder},
+    infer::{Finish, Probe, ReplyStream, Request, Runner, Sampling, SharedDecoder},
 };
 
-/// A reply is cut off after this many tokens, or after twice its reference's length if that is more.
-const MAX_REPLY_TOKENS: usize = 48;
+/// Content is cut off after this many tokens, or after twice the length of the scored reference if that is more.
+pub const MAX_CONTENT_TOKENS: usize = 48;
+/// The most tokens in all of a reply's parts.
+const MAX_REPLY_TOKENS: usize = 2048;
+
+/// What has been generated of a reply.
+#[derive(Clone, Default)]
+pub struct Generated {
+    /// Its tokens, with the stop token if one has ended them.
+    pub ids: Vec<u32>,
+    pub reply: Reply,
+}
 
 /// A reply that is being generated. Its row is stepped alone, since the user is waiting for it.
 pub struct ProbeReply {
     stream: ReplyStream,
-    /// The tokens so far, with the stop token if one has ended them.
-    pub ids: Vec<u32>,
-    pub is_finished: bool,
+    pub so_far: Generated,
+    max_content_tokens: usize,
+    /// How many tokens there were when the reasoning last grew.
+    reasoning_tokens: usize,
+    /// Whether tokens that have added to no part may be a call, which is read only at the end.
+    may_call: bool,
 }
 
 impl ProbeReply {
@@ -28,37 +43,51 @@ impl ProbeReply {
         encoder: &Encoder,
         decoder: &mut SharedDecoder,
     ) -> Self {
-        let sampling = Sampling::greedy(MAX_REPLY_TOKENS.max(2 * probe.reference.len()));
-        let mut request = Request::new(probe.prompt.clone(), runner.attached.clone(), &encoder.stops, sampling);
-        request.draft = draft.into();
-        Self { stream: decoder.add_alone(&runner.model, request), ids: Vec::new(), is_finished: false }
+        let max_content_tokens = MAX_CONTENT_TOKENS.max(2 * probe.reference.len());
+        let sampling = Sampling::greedy(MAX_REPLY_TOKENS);
+        let mut request = Request::reply(probe.prompt.clone(), runner.attached.clone(), encoder, sampling);
+        request.expected_tokens = Some(max_content_tokens);
+        // One pass verifies the draft, and must stay short.
+        request.draft = draft.iter().copied().take(max_content_tokens).collect();
+
+        Self {
+            stream: decoder.add_alone(&runner.model, request),
+            so_far: Generated::default(),
+            max_content_tokens,
+            reasoning_tokens: 0,
+            may_call: encoder.reply_format.calls.is_some(),
+        }
+    }
+
+    /// A reply is urgent only for as long as one without reasoning would take.
+    pub fn priority(&self) -> Priority {
+        let Generated { ids, reply } = &self.so_far;
+        if ids.len() > self.max_content_tokens && !reply.done { Priority::Lengthy } else { Priority::Urgent }
     }
 
     /// Runs one forward pass, and adds the tokens that it gives.
     pub fn extend(&mut self, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
         decoder.step_alone(&self.stream, pause)?;
-        while let Some(update) = self.stream.next_update()? {
-            self.ids.extend(update.picked.map(|picked| picked.token));
-            self.is_finished = update.end.transpose()?.is_some();
+
+        let Generated { ids, reply } = &mut self.so_far;
+        while !reply.done
+            && let Some(update) = self.stream.next_update()?
+        {
+            ids.extend(update.picked.map(|picked| picked.token));
+            if !update.added.reasoning.is_empty() {
+                self.reasoning_tokens = ids.len();
+            }
+            reply.parts.extend(update.added);
+
+            let may_be_in_call = self.may_call && reply.parts.content.is_empty();
+            if let Some(whole) = update.end.transpose()? {
+                reply.done = true;
+                reply.is_cut = whole.finish == Finish::Length;
+            } else if ids.len() - self.reasoning_tokens >= self.max_content_tokens && !may_be_in_call {
+                reply.done = true;
+                reply.is_cut = true;
+            }
         }
         Ok(())
     }
-}
-
-/// The text of some tokens, without an incomplete character at its end.
-pub fn text_of(ids: &[u32], encoder: &Encoder) -> String {
-    encoder.tokenizer.decode(ids).trim_end_matches(char::REPLACEMENT_CHARACTER).into()
-}
-
-pub fn unfinished_reply(ids: &[u32], encoder: &Encoder) -> Reply {
-    Reply { text: text_of(ids, encoder), done: false }
-}
-
-/// A whole reply. One that was cut off ends in an ellipsis.
-pub fn finished_reply(ids: &[u32], encoder: &Encoder) -> Reply {
-    let mut text = text_of(ids, encoder);
-    if !ids.last().is_some_and(|last| encoder.stops.contains(last)) {
-        text.push('…');
-    }
-    Reply { text, done: true }
 }

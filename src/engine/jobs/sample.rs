@@ -1,19 +1,16 @@
 //! The Train view's sample: the reply to the first probe from the adapter in training, alone and at scale 1.
 
-use std::sync::Arc;
-
 use tracing::error;
 
 use super::{
     Jobs, Slot, Workspace,
-    probe_reply::{ProbeReply, finished_reply, text_of},
+    probe_reply::{Generated, ProbeReply},
 };
 use crate::{
     adapter::Scales,
-    data::Encoder,
     engine::{
         accepted::Accepted,
-        protocol::{Event, Sample},
+        protocol::{Event, Reply, Sample},
         scheduler::{Job, JobStatus, Priority},
     },
     error::{Error, Result},
@@ -24,7 +21,6 @@ use crate::{
 struct SampleJob {
     /// All of the sample but its output.
     sample: Sample,
-    encoder: Arc<Encoder>,
     reply: ProbeReply,
 }
 
@@ -34,31 +30,34 @@ pub fn start(jobs: &mut Jobs, workspace: &mut Workspace, accepted: &Accepted, sc
         return;
     };
     let runner = Runner::new(&accepted.setup.model, scales);
-    let encoder = accepted.setup.encoder.clone();
+    let encoder = &accepted.setup.encoder;
 
-    let reference = text_of(&probe.reference, &encoder);
+    let reference = encoder.read_reply(&probe.prompt, &probe.whole_reference);
     let job = SampleJob {
-        sample: Sample { step, input: probe.input.clone(), output: String::new(), reference },
-        reply: ProbeReply::begin(probe, &workspace.sample_draft, &runner, &encoder, &mut workspace.decoder),
-        encoder,
+        sample: Sample { step, input: probe.input.clone(), output: Reply::default(), reference },
+        reply: ProbeReply::begin(probe, &workspace.sample_draft, &runner, encoder, &mut workspace.decoder),
     };
     jobs.start(Slot::Sample, job);
 }
 
 impl Job<Workspace> for SampleJob {
     fn priority(&self) -> Priority {
-        Priority::Urgent
+        self.reply.priority()
     }
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
         self.reply.extend(&mut workspace.decoder, pause)?;
-        if !self.reply.is_finished {
+        let Generated { ids, reply } = &self.reply.so_far;
+
+        // The last sample stays on screen until this one is whole, unless that takes long.
+        if reply.done || self.priority() == Priority::Lengthy {
+            workspace.shared.publish(Event::Sample(Sample { output: reply.clone(), ..self.sample.clone() }));
+        }
+        if !reply.done {
             return Ok(JobStatus::Unfinished);
         }
 
-        let output = finished_reply(&self.reply.ids, &self.encoder).text;
-        workspace.shared.publish(Event::Sample(Sample { output, ..self.sample.clone() }));
-        workspace.sample_draft.clone_from(&self.reply.ids);
+        workspace.sample_draft.clone_from(ids);
         Ok(JobStatus::Finished)
     }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::preview::Reply;
 use crate::{
-    data::{Encoder, MessageForm, Record, message},
+    data::{Encoder, MessageForm, Record, Thought, message},
     error::Result,
 };
 
@@ -14,7 +14,7 @@ pub struct ChatRequest {
     /// Identifies the conversation. It is unique among all viewers.
     pub id: u64,
     /// The user's messages and the replies in turn. The last is the user's.
-    pub texts: Vec<String>,
+    pub messages: Vec<Record>,
     /// Whether the base model is to reply too.
     pub with_base: bool,
 }
@@ -25,8 +25,8 @@ pub struct ChatReplies {
     pub id: u64,
     pub mix: Reply,
     pub base: Reply,
-    /// Whether the mix's reply was cut off before its end.
-    pub is_cut: bool,
+    /// The markers with which the mix's reasoning must stay in the text of its message, if it must.
+    pub inline_thought: Option<Thought>,
     pub failure: Option<String>,
 }
 
@@ -56,9 +56,8 @@ impl ChatFormat {
     }
 
     /// The prompt for the user's messages and the replies in turn.
-    pub fn prompt(&self, texts: &[String]) -> Result<ChatPrompt> {
-        let roles = ["user", "assistant"].into_iter().cycle();
-        let mut messages: Vec<_> = roles.zip(texts).map(|(role, text)| message(role, text)).collect();
+    pub fn prompt(&self, messages: &[Record]) -> Result<ChatPrompt> {
+        let mut messages = messages.to_vec();
         self.form.fill_conversation(&mut messages, &Record::new())?;
 
         if self.is_plain_text {

@@ -3,13 +3,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::random::Key;
+use crate::{data::ReplyParts, random::Key};
 
-/// Generated text, which is sent repeatedly as it grows.
+/// A generated reply, which is sent repeatedly as it grows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reply {
-    pub text: String,
+    pub parts: ReplyParts,
     pub done: bool,
+    /// Whether it was cut off before its end.
+    pub is_cut: bool,
 }
 
 /// How the base model and the mix of adapters respond to one probe.
@@ -22,8 +24,12 @@ pub struct Preview {
     pub input: String,
     pub base: Reply,
     pub mix: Reply,
-    /// The reference's tokens, each with its probability under the mix.
+    /// The reference's first tokens, each with its probability under the mix.
     pub reference: Vec<(String, f32)>,
+    /// How many of those are its reasoning, with the markers.
+    pub reasoning_tokens: usize,
+    /// All of the reference.
+    pub reference_parts: ReplyParts,
     /// Whether the probe has a reference. If not, the base model's reply is used as one.
     pub has_reference: bool,
     /// `None` until the reference has been scored.
@@ -80,7 +86,7 @@ pub struct MixLoss {
 pub struct Sample {
     pub step: usize,
     pub input: String,
-    pub output: String,
+    pub output: Reply,
     /// The probe's reference.
-    pub reference: String,
+    pub reference: ReplyParts,
 }

@@ -6,7 +6,7 @@ use ratatui_textarea::{TextArea, WrapMode};
 use serde_json::{Value, json};
 
 use crate::{
-    data::message,
+    data::{Record, ReplyParts, Thought, message},
     engine::protocol::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest},
 };
 
@@ -47,8 +47,10 @@ pub struct AppendedRow {
 #[derive(Clone, Default)]
 pub struct Turn {
     pub message: String,
-    pub reply: String,
-    /// If the user has corrected the reply, what the model had written.
+    pub reply: ReplyParts,
+    /// The markers with which the reasoning stays in the text of the reply's message, if it must.
+    pub inline_thought: Option<Thought>,
+    /// If the user has corrected the reply's content, what the model had written.
     pub rejected: Option<String>,
     /// Whether the reply, as it is now, has been appended to a file.
     pub is_saved: bool,
@@ -59,19 +61,30 @@ impl Turn {
         self.rejected.is_some() && !self.is_saved
     }
 
-    /// Makes `text` the reply. It is no correction if it is what the model wrote.
+    /// Makes `text` the reply's content. It is no correction if it is what the model wrote.
     pub fn correct(&mut self, text: String) {
-        if text == self.reply {
+        if text == self.reply.content {
             return;
         }
 
-        // After an earlier correction, `reply` is the user's text and `rejected` is the model's.
-        let model_wrote = self.rejected.take().unwrap_or_else(|| self.reply.clone());
+        // After an earlier correction, the content is the user's text and `rejected` is the model's.
+        let model_wrote = self.rejected.take().unwrap_or_else(|| self.reply.content.clone());
         if text != model_wrote {
             self.rejected = Some(model_wrote);
         }
-        self.reply = text;
+        self.reply.content = text;
         self.is_saved = false;
+    }
+
+    /// The reply as a message, in the form that is trained as the model writes it.
+    fn reply_message(&self) -> Record {
+        self.reply.to_chat_message(self.inline_thought.as_ref())
+    }
+
+    /// The same for the model's own reply, if the user has corrected it.
+    fn rejected_message(&self) -> Option<Record> {
+        let rejected = ReplyParts { content: self.rejected.clone()?, ..self.reply.clone() };
+        Some(rejected.to_chat_message(self.inline_thought.as_ref()))
     }
 }
 
@@ -98,14 +111,14 @@ pub fn editor_with(text: &str) -> TextArea<'static> {
 }
 
 /// The messages and replies in turn, without the last reply.
-fn prompt_texts(turns: &[Turn]) -> Vec<String> {
-    let mut texts = Vec::new();
+fn prompt_messages(turns: &[Turn]) -> Vec<Record> {
+    let mut messages = Vec::new();
     for turn in turns {
-        texts.push(turn.message.clone());
-        texts.push(turn.reply.clone());
+        messages.push(message("user", &turn.message));
+        messages.push(turn.reply_message());
     }
-    texts.pop();
-    texts
+    messages.pop();
+    messages
 }
 
 impl Conversation {
@@ -128,24 +141,24 @@ impl Conversation {
         if !self.follows_mix {
             return None;
         }
-        Some(ChatRequest { id: self.request_id, texts: prompt_texts(&self.turns), with_base: self.shows_base })
+        Some(ChatRequest { id: self.request_id, messages: prompt_messages(&self.turns), with_base: self.shows_base })
     }
 
     /// The prompt that the model was given for the last of `turns`.
     fn prompt_of(&self, turns: &[Turn]) -> Option<ChatPrompt> {
-        let texts = prompt_texts(turns);
+        let messages = prompt_messages(turns);
         // A message that lacks a field has had no prompt, but the user may have written a reply to it.
         let as_typed = ChatFormat { form: Default::default(), ..self.format.clone() };
-        self.format.prompt(&texts).or_else(|_| as_typed.prompt(&texts)).ok()
+        self.format.prompt(&messages).or_else(|_| as_typed.prompt(&messages)).ok()
     }
 
     /// The conversation as a row of training data.
     pub fn row(&self) -> Option<Value> {
-        let reply = &self.turns.last()?.reply;
+        let reply = self.turns.last()?.reply_message();
         match self.prompt_of(&self.turns)? {
-            ChatPrompt::Text(prompt) => Some(json!({"prompt": prompt, "completion": reply})),
+            ChatPrompt::Text(prompt) => Some(json!({"prompt": prompt, "completion": reply["content"]})),
             ChatPrompt::Messages(mut messages) => {
-                messages.push(message("assistant", reply));
+                messages.push(reply);
                 Some(json!({"messages": messages}))
             }
         }
@@ -153,12 +166,13 @@ impl Conversation {
 
     /// The last of `turns` as a preference pair, if its reply has been corrected.
     fn pair_of(&self, turns: &[Turn]) -> Option<Value> {
-        let Turn { reply: chosen, rejected: Some(rejected), .. } = turns.last()? else { return None };
+        let chosen = turns.last()?.reply_message();
+        let rejected = turns.last()?.rejected_message()?;
         match self.prompt_of(turns)? {
-            ChatPrompt::Text(prompt) => Some(json!({"prompt": prompt, "chosen": chosen, "rejected": rejected})),
+            ChatPrompt::Text(prompt) => {
+                Some(json!({"prompt": prompt, "chosen": chosen["content"], "rejected": rejected["content"]}))
+            }
             ChatPrompt::Messages(messages) => {
-                let chosen = message("assistant", chosen);
-                let rejected = message("assistant", rejected);
                 Some(json!({"prompt": messages, "chosen": [chosen], "rejected": [rejected]}))
             }
         }

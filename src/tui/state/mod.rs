@@ -64,6 +64,8 @@ pub struct State {
 
     pub chat: Conversation,
     pub results: ResultsState,
+    /// Whether the reasoning of replies is unfolded, in every view.
+    pub shows_reasoning: bool,
 
     /// A run that is shown from its files, in place of the run of the connected worker.
     pub followed: Option<FollowedRun>,
@@ -148,6 +150,7 @@ impl State {
             queue: Vec::new(),
             queue_host: None,
             results: ResultsState::default(),
+            shows_reasoning: false,
             split: 0,
             lists: Default::default(),
             dragging: None,

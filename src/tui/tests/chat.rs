@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::fixtures::{chatting, finished_reply, press, receive, screen, send};
 use crate::{
+    data::message,
     engine::protocol::{ChatFormat, ChatReplies, Command, Event},
     tui::message::{Effect, Message},
 };
@@ -15,7 +16,10 @@ fn a_pasted_message_keeps_its_lines_and_the_conversation_grows_by_turns() {
     send(&mut state, Message::Input(Input::Paste("one\r\nq two".into())));
     let effects = press(&mut state, "\n");
     let [Effect::Send(Command::Chat(Some(request)))] = &effects[..] else { panic!("no request was sent") };
-    assert_eq!(request.texts, ["um hi", "Hi.", "one\nq two"]);
+    assert_eq!(
+        request.messages,
+        [message("user", "um hi"), message("assistant", "Hi."), message("user", "one\nq two")]
+    );
 
     // A reply to an earlier request is not shown.
     let late = ChatReplies { id: 1, mix: finished_reply("late"), ..ChatReplies::default() };
@@ -63,7 +67,7 @@ fn no_key_drops_an_unsaved_correction_without_asking() {
         press(&mut state, key);
         assert!(screen(&state, (80, 24)).contains("correction that has not been saved"), "{key}");
         press(&mut state, "\x1b");
-        assert_eq!(state.chat.turns[0].reply, "Hi there.");
+        assert_eq!(state.chat.turns[0].reply.content, "Hi there.");
 
         press(&mut state, &format!("{key}y"));
         assert!(state.chat.unsaved_pairs().is_empty(), "{key}");

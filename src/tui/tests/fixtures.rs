@@ -12,6 +12,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::{
     Kind, Report,
     config::{Experiment, Mix, MixEntry},
+    data::ReplyParts,
     engine::{
         Incoming,
         protocol::{ChatReplies, Curve, Event, Phase, Preview, ProbeScores, Reply, RunView, Sample, StepDiagnostics},
@@ -108,7 +109,7 @@ pub fn receive(state: &mut State, event: Event) {
 }
 
 pub fn finished_reply(text: &str) -> Reply {
-    Reply { text: text.into(), done: true }
+    Reply { parts: ReplyParts { content: text.into(), ..ReplyParts::default() }, done: true, is_cut: false }
 }
 
 /// An experiment whose paths are the same on every machine.
@@ -215,7 +216,12 @@ fn add_run(state: &mut State) {
     receive(state, Event::Run(run.into()));
     receive(state, Event::RunConfig { experiment: running.into(), steps_per_epoch: 45 });
 
-    let sample = Sample { step: 40, input: SPOKEN.into(), output: TIDIED.into(), reference: TIDIED.into() };
+    let sample = Sample {
+        step: 40,
+        input: SPOKEN.into(),
+        output: finished_reply(TIDIED),
+        reference: finished_reply(TIDIED).parts,
+    };
     receive(state, Event::Sample(sample));
 
     let norms: Vec<_> = (1..=14).map(|target| target as f32 / 500.0).collect();
@@ -242,7 +248,7 @@ fn add_preview(state: &mut State) {
         reference: TIDIED.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect(),
         has_reference: true,
         scores: Some(ProbeScores { loss: 0.24, base_loss: 2.08, divergence: 1.31 }),
-        failure: None,
+        ..Preview::default()
     };
     let curve = Curve {
         state_hash: state.mixer_state.curve_hash().unwrap(),

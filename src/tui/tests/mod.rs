@@ -5,6 +5,7 @@ mod chat;
 mod fixtures;
 mod mixer;
 mod released_keys;
+mod reply_parts;
 
 use std::{io::Read, path::Path};
 

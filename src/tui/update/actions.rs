@@ -40,6 +40,7 @@ impl Update<'_> {
             Action::Expand => self.expand_row(),
             Action::Collapse => self.collapse_row(),
             Action::Filter => self.ask_for_filter(),
+            Action::ToggleReasoning => self.state.shows_reasoning = !self.state.shows_reasoning,
             Action::Slider(action) => self.handle_slider_action(action),
             Action::Mix(action) => self.handle_mix_action(action),
             Action::Chat(action) => self.handle_chat_action(action),

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::{context::Update, input::with_line_feeds};
 use crate::{
+    data::ReplyParts,
     engine::protocol::{ChatReplies, Command},
     error::Result,
     random::Key,
@@ -37,7 +38,7 @@ impl Update<'_> {
 
     pub(super) fn do_chat_action(&mut self, action: ChatAction) {
         let chat = &mut self.state.chat;
-        let is_reply_unfinished = chat.is_replying() || chat.replies.is_cut || chat.replies.failure.is_some();
+        let is_reply_unfinished = chat.is_replying() || chat.replies.mix.is_cut || chat.replies.failure.is_some();
         match action {
             ChatAction::Write => chat.mode = Mode::Writing,
             ChatAction::Scroll(by) => chat.scroll.set(chat.scroll.get().saturating_add_signed(by)),
@@ -95,7 +96,7 @@ impl Update<'_> {
     fn leave_chat_editor(&mut self) {
         let chat = &self.state.chat;
         if let Mode::Correcting(editor) = &chat.mode
-            && chat.turns.last().is_some_and(|turn| editor_with(&turn.reply).lines() != editor.lines())
+            && chat.turns.last().is_some_and(|turn| editor_with(&turn.reply.content).lines() != editor.lines())
         {
             let choices = vec![Choice::new('y', "drop it", DialogAction::CancelCorrection)];
             self.show_dialog(Dialog::message("Cancel the correction?", "In the editor, `enter` accepts it.", choices));
@@ -154,7 +155,7 @@ impl Update<'_> {
             self.state.show_toast("the last reply is not finished: wait, or press esc twice to stop it");
             return;
         }
-        let is_last_reply_empty = chat.turns.last().is_some_and(|turn| turn.reply.is_empty());
+        let is_last_reply_empty = chat.turns.last().is_some_and(|turn| turn.reply == ReplyParts::default());
         if is_last_reply_empty && chat.replies.failure.is_some() {
             self.state.show_toast("the last message has no reply: press esc, then d to take it back");
             return;
@@ -168,7 +169,7 @@ impl Update<'_> {
     fn begin_correction(&mut self) {
         let chat = &mut self.state.chat;
         let Some(turn) = chat.turns.last() else { return };
-        chat.mode = Mode::Correcting(Box::new(editor_with(&turn.reply)));
+        chat.mode = Mode::Correcting(Box::new(editor_with(&turn.reply.content)));
         if chat.is_replying() {
             self.stop_reply();
         }
@@ -181,7 +182,7 @@ impl Update<'_> {
         chat.mode = Mode::Reading;
 
         if turn.rejected.is_some() {
-            chat.replies.is_cut = false;
+            chat.replies.mix.is_cut = false;
             chat.replies.failure = None;
             self.stop_reply();
         }
@@ -191,7 +192,8 @@ impl Update<'_> {
     fn ask_for_reply(&mut self) {
         let chat = &mut self.state.chat;
         let Some(turn) = chat.turns.last_mut() else { return };
-        turn.reply.clear();
+        turn.reply = ReplyParts::default();
+        turn.inline_thought = None;
         turn.rejected = None;
         turn.is_saved = false;
         chat.format = self.state.worker.chat_format.clone();
@@ -214,7 +216,7 @@ impl Update<'_> {
         let chat = &mut self.state.chat;
         let is_uncorrected = chat.turns.last().is_some_and(|turn| turn.rejected.is_none());
         if chat.is_replying() && is_uncorrected {
-            chat.replies.is_cut = true;
+            chat.replies.mix.is_cut = true;
         }
         chat.follows_mix = false;
         self.send(Command::Chat(None));
@@ -230,8 +232,9 @@ impl Update<'_> {
         let Some(turn) = chat.turns.last_mut() else { return };
 
         // The old reply stays on screen until the new one has begun.
-        if !replies.mix.text.is_empty() || replies.mix.done {
-            turn.reply.clone_from(&replies.mix.text);
+        if replies.mix.parts != ReplyParts::default() || replies.mix.done {
+            turn.reply.clone_from(&replies.mix.parts);
+            turn.inline_thought.clone_from(&replies.inline_thought);
         }
         chat.format = self.state.worker.chat_format.clone();
         chat.replies = replies;

@@ -8,8 +8,10 @@ use ratatui::layout::{
 };
 use ratatui_textarea::TextArea;
 
+use super::reply::{ReplyStyle, reply_lines};
 use crate::{
     config::Selector,
+    data::ReplyParts,
     text::{display_path, shell_word},
     tui::{
         state::{Conversation, Mode, PAIRS_FILE, State, Turn},
@@ -148,9 +150,9 @@ fn last_lines(painter: &Painter, state: &State, cells: u16, wanted: usize) -> Ve
         let heading = vec![painter.span(Role::Title, "you")];
         let mut turn_lines = block(painter, heading, Role::Text, &turn.message, cells);
         if turns_back == 0 {
-            turn_lines.extend(last_reply(painter, chat, turn, cells));
+            turn_lines.extend(last_reply(painter, state, turn, cells));
         } else {
-            turn_lines.extend(reply(painter, turn, "", cells));
+            turn_lines.extend(reply(painter, turn, "", ReplyStyle::new(state, Role::Text), cells));
         }
         // The turns are visited from the last, so each goes before the lines so far.
         lines.splice(0..0, turn_lines);
@@ -210,36 +212,47 @@ fn block(painter: &Painter, heading: Spans, role: Role, text: &str, cells: u16) 
     lines
 }
 
-fn reply(painter: &Painter, turn: &Turn, status: &str, cells: u16) -> Vec<Spans> {
+/// A heading, a reply's parts, and an empty line.
+fn reply_block(painter: &Painter, heading: Spans, parts: &ReplyParts, style: ReplyStyle, cells: u16) -> Vec<Spans> {
+    let mut lines = vec![heading];
+    lines.extend(reply_lines(painter, parts, style, cells));
+    lines.push(Vec::new());
+    lines
+}
+
+fn reply(painter: &Painter, turn: &Turn, status: &str, style: ReplyStyle, cells: u16) -> Vec<Spans> {
     let status = if turn.rejected.is_some() { " · corrected" } else { status };
     let heading = vec![painter.span(Role::Accent, "mix"), painter.span(Role::Quiet, status)];
-    block(painter, heading, Role::Text, &turn.reply, cells)
+    reply_block(painter, heading, &turn.reply, style, cells)
 }
 
 /// The last reply, with the base model's at its left if that is shown.
-fn last_reply(painter: &Painter, chat: &Conversation, turn: &Turn, cells: u16) -> Vec<Spans> {
+fn last_reply(painter: &Painter, state: &State, turn: &Turn, cells: u16) -> Vec<Spans> {
+    let chat = &state.chat;
     if let Some(failure) = &chat.replies.failure {
         return block(painter, vec![painter.span(Role::Error, "no reply")], Role::Text, failure, cells);
     }
 
     let status = if chat.is_replying() {
         " · writing…"
-    } else if chat.replies.is_cut {
+    } else if chat.replies.mix.is_cut {
         " · cut off"
     } else {
         ""
     };
+    let style = ReplyStyle { is_growing: chat.is_replying(), ..ReplyStyle::new(state, Role::Text) };
     let base = &chat.replies.base;
-    let has_base_reply = chat.follows_mix || !base.text.is_empty();
+    let has_base_reply = chat.follows_mix || base.parts != ReplyParts::default();
     if !chat.shows_base || !has_base_reply {
-        return reply(painter, turn, status, cells);
+        return reply(painter, turn, status, style, cells);
     }
 
     // The rule between the two replies takes 3 cells.
     let half = cells.saturating_sub(3) / 2;
-    let heading = if base.done || !chat.follows_mix { "base" } else { "base · writing…" };
-    let left = block(painter, vec![painter.span(Role::Quiet, heading)], Role::Quiet, &base.text, half);
-    let right = reply(painter, turn, status, half);
+    let base_style = ReplyStyle { role: Role::Quiet, is_growing: chat.follows_mix && !base.done, ..style };
+    let heading = if base_style.is_growing { "base · writing…" } else { "base" };
+    let left = reply_block(painter, vec![painter.span(Role::Quiet, heading)], &base.parts, base_style, half);
+    let right = reply(painter, turn, status, style, half);
     side_by_side(painter, &left, &right, half.into())
 }
 

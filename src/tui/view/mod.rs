@@ -15,6 +15,7 @@ mod metrics;
 mod mixer;
 mod preview;
 mod queue;
+mod reply;
 mod results;
 mod runs;
 mod sets;

@@ -11,7 +11,10 @@ use ratatui::{
     text::Span,
 };
 
-use super::layout::{Labelled, labelled_texts, marked_words, waiting};
+use super::{
+    layout::{Labelled, labelled_texts, waiting},
+    reply::{ReplyStyle, answer_spans, reasoning_heading, streamed_spans},
+};
 use crate::{
     engine::protocol::{Curve, Preview, ProbeScores},
     random::Key,
@@ -62,7 +65,7 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
         return;
     }
 
-    labelled_texts(painter, inside, probe_texts(painter, preview, is_current));
+    labelled_texts(painter, inside, probe_texts(painter, state, preview, is_current));
     // The legend is written over the pane's bottom border.
     let bottom_edge = Rect { y: inside.bottom(), height: area.height.min(1), ..inside };
     painter.right_aligned(bottom_edge, painter.on_border(probability_legend(painter)));
@@ -89,11 +92,12 @@ fn waiting_for_preview(painter: &mut Painter, area: Rect, state: &State) {
 
 /// The prompt, the two replies and the reference. A preview of an earlier mix is faint and has no highlights, so that it
 /// is not taken for the present one.
-fn probe_texts(painter: &Painter, preview: &Preview, is_current: bool) -> Vec<Labelled<'static>> {
-    let mut base = vec![painter.span(Role::Quiet, &preview.base.text)];
-    let compared_with = if is_current && preview.base.done { Some(preview.base.text.as_str()) } else { None };
-    let mix_role = if is_current { Role::Text } else { Role::Quiet };
-    let mut mix = marked_words(painter, &preview.mix.text, compared_with, mix_role);
+fn probe_texts(painter: &Painter, state: &State, preview: &Preview, is_current: bool) -> Vec<Labelled<'static>> {
+    let quiet = ReplyStyle::new(state, Role::Quiet);
+    let mut base = streamed_spans(painter, &preview.base, quiet);
+    let compared_with = if is_current && preview.base.done { Some(&preview.base.parts) } else { None };
+    let role = if is_current { Role::Text } else { Role::Quiet };
+    let mut mix = streamed_spans(painter, &preview.mix, ReplyStyle { role, compared_with, ..quiet });
 
     // A cursor follows the reply that is being written. The mix's is written first.
     if is_current {
@@ -105,19 +109,31 @@ fn probe_texts(painter: &Painter, preview: &Preview, is_current: bool) -> Vec<La
         }
     }
 
-    let mut reference = Vec::with_capacity(preview.reference.len());
-    for (token, probability) in &preview.reference {
-        let role = if is_current { shade(*probability) } else { Role::Quiet };
-        reference.push(painter.span(role, token));
-    }
     let reference_label = if preview.has_reference { "reference" } else { "scored text" };
 
     vec![
         Labelled { label: "prompt", text: vec![painter.span(Role::Text, &preview.input)] },
         Labelled { label: "base", text: base },
         Labelled { label: "mix", text: mix },
-        Labelled { label: reference_label, text: reference },
+        Labelled { label: reference_label, text: reference(painter, preview, quiet, is_current) },
     ]
+}
+
+/// The reference's scored tokens, each shaded by its probability. Those of its reasoning can be folded.
+fn reference(painter: &Painter, preview: &Preview, style: ReplyStyle, is_current: bool) -> Spans {
+    let parts = &preview.reference_parts;
+    let mut spans = reasoning_heading(painter, parts, style);
+    let folded_tokens = if style.shows_reasoning { 0 } else { preview.reasoning_tokens };
+    for (token, probability) in preview.reference.iter().skip(folded_tokens) {
+        let role = if is_current { shade(*probability) } else { Role::Quiet };
+        spans.push(painter.span(role, token));
+    }
+
+    // After long reasoning, the answer is beyond the tokens that are scored.
+    if folded_tokens == preview.reference.len() && !parts.is_only_reasoning() {
+        spans.extend(answer_spans(painter, parts, style));
+    }
+    spans
 }
 
 fn shade(probability: f32) -> Role {

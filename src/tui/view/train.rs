@@ -9,12 +9,14 @@ use super::{
     chrome::{PhaseLabel, time_left},
     experts, group,
     layout::{Labelled, labelled_texts},
+    reply::{ReplyStyle, reply_spans, streamed_spans},
     small_charts::{self, edit_markers},
     welcome,
 };
 use crate::{
     config::Metric,
-    engine::protocol::{Phase, RunView},
+    data::ReplyParts,
+    engine::protocol::{Phase, RunView, Sample},
     files::file_name,
     runs::{Best, Status, metrics::MetricsRow},
     text::{bytes, figure},
@@ -218,14 +220,22 @@ fn sample(painter: &mut Painter, area: Rect, state: &State) {
     let note = painter.span(Role::Quiet, format_args!("at step {}", sample.step));
     let inside = painter.pane(area, TITLE, vec![note]);
 
-    let is_right = sample.output.trim() == sample.reference.trim();
-    let reply_role = if is_right { Role::Good } else { Role::Accent };
+    let reply_role = if is_right(sample) { Role::Good } else { Role::Accent };
     let mut parts = vec![
         Labelled { label: "prompt", text: vec![painter.span(Role::Text, &sample.input)] },
-        Labelled { label: "reply", text: vec![painter.span(reply_role, &sample.output)] },
+        Labelled { label: "reply", text: streamed_spans(painter, &sample.output, ReplyStyle::new(state, reply_role)) },
     ];
-    if !sample.reference.is_empty() {
-        parts.push(Labelled { label: "reference", text: vec![painter.span(Role::Quiet, &sample.reference)] });
+    if sample.reference != ReplyParts::default() {
+        let text = reply_spans(painter, &sample.reference, ReplyStyle::new(state, Role::Quiet));
+        parts.push(Labelled { label: "reference", text });
     }
     labelled_texts(painter, inside, parts);
+}
+
+/// Whether a sample has come to its reference's answer, by whatever reasoning.
+fn is_right(Sample { output, reference, .. }: &Sample) -> bool {
+    let is_whole = output.done && !output.is_cut;
+    is_whole
+        && output.parts.content.trim() == reference.content.trim()
+        && output.parts.tool_calls == reference.tool_calls
 }

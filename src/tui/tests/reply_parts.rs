@@ -1,0 +1,96 @@
+//! Tests of how the views show a reply's reasoning and calls, and of how the Chat view keeps them.
+
+use serde_json::{Value, json};
+
+use super::fixtures::{chatting, frame, press, receive, screen};
+use crate::{
+    data::{ReplyParts, Thought},
+    engine::protocol::{ChatReplies, Command, Event, Reply},
+    tui::{message::Effect, state::State},
+};
+
+fn reasoned_reply() -> Reply {
+    let calls = json!([{"name": "note", "arguments": {"text": "jam"}}]);
+    let parts = json!({"reasoning": "They want a list.", "content": "Noted.", "tool_calls": calls});
+    Reply { parts: serde_json::from_value(parts).unwrap(), done: true, is_cut: false }
+}
+
+/// A workbench in which the chat, the preview and the sample all have this reply. The keys go to the Chat view.
+fn showing(reply: &Reply, inline_thought: Option<Thought>) -> State {
+    let mut state = chatting("");
+    press(&mut state, "\x1b");
+    let replies = ChatReplies { id: state.chat.request_id, mix: reply.clone(), inline_thought, ..Default::default() };
+    receive(&mut state, Event::Chat(replies));
+
+    state.worker.preview.as_mut().unwrap().mix = reply.clone();
+    state.worker.sample.as_mut().unwrap().output = reply.clone();
+    state
+}
+
+fn appended_row(state: &mut State, keys: &str) -> Value {
+    let Some(Effect::AppendRow(_, row)) = press(state, keys).pop() else { panic!("nothing was appended") };
+    row
+}
+
+#[test]
+fn one_key_unfolds_the_reasoning_in_every_view() {
+    let mut state = showing(&reasoned_reply(), None);
+    for is_unfolded in [false, true, false] {
+        for view in ["1", "2", "8"] {
+            press(&mut state, view);
+            let shown = screen(&state, (200, 36));
+            assert!(shown.contains("thought 4 words (z)") && shown.contains("Noted."), "{shown}");
+            assert!(shown.contains(r#"→ note(text: "jam")"#), "{shown}");
+            assert_eq!(shown.contains("They want a list."), is_unfolded, "{shown}");
+
+            for side in 0..14 {
+                frame(&state, (side, 24));
+            }
+        }
+        press(&mut state, "z");
+    }
+}
+
+#[test]
+fn a_model_is_seen_to_think_and_to_end_without_an_answer() {
+    let parts = ReplyParts { reasoning: "First this.\nThen 東京".into(), ..ReplyParts::default() };
+    let thinking = Reply { parts, done: false, is_cut: false };
+    let cut = Reply { done: true, is_cut: true, ..thinking.clone() };
+    assert!(screen(&showing(&thinking, None), (80, 24)).contains("thinking… 4 words (z) Then 東京"));
+
+    for (reply, expected) in [(thinking, "thinking… 4 words"), (cut, "no answer")] {
+        let mut state = showing(&reply, None);
+        for view in ["1", "2", "8"] {
+            press(&mut state, view);
+            let shown = screen(&state, (140, 36));
+            assert!(shown.contains(expected), "{shown}");
+            assert_eq!(shown.contains("no answer"), reply.done, "{shown}");
+        }
+    }
+}
+
+#[test]
+fn a_correction_edits_the_content_and_the_other_parts_are_kept() {
+    let mut state = showing(&reasoned_reply(), None);
+    let call =
+        json!({"id": "call00000", "type": "function", "function": {"name": "note", "arguments": {"text": "jam"}}});
+    let with_content = |content: &str| json!({"role": "assistant", "content": content, "reasoning_content": "They want a list.", "tool_calls": [call]});
+
+    let pair = appended_row(&mut state, "c Bye.\nA");
+    assert_eq!(pair["chosen"][0], with_content("Noted. Bye."));
+    assert_eq!(pair["rejected"][0], with_content("Noted."));
+    assert_eq!(appended_row(&mut state, "a")["messages"][1], with_content("Noted. Bye."));
+
+    let effects = press(&mut state, "iand tea\n");
+    let [Effect::Send(Command::Chat(Some(request)))] = &effects[..] else { panic!("no request was sent") };
+    assert_eq!(json!(request.messages[1]), with_content("Noted. Bye."));
+}
+
+#[test]
+fn reasoning_that_the_template_would_drop_is_saved_in_the_text() {
+    let mut state = showing(&reasoned_reply(), Some(Thought { open: "<think>".into(), close: "</think>\n".into() }));
+    let pair = appended_row(&mut state, "c Bye.\nA");
+    assert_eq!(pair["chosen"][0]["content"], "<think>They want a list.</think>\nNoted. Bye.");
+    assert_eq!(pair["rejected"][0]["content"], "<think>They want a list.</think>\nNoted.");
+    assert!(pair["chosen"][0].get("reasoning_content").is_none());
+}
