@@ -157,7 +157,7 @@ pub fn command(command: &Command) {
         Command::Edit(settings) => info!("command: Edit({})", describe(settings)),
         // Neither a conversation nor a key belongs in a log.
         Command::Chat(request) => {
-            let messages = request.as_ref().map_or(0, |request| request.texts.len());
+            let messages = request.as_ref().map_or(0, |request| request.messages.len());
             info!("command: Chat({messages} messages)");
         }
         Command::Results(request) => debug!(set = request.comparison.set, first = request.first, "command: Results"),

@@ -8,6 +8,7 @@ lists, so both sides generate the same number of tokens. That is checked. Loadin
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-SUBJECTS = "lighthouse farm ship fox robot king river storm baker garden train violin desert dragon teacher bridge".split()
+SUBJECTS = "lighthouse farm ship fox robot king river storm baker garden train violin desert dragon teacher bridge"
 
 
 def long_list_of(**properties: Any) -> dict[str, Any]:
@@ -32,7 +33,8 @@ SCHEMAS = {
 
 
 def rate(options: argparse.Namespace, folder: Path, rows: int, schema: dict[str, Any] | None) -> float:
-    prompts = [f"Write a long story about a {SUBJECTS[row % len(SUBJECTS)]}, in {row + 10} chapters." for row in range(rows)]
+    subjects = itertools.cycle(SUBJECTS.split())
+    prompts = [f"Write a long story about a {next(subjects)}, in {row + 10} chapters." for row in range(rows)]
     (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     (folder / "replies.jsonl").unlink(missing_ok=True)
     command = [options.loradeck, "generate", "--model", options.model, "--max-new-tokens", options.tokens, "--json"]

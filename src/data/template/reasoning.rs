@@ -67,7 +67,9 @@ impl ReplyCompleter<'_> {
         let content = content_of(message);
         for inline in &self.format.thoughts {
             if let Some((reasoning, answer)) = split_at_thought(content, inline) {
-                let before_answer = content.trim_end().strip_suffix(answer).map(String::from);
+                // With no answer, the white space after the thought sets it apart from a call.
+                let through_answer = if answer.is_empty() { content } else { content.trim_end() };
+                let before_answer = through_answer.strip_suffix(answer).map(String::from);
                 return Some(ReasonedReply { reasoning, answer, thought: inline.clone(), written: before_answer });
             }
         }
