@@ -70,6 +70,21 @@ fn a_model_is_seen_to_think_and_to_end_without_an_answer() {
 }
 
 #[test]
+fn the_mixers_reference_is_folded_to_its_answer_and_unfolded_to_its_tokens() {
+    let mut state = showing(&Reply::default(), None);
+    let preview = state.worker.preview.as_mut().unwrap();
+    preview.reference = ["<think>", "Hm.", "</think>", "<call>"].map(|token| (token.into(), 0.9)).into();
+    preview.reasoning_tokens = 3;
+    preview.reference_parts = reasoned_reply().parts;
+
+    press(&mut state, "2");
+    let shown = screen(&state, (200, 36));
+    assert!(shown.contains(r#"reference ▸ thought 4 words (z) Noted. → note(text: "jam")"#), "{shown}");
+    press(&mut state, "z");
+    assert!(screen(&state, (200, 36)).contains("(z) <think>Hm.</think><call>"));
+}
+
+#[test]
 fn a_correction_edits_the_content_and_the_other_parts_are_kept() {
     let mut state = showing(&reasoned_reply(), None);
     let call =

@@ -119,19 +119,27 @@ fn probe_texts(painter: &Painter, state: &State, preview: &Preview, is_current: 
     ]
 }
 
-/// The reference's scored tokens, each shaded by its probability. Those of its reasoning can be folded.
+/// The reference's scored tokens, each shaded by its probability. Unless they are unfolded, those of its reasoning are
+/// left out, and an answer with calls has the shade of its least likely token.
 fn reference(painter: &Painter, preview: &Preview, style: ReplyStyle, is_current: bool) -> Spans {
     let parts = &preview.reference_parts;
-    let mut spans = reasoning_heading(painter, parts, style);
     let folded_tokens = if style.shows_reasoning { 0 } else { preview.reasoning_tokens };
-    for (token, probability) in preview.reference.iter().skip(folded_tokens) {
-        let role = if is_current { shade(*probability) } else { Role::Quiet };
-        spans.push(painter.span(role, token));
-    }
+    let tokens = preview.reference.get(folded_tokens..).unwrap_or_default();
+    let role_of = |probability| if is_current { shade(probability) } else { Role::Quiet };
 
-    // After long reasoning, the answer is beyond the tokens that are scored.
-    if folded_tokens == preview.reference.len() && !parts.is_only_reasoning() {
-        spans.extend(answer_spans(painter, parts, style));
+    let mut spans = reasoning_heading(painter, parts, style);
+    if tokens.is_empty() {
+        // After long reasoning, the answer is beyond the tokens that are scored.
+        if !parts.is_only_reasoning() {
+            spans.extend(answer_spans(painter, parts, style));
+        }
+    } else if !parts.tool_calls.is_empty() && !style.shows_reasoning {
+        let least = tokens.iter().map(|(_, probability)| *probability).fold(1.0, f32::min);
+        spans.extend(answer_spans(painter, parts, ReplyStyle { role: role_of(least), ..style }));
+    } else {
+        for (token, probability) in tokens {
+            spans.push(painter.span(role_of(*probability), token));
+        }
     }
     spans
 }
