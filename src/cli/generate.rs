@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{
     args::MixArgs,
     output::{Output, json_line},
-    reply_file::{Destination, OpenDestination, finish_reason, reply_values},
+    reply_file::{Destination, OpenDestination, reply_values},
     schema_file::SchemaArg,
 };
 use crate::{
@@ -171,7 +171,7 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
         "text": reply.parts.content,
         "reasoning": reply.parts.reasoning,
         "tool_calls": reply.parts.tool_calls,
-        "finish_reason": finish_reason(&reply),
+        "finish_reason": reply.finish.reason(&reply.parts),
         "token_ids": reply.ids,
         "cut": is_cut,
         "seconds": seconds,

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     data::{PromptRow, Record, ReplyParts},
     error::Result,
-    infer::{AdaptedModel, Finish, Reply, Request},
+    infer::{AdaptedModel, Reply, Request},
     text::plural,
 };
 
@@ -23,16 +23,7 @@ const REPLY_COLUMNS: [&str; 4] = ["reply", "reasoning", "tool_calls", "finish_re
 /// A reply's value for each of the [`REPLY_COLUMNS`].
 pub fn reply_values(reply: &Reply) -> Vec<Value> {
     let ReplyParts { reasoning, content, tool_calls } = &reply.parts;
-    vec![json!(content), json!(reasoning), json!(tool_calls), json!(finish_reason(reply))]
-}
-
-/// Why a reply has ended, in the words of OpenAI's API.
-pub fn finish_reason(reply: &Reply) -> &'static str {
-    match reply.finish {
-        Finish::Length => "length",
-        Finish::Stop if reply.parts.tool_calls.is_empty() => "stop",
-        Finish::Stop => "tool_calls",
-    }
+    vec![json!(content), json!(reasoning), json!(tool_calls), json!(reply.finish.reason(&reply.parts))]
 }
 
 /// Where the replies are to go.

@@ -194,3 +194,14 @@ pub enum Finish {
     /// It has `max_new_tokens`, or the model's context is full.
     Length,
 }
+
+impl Finish {
+    /// Its name in OpenAI's API, for a reply that has ended with these parts.
+    pub fn reason(self, parts: &ReplyParts) -> &'static str {
+        match self {
+            Self::Length => "length",
+            Self::Stop if parts.tool_calls.is_empty() => "stop",
+            Self::Stop => "tool_calls",
+        }
+    }
+}

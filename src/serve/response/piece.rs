@@ -28,10 +28,6 @@ impl Piece {
 
     /// A reply's calls all come in its last piece.
     pub fn finish_reason(&self) -> Option<&'static str> {
-        Some(match self.finish? {
-            Finish::Length => "length",
-            Finish::Stop if self.parts.tool_calls.is_empty() => "stop",
-            Finish::Stop => "tool_calls",
-        })
+        Some(self.finish?.reason(&self.parts))
     }
 }
