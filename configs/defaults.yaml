@@ -200,7 +200,7 @@ early_stopping_threshold: 0.0
 save_steps: 50
 # Keep at most N checkpoints, but always the newest and the best. `null` keeps all of them.
 save_total_limit: 3
-# What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, `NAME_loss` of a set, `reward_accuracy`, `reward_margin` or `reward`.
+# What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, `call_accuracy`, `tool_accuracy`, `NAME_loss` of a set, `reward_accuracy`, `reward_margin` or `reward`.
 metric_for_best_model: loss
 # Whether a higher `metric_for_best_model` is better. `null` infers it from the metric.
 greater_is_better: null

@@ -2,19 +2,23 @@
 
 use std::path::PathBuf;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     args::MixArgs,
     eval_report::{Report, report},
     output::Output,
     row_file::{RowFile, RowWriter},
+    schema_file::SchemaArg,
 };
 use crate::{
     config::Mix,
     data::{Dataset, Record, Split},
     error::{ErrorKind, Result, bail},
-    eval::{CheckedSet, Criterion, Evaluation, Judge, NamedSet, Outcome, Scope, SetList, SetLoader, SetScores},
+    eval::{
+        CheckedSet, Criterion, Evaluation, Generated, Judge, NamedSet, Outcome, REASONING_TOKENS, Scope, SetList,
+        SetLoader, SetScores,
+    },
     files::file_name,
     infer::LossSum,
     report::{Reporter, Silent},
@@ -35,9 +39,14 @@ pub struct Args {
     /// Which sheet to read, if --data is a workbook with several
     #[arg(long, value_name = "NAME", requires = "data")]
     sheet: Option<String>,
-    /// Also generate each reply, for exact_match, chrf and wer, and for the metrics of labels or JSON
+    /// Also generate each reply, for exact_match, chrf and wer, and for the metrics of labels, JSON or tool calls
     #[arg(long)]
     generate: bool,
+    #[command(flatten)]
+    schema_arg: SchemaArg,
+    /// How many tokens longer a generated reply may be for its reasoning
+    #[arg(long, value_name = "N", default_value_t = REASONING_TOKENS)]
+    reasoning_tokens: usize,
     /// For a GRPO run, generate no replies for their rewards, and start no reward program
     #[arg(long)]
     no_rewards: bool,
@@ -50,6 +59,7 @@ pub struct Args {
 }
 
 pub fn run(mut args: Args, output: &Output) -> Result<()> {
+    args.generate |= args.schema_arg.schema.is_some();
     if args.mix_args.names_what_peft_loads() {
         // It comes first, so that the user's own `--set` wins.
         args.mix_args.experiment_args.overrides.set.insert(0, "system_prompt=null".into());
@@ -69,7 +79,8 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
         criterion = criterion.without_rewards();
     }
 
-    // A mistake in `--out` is found before any time is spent.
+    // A mistake in `--schema` or `--out` is found before any time is spent.
+    let constraint = args.schema_arg.constraint(&set.rows.encoder)?;
     let out_file = args.out.as_deref().map(RowFile::check).transpose()?;
     let mut rows = Vec::new();
     if out_file.is_some() {
@@ -80,7 +91,10 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let judge = if args.generate { loader.judge(&set.rows, &list, output) } else { Judge::of_losses() };
     let batch_size = session.experiment.train.eval_batch_size.get();
     let score = |runner| {
-        let evaluation = Evaluation::new(runner, &set.rows, scope, batch_size).judged_by(&criterion);
+        let evaluation = Evaluation::new(runner, &set.rows, scope, batch_size)
+            .judged_by(&criterion)
+            .constrained_by(constraint.clone())
+            .with_reasoning_tokens(args.reasoning_tokens);
         SetScores::compute(evaluation, &set.rows, &judge, output)
     };
 
@@ -177,10 +191,37 @@ fn added_columns<'a>(
             Criterion::Rewards(_) => columns.push(column("reward", |outcome| outcome.reward().into())),
         }
         if args.generate {
-            columns.push(column("reply", |outcome| outcome.shown_reply().into()));
+            columns.push(column("reply", |outcome| last_reply(outcome)["reply"].take()));
+            columns.push(column("reasoning", |outcome| last_reply(outcome)["reasoning"].take()));
+            columns.push(column("tool_calls", |outcome| last_reply(outcome)["tool_calls"].take()));
+            columns.push(column("finish_reason", |outcome| last_reply(outcome)["finish_reason"].take()));
+        }
+        if scores.rows.iter().any(|row| row.replies.len() > 1) {
+            columns.push(column("earlier_replies", earlier_replies));
         }
     }
     columns
+}
+
+/// A reply as an object, with the names of the columns.
+fn reply_json(reply: &Generated) -> Value {
+    json!({
+        "reply": reply.parts.content,
+        "reasoning": reply.parts.reasoning,
+        "tool_calls": reply.parts.tool_calls,
+        "finish_reason": reply.finish_reason(),
+    })
+}
+
+/// It is null for a row that has nothing to score.
+fn last_reply(outcome: &Outcome) -> Value {
+    outcome.shown_replies().pop().map_or(Value::Null, reply_json)
+}
+
+fn earlier_replies(outcome: &Outcome) -> Value {
+    let mut replies = outcome.shown_replies();
+    replies.pop();
+    replies.into_iter().map(reply_json).collect()
 }
 
 fn write_rows(writer: &mut RowWriter, rows: Vec<Record>, columns: &[AddedColumn]) -> Result<()> {

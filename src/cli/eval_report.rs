@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::table::table;
 use crate::{
     data::Dataset,
-    eval::{Confusion, Figure, FigureCells, Measure, SetScores, Summary},
+    eval::{Compared, Confusion, Figure, FigureCells, Measure, SetScores, Summary},
     infer::LossSum,
     text::{clip, list, quote},
 };
@@ -37,6 +37,7 @@ pub fn report(data: &Dataset, of_mix: &SetScores, of_base: Option<&SetScores>) -
     } else {
         text += &figures_text(&summary);
     }
+    text += &cuts_text(&summary, of_mix, of_base.is_some());
 
     if let Some(confusion) = &summary.confusion {
         text += &confusion_text(confusion);
@@ -49,9 +50,12 @@ fn to_json(scores: &SetScores, data: &Dataset) -> Value {
     let row_losses = data.in_file_order(scores.rows.iter().map(|row| row.loss.and_then(LossSum::mean)));
     let mut json = json!({"loss": scores.loss, "tokens": scores.tokens, "row_losses": row_losses});
 
-    let Summary { figures, confusion, .. } = scores.tally.summary(None);
+    let Summary { figures, confusion, cuts, .. } = scores.tally.summary(None);
     for figure in figures.iter().filter(|figure| figure.measure != Measure::Loss) {
         *slot_for(&mut json, &figure.measure) = json!(figure.value);
+    }
+    if scores.rows.iter().any(|row| !row.shown_replies().is_empty()) {
+        json["cut_replies"] = cuts.judged.replies.into();
     }
     if let Some(confusion) = confusion {
         json["confusion"] = json!(confusion);
@@ -94,6 +98,26 @@ fn figures_text(summary: &Summary) -> String {
         if !cells.is_empty() {
             text += &format!("\n{}", cells.join("  "));
         }
+    }
+    text
+}
+
+/// Says how many replies were cut, if any was, and what would give them more room.
+fn cuts_text(summary: &Summary, of_mix: &SetScores, has_base: bool) -> String {
+    let Compared { judged, baseline } = summary.cuts;
+    if judged.replies + baseline.replies == 0 {
+        return String::new();
+    }
+
+    let mut text = if has_base {
+        format!("\n\nreplies cut at their limit: {baseline} of base, {judged} of mix")
+    } else {
+        format!("\nreplies cut at their limit: {judged}")
+    };
+    if of_mix.rows.iter().any(|row| row.rewarded.is_some()) {
+        text += ". For a reward, that is `max_completion_length`.";
+    } else if judged.in_reasoning + baseline.in_reasoning > 0 {
+        text += ". `--reasoning-tokens` gives more room to reason.";
     }
     text
 }

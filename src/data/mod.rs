@@ -48,6 +48,6 @@ pub use source::{
 };
 pub use template::{CHATML, ENABLE_THINKING, TemplateInput, is_thinking_off_by_default};
 pub use tokens::{
-    Batch, Dataset, Encoder, OwnedSequence, Problem, RowDigests, Sample, Sequence, Sides, Stats, TextRun,
+    Batch, Dataset, Encoder, OwnedSequence, Problem, Reference, RowDigests, Sample, Sequence, Sides, Stats, TextRun,
 };
 pub use warning::DataWarning;

@@ -3,12 +3,20 @@
 //! A step is one forward pass. The worker takes steps between the layers of training, and [`Evaluation::run`] takes them
 //! all at once.
 
-use super::{Criterion, Outcome, judged_loss, preference::PAIRS_IN_A_BATCH, rewards::ReplyToReward};
+use std::collections::VecDeque;
+
+use super::{
+    Criterion, Outcome,
+    generation::{EndedReply, Generated, Generation, REASONING_TOKENS, ReplyLimits},
+    judged_loss,
+    preference::PAIRS_IN_A_BATCH,
+    rewards::ReplyToReward,
+};
 use crate::{
-    data::LoadedSet,
+    data::{LoadedSet, Reference},
     error::Result,
     graph::Pause,
-    infer::{MAX_ROWS, Reply, ReplyStream, Request, Runner, Sampling, SharedDecoder},
+    infer::{Constraint, MAX_ROWS, Request, Runner, Sampling, SharedDecoder},
     report::{ProgressReport, Reporter},
 };
 
@@ -41,17 +49,20 @@ pub fn spread(count: usize, limit: usize) -> Vec<usize> {
     (0..taken).map(|index| index * count / taken).collect()
 }
 
-/// A reply that is in the decoder.
-struct PendingReply {
+/// The replies to one sequence, which are generated one after another. Each follows the sequence's own earlier turns.
+struct SequenceReplies {
     place: usize,
-    stream: ReplyStream,
+    references: Vec<Reference>,
+    /// Those that have ended.
+    replies: Vec<Generated>,
+    /// All the tokens of the last of those.
+    last_ids: Vec<u32>,
 }
 
-/// A reply that has left the decoder.
-struct EndedReply {
-    place: usize,
-    ids: Vec<u32>,
-    text: String,
+/// A sequence whose next reply is in the decoder.
+struct PendingReply {
+    sequence: SequenceReplies,
+    generation: Generation,
 }
 
 /// An evaluation that is under way. A *place* is an index among the sequences that it evaluates.
@@ -62,15 +73,21 @@ pub struct Evaluation {
     sequences: Vec<usize>,
     scope: Scope,
     criterion: Criterion,
+    /// What holds each reply to a schema.
+    constraint: Option<Constraint>,
+    /// How many tokens longer a reply may be for its reasoning.
+    reasoning_tokens: usize,
     batch_size: usize,
     outcomes: Vec<Outcome>,
     /// How many of the first places need no more work on their loss.
     scored: usize,
-    /// How many of the first places have their reply, have it pending, or need none.
+    /// How many of the first places have their replies, have them under way, or need none.
     requested: usize,
+    /// The sequences whose next reply waits for room in the decoder.
+    waiting: VecDeque<SequenceReplies>,
     pending: Vec<PendingReply>,
     /// The replies that wait for their rewards. They are not among the outcomes until they have those.
-    unrewarded: Vec<EndedReply>,
+    unrewarded: Vec<SequenceReplies>,
     /// The places whose outcomes have changed since [`Self::take_changes`].
     changed: Vec<usize>,
 }
@@ -96,10 +113,13 @@ impl Evaluation {
             sequences,
             scope,
             criterion: Criterion::Loss,
+            constraint: None,
+            reasoning_tokens: REASONING_TOKENS,
             batch_size,
             outcomes: vec![Outcome::default(); count],
             scored: if scope == Scope::Reply { count } else { 0 },
             requested: if scope.has_replies() { 0 } else { count },
+            waiting: VecDeque::new(),
             pending: Vec::new(),
             unrewarded: Vec::new(),
             changed: Vec::new(),
@@ -115,6 +135,16 @@ impl Evaluation {
         }
         self.criterion = criterion.clone();
         self
+    }
+
+    /// Holds each reply to a constraint, if there is one.
+    pub fn constrained_by(self, constraint: Option<Constraint>) -> Self {
+        Self { constraint, ..self }
+    }
+
+    /// Sets how many tokens longer a reply may be for its reasoning.
+    pub fn with_reasoning_tokens(self, reasoning_tokens: usize) -> Self {
+        Self { reasoning_tokens, ..self }
     }
 
     /// Goes on from the outcomes of an equal evaluation that was abandoned.
@@ -143,14 +173,19 @@ impl Evaluation {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.begun() == self.sequences.len() && self.pending.is_empty() && self.unrewarded.is_empty()
+        self.begun() == self.sequences.len() && self.under_way() == 0 && self.unrewarded.is_empty()
+    }
+
+    /// How many of the places that it has begun still lack a reply.
+    fn under_way(&self) -> usize {
+        self.waiting.len() + self.pending.len()
     }
 
     /// Takes every step, in a decoder of its own. `pause` is called between layers.
     pub fn run(mut self, pause: Pause, reporter: &dyn Reporter) -> Result<Vec<Outcome>> {
         let mut decoder = SharedDecoder::default();
         while !self.is_finished() {
-            let done = self.begun().saturating_sub(self.pending.len());
+            let done = self.begun().saturating_sub(self.under_way());
             reporter.progress(ProgressReport::count("scoring", done, self.sequences.len()))?;
             self.step(&mut decoder, pause)?;
         }
@@ -175,7 +210,7 @@ impl Evaluation {
             return self.reward_replies(pause);
         }
 
-        self.request_replies(decoder);
+        self.request_replies(decoder)?;
         if !self.is_finished() {
             decoder.step(pause)?;
         }
@@ -219,63 +254,89 @@ impl Evaluation {
         Ok(())
     }
 
-    /// Adds the next sequences that have no reply to the decoder, for as long as it has room.
-    fn request_replies(&mut self, decoder: &mut SharedDecoder) {
+    /// Adds the next replies to the decoder, for as long as it has room.
+    fn request_replies(&mut self, decoder: &mut SharedDecoder) -> Result<()> {
+        while let Some(sequence) = self.waiting.pop_front().or_else(|| self.begin_next_sequence()) {
+            let reference = &sequence.references[sequence.replies.len()];
+            let limits = self.limits_for(reference);
+            let request = self.request_for(sequence.place, reference, limits)?;
+
+            let Some(stream) = decoder.try_add(&self.runner.model, &request) else {
+                self.waiting.push_front(sequence);
+                break;
+            };
+            self.pending.push(PendingReply { sequence, generation: Generation::new(stream, request.prompt, limits) });
+        }
+        Ok(())
+    }
+
+    /// Takes on the next place that has no replies.
+    fn begin_next_sequence(&mut self) -> Option<SequenceReplies> {
         while self.requested < self.sequences.len() {
             let place = self.requested;
-            if self.outcomes[place].reply.is_none() {
-                let request = self.request_for(self.sequences[place]);
-                let Some(stream) = decoder.try_add(&self.runner.model, &request) else {
-                    return;
-                };
-                self.pending.push(PendingReply { place, stream });
-            }
             self.requested += 1;
+            if !self.outcomes[place].replies.is_empty() {
+                continue;
+            }
+
+            let mut references = self.set.data.references(self.sequences[place], &self.set.encoder);
+            if !self.scope.has_replies() {
+                // Only the last reply is rewarded.
+                references.drain(..references.len() - 1);
+            }
+            return Some(SequenceReplies { place, references, replies: Vec::new(), last_ids: Vec::new() });
         }
+        None
     }
 
-    /// The request for the last reply of the sequence with this index in the set.
-    fn request_for(&self, index: usize) -> Request {
-        let mut limit = if self.scope.has_replies() { self.limit_by_reference(index) } else { 0 };
+    fn limits_for(&self, reference: &Reference) -> ReplyLimits {
+        let mut limits = ReplyLimits::default();
+        if self.scope.has_replies() {
+            limits.answer = reference.answer_limit();
+            limits.reasoning = self.reasoning_tokens;
+        }
         if let Criterion::Rewards(rewards) = &self.criterion {
-            limit = limit.max(rewards.reply_limit());
+            limits.rewarded = rewards.reply_limit();
         }
-
-        let sequence = self.set.data.sequence(index);
-        let prompt = sequence.ids()[..sequence.reply().start].into();
-        Request::new(prompt, self.runner.attached.clone(), &self.set.encoder.stops, Sampling::greedy(limit))
+        limits
     }
 
-    /// The most tokens of a reply that is compared with the reference of the sequence with this index in the set.
-    fn limit_by_reference(&self, index: usize) -> usize {
-        self.set.data.reply_limit(index, &self.set.encoder)
+    /// The request for the reply that is compared with one of the references of the sequence at `place`.
+    fn request_for(&self, place: usize, reference: &Reference, limits: ReplyLimits) -> Result<Request> {
+        let mut prompt = self.set.data.sequence(self.sequences[place]).ids();
+        prompt.truncate(reference.prompt_tokens);
+
+        let sampling = Sampling::greedy(limits.with_reasoning());
+        let mut request = Request::reply(prompt, self.runner.attached.clone(), &self.set.encoder, sampling);
+        request.expected_tokens = Some(limits.without_reasoning());
+        if let Some(constraint) = &self.constraint {
+            request.constrain(constraint)?;
+        }
+        Ok(request)
     }
 
     /// Takes the replies that have ended out of the decoder.
     fn collect_replies(&mut self) -> Result<()> {
-        let mut ended = Vec::new();
-        for PendingReply { place, stream } in &mut self.pending {
-            while let Some(update) = stream.next_update()? {
-                match update.end {
-                    Some(Ok(Reply { ids, parts, .. })) => {
-                        ended.push(EndedReply { place: *place, ids, text: parts.content })
-                    }
-                    // A reply whose logits are not finite counts as empty.
-                    Some(Err(_)) => ended.push(EndedReply { place: *place, ids: Vec::new(), text: String::new() }),
-                    None => {}
-                }
-            }
-        }
-        self.pending.retain(|pending| ended.iter().all(|reply| reply.place != pending.place));
-
-        for reply in ended {
-            if self.criterion.has_rewards() {
-                self.unrewarded.push(reply);
-            } else {
-                self.store_reply(reply);
+        for mut pending in std::mem::take(&mut self.pending) {
+            match pending.generation.poll(&self.set.encoder)? {
+                Some(reply) => self.add_reply(pending.sequence, reply),
+                None => self.pending.push(pending),
             }
         }
         Ok(())
+    }
+
+    fn add_reply(&mut self, mut sequence: SequenceReplies, EndedReply { ids, compared }: EndedReply) {
+        sequence.replies.push(compared);
+        sequence.last_ids = ids;
+
+        if sequence.replies.len() < sequence.references.len() {
+            self.waiting.push_back(sequence);
+        } else if self.criterion.has_rewards() {
+            self.unrewarded.push(sequence);
+        } else {
+            self.store_replies(sequence);
+        }
     }
 
     fn reward_replies(&mut self, pause: Pause) -> Result<()> {
@@ -283,24 +344,21 @@ impl Evaluation {
             return Ok(());
         };
         let mut replies = Vec::new();
-        for EndedReply { place, ids, .. } in &self.unrewarded {
-            replies.push(ReplyToReward { sequence: self.sequences[*place], ids });
+        for SequenceReplies { place, last_ids, .. } in &self.unrewarded {
+            replies.push(ReplyToReward { sequence: self.sequences[*place], ids: last_ids });
         }
         let rewarded = rewards.score(&self.set, &replies, pause)?;
 
-        for (reply, rewarded) in std::mem::take(&mut self.unrewarded).into_iter().zip(rewarded) {
-            self.outcomes[reply.place].rewarded = Some(rewarded);
-            self.store_reply(reply);
+        for (sequence, rewarded) in std::mem::take(&mut self.unrewarded).into_iter().zip(rewarded) {
+            self.outcomes[sequence.place].rewarded = Some(rewarded);
+            self.store_replies(sequence);
         }
         Ok(())
     }
 
-    fn store_reply(&mut self, EndedReply { place, ids, text }: EndedReply) {
+    fn store_replies(&mut self, SequenceReplies { place, replies, .. }: SequenceReplies) {
         if self.scope.has_replies() {
-            // It may have gone on for the sake of its rewards. A greedy reply begins the same, whatever its limit.
-            let limit = self.limit_by_reference(self.sequences[place]);
-            let text = if ids.len() > limit { self.set.encoder.tokenizer.decode(&ids[..limit]) } else { text };
-            self.outcomes[place].reply = Some(text);
+            self.outcomes[place].replies = replies;
         }
         self.changed.push(place);
     }

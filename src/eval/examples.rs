@@ -2,21 +2,23 @@
 
 use std::path::PathBuf;
 
-use super::metrics::{Judge, Task, reference_text};
+use super::metrics::{Judge, Task};
 use crate::{
-    data::{Content, LoadedSet},
+    data::{Content, LoadedSet, Reference, ReplyParts},
     error::Result,
 };
 
 /// Of a prompt that has no user's message to show, this many last tokens are shown.
 const PROMPT_TOKENS_SHOWN: usize = 96;
 
-/// One sequence, of which a model must predict the last reply.
+/// One sequence, of which a model must predict some replies.
 pub struct Example {
-    pub input: String,
-    pub reference: String,
+    /// What is shown as the prompt of each reference.
+    pub inputs: Vec<String>,
+    /// There is at least one.
+    pub references: Vec<Reference>,
     /// For a preference pair, the reply that is not wanted.
-    pub rejected: Option<String>,
+    pub rejected: Option<ReplyParts>,
     /// An index in [`Examples::files`].
     pub file: usize,
     pub line: usize,
@@ -47,13 +49,18 @@ impl Examples {
             // A row may have several sequences. The next one's index is the number of examples so far.
             while is_of_row(all.len()) {
                 let sequence = all.len();
-                // A row gives only the message before its last reply, and a plain text has none.
-                let is_last_of_row = !is_of_row(sequence + 1);
-                let has_message = is_last_of_row && !matches!(source.content, Content::Text(_));
+                let references = references.next().unwrap_or_else(|| data.references(sequence, &set.encoder));
+                let mut inputs = Vec::with_capacity(references.len());
+                for (index, reference) in references.iter().enumerate() {
+                    let is_last_of_row = index + 1 == references.len() && !is_of_row(sequence + 1);
+                    let message = message_before(&source.content, is_last_of_row);
+                    inputs.push(message.map_or_else(|| end_of_prompt(set, sequence, reference), String::from));
+                }
+
                 all.push(Example {
-                    input: if has_message { source.content.input().into() } else { end_of_prompt(set, sequence) },
-                    reference: references.next().unwrap_or_default(),
-                    rejected: data.rejected(sequence).map(|rejected| reference_text(&set.encoder, rejected)),
+                    inputs,
+                    references,
+                    rejected: data.rejected(sequence).map(|rejected| Reference::last_of(rejected, &set.encoder).parts),
                     file: files.len() - 1,
                     line: source.line,
                 });
@@ -64,8 +71,19 @@ impl Examples {
     }
 }
 
-fn end_of_prompt(set: &LoadedSet, index: usize) -> String {
-    let sequence = set.data.sequence(index);
-    let end = sequence.reply().start;
-    set.encoder.tokenizer.decode(&sequence.ids()[end.saturating_sub(PROMPT_TOKENS_SHOWN)..end])
+/// The user's message before one of a row's replies, if it is known which that is. A plain text has none.
+fn message_before(content: &Content, is_last_reply: bool) -> Option<&str> {
+    let is_known = match content {
+        Content::Text(_) => false,
+        Content::Pair { .. } => is_last_reply,
+        Content::Chat { messages, .. } => {
+            is_last_reply || messages.iter().filter(|message| message["role"] == "user").count() == 1
+        }
+    };
+    is_known.then(|| content.input())
+}
+
+fn end_of_prompt(set: &LoadedSet, sequence: usize, reference: &Reference) -> String {
+    let end = reference.prompt_tokens;
+    set.encoder.text_with_markers(&set.data.sequence(sequence).ids()[end.saturating_sub(PROMPT_TOKENS_SHOWN)..end])
 }

@@ -1,6 +1,6 @@
 //! What a model has given for each sequence of a set.
 
-use super::{metrics::ObjectiveCounts, preference::PairVerdict, rewards::Rewarded};
+use super::{Generated, metrics::ObjectiveCounts, preference::PairVerdict, rewards::Rewarded};
 use crate::infer::LossSum;
 
 /// What a model has given for one sequence so far.
@@ -11,9 +11,9 @@ pub struct Outcome {
     pub rejected_loss: Option<LossSum>,
     /// What a preference objective makes of that pair.
     pub verdict: Option<PairVerdict>,
-    /// The reply that is compared with the reference.
-    pub reply: Option<String>,
-    /// Its reply is the same one, but cut at `max_completion_length` and not by the reference's length.
+    /// A reply for each of the sequence's references. There is none until there are all.
+    pub replies: Vec<Generated>,
+    /// Its reply is the last of those, but cut at `max_completion_length` and not by the reference's length.
     pub rewarded: Option<Rewarded>,
 }
 
@@ -33,12 +33,27 @@ impl Outcome {
         self.rewarded.as_ref().map(|rewarded| rewarded.reward)
     }
 
-    /// The reply for the user to read, which is the one that a reward is for.
-    pub fn shown_reply(&self) -> Option<&str> {
-        match &self.rewarded {
-            Some(rewarded) => Some(&rewarded.reply),
-            None => self.reply.as_deref(),
+    /// The replies for the user to read. Where there is a reward, the last is the one that it is for.
+    pub fn shown_replies(&self) -> Vec<&Generated> {
+        let mut shown: Vec<_> = self.replies.iter().collect();
+        if let Some(rewarded) = &self.rewarded {
+            shown.pop();
+            shown.push(&rewarded.reply);
         }
+        shown
+    }
+
+    /// The replies that have been cut, for their comparison or for their reward.
+    pub fn cut_replies(&self) -> Vec<&Generated> {
+        let mut cut: Vec<_> = self.replies.iter().filter(|reply| reply.is_cut).collect();
+        let has_last_reply = self.replies.last().is_some_and(|last| last.is_cut);
+        if let Some(rewarded) = &self.rewarded
+            && rewarded.reply.is_cut
+            && !has_last_reply
+        {
+            cut.push(&rewarded.reply);
+        }
+        cut
     }
 }
 

@@ -13,7 +13,7 @@ pub struct SetScores {
     /// The number of trained tokens.
     pub tokens: usize,
     pub tally: Tally,
-    /// For each row, the loss of all its sequences and all else of its last.
+    /// For each row, the loss and the replies of all its sequences, and all else of its last.
     pub rows: Vec<Outcome>,
 }
 
@@ -35,7 +35,9 @@ impl SetScores {
             let row = &mut rows[set.data.row_of(sequence)];
             let mut loss = row.loss.unwrap_or_default();
             loss.add(outcome.loss.unwrap_or_default());
-            *row = Outcome { loss: Some(loss), ..outcome };
+            let mut replies = std::mem::take(&mut row.replies);
+            replies.extend(outcome.replies);
+            *row = Outcome { loss: Some(loss), replies, ..outcome };
         }
         Ok(Self { loss, tokens: total.tokens, tally, rows })
     }

@@ -4,8 +4,8 @@ use std::{path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Compared, Examples, Outcome, Side, Summary, Tally};
-use crate::text::clip;
+use super::{Compared, Examples, Generated, Outcome, Side, Summary, Tally};
+use crate::{data::ReplyParts, text::clip};
 
 /// A listed row's texts are cut to this many characters.
 const MAX_TEXT_CHARS: usize = 1000;
@@ -39,18 +39,21 @@ pub struct Listing {
     pub search: String,
 }
 
-/// One listed row.
+/// One listed row, with the texts of one of its replies.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ResultRow {
     /// Its index among the set's sequences.
     pub sequence: usize,
     pub file: PathBuf,
     pub line: usize,
+    /// The index of that reply among those that are judged of the row, and their number.
+    pub turn: usize,
+    pub turn_count: usize,
     pub input: String,
-    pub reference: String,
+    pub reference: ReplyParts,
     /// For a preference pair, the reply that is not wanted.
     pub rejected: Option<RejectedReply>,
-    pub replies: Compared<Option<String>>,
+    pub replies: Compared<Option<Generated>>,
     pub rewards: Compared<Option<f64>>,
     pub are_right: Compared<Option<bool>>,
     pub losses: Compared<Option<f64>>,
@@ -58,7 +61,7 @@ pub struct ResultRow {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RejectedReply {
-    pub text: String,
+    pub parts: ReplyParts,
     /// The judged model's loss on it.
     pub loss: Option<f64>,
 }
@@ -95,14 +98,14 @@ impl Table {
 
     /// The metrics on the first rows that are complete.
     pub fn summary(&mut self) -> Summary {
-        let is_complete = |outcome: &Outcome| outcome.loss.is_some() && outcome.reply.is_some();
+        let is_complete = |outcome: &Outcome| outcome.loss.is_some() && !outcome.replies.is_empty();
         let first_uncounted = self.tallies.judged.rows();
         for index in first_uncounted..self.examples.all.len() {
             if !is_complete(&self.outcomes.judged[index]) || !is_complete(&self.outcomes.baseline[index]) {
                 break;
             }
             for side in Side::BOTH {
-                self.tallies[side].add(&self.examples.all[index].reference, &self.outcomes[side][index]);
+                self.tallies[side].add(&self.examples.all[index].references, &self.outcomes[side][index]);
             }
         }
         self.tallies.judged.summary(Some(&self.tallies.baseline))
@@ -125,7 +128,30 @@ impl Table {
         if example.rejected.is_some() {
             return outcome.prefers_chosen();
         }
-        Some(self.examples.task.is_right(outcome.reply.as_ref()?, &example.reference))
+        if outcome.replies.is_empty() {
+            return None;
+        }
+        Some(self.first_wrong_turn(side, index).is_none())
+    }
+
+    /// The index of the first of a row's replies that is wrong.
+    fn first_wrong_turn(&self, side: Side, index: usize) -> Option<usize> {
+        let mut turns = self.outcomes[side][index].replies.iter().zip(&self.examples.all[index].references);
+        turns.position(|(reply, reference)| !self.examples.task.is_right(reply, &reference.parts))
+    }
+
+    /// The index of the reply that stands for a row: the first that either model gets wrong, or else its first call. A pair
+    /// and a reward are about the last.
+    fn shown_turn(&self, index: usize) -> usize {
+        let example = &self.examples.all[index];
+        let last = example.references.len() - 1;
+        if example.rejected.is_some() || self.outcomes.judged[index].rewarded.is_some() {
+            return last;
+        }
+
+        let first_wrong = Side::BOTH.into_iter().find_map(|side| self.first_wrong_turn(side, index));
+        let first_call = example.references.iter().position(|reference| reference.has_calls());
+        first_wrong.or(first_call).unwrap_or(last)
     }
 
     /// Whether the judged model does worse on a row than the other, by the set's objective or else by the loss per token.
@@ -154,15 +180,19 @@ impl Table {
 
     /// Whether any of a row's texts contains `search`, which is in lower case.
     fn contains(&self, search: &str, index: usize) -> bool {
+        if search.is_empty() {
+            return true;
+        }
+
         let example = &self.examples.all[index];
-        let texts = [
-            Some(example.input.as_str()),
-            Some(example.reference.as_str()),
-            example.rejected.as_deref(),
-            self.outcomes.judged[index].shown_reply(),
-            self.outcomes.baseline[index].shown_reply(),
-        ];
-        search.is_empty() || texts.into_iter().flatten().any(|text| text.to_lowercase().contains(search))
+        let mut replies: Vec<_> = example.references.iter().map(|reference| &reference.parts).collect();
+        replies.extend(&example.rejected);
+        for side in Side::BOTH {
+            replies.extend(self.outcomes[side][index].shown_replies().into_iter().map(|reply| &reply.parts));
+        }
+
+        example.inputs.iter().any(|input| input.to_lowercase().contains(search))
+            || replies.into_iter().any(|parts| searched_text(parts).contains(search))
     }
 
     /// The number by which a row is sorted, the highest first. Rows without one come last, in the order of the file.
@@ -199,17 +229,20 @@ impl Table {
     fn row(&self, sequence: usize) -> ResultRow {
         let example = &self.examples.all[sequence];
         let rejected_loss = self.outcomes.judged[sequence].rejected_loss.and_then(|loss| loss.mean());
+        let rejected = example.rejected.as_ref().map(|parts| parts.clipped(MAX_TEXT_CHARS));
+        let turn = self.shown_turn(sequence);
+        let replies = self.outcomes.map(|outcomes| outcomes[sequence].shown_replies().get(turn).copied());
+
         ResultRow {
             sequence,
             file: self.examples.files[example.file].clone(),
             line: example.line,
-            input: shortened(&example.input),
-            reference: shortened(&example.reference),
-            rejected: example
-                .rejected
-                .as_ref()
-                .map(|text| RejectedReply { text: shortened(text), loss: rejected_loss }),
-            replies: self.outcomes.map(|outcomes| outcomes[sequence].shown_reply().map(shortened)),
+            turn,
+            turn_count: example.references.len(),
+            input: clip(&example.inputs[turn], MAX_TEXT_CHARS).into_owned(),
+            reference: example.references[turn].parts.clipped(MAX_TEXT_CHARS),
+            rejected: rejected.map(|parts| RejectedReply { parts, loss: rejected_loss }),
+            replies: replies.map(|reply| reply.map(|reply| reply.clipped(MAX_TEXT_CHARS))),
             rewards: self.outcomes.map(|outcomes| outcomes[sequence].reward()),
             are_right: Compared::from_fn(|side| self.is_right(side, sequence)),
             losses: Compared::from_fn(|side| self.loss(side, sequence).filter(|loss| loss.is_finite())),
@@ -217,6 +250,11 @@ impl Table {
     }
 }
 
-fn shortened(text: &str) -> String {
-    clip(text, MAX_TEXT_CHARS).into_owned()
+/// All the parts of a reply in lower case, each on a line of its own.
+fn searched_text(ReplyParts { reasoning, content, tool_calls }: &ReplyParts) -> String {
+    let mut text = format!("{reasoning}\n{content}");
+    for call in tool_calls {
+        text += &format!("\n{} {}", call.name, serde_json::json!(call.arguments));
+    }
+    text.to_lowercase()
 }

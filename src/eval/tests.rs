@@ -2,25 +2,58 @@
 
 use std::sync::Arc;
 
+use serde_json::{Value, json};
+
 use super::{
     examples::Example,
     metrics::{Task, TextCounts},
     *,
 };
-use crate::{infer::LossSum, random::Key};
+use crate::{
+    data::{Reference, ReplyParts},
+    infer::LossSum,
+    random::Key,
+};
 
 fn loss_outcome(loss: f64) -> Outcome {
     Outcome { loss: Some(LossSum { sum: loss, tokens: 1 }), ..Outcome::default() }
 }
 
+fn text(content: &str) -> ReplyParts {
+    ReplyParts { content: content.into(), ..ReplyParts::default() }
+}
+
+/// A reply that calls each of these functions with its arguments.
+fn calls(list: &[(&str, Value)]) -> ReplyParts {
+    let calls: Vec<_> = list.iter().map(|(name, arguments)| json!({"name": name, "arguments": arguments})).collect();
+    serde_json::from_value(json!({"tool_calls": calls})).unwrap()
+}
+
+fn ended(parts: ReplyParts) -> Generated {
+    Generated { parts, is_cut: false }
+}
+
+fn reference_with(parts: ReplyParts) -> Reference {
+    Reference { parts, ..Reference::default() }
+}
+
 fn outcome(loss: f64, reply: &str) -> Outcome {
-    Outcome { reply: Some(reply.into()), ..loss_outcome(loss) }
+    Outcome { replies: vec![ended(text(reply))], ..loss_outcome(loss) }
+}
+
+/// Counts a row for each reference and its reply.
+fn tally_of_parts(task: &Task, rows: impl IntoIterator<Item = (ReplyParts, Generated)>) -> Tally {
+    let mut tally = Tally::new(task);
+    for (reference, reply) in rows {
+        tally.add(&[reference_with(reference)], &Outcome { replies: vec![reply], ..loss_outcome(1.0) });
+    }
+    tally
 }
 
 fn tally(references: &[&str], replies: &[&str]) -> Tally {
     let mut tally = Tally::new(&Task::of(references, std::iter::empty()));
     for (reference, reply) in references.iter().zip(replies) {
-        tally.add(reference, &outcome(1.0, reply));
+        tally.add(&[reference_with(text(reference))], &outcome(1.0, reply));
     }
     tally
 }
@@ -56,7 +89,63 @@ fn json_gets_the_share_that_parses_and_each_field() {
     assert_eq!(value(&summary, Measure::ValidJson), 2.0 / 3.0);
     assert_eq!(value(&summary, Measure::Field("n".into())), 2.0 / 3.0);
     assert_eq!(value(&summary, Measure::Field("at.city".into())), 0.5);
-    assert!(Task::of(&references, std::iter::empty()).is_right(replies[0], references[0]));
+    assert!(Task::of(&references, std::iter::empty()).is_right(&ended(text(replies[0])), &text(references[0])));
+}
+
+#[test]
+fn calls_are_judged_by_their_tools_and_their_arguments_in_any_order() {
+    let note = ("note", json!({"count": 2, "at": {"x": 1, "y": 2}}));
+    let same_note = ("note", json!({"at": {"y": 2, "x": 1.0}, "count": 2}));
+    let other_note = ("note", json!({"count": "2", "at": {"x": 1, "y": 2}}));
+    let time = ("time", json!({}));
+    let one_note = calls(std::slice::from_ref(&note));
+    let rows = [
+        (calls(&[note.clone(), time.clone()]), calls(&[time.clone(), same_note])),
+        (one_note.clone(), calls(&[other_note])),
+        (calls(&[note.clone(), time.clone()]), calls(&[note.clone(), note])),
+        (one_note.clone(), text("")),
+        (text(""), calls(&[time])),
+        (text("Hello."), text("Hello.")),
+    ];
+    let summary = tally_of_parts(&Task::Text, rows.map(|(reference, reply)| (reference, ended(reply)))).summary(None);
+
+    assert_eq!(value(&summary, Measure::CallAccuracy), 1.0 / 5.0);
+    assert_eq!(value(&summary, Measure::ToolAccuracy), 2.0 / 5.0);
+    assert_eq!(value(&summary, Measure::MissedCalls), 1.0 / 4.0);
+    assert_eq!(value(&summary, Measure::UnwantedCalls), 1.0 / 2.0);
+    assert_eq!(value(&summary, Measure::ExactMatch), 2.0 / 6.0);
+
+    let silent = tally_of_parts(&Task::Text, [(one_note, ended(text("")))]).summary(None);
+    let names: Vec<_> = silent.figures.iter().map(|figure| figure.measure.to_string()).collect();
+    assert_eq!(names, ["loss", "call_accuracy", "tool_accuracy", "missed_calls", "exact_match"]);
+    assert_eq!(value(&silent, Measure::ExactMatch), 0.0);
+}
+
+#[test]
+fn two_models_have_the_same_measures_if_only_one_calls_a_tool() {
+    let answering = tally_of_parts(&Task::Text, [(text("Hi"), ended(text("Hi")))]);
+    let calling = tally_of_parts(&Task::Text, [(text("Hi"), ended(calls(&[("time", json!({}))])))]);
+
+    let figures = answering.summary(Some(&calling)).figures;
+    assert_eq!(figures[1].measure, Measure::UnwantedCalls);
+    assert_eq!([figures[1].value, figures[1].other], [Some(0.0), Some(1.0)]);
+    assert_eq!(figures[2].measure, Measure::ExactMatch);
+    assert_eq!([figures[2].value, figures[2].other], [Some(1.0), Some(0.0)]);
+}
+
+#[test]
+fn a_thought_that_was_cut_is_counted_and_is_no_blank_answer() {
+    let thought = ReplyParts { reasoning: "It is spam.".into(), ..ReplyParts::default() };
+    let rows = [
+        (text("spam"), ended(ReplyParts { content: "spam".into(), ..thought.clone() })),
+        (text(""), Generated { parts: thought, is_cut: true }),
+    ];
+    let summary = tally_of_parts(&Task::Labels(vec![String::new(), "spam".into()]), rows).summary(None);
+
+    assert_eq!(value(&summary, Measure::Accuracy), 0.5);
+    assert_eq!(value(&summary, Measure::ExactMatch), 0.5);
+    assert_eq!(summary.cuts.judged.replies, 1);
+    assert_eq!(summary.cuts.judged.in_reasoning, 1);
 }
 
 /// The figure of the loss for two models whose losses differ by so much, row by row.
@@ -64,8 +153,8 @@ fn loss_figure(differences: &[f64]) -> Figure {
     let mut judged = Tally::new(&Task::Text);
     let mut baseline = Tally::new(&Task::Text);
     for (row, difference) in differences.iter().enumerate() {
-        judged.add("", &loss_outcome(row as f64 + difference));
-        baseline.add("", &loss_outcome(row as f64));
+        judged.add(&[], &loss_outcome(row as f64 + difference));
+        baseline.add(&[], &loss_outcome(row as f64));
     }
     judged.summary(Some(&baseline)).figures.remove(0)
 }
@@ -90,7 +179,8 @@ fn the_interval_is_the_paired_t_interval_and_holds_the_truth_as_often_as_it_shou
 }
 
 fn example(line: usize) -> Example {
-    Example { input: format!("Row {line}"), reference: "yes".into(), rejected: None, file: 0, line }
+    let references = vec![reference_with(text("yes"))];
+    Example { inputs: vec![format!("Row {line}")], references, rejected: None, file: 0, line }
 }
 
 /// Lists the table's rows, and returns the line of each in its file.
@@ -119,6 +209,24 @@ fn rows_are_sorted_filtered_and_searched_while_they_come_in() {
     assert_eq!(lines(&mut table, Order::Loss, RowFilter::All, ""), [3, 1, 2, 0]);
 }
 
+#[test]
+fn a_row_with_several_replies_shows_the_first_that_is_wrong() {
+    let call = calls(&[("note", json!({"text": "Jam"}))]);
+    let references = vec![reference_with(call.clone()), reference_with(text("Noted."))];
+    let conversation =
+        |line| Example { inputs: vec![String::new(); 2], references: references.clone(), ..example(line) };
+    let examples =
+        Examples { all: (0..2).map(conversation).collect(), files: vec!["val.jsonl".into()], task: Task::Text };
+    let answering = |answer| Outcome { replies: vec![ended(call.clone()), ended(text(answer))], ..loss_outcome(1.0) };
+    let outcomes = Compared { judged: vec![answering("Noted."), answering("No.")], baseline: Vec::new() };
+    let mut table = Table::new(Arc::new(examples), outcomes);
+
+    assert_eq!(lines(&mut table, Order::File, RowFilter::Wrong, ""), [1]);
+    assert_eq!(lines(&mut table, Order::File, RowFilter::All, "jam"), [0, 1]);
+    let shown: Vec<_> = table.listed_rows(0, 2).into_iter().map(|row| row.replies.judged.unwrap().parts).collect();
+    assert_eq!(shown, [call, text("No.")]);
+}
+
 /// The expected figures are sacrebleu 2's and jiwer 4's.
 #[test]
 fn text_metrics_agree_with_the_usual_tools() {
@@ -135,7 +243,6 @@ fn text_metrics_agree_with_the_usual_tools() {
     }
 
     let found = counts.metrics();
-    assert_eq!(found.exact_match, 0.2);
     assert!((found.chrf - 62.650695439242924).abs() < 1e-9, "{found:?}");
     assert!((found.wer - 0.7333333333333333).abs() < 1e-12, "{found:?}");
 }

@@ -182,7 +182,9 @@ impl<'a> Conditions<'a> {
             Criterion::Evaluation(Metric::RewardMargin) => [preference, vec![LossScale]].concat(),
             Criterion::Evaluation(Metric::Reward) if self.rewards_length() => vec![Rows, Aspect::Reward, LengthReward],
             Criterion::Evaluation(Metric::Reward) => vec![Rows, Aspect::Reward],
-            Criterion::Evaluation(Metric::ExactMatch | Metric::Chrf | Metric::Wer) => vec![Rows],
+            Criterion::Evaluation(
+                Metric::ExactMatch | Metric::Chrf | Metric::Wer | Metric::CallAccuracy | Metric::ToolAccuracy,
+            ) => vec![Rows],
         }
     }
 

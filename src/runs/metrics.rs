@@ -46,6 +46,13 @@ pub struct MetricsRow {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_wer: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_call_accuracy: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_tool_accuracy: Option<f64>,
+    /// How many of the replies that those metrics are of came to their limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_cut_replies: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_reward_accuracy: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_reward_margin: Option<f64>,
@@ -93,6 +100,8 @@ impl MetricsRow {
             Metric::ExactMatch => self.eval_exact_match,
             Metric::Chrf => self.eval_chrf,
             Metric::Wer => self.eval_wer,
+            Metric::CallAccuracy => self.eval_call_accuracy,
+            Metric::ToolAccuracy => self.eval_tool_accuracy,
             Metric::RewardAccuracy => self.eval_reward_accuracy,
             Metric::RewardMargin => self.eval_reward_margin,
             Metric::Reward => self.eval_reward,
@@ -140,6 +149,9 @@ impl fmt::Display for MetricsRow {
             write!(f, "  {short_name} {}", figure(value))?;
         }
 
+        if let Some(count @ 1..) = self.eval_cut_replies {
+            write!(f, "  eval_cut_replies {count}")?;
+        }
         if let Some(changed) = &self.changed {
             for (key, value) in changed {
                 write!(f, "  {key} is now {value}")?;

@@ -14,6 +14,7 @@ mod gguf;
 mod gpu;
 mod hub;
 mod identity;
+mod judged_parts;
 mod objectives;
 mod own_files;
 mod precision;

@@ -218,7 +218,7 @@ config_struct! {
         save_steps: Option<Interval> = "50", timing(Live), needs(Needs::Impossible);
         /// Keep at most N checkpoints, but always the newest and the best. `null` keeps all of them.
         save_total_limit: Option<NonZeroUsize> = "3", timing(Live), needs(Needs::Impossible);
-        /// What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, `NAME_loss` of a set, `reward_accuracy`, `reward_margin` or `reward`.
+        /// What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, `call_accuracy`, `tool_accuracy`, `NAME_loss` of a set, `reward_accuracy`, `reward_margin` or `reward`.
         metric_for_best_model: Metric = "loss", sways([Aspect::Metric]);
         /// Whether a higher `metric_for_best_model` is better. `null` infers it from the metric.
         greater_is_better: Option<bool> = "null", sways([Aspect::Metric]);

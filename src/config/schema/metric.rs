@@ -13,6 +13,9 @@ pub enum Metric {
     ExactMatch,
     Chrf,
     Wer,
+    /// The share of right tool calls, and the same whatever their arguments.
+    CallAccuracy,
+    ToolAccuracy,
     /// The share of pairs whose chosen reply has the higher implicit reward.
     RewardAccuracy,
     RewardMargin,
@@ -24,15 +27,25 @@ pub enum Metric {
 
 /// The names of [`Metric::FIXED`] in its order, and then the same with `eval_`.
 #[rustfmt::skip]
-const FIXED_NAMES: [&str; 14] = [
-    "loss", "exact_match", "chrf", "wer", "reward_accuracy", "reward_margin", "reward",
-    "eval_loss", "eval_exact_match", "eval_chrf", "eval_wer", "eval_reward_accuracy", "eval_reward_margin", "eval_reward",
+const FIXED_NAMES: [&str; 18] = [
+    "loss", "exact_match", "chrf", "wer", "call_accuracy", "tool_accuracy", "reward_accuracy", "reward_margin", "reward",
+    "eval_loss", "eval_exact_match", "eval_chrf", "eval_wer", "eval_call_accuracy", "eval_tool_accuracy",
+    "eval_reward_accuracy", "eval_reward_margin", "eval_reward",
 ];
 
 impl Metric {
     /// The metrics other than the losses on sets.
-    pub const FIXED: [Self; 7] =
-        [Self::Loss, Self::ExactMatch, Self::Chrf, Self::Wer, Self::RewardAccuracy, Self::RewardMargin, Self::Reward];
+    pub const FIXED: [Self; 9] = [
+        Self::Loss,
+        Self::ExactMatch,
+        Self::Chrf,
+        Self::Wer,
+        Self::CallAccuracy,
+        Self::ToolAccuracy,
+        Self::RewardAccuracy,
+        Self::RewardMargin,
+        Self::Reward,
+    ];
 
     /// Whether a higher value of this metric is better.
     pub fn rises(&self) -> bool {
@@ -41,7 +54,12 @@ impl Metric {
 
     /// Whether it is computed from generated replies.
     pub fn needs_replies(&self) -> bool {
-        matches!(self, Self::ExactMatch | Self::Chrf | Self::Wer)
+        matches!(self, Self::ExactMatch | Self::Chrf | Self::Wer) || self.judges_calls()
+    }
+
+    /// Whether it is computed from the tool calls of generated replies.
+    pub fn judges_calls(&self) -> bool {
+        matches!(self, Self::CallAccuracy | Self::ToolAccuracy)
     }
 
     /// The metric that has this name.

@@ -52,16 +52,12 @@ impl ReplyFormat {
         tokenizer: &Tokenizer,
     ) -> Self {
         let thoughts: Vec<_> = of_family.into_iter().chain([Thought::usual()]).collect();
+        let format = Self { thoughts, content_header, calls, marker_tokens: Vec::new() };
 
-        let mut markers = vec![content_header.as_str()];
-        for thought in &thoughts {
-            markers.extend([thought.open.as_str(), &thought.close]);
-        }
-        markers.extend(calls.iter().flat_map(CallFormat::markers));
+        let markers = format.markers();
         let mut marker_tokens = tokenizer.special_tokens();
         marker_tokens.retain(|token| markers.iter().any(|marker| marker.contains(&token.text)));
-
-        Self { thoughts, content_header, calls, marker_tokens }
+        Self { marker_tokens, ..format }
     }
 
     /// The format of a model that has no chat template.
@@ -77,6 +73,22 @@ impl ReplyFormat {
     /// Whether the family has markers for reasoning, and not only the usual ones that any model can learn.
     pub fn has_thought_of_family(&self) -> bool {
         self.thoughts.len() > 1
+    }
+
+    /// All its fixed texts.
+    fn markers(&self) -> Vec<&str> {
+        let mut markers = vec![self.content_header.as_str()];
+        for thought in &self.thoughts {
+            markers.extend([thought.open.as_str(), &thought.close]);
+        }
+        markers.extend(self.calls.iter().flat_map(CallFormat::markers));
+        markers
+    }
+
+    /// The tags within its markers, such as `<think>` and `[ARGS]`.
+    pub fn tags(&self) -> Vec<&str> {
+        let is_tag = |piece: &&str| piece.len() > 2 && piece.starts_with(['<', '[']);
+        self.markers().into_iter().flat_map(pieces).filter(is_tag).collect()
     }
 
     pub fn end_of(&self, prompt: &str) -> PromptEnd {

@@ -4,7 +4,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::format::Thought;
-use crate::data::row::{Record, message};
+use crate::{
+    data::row::{Record, message, parse_arguments},
+    error::{Result, bail},
+    text::clip,
+};
 
 /// A reply without its markers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,6 +25,21 @@ impl ReplyParts {
     /// Whether it has reasoning, and has not come to an answer.
     pub fn is_only_reasoning(&self) -> bool {
         !self.reasoning.is_empty() && self.content.is_empty() && self.tool_calls.is_empty()
+    }
+
+    /// A copy to be shown, in which the reasoning, the content and each argument that is a text are at most this long.
+    pub fn clipped(&self, max_chars: usize) -> Self {
+        let mut tool_calls = self.tool_calls.clone();
+        for value in tool_calls.iter_mut().flat_map(|call| call.arguments.values_mut()) {
+            if let Value::String(text) = value {
+                *text = clip(text, max_chars).into_owned();
+            }
+        }
+        Self {
+            reasoning: clip(&self.reasoning, max_chars).into_owned(),
+            content: clip(&self.content, max_chars).into_owned(),
+            tool_calls,
+        }
     }
 
     /// Adds the next piece of a reply that is being streamed.
@@ -60,6 +79,22 @@ pub struct ToolCall {
 }
 
 impl ToolCall {
+    /// Reads a message's `tool_calls`.
+    pub fn all_in(list: &Value) -> Result<Vec<Self>> {
+        let Some(list) = list.as_array() else { bail!("`tool_calls` must be a list") };
+
+        let mut calls = Vec::new();
+        for item in list {
+            let function = item.get("function").unwrap_or(item);
+            let Some(name) = function["name"].as_str() else { bail!("a tool call has no `name`") };
+            let Value::Object(arguments) = parse_arguments(function["arguments"].clone())? else {
+                bail!("a tool call's `arguments` must be an object");
+            };
+            calls.push(Self { name: name.into(), arguments });
+        }
+        Ok(calls)
+    }
+
     /// The call as a chat template takes it among a message's `tool_calls`.
     pub fn to_template_value(&self, id: &str) -> Value {
         json!({"id": id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}})

@@ -136,6 +136,13 @@ impl ReplyReader {
         self.parts.content += &std::mem::take(&mut self.space);
     }
 
+    /// The parts of a reply that has this text and no more.
+    pub fn read_whole(mut self, text: &str) -> ReplyParts {
+        self.push(text);
+        self.finish();
+        self.parts
+    }
+
     fn read(&mut self, end: TextEnd) {
         let format = self.format.clone();
         while !self.unread.is_empty() {

@@ -80,6 +80,12 @@ impl Content {
         }
     }
 
+    /// The `tool_calls` of the last reply, if it has any.
+    pub fn calls_of_reply(&self) -> Option<&Value> {
+        let Self::Chat { messages, .. } = self else { return None };
+        messages.iter().rfind(|message| message["role"] == "assistant")?.get("tool_calls")
+    }
+
     /// Whether a mark such as `weight: 0` leaves out a reply that would be trained.
     pub fn has_marked_reply(&self) -> bool {
         let Self::Chat { messages, first_trained, .. } = self else { return false };

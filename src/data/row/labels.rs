@@ -5,8 +5,9 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use super::{
     columns::is_one_of,
     data_row::{Content, DataRow, MAX_LABEL_BYTES, PossibleLabel},
+    messages::is_trained_reply,
 };
-use crate::text::list;
+use crate::{data::template::split_reasoning, text::list};
 
 /// The most different values that count as a set of labels.
 pub const MAX_LABELS: usize = 200;
@@ -64,6 +65,23 @@ fn count_value(counts: &mut LabelCounts, value: &str) {
     } else if counts.len() <= MAX_LABELS {
         counts.insert(value.into(), 1);
     }
+}
+
+/// What follows any reasoning in a row's reply, if the row has one reply to train and that calls no tool.
+fn only_answer(row: &DataRow) -> Option<&str> {
+    let reply_count = match &row.content {
+        Content::Text(_) => 0,
+        Content::Pair { .. } => 1,
+        Content::Chat { messages, first_trained, .. } => {
+            messages.iter().skip(*first_trained).filter(|message| is_trained_reply(message)).count()
+        }
+    };
+    if reply_count != 1 || row.rejected.is_some() || row.content.calls_of_reply().is_some() {
+        return None;
+    }
+
+    let reply = row.content.reply();
+    Some(split_reasoning(reply).map_or(reply, |(_, answer)| answer))
 }
 
 /// Whether the values are few, and repeat often enough, to be a set of labels.
@@ -146,10 +164,8 @@ impl LabelColumn<'_> {
 
 impl LabelCounter {
     pub fn add(&mut self, row: &DataRow) {
-        match &row.content {
-            Content::Pair { completion, .. } if row.rejected.is_none() && completion.len() <= MAX_LABEL_BYTES => {
-                count_value(&mut self.completions, completion);
-            }
+        match only_answer(row) {
+            Some(answer) if answer.len() <= MAX_LABEL_BYTES => count_value(&mut self.completions, answer),
             _ => self.has_row_without_label = true,
         }
 

@@ -78,26 +78,33 @@ pub fn prompt_with_reference(record: &Record, line: usize, columns: Option<&Colu
     let mut content = prompt_content(record, line, columns)?;
     let reference = reference_of(record, columns);
 
+    // Only a conversation can hold a call.
+    let is_call = reference.as_ref().is_some_and(|reply| reply.contains_key("tool_calls"));
+    if is_call && let Content::Pair { system, prompt, .. } = &content {
+        let mut messages: Vec<_> = system.iter().map(|system| message("system", system)).collect();
+        messages.push(message("user", prompt));
+        content = Content::Chat { messages, tools: None, first_trained: 0 };
+    }
+
     match &mut content {
         Content::Text(_) => {}
-        Content::Pair { completion, .. } => *completion = reference.unwrap_or_default(),
+        Content::Pair { completion, .. } => {
+            let text = reference.as_ref().and_then(|reply| reply["content"].as_str());
+            *completion = text.unwrap_or_default().into();
+        }
         Content::Chat { messages, first_trained, .. } => {
             // The conversation ends in exactly one trained reply: the reference, or else its own last reply, or an
             // empty one.
             let last_reply = messages.pop_if(|last| last["role"] == "assistant");
-            let reply = match reference {
-                Some(reference) => message("assistant", &reference),
-                None => last_reply.unwrap_or_else(|| message("assistant", "")),
-            };
             *first_trained = messages.len();
-            messages.push(reply);
+            messages.push(reference.or(last_reply).unwrap_or_else(|| message("assistant", "")));
         }
     }
     Ok(DataRow::new(content, line))
 }
 
-/// The right answer, from the config's completion column or else from the first of the usual ones that has a value.
-fn reference_of(record: &Record, columns: Option<&Columns>) -> Option<String> {
+/// The right reply, from the config's completion column or else from the first of the usual ones that has a value.
+fn reference_of(record: &Record, columns: Option<&Columns>) -> Option<Record> {
     let named = columns.and_then(|columns| columns.completion.as_deref());
     let (name, value) = match named.and_then(|named| filled_cell(record, named)) {
         Some(cell) => cell,
@@ -106,8 +113,10 @@ fn reference_of(record: &Record, columns: Option<&Columns>) -> Option<String> {
 
     // Of a list of messages, the last is the answer. Any other value that is not a text, such as a list of test cases,
     // is left to the user's own reward.
-    match Part::read(value.clone(), name).ok()? {
-        Part::Text(text) => Some(text),
-        Part::Messages(messages) => messages.last()?["content"].as_str().map(String::from),
+    let mut last = Part::read(value.clone(), name).ok()?.into_messages("assistant").pop()?;
+    let mut reply = message("assistant", last["content"].as_str()?);
+    if let Some(calls) = last.shift_remove("tool_calls") {
+        reply.insert("tool_calls".into(), calls);
     }
+    Some(reply)
 }

@@ -16,7 +16,7 @@ use crate::{
         reply::ToolCall,
         row::{REASONING_KEYS, Record, arguments_mut, is_trained_reply, parse_arguments},
     },
-    error::{Result, bail},
+    error::Result,
     model::Tokenizer,
 };
 
@@ -103,7 +103,7 @@ impl Dialect {
         if let Some(notation) = &self.calls_in_content
             && let Some(calls) = message.shift_remove("tool_calls")
         {
-            message["content"] = [content_of(message), &notation.write(&read_calls(&calls)?)].concat().into();
+            message["content"] = [content_of(message), &notation.write(&ToolCall::all_in(&calls)?)].concat().into();
         }
         for arguments in arguments_mut(message) {
             match arguments {
@@ -154,22 +154,6 @@ fn move_calls(mut from: Record, to: &mut Record) {
     {
         calls.extend(more);
     }
-}
-
-/// Reads a message's `tool_calls`.
-fn read_calls(list: &Value) -> Result<Vec<ToolCall>> {
-    let Some(list) = list.as_array() else { bail!("`tool_calls` must be a list") };
-
-    let mut calls = Vec::new();
-    for item in list {
-        let function = item.get("function").unwrap_or(item);
-        let Some(name) = function["name"].as_str() else { bail!("a tool call has no `name`") };
-        let Value::Object(arguments) = parse_arguments(function["arguments"].clone())? else {
-            bail!("a tool call's `arguments` must be an object");
-        };
-        calls.push(ToolCall { name: name.into(), arguments });
-    }
-    Ok(calls)
 }
 
 fn thinking_and_text(reasoning: &str, text: &str) -> Value {

@@ -24,6 +24,7 @@ mod thinking;
 pub use chat_template::{ChatTemplate, Ending};
 pub use conversation::TemplateInput;
 pub use python_json::dumps;
+pub use reasoning::split_reasoning;
 pub use render::{ChatRenderer, RenderedRow, TextWithSpans, Texts};
 pub use thinking::{ENABLE_THINKING, is_thinking_off_by_default};
 

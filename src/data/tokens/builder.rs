@@ -107,7 +107,8 @@ impl DatasetBuilder {
         if data.first_unpaired_line.is_none() && row.rejected.is_none() {
             data.first_unpaired_line = Some(row.line);
         }
-        if data.first_line_without_reply.is_none() && row.content.reply().is_empty() {
+        let has_reply = !row.content.reply().is_empty() || row.content.calls_of_reply().is_some();
+        if data.first_line_without_reply.is_none() && !has_reply {
             data.first_line_without_reply = Some(row.line);
         }
         if matches!(row.content, Content::Text(_)) {

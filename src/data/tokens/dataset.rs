@@ -13,7 +13,7 @@ use std::{
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{reference::WholeReply, sample::Sample, sequence::Sequence, source_rows::Problem, stats::Stats};
+use super::{problem::Problem, reference::WholeReply, sample::Sample, sequence::Sequence, stats::Stats};
 use crate::{
     data::read::Reader,
     files::hex,

@@ -213,14 +213,17 @@ impl Encoder {
 
     /// The parts of a whole `reply` to a prompt, which may end with a stop token.
     pub fn read_reply(&self, prompt: &[u32], reply: &[u32]) -> ReplyParts {
-        let mut reader = self.reply_reader(prompt);
-        let mut ids = reply.to_vec();
+        self.reply_reader(prompt).read_whole(&self.text_with_markers(reply))
+    }
+
+    /// The text that a reader is given for some tokens. It has no stop token at its end, and no special tokens but those
+    /// that mark a reply's parts.
+    pub fn text_with_markers(&self, ids: &[u32]) -> String {
+        let reader = ReplyReader::after("", &self.reply_format);
+        let mut ids = ids.to_vec();
         ids.pop_if(|last| self.stops.contains(last));
         ids.retain(|&id| !reader.skips(id, &self.tokenizer));
-
-        reader.push(&self.tokenizer.decode_with_special_tokens(&ids));
-        reader.finish();
-        reader.parts
+        self.tokenizer.decode_with_special_tokens(&ids)
     }
 
     /// The token ids of a text that the model is to go on with, or `None` if there are more than `limit`.

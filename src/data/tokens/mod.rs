@@ -4,8 +4,9 @@
 //! which it may `shorten`.
 //! `load` does that for all the rows of a source. `builder` collects them into a `dataset`, with its `stats` and a
 //! `sample` of each of its first rows. A run keeps a dataset in the form of `stored`, `source_rows` finds its text
-//! again, and `batch` packs its sequences. For scoring, `reference` gives the right replies, and `leave_out` removes
-//! the rows that were trained on. `inline_thought` finds the form in which a model's own reasoning can be trained again.
+//! again, and `batch` packs its sequences. For scoring, `reference` gives the right replies, `problem` a row as
+//! rewards see it, and `leave_out` removes the rows that were trained on. `inline_thought` finds the form in which a
+//! model's own reasoning can be trained again.
 
 mod batch;
 mod builder;
@@ -17,6 +18,7 @@ mod encoder;
 mod inline_thought;
 mod leave_out;
 mod load;
+mod problem;
 mod reference;
 mod sample;
 mod sequence;
@@ -31,7 +33,8 @@ pub use dataset::{Dataset, Sides};
 pub use digests::RowDigests;
 pub use encoder::Encoder;
 pub use load::{SourceLoader, Weight};
+pub use problem::Problem;
+pub use reference::Reference;
 pub use sample::{Sample, TextRun};
 pub use sequence::{OwnedSequence, Sequence};
-pub use source_rows::Problem;
 pub use stats::Stats;

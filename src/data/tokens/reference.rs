@@ -1,15 +1,19 @@
-//! The reply that a model should give to one of a dataset's sequences.
+//! The replies that a model should give to one of a dataset's sequences.
 //!
-//! A sequence that has been cut may hold only the start of it. A reply that is right would go on from there, so the
-//! dataset keeps the whole beside the sequence.
+//! A sequence that has been cut may hold only the start of its last reply. A reply that is right would go on from there,
+//! so the dataset keeps the whole beside the sequence.
+
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use super::{dataset::Dataset, encoder::Encoder, sequence::Sequence};
+use crate::data::ReplyParts;
 
 /// All of a reply of which a sequence has only the start.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WholeReply {
+    /// Its text, with the markers of its parts.
     text: String,
     tokens: usize,
 }
@@ -22,36 +26,135 @@ impl WholeReply {
         if reply.len() == kept_reply.len() {
             return None;
         }
-        Some(Self { tokens: reply.len(), text: encoder.tokenizer.decode(&whole.ids()[reply]) })
+        Some(Self { tokens: reply.len(), text: encoder.text_with_markers(&whole.ids()[reply]) })
+    }
+}
+
+/// One reply of a sequence, with which a model's own is compared.
+#[derive(Clone, Debug, Default)]
+pub struct Reference {
+    pub parts: ReplyParts,
+    /// How many of the sequence's first tokens are its prompt.
+    pub prompt_tokens: usize,
+    pub tokens: usize,
+    /// Whether it is a piece of a plain text that has been cut or split. A reply that is right would go on too.
+    pub goes_on: bool,
+}
+
+impl Reference {
+    fn at(reply: Range<usize>, ids: &[u32], encoder: &Encoder) -> Self {
+        let parts = encoder.read_reply(&ids[..reply.start], &ids[reply.clone()]);
+        Self { parts, prompt_tokens: reply.start, tokens: reply.len(), goes_on: false }
+    }
+
+    /// The last reply of a sequence, as far as the sequence has it.
+    pub fn last_of(sequence: Sequence, encoder: &Encoder) -> Self {
+        let reply = sequence.reply();
+        let has_stopped = encoder.stops.contains(&sequence.id(reply.end - 1));
+        let goes_on = !sequence.has_prompt() && !has_stopped;
+        Self { goes_on, ..Self::at(reply, &sequence.ids(), encoder) }
+    }
+
+    /// The most tokens to generate for a comparison with it, apart from reasoning. That is twice its length and 16 more.
+    pub fn answer_limit(&self) -> usize {
+        if self.goes_on { self.tokens } else { 2 * self.tokens + 16 }
+    }
+
+    pub fn has_calls(&self) -> bool {
+        !self.parts.tool_calls.is_empty()
+    }
+
+    /// Whether it has a text to compare. One that is blank counts, unless the reply calls a tool in its place.
+    pub fn has_text(&self) -> bool {
+        !self.has_calls() || !self.parts.content.trim().is_empty()
     }
 }
 
 impl Dataset {
-    /// The text that the model should reply with to the sequence with this index.
-    pub fn reference(&self, index: usize, encoder: &Encoder) -> String {
-        if let Some(whole) = self.whole_reply(index) {
-            return whole.text.clone();
-        }
+    /// The replies that are judged of the sequence with this index, in order. That is its last, and if it calls a tool
+    /// anywhere, all the earlier ones too, since a call is seldom what ends a conversation.
+    pub fn references(&self, index: usize, encoder: &Encoder) -> Vec<Reference> {
         let sequence = self.sequence(index);
-        encoder.tokenizer.decode(&sequence.ids()[sequence.reply()])
+        let ids = sequence.ids();
+
+        let mut last = Reference::last_of(sequence, encoder);
+        if let Some(whole) = self.whole_replies.get(&self.stored_index(index)) {
+            last.parts = encoder.reply_reader(&ids[..last.prompt_tokens]).read_whole(&whole.text);
+            last.tokens = whole.tokens;
+        }
+
+        let mut earlier = sequence.replies();
+        earlier.pop();
+        let mut references: Vec<_> = earlier.into_iter().map(|reply| Reference::at(reply, &ids, encoder)).collect();
+        if !last.has_calls() && !references.iter().any(Reference::has_calls) {
+            references.clear();
+        }
+        references.push(last);
+        references
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::data::{
+        Content,
+        examples::{self, EXAMPLES, JSON_IN_TAGS, MARKED_STRINGS},
+        message,
+        row::Record,
+    };
+
+    /// The parts of all the references of a conversation.
+    fn references_of(messages: Vec<Record>, encoder: &Encoder) -> Vec<ReplyParts> {
+        let encoded = encoder.encode(&Content::Chat { messages, tools: None, first_trained: 0 }).unwrap();
+        let mut data = Dataset { whole_replies: encoded.whole_replies.clone(), ..Dataset::default() };
+        for sequence in encoded.sequences() {
+            data.push_sequence(sequence, 0);
+        }
+        (0..data.len()).flat_map(|index| data.references(index, encoder)).map(|reference| reference.parts).collect()
     }
 
-    /// The most tokens to generate for a comparison with [`Self::reference`], which is twice its length and 16 more.
-    /// For a plain text that has no end, it is just its length.
-    pub fn reply_limit(&self, index: usize, encoder: &Encoder) -> usize {
-        let sequence = self.sequence(index);
-        let reply = sequence.reply();
-
-        // A plain text that has been cut or split goes on, and so would a reply that is right.
-        let has_stopped = encoder.stops.contains(&sequence.id(reply.end - 1));
-        if !sequence.has_prompt() && !has_stopped {
-            return reply.len();
+    #[test]
+    fn the_calls_before_an_answer_are_judged_in_every_family() {
+        let call: ReplyParts =
+            serde_json::from_value(json!({"tool_calls": [{"name": "note", "arguments": {"count": 2}}]})).unwrap();
+        let answer = ReplyParts { reasoning: "It worked.".into(), content: "Noted.".into(), tool_calls: Vec::new() };
+        let messages = [
+            message("user", "Note 2."),
+            call.to_chat_message(None),
+            message("tool", "ok"),
+            answer.to_chat_message(None),
+        ];
+        for example in EXAMPLES {
+            let references = references_of(messages.to_vec(), &example.encoder(&[]));
+            assert_eq!(references, [call.clone(), answer.clone()], "{}", example.name);
         }
-        let reference_tokens = self.whole_reply(index).map_or(reply.len(), |whole| whole.tokens);
-        2 * reference_tokens + 16
+
+        let small_talk = ["user", "assistant", "user", "assistant"].map(|role| message(role, "Hi"));
+        assert_eq!(references_of(small_talk.into(), &JSON_IN_TAGS.encoder(&[])).len(), 1);
     }
 
-    fn whole_reply(&self, index: usize) -> Option<&WholeReply> {
-        self.whole_replies.get(&self.stored_index(index))
+    #[test]
+    fn a_reference_that_is_cut_in_its_reasoning_keeps_all_its_parts() {
+        let reply = ReplyParts { reasoning: ["Hm."; 20].join(" "), content: "Yes.".into(), tool_calls: Vec::new() };
+        for example in [MARKED_STRINGS, examples::PARAMETERS_IN_TAGS, examples::CHANNELS] {
+            let messages = vec![message("user", "Well?"), reply.to_chat_message(None)];
+            let references = references_of(messages, &example.encoder(&["max_seq_length=50"]));
+            assert_eq!(references, std::slice::from_ref(&reply), "{}", example.name);
+        }
+    }
+
+    #[test]
+    fn a_whole_reply_that_a_run_has_stored_is_read_into_parts() {
+        let encoder = JSON_IN_TAGS.encoder(&[]);
+        let stored = json!({"0": {"text": "<think>\nHm.\n</think>\n\nYes.", "tokens": 12}});
+        let mut data = Dataset { whole_replies: serde_json::from_value(stored).unwrap(), ..Dataset::default() };
+        data.push_sequence(crate::data::OwnedSequence::new(&[1, 2], &[3]).as_sequence(), 0);
+
+        let reference = data.references(0, &encoder).remove(0);
+        assert_eq!(reference.parts.content, "Yes.");
+        assert_eq!(reference.answer_limit(), 40);
     }
 }

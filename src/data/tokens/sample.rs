@@ -103,7 +103,7 @@ fn input_of(row: &DataRow, encoded: &EncodedRow, encoder: &Encoder) -> String {
     if matches!(row.content, Content::Text(_))
         && let Some(sequence) = encoded.sequences().last()
     {
-        return encoder.tokenizer.decode(&sequence.ids()[..sequence.reply().start]);
+        return encoder.text_with_markers(&sequence.ids()[..sequence.reply().start]);
     }
     row.content.input().into()
 }

@@ -6,9 +6,7 @@ use std::{
     path::Path,
 };
 
-use serde::{Deserialize, Serialize};
-
-use super::dataset::Dataset;
+use super::{dataset::Dataset, problem::Problem};
 use crate::{
     data::{
         read::{RawRow, Reader, Replies, written_columns},
@@ -25,17 +23,6 @@ pub struct SourceRow<'a> {
     pub line: usize,
     pub columns: Record,
     pub content: Content,
-}
-
-/// A row as rewards see it.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Problem {
-    /// The user's last message.
-    pub input: String,
-    /// The right answer, or nothing if the row has none.
-    pub reference: String,
-    /// The row as its file has it.
-    pub columns: Record,
 }
 
 /// A row, with the columns that it was made from.
@@ -61,11 +48,7 @@ impl Dataset {
     /// Each row as rewards see it.
     pub fn problems_in_files(&self) -> Result<Vec<Problem>> {
         let mut problems = Vec::new();
-        self.read_again(&mut |row| {
-            let input = row.content.input().into();
-            let reference = row.content.reply().into();
-            problems.push(Problem { input, reference, columns: row.columns });
-        })?;
+        self.read_again(&mut |row| problems.push(Problem::new(&row.content, row.columns)))?;
         Ok(problems)
     }
 

@@ -3,12 +3,17 @@
 //! The counts of two groups of rows add up to those of both, so a group can also be taken out of a total.
 
 use super::{
+    calls::CallCounts,
+    json::{are_equal, field, parse_json},
     objective::ObjectiveCounts,
     summary::Measure,
-    task::{Task, are_equal, field, parse_json},
+    task::{Task, is_exact_match},
     text::TextCounts,
 };
-use crate::eval::Outcome;
+use crate::{
+    data::Reference,
+    eval::{Generated, Outcome},
+};
 
 #[derive(Clone, Default)]
 pub struct Counts {
@@ -20,7 +25,12 @@ pub struct Counts {
     correct_pairs: f64,
     margin_sum: f64,
     pub objective: ObjectiveCounts,
-    pub text: TextCounts,
+    /// The number of replies, and how many of them are exact matches.
+    replies: f64,
+    exact: f64,
+    calls: CallCounts,
+    /// This has only the replies whose reference has a text.
+    text: TextCounts,
     /// Replies that are a label, or that are JSON.
     valid: f64,
     /// One for each label or JSON field.
@@ -55,7 +65,7 @@ impl Counts {
         Self { parts: vec![PartCounts::default(); part_count], ..Self::default() }
     }
 
-    pub fn has_replies(&self) -> bool {
+    pub fn has_texts(&self) -> bool {
         self.text.replies > 0.0
     }
 
@@ -72,6 +82,16 @@ impl Counts {
             if margin > 0.0 {
                 self.correct_pairs += 1.0;
             }
+        }
+    }
+
+    /// Counts what is measured of any reply, whatever the task.
+    pub fn count_reply(&mut self, reply: &Generated, reference: &Reference) {
+        self.replies += 1.0;
+        self.exact += f64::from(is_exact_match(reply, &reference.parts));
+        self.calls.count(&reply.parts.tool_calls, &reference.parts.tool_calls);
+        if reference.has_text() {
+            self.text.count(&reply.parts.content, &reference.parts.content);
         }
     }
 
@@ -117,7 +137,10 @@ impl Counts {
         self.pairs += factor * other.pairs;
         self.correct_pairs += factor * other.correct_pairs;
         self.margin_sum += factor * other.margin_sum;
+        self.replies += factor * other.replies;
+        self.exact += factor * other.exact;
         self.valid += factor * other.valid;
+        self.calls.add(&other.calls, factor);
         self.objective.add(&other.objective, factor);
         self.text.add(&other.text, factor);
 
@@ -136,16 +159,32 @@ impl Counts {
             measures.push(Measured { measure: Measure::PairAccuracy, value: self.correct_pairs / self.pairs });
             measures.push(Measured { measure: Measure::PairMargin, value: self.margin_sum / self.pairs });
         }
-        if !total.has_replies() {
+        if total.replies == 0.0 {
             return measures;
         }
 
-        let text = self.text.metrics();
+        measures.extend(self.calls.measures(&total.calls));
+        if total.has_texts() {
+            measures.extend(self.measures_of_task(task));
+        }
+        measures.push(Measured { measure: Measure::ExactMatch, value: self.exact / self.replies });
+        if total.has_texts() {
+            let text = self.text.metrics();
+            measures.push(Measured { measure: Measure::Chrf, value: text.chrf });
+            measures.push(Measured { measure: Measure::Wer, value: text.wer });
+        }
+        measures
+    }
+
+    /// The measures that only labels or only JSON have.
+    fn measures_of_task(&self, task: &Task) -> Vec<Measured> {
+        let mut measures = Vec::new();
         let valid_share = self.valid / self.text.replies;
         match task {
             Task::Text => {}
             Task::Labels(_) => {
-                measures.push(Measured { measure: Measure::Accuracy, value: text.exact_match });
+                let right: f64 = self.parts.iter().map(|label| label.right).sum();
+                measures.push(Measured { measure: Measure::Accuracy, value: right / self.text.replies });
                 measures.push(Measured { measure: Measure::MacroF1, value: self.macro_f1() });
                 measures.push(Measured { measure: Measure::NoLabel, value: 1.0 - valid_share });
             }
@@ -157,10 +196,6 @@ impl Counts {
                 }
             }
         }
-
-        measures.push(Measured { measure: Measure::ExactMatch, value: text.exact_match });
-        measures.push(Measured { measure: Measure::Chrf, value: text.chrf });
-        measures.push(Measured { measure: Measure::Wer, value: text.wer });
         measures
     }
 

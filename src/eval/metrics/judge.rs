@@ -2,32 +2,32 @@
 
 use super::{Tally, Task};
 use crate::{
-    data::{Encoder, LoadedSet, MAX_LABEL_BYTES, Sequence},
+    data::{LoadedSet, MAX_LABEL_BYTES, Reference},
     eval::Outcome,
 };
 
 /// A set's references, and the kind of task that they are for.
 pub struct Judge {
-    /// One for each of the set's sequences.
-    pub references: Vec<String>,
+    /// Those of each of the set's sequences.
+    pub references: Vec<Vec<Reference>>,
     pub task: Task,
 }
 
-/// The text of a sequence's last reply.
-pub fn reference_text(encoder: &Encoder, sequence: Sequence) -> String {
-    encoder.tokenizer.decode(&sequence.ids()[sequence.reply()])
-}
-
 impl Judge {
-    /// `training_labels` is asked for the labels of the training rows that go with these references, and only if they are
-    /// short enough to be labels.
+    /// `training_labels` is asked for the labels of the training rows that go with the references' contents, and only if
+    /// those are short enough to be labels.
     pub fn new(set: &LoadedSet, training_labels: impl FnOnce(&[&str]) -> Vec<String>) -> Self {
         let mut references = Vec::with_capacity(set.data.len());
         for index in 0..set.data.len() {
-            references.push(set.data.reference(index, &set.encoder));
+            references.push(set.data.references(index, &set.encoder));
         }
 
-        let texts: Vec<_> = references.iter().map(String::as_str).collect();
+        let with_text = references.iter().flatten().filter(|reference| reference.has_text());
+        let texts: Vec<_> = with_text.map(|reference| reference.parts.content.as_str()).collect();
+        if texts.is_empty() {
+            return Self { references, task: Task::Text };
+        }
+
         let may_be_labels = texts.iter().all(|text| text.trim().len() <= MAX_LABEL_BYTES);
         let labels = if may_be_labels { training_labels(&texts) } else { Vec::new() };
         let task = Task::of(&texts, labels.iter().map(String::as_str));
@@ -43,7 +43,7 @@ impl Judge {
     pub fn tally(&self, outcomes: &[Outcome]) -> Tally {
         let mut tally = Tally::new(&self.task);
         for (index, outcome) in outcomes.iter().enumerate() {
-            tally.add(self.references.get(index).map_or("", String::as_str), outcome);
+            tally.add(self.references.get(index).map_or(&[], Vec::as_slice), outcome);
         }
         tally
     }

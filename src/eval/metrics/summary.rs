@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::eval::Compared;
+
 /// One of the things that are measured on a set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Measure {
@@ -20,6 +22,15 @@ pub enum Measure {
     PairAccuracy,
     /// The mean over pairs of the rejected reply's loss per token minus the chosen one's.
     PairMargin,
+    /// Among the replies that call a tool or should, the share that make just the right calls.
+    CallAccuracy,
+    /// The same, whatever the arguments.
+    ToolAccuracy,
+    /// Among the replies that should call a tool, the share that call none.
+    MissedCalls,
+    /// Among the replies that should call no tool, the share that call one.
+    UnwantedCalls,
+    /// The share of replies that have the content and the calls of their reference.
     ExactMatch,
     Chrf,
     Wer,
@@ -55,6 +66,24 @@ pub struct Confusion {
     pub other_replies: Vec<(String, usize)>,
 }
 
+/// How many of a model's replies came to a limit before their end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cuts {
+    pub replies: usize,
+    /// Those of them that were still reasoning, and so have no answer.
+    pub in_reasoning: usize,
+}
+
+impl fmt::Display for Cuts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.replies)?;
+        if self.in_reasoning > 0 {
+            write!(f, " ({} while reasoning)", self.in_reasoning)?;
+        }
+        Ok(())
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     /// The number of rows that the figures are of.
@@ -62,6 +91,7 @@ pub struct Summary {
     /// The loss comes first, then the measures of this kind of task, and then those of any text.
     pub figures: Vec<Figure>,
     pub confusion: Option<Confusion>,
+    pub cuts: Compared<Cuts>,
 }
 
 impl Summary {
@@ -75,7 +105,10 @@ impl Summary {
 impl Measure {
     /// Whether a higher value is better.
     pub fn rises(&self) -> bool {
-        !matches!(self, Self::Loss | Self::ObjectiveLoss | Self::Wer | Self::NoLabel)
+        !matches!(
+            self,
+            Self::Loss | Self::ObjectiveLoss | Self::Wer | Self::NoLabel | Self::MissedCalls | Self::UnwantedCalls
+        )
     }
 
     /// The most by which two of its values can differ.
@@ -111,6 +144,10 @@ impl fmt::Display for Measure {
             Self::Reward => "reward",
             Self::PairAccuracy => "pair_accuracy",
             Self::PairMargin => "pair_margin",
+            Self::CallAccuracy => "call_accuracy",
+            Self::ToolAccuracy => "tool_accuracy",
+            Self::MissedCalls => "missed_calls",
+            Self::UnwantedCalls => "unwanted_calls",
             Self::ExactMatch => "exact_match",
             Self::Chrf => "chrf",
             Self::Wer => "wer",

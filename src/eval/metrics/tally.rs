@@ -9,10 +9,14 @@ use std::{cmp::Reverse, collections::HashMap};
 
 use super::{
     counts::{Counts, Measured},
-    summary::{Confusion, Figure, Measure, Summary},
+    summary::{Confusion, Cuts, Figure, Measure, Summary},
     task::Task,
 };
-use crate::{eval::Outcome, text::clip};
+use crate::{
+    data::Reference,
+    eval::{Compared, Generated, Outcome},
+    text::clip,
+};
 
 /// The most groups. It is prime, so that labels which come in turn do not each fill groups of their own.
 const GROUPS: usize = 251;
@@ -29,6 +33,7 @@ pub struct Tally {
     /// As in [`Confusion::counts`].
     confusion: Vec<Vec<usize>>,
     other_replies: HashMap<String, usize>,
+    cuts: Cuts,
 }
 
 /// One model's measures. There are none without rows.
@@ -48,41 +53,63 @@ impl Tally {
         };
         // The last column is for the replies that are no label.
         let confusion = vec![vec![0; label_count + 1]; label_count];
-        Self { task: task.clone(), rows: 0, groups: Vec::new(), confusion, other_replies: HashMap::new() }
+        Self {
+            task: task.clone(),
+            rows: 0,
+            groups: Vec::new(),
+            confusion,
+            other_replies: HashMap::new(),
+            cuts: Cuts::default(),
+        }
     }
 
     pub fn rows(&self) -> usize {
         self.rows
     }
 
-    /// Counts the next row.
-    pub fn add(&mut self, reference: &str, outcome: &Outcome) {
+    /// Counts the next row, which has these references.
+    pub fn add(&mut self, references: &[Reference], outcome: &Outcome) {
         if self.groups.len() < GROUPS {
             self.groups.push(Counts::new(&self.task));
         }
-        let counts = &mut self.groups[self.rows % GROUPS];
+        let group = self.rows % GROUPS;
         self.rows += 1;
 
-        counts.count_losses(outcome);
-        let Some(reply) = &outcome.reply else {
-            return;
-        };
-        counts.text.count(reply, reference);
+        self.groups[group].count_losses(outcome);
+        for (reply, reference) in outcome.replies.iter().zip(references) {
+            self.groups[group].count_reply(reply, reference);
+            if reference.has_text() {
+                self.count_for_task(group, reply, &reference.parts.content);
+            }
+        }
 
+        // A plain text that goes on is compared for just its length, so no reply to it is cut short.
+        if !references.iter().any(|reference| reference.goes_on) {
+            for reply in outcome.cut_replies() {
+                self.cuts.replies += 1;
+                self.cuts.in_reasoning += usize::from(reply.is_cut_in_reasoning());
+            }
+        }
+    }
+
+    /// Counts a reply as a label or as JSON, in the group with this index.
+    fn count_for_task(&mut self, group: usize, reply: &Generated, reference: &str) {
+        let counts = &mut self.groups[group];
+        let content = &reply.parts.content;
         match &self.task {
             Task::Text => {}
-            Task::Json(fields) => counts.count_json(reply, reference, fields),
+            Task::Json(fields) => counts.count_json(content, reference, fields),
             Task::Labels(labels) => {
                 let Some(wanted) = label_index(labels, reference) else {
                     return;
                 };
-                let given = label_index(labels, reply);
+                let given = reply.answer().and_then(|answer| label_index(labels, answer));
                 counts.count_label(wanted, given);
 
                 let column_of_no_label = labels.len();
                 self.confusion[wanted][given.unwrap_or(column_of_no_label)] += 1;
                 if given.is_none() {
-                    let shortened = clip(reply.trim(), 100);
+                    let shortened = clip(content.trim(), 100);
                     *self.other_replies.entry(shortened.into()).or_default() += 1;
                 }
             }
@@ -91,8 +118,13 @@ impl Tally {
 
     /// The metrics, beside those of `other`, which has counted the same rows.
     pub fn summary(&self, other: Option<&Self>) -> Summary {
-        let judged = self.jackknife();
-        let baseline = other.map(Self::jackknife).unwrap_or_default();
+        // Both models get the same measures, even if only one of them has called a tool.
+        let mut of_both = self.total();
+        if let Some(other) = other {
+            of_both.add(&other.total(), 1.0);
+        }
+        let judged = self.jackknife(&of_both);
+        let baseline = other.map(|other| other.jackknife(&of_both)).unwrap_or_default();
 
         // DPO's reference model ranks no pair correctly, and no pair wrongly. Any model at all would beat that share of 0.
         let baseline_ranks_no_pair =
@@ -113,27 +145,35 @@ impl Tally {
                 margin: interval_margin(&differences),
             });
         }
-        Summary { rows: self.rows, figures, confusion: self.confusion() }
+
+        let cuts = Compared { judged: self.cuts, baseline: other.map(|other| other.cuts).unwrap_or_default() };
+        Summary { rows: self.rows, figures, confusion: self.confusion(), cuts }
     }
 
-    fn jackknife(&self) -> Jackknife {
-        let Some((first, rest)) = self.groups.split_first() else {
-            return Jackknife::default();
-        };
-        let mut total = first.clone();
-        for group in rest {
+    fn total(&self) -> Counts {
+        let mut total = Counts::new(&self.task);
+        for group in &self.groups {
             total.add(group, 1.0);
         }
+        total
+    }
+
+    /// The measures that apply to a set with the counts `of_set`.
+    fn jackknife(&self, of_set: &Counts) -> Jackknife {
+        if self.groups.is_empty() {
+            return Jackknife::default();
+        }
+        let total = self.total();
 
         let mut without_group = Vec::with_capacity(self.groups.len());
         for group in &self.groups {
             let mut others = total.clone();
             // A factor of -1 takes the group out again.
             others.add(group, -1.0);
-            let measures = others.measures(&self.task, &total);
+            let measures = others.measures(&self.task, of_set);
             without_group.push(measures.iter().map(|measured| measured.value).collect());
         }
-        Jackknife { measures: total.measures(&self.task, &total), without_group }
+        Jackknife { measures: total.measures(&self.task, of_set), without_group }
     }
 
     /// The confusion matrix, if the references are labels and there are replies.
@@ -141,7 +181,7 @@ impl Tally {
         let Task::Labels(labels) = &self.task else {
             return None;
         };
-        if !self.groups.iter().any(Counts::has_replies) {
+        if !self.groups.iter().any(Counts::has_texts) {
             return None;
         }
 

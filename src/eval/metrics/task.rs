@@ -5,7 +5,14 @@ use std::collections::BTreeSet;
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use crate::data::{MAX_LABEL_BYTES, MAX_LABELS};
+use super::{
+    calls::are_same_calls,
+    json::{are_equal, parse_json},
+};
+use crate::{
+    data::{MAX_LABEL_BYTES, MAX_LABELS, ReplyParts},
+    eval::Generated,
+};
 
 /// The most fields of JSON references that are scored.
 const MAX_FIELDS: usize = 50;
@@ -19,35 +26,6 @@ pub enum Task {
     Labels(Vec<String>),
     /// The references are JSON. Each field is given by the keys that lead to it.
     Json(Vec<Vec<String>>),
-}
-
-/// A text's value, if it is a JSON object or array. A bare number or string is far more likely to be plain text.
-pub fn parse_json(text: &str) -> Option<Value> {
-    if !text.trim_start().starts_with(['{', '[']) {
-        return None;
-    }
-    serde_json::from_str(text).ok()
-}
-
-/// The value that these keys lead to.
-pub fn field<'a>(value: &'a Value, keys: &[String]) -> Option<&'a Value> {
-    let mut inner = value;
-    for key in keys {
-        inner = inner.get(key)?;
-    }
-    Some(inner)
-}
-
-/// Whether two values are equal, whatever the order of keys, and with 1 equal to 1.0.
-pub fn are_equal(a: &Value, b: &Value) -> bool {
-    match (a, b) {
-        (Value::Number(x), Value::Number(y)) if x.is_f64() || y.is_f64() => x.as_f64() == y.as_f64(),
-        (Value::Array(x), Value::Array(y)) => x.len() == y.len() && x.iter().zip(y).all(|(x, y)| are_equal(x, y)),
-        (Value::Object(x), Value::Object(y)) => {
-            x.len() == y.len() && x.iter().all(|(key, x)| y.get(key).is_some_and(|y| are_equal(x, y)))
-        }
-        _ => a == b,
-    }
 }
 
 /// Adds the innermost fields of `value`, to which `keys` lead.
@@ -118,11 +96,21 @@ impl Task {
         Self::Labels(labels.into_iter().map(String::from).collect())
     }
 
-    /// Whether a reply equals its reference, apart from white space at its ends and the layout of JSON.
-    pub fn is_right(&self, reply: &str, reference: &str) -> bool {
-        if reply.trim() == reference.trim() {
+    /// Whether a reply is an [exact match](is_exact_match), or would be but for the layout of JSON.
+    pub fn is_right(&self, reply: &Generated, reference: &ReplyParts) -> bool {
+        if is_exact_match(reply, reference) {
             return true;
         }
-        matches!(self, Self::Json(_)) && are_same_json(reply, reference)
+        matches!(self, Self::Json(_))
+            && are_same_json(&reply.parts.content, &reference.content)
+            && are_same_calls(&reply.parts.tool_calls, &reference.tool_calls)
     }
+}
+
+/// Whether a reply has its reference's calls, and its content apart from white space at the ends.
+pub fn is_exact_match(reply: &Generated, reference: &ReplyParts) -> bool {
+    // A thought that was cut is not a blank answer.
+    !reply.is_cut_in_reasoning()
+        && reply.parts.content.trim() == reference.content.trim()
+        && are_same_calls(&reply.parts.tool_calls, &reference.tool_calls)
 }

@@ -1,5 +1,5 @@
-//! Compares greedy replies with their references by exact match, chrF and word error rate. chrF and WER are computed
-//! from counts over the whole corpus, as sacrebleu and jiwer do, and are not means over rows.
+//! Compares greedy replies with their references by chrF and word error rate. Both are computed from counts over the
+//! whole corpus, as sacrebleu and jiwer do, and are not means over rows.
 
 use std::collections::HashMap;
 
@@ -9,8 +9,6 @@ const LONGEST_NGRAM: usize = 6;
 /// How closely generated replies match their references.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TextMetrics {
-    /// The fraction of replies that equal their reference, ignoring white space at the ends.
-    pub exact_match: f64,
     /// The character n-gram F-score from 0 to 100, as sacrebleu's chrF2.
     pub chrf: f64,
     /// The word error rate: word edits divided by reference words, as in jiwer.
@@ -21,7 +19,6 @@ pub struct TextMetrics {
 #[derive(Clone, Copy, Default)]
 pub struct TextCounts {
     pub replies: f64,
-    exact: f64,
     /// One for each length, from 1 on.
     ngrams: [NgramCounts; LONGEST_NGRAM],
     word_edits: f64,
@@ -85,9 +82,6 @@ impl TextCounts {
     /// Adds one reply.
     pub fn count(&mut self, reply: &str, reference: &str) {
         self.replies += 1.0;
-        if reply.trim() == reference.trim() {
-            self.exact += 1.0;
-        }
 
         let reference_words = words(reference);
         self.word_edits += strsim::generic_levenshtein(&words(reply), &reference_words) as f64;
@@ -106,7 +100,6 @@ impl TextCounts {
     /// the jackknife does for its error bars.
     pub fn add(&mut self, other: &Self, factor: f64) {
         self.replies += factor * other.replies;
-        self.exact += factor * other.exact;
         self.word_edits += factor * other.word_edits;
         self.reference_words += factor * other.reference_words;
 
@@ -118,11 +111,7 @@ impl TextCounts {
     }
 
     pub fn metrics(&self) -> TextMetrics {
-        TextMetrics {
-            exact_match: self.exact / self.replies.max(1.0),
-            chrf: self.chrf(),
-            wer: self.word_edits / self.reference_words.max(1.0),
-        }
+        TextMetrics { chrf: self.chrf(), wer: self.word_edits / self.reference_words.max(1.0) }
     }
 
     /// chrF2: precision and recall are averaged over the lengths of n-grams, and combined in an F-score with β = 2.

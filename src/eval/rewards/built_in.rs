@@ -1,26 +1,27 @@
 //! The rewards that need no command.
 
-use std::sync::LazyLock;
-
 use fancy_regex::Regex;
 
-use crate::eval::metrics::TextCounts;
+use super::{attempt::Attempt, number::last_number};
+use crate::{data::ReplyFormat, eval::metrics::TextCounts};
 
-/// A number, perhaps with a sign, commas between its thousands, and decimals. A dash after a digit is no sign.
-static NUMBER: LazyLock<Option<Regex>> = LazyLock::new(|| {
-    Regex::new(r"(?:(?<![\w)])[-−])?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)")
-        .ok()
-});
-
-fn last_number(text: &str) -> Option<f64> {
-    let numbers = NUMBER.as_ref()?.find_iter(text).map_while(Result::ok);
-    let written = numbers.last()?.as_str();
-    let plain = written.replace(',', "").replace('−', "-");
-    plain.parse().ok()
+/// 1 if the reply's content has a match. The content never has the markers of reasoning and calls, so a pattern that names
+/// one is looked for in all that the model has written.
+pub fn regex(pattern: &Regex, attempt: &Attempt) -> f64 {
+    let is_about_markers = names_marker(pattern.as_str(), attempt.format);
+    let text = if is_about_markers { &attempt.text } else { &attempt.reply.parts.content };
+    if !is_about_markers && attempt.reply.is_cut_in_reasoning() {
+        return 0.0;
+    }
+    // A search that backtracks beyond the library's limit has found nothing.
+    f64::from(pattern.is_match(text).unwrap_or(false))
 }
 
-pub fn exact_match(reply: &str, reference: &str) -> f64 {
-    f64::from(reply.trim() == reference.trim())
+fn names_marker(pattern: &str, format: &ReplyFormat) -> bool {
+    // Both `<think>` and `</think>` are in a pattern such as `<\/?think>`.
+    let bare = |text: &str| text.replace(['\\', '/', '?'], "");
+    let pattern = bare(pattern);
+    format.tags().into_iter().any(|tag| pattern.contains(&bare(tag)))
 }
 
 /// 1 if the last number of the reply equals the last number of the reference.
@@ -57,19 +58,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_last_number_is_read_as_people_write_it() {
-        for (text, number) in [
-            ("3 + 4 = 7.", 7.0),
-            ("It costs $1,234.50 in all", 1234.5),
-            ("#### -12", -12.0),
-            ("pages 10-12", 12.0),
-            ("1,2,3", 3.0),
-            ("about .5", 0.5),
-            ("\\boxed{−8}", -8.0),
-        ] {
-            assert_eq!(last_number(text), Some(number), "{text}");
-        }
-
+    fn each_reward_scores_a_text() {
+        assert_eq!(final_number(r"It is \frac{3}{8}.", "0.375"), 1.0);
+        assert_eq!(final_number(r"It is \frac{3}{8}.", "5/8"), 0.0);
         assert_eq!(final_number("so 42.0", "#### 42"), 1.0);
         assert_eq!(final_number("none", "none"), 0.0);
 

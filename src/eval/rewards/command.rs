@@ -115,11 +115,18 @@ impl RewardCommand {
 
 fn question_about(attempt: &Attempt) -> Value {
     let problem = attempt.problem;
+    let parts = &attempt.reply.parts;
     let reference = if problem.reference.is_empty() { None } else { Some(&problem.reference) };
     json!({
         "prompt": problem.input,
         "completion": attempt.text,
+        "reasoning": parts.reasoning,
+        "content": parts.content,
+        "tool_calls": parts.tool_calls,
+        "finish_reason": attempt.reply.finish_reason(),
         "reference": reference,
+        "reference_content": attempt.reference.content,
+        "reference_tool_calls": attempt.reference.tool_calls,
         "tokens": attempt.tokens,
         "row": problem.columns,
     })

@@ -6,6 +6,7 @@ use super::{attempt::Attempt, built_in, command::RewardCommand};
 use crate::{
     config::{Reward, RewardKind, TrainConfig},
     error::{Error, Result},
+    eval::metrics::is_exact_match,
     graph::Pause,
     text::quote,
 };
@@ -120,16 +121,15 @@ impl Scorer {
 
 impl BuiltIn {
     fn score(&self, attempt: &Attempt) -> f64 {
-        let reply = &attempt.text;
-        let reference = &attempt.problem.reference;
+        let reply = &attempt.reply.parts.content;
+        let reference = &attempt.reference.content;
         match self {
-            Self::ExactMatch => built_in::exact_match(reply, reference),
+            Self::ExactMatch => f64::from(is_exact_match(&attempt.reply, &attempt.reference)),
             Self::FinalNumber => built_in::final_number(reply, reference),
             Self::Chrf => built_in::chrf(reply, reference),
             Self::Json => built_in::json(reply),
             Self::Length { target, most } => built_in::length(attempt.tokens, *target, *most),
-            // A search that backtracks beyond the library's limit has found nothing.
-            Self::Regex(pattern) => f64::from(pattern.is_match(reply).unwrap_or(false)),
+            Self::Regex(pattern) => built_in::regex(pattern, attempt),
         }
     }
 }

@@ -9,12 +9,15 @@ mod command;
 mod dialogue;
 mod digest;
 mod list;
+mod number;
 mod of_set;
 mod process;
 mod python_imports;
 mod reaper;
+#[cfg(test)]
+mod tests;
 
-pub use attempt::{Attempt, reply_text};
+pub use attempt::Attempt;
 pub use digest::{digest_programs, programs_version};
 pub use list::{Rewards, weighted_sum};
 pub use of_set::{ReplyToReward, Rewarded, SetRewards};

@@ -7,6 +7,7 @@ use crate::{
     config::TrainConfig,
     data::{LoadedSet, Problem},
     error::Result,
+    eval::Generated,
     graph::Pause,
 };
 
@@ -19,7 +20,7 @@ pub struct ReplyToReward<'a> {
 /// A reply, with the weighted sum of its rewards.
 #[derive(Clone, Debug)]
 pub struct Rewarded {
-    pub reply: String,
+    pub reply: Generated,
     pub reward: f64,
 }
 
@@ -48,9 +49,12 @@ impl SetRewards {
         }
 
         let mut attempts = Vec::with_capacity(replies.len());
-        for ReplyToReward { sequence, ids } in replies {
+        for &ReplyToReward { sequence, ids } in replies {
+            let problem = &problems[set.data.row_of(sequence)];
+            let tokens = set.data.sequence(sequence);
+            let prompt = &tokens.ids()[..tokens.reply().start];
             let within_limit = &ids[..ids.len().min(self.reply_limit())];
-            attempts.push(Attempt::new(&problems[set.data.row_of(*sequence)], within_limit, &set.encoder));
+            attempts.push(Attempt::new(problem, prompt, within_limit, &set.encoder));
         }
         let scores = self.rewards.borrow_mut().score(&attempts, pause)?;
 
@@ -58,7 +62,7 @@ impl SetRewards {
         for (attempt, scores) in attempts.into_iter().zip(scores.chunks(self.config.rewards.len())) {
             // A run keeps its rewards as f32.
             let rewards: Vec<_> = scores.iter().map(|&score| score as f32).collect();
-            rewarded.push(Rewarded { reply: attempt.text, reward: weighted_sum(&self.config, &rewards) });
+            rewarded.push(Rewarded { reply: attempt.reply, reward: weighted_sum(&self.config, &rewards) });
         }
         Ok(rewarded)
     }

@@ -69,7 +69,8 @@ impl Tokenizer {
         self.specials.get("eos_token")?.as_str()
     }
 
-    /// Ids as text, without the special tokens.
+    /// Ids as text, without the special tokens. Those may mark the parts of a reply, so only tests read text in this way.
+    #[cfg(test)]
     pub fn decode(&self, ids: &[u32]) -> String {
         self.inner.decode(ids, true).unwrap_or_default()
     }

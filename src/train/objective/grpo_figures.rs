@@ -47,7 +47,7 @@ pub fn group_view(step: &Step, replies: &[SampledReply], rewards: &[f64]) -> Opt
     let mut views = Vec::new();
     for reply in group.iter().take(MAX_SHOWN_REPLIES) {
         views.push(ReplyView {
-            text: shorten(&reply.text(&corpus.encoder)),
+            generated: reply.attempt(&corpus.train, &corpus.encoder).reply.clipped(MAX_SHOWN_CHARS),
             rewards: reply.rewards.clone(),
             total: reply.reward(config),
         });
@@ -55,13 +55,9 @@ pub fn group_view(step: &Step, replies: &[SampledReply], rewards: &[f64]) -> Opt
 
     Some(GroupView {
         step: step.done + 1,
-        input: shorten(&problem.input),
-        reference: shorten(&problem.reference),
+        input: clip(&problem.input, MAX_SHOWN_CHARS).into_owned(),
+        reference: problem.reference_parts(&corpus.encoder).clipped(MAX_SHOWN_CHARS),
         reward_names: config.rewards.iter().map(|reward| reward.name()).collect(),
         replies: views,
     })
-}
-
-fn shorten(text: &str) -> String {
-    clip(text, MAX_SHOWN_CHARS).into_owned()
 }

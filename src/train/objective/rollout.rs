@@ -7,9 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::TrainConfig,
-    data::{Dataset, Encoder},
+    data::{Dataset, Encoder, ReplyParts},
     error::{Error, Result},
-    eval::rewards::{Attempt, Rewards, reply_text, weighted_sum},
+    eval::{
+        Generated,
+        rewards::{Attempt, Rewards, weighted_sum},
+    },
     graph::Pause,
     infer::{Request, Runner, Sampling, generate_in_order},
     random::Key,
@@ -45,14 +48,14 @@ pub struct SampledReply {
 pub struct GroupView {
     pub step: usize,
     pub input: String,
-    pub reference: String,
+    pub reference: ReplyParts,
     pub reward_names: Vec<String>,
     pub replies: Vec<ReplyView>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ReplyView {
-    pub text: String,
+    pub generated: Generated,
     pub rewards: Vec<f32>,
     /// The weighted sum of those.
     pub total: f64,
@@ -68,8 +71,10 @@ impl SampledReply {
         self.ids.last().is_some_and(|last| encoder.stops.contains(last))
     }
 
-    pub fn text(&self, encoder: &Encoder) -> String {
-        reply_text(&self.ids, encoder)
+    /// The reply as rewards see it. `data` has its prompt.
+    pub fn attempt<'a>(&self, data: &'a Dataset, encoder: &'a Encoder) -> Attempt<'a> {
+        let problem = &data.problems[data.row_of(self.prompt)];
+        Attempt::new(problem, &prompt_ids(data, self.prompt), &self.ids, encoder)
     }
 }
 
@@ -144,11 +149,7 @@ impl Sampler<'_> {
 
     /// Each reward of the first reply, then each of the second, and so on.
     fn score(&self, replies: &[SampledReply], rewards: &mut Rewards, pause: Pause) -> Result<Vec<f64>> {
-        let mut attempts = Vec::with_capacity(replies.len());
-        for reply in replies {
-            let problem = &self.data.problems[self.data.row_of(reply.prompt)];
-            attempts.push(Attempt::new(problem, &reply.ids, self.encoder));
-        }
+        let attempts: Vec<_> = replies.iter().map(|reply| reply.attempt(self.data, self.encoder)).collect();
         rewards.score(&attempts, pause)
     }
 }

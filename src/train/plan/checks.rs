@@ -4,7 +4,7 @@
 use super::run_plan::RunPlan;
 use crate::{
     config::{Metric, spelled},
-    data::{Dataset, Stats},
+    data::{Dataset, Reference, Stats},
     error::{Result, input_error},
     infer::{Probe, PromptFormat},
     report::Reporter,
@@ -37,6 +37,7 @@ impl RunPlan {
                 .at_key("init_adapter"));
         }
         self.check_objective()?;
+        self.check_metric()?;
 
         let longest = self.longest_row();
         // A row's last token is only a target, so it needs no position.
@@ -96,6 +97,13 @@ impl RunPlan {
             reporter.warn("`early_stopping_patience` has no effect without validation rows and `eval_steps`");
         }
 
+        let metric = &config.metric_for_best_model;
+        if matches!(metric, Metric::Chrf | Metric::Wer) && self.no_validation_reply(Reference::has_text) {
+            reporter.warn(&format!(
+                "`{metric}` picks no checkpoint, since the validation replies only call tools: use `call_accuracy`"
+            ));
+        }
+
         if let Some(warning) = adapter.ignored_tensors_warning("init_adapter") {
             reporter.warn(&warning);
         }
@@ -137,6 +145,23 @@ impl RunPlan {
                 self.stop_token()
             ));
         }
+    }
+
+    /// Whether there are validation rows, and none of their references passes a test.
+    fn no_validation_reply(&self, passes: fn(&Reference) -> bool) -> bool {
+        let Some(val) = &self.corpus.val else { return false };
+        (0..val.len()).all(|index| !val.references(index, &self.corpus.encoder).iter().any(passes))
+    }
+
+    /// Refuses a metric of tool calls that would have none to judge.
+    fn check_metric(&self) -> Result<()> {
+        let metric = &self.experiment.train.metric_for_best_model;
+        if metric.judges_calls() && self.no_validation_reply(Reference::has_calls) {
+            let error =
+                input_error!("`metric_for_best_model: {metric}` needs tool calls, and no validation row has one");
+            return Err(error.at_key("metric_for_best_model"));
+        }
+        Ok(())
     }
 
     /// Refuses data or a model that the objective cannot train.

@@ -176,7 +176,7 @@ impl Trainer {
         Verdict::NotBest
     }
 
-    /// Fills in the row's losses, and then its text metrics if one of those picks the best checkpoint.
+    /// Fills in the row's losses, and then the metrics of its replies if one of those picks the best checkpoint.
     fn measure(&mut self, row: &mut MetricsRow, pause: Pause) -> Result<()> {
         let config = &self.experiment.train;
         // An evaluation that fails partway leaves its figures so far in the row, and those are logged too.
@@ -192,6 +192,9 @@ impl Trainer {
             row.eval_exact_match = summary.value(&Measure::ExactMatch);
             row.eval_chrf = summary.value(&Measure::Chrf);
             row.eval_wer = summary.value(&Measure::Wer);
+            row.eval_call_accuracy = summary.value(&Measure::CallAccuracy);
+            row.eval_tool_accuracy = summary.value(&Measure::ToolAccuracy);
+            row.eval_cut_replies = Some(summary.cuts.judged.replies);
         }
         Ok(())
     }

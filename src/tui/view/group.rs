@@ -3,16 +3,18 @@
 use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
+use super::reply::{ReplyStyle, answer_spans, reply_spans};
 use crate::{
     engine::protocol::{GroupView, ReplyView},
     text::clip,
     tui::{
+        state::State,
         theme::Role,
         widget::{Painter, Spans, below},
     },
 };
 
-pub fn draw(painter: &mut Painter, area: Rect, group: &GroupView) {
+pub fn draw(painter: &mut Painter, area: Rect, state: &State, group: &GroupView) {
     let mut replies: Vec<_> = group.replies.iter().collect();
     replies.sort_by(|a, b| b.total.total_cmp(&a.total));
     let count = replies.len();
@@ -26,11 +28,18 @@ pub fn draw(painter: &mut Painter, area: Rect, group: &GroupView) {
         replies.drain(best_kept..count - worst_kept);
         note = format!("the best and worst of {count}, {note}");
     }
+    let cut_count = group.replies.iter().filter(|reply| reply.generated.is_cut).count();
+    if cut_count > 0 {
+        note = format!("{cut_count} cut at max_completion_length, {note}");
+    }
     let inside = painter.pane(area, "Sampled replies", vec![painter.span(Role::Quiet, note)]);
 
     let mut prompt = vec![painter.span(Role::Text, &group.input)];
-    if !group.reference.is_empty() {
-        prompt.push(painter.span(Role::Quiet, format_args!("  (reference: {})", group.reference)));
+    let reference = answer_spans(painter, &group.reference, ReplyStyle::new(state, Role::Quiet));
+    if !reference.is_empty() {
+        prompt.push(painter.span(Role::Quiet, "  (reference: "));
+        prompt.extend(reference);
+        prompt.push(painter.span(Role::Quiet, ')'));
     }
     painter.line(inside, prompt);
 
@@ -47,13 +56,15 @@ pub fn draw(painter: &mut Painter, area: Rect, group: &GroupView) {
     let sum: f64 = group.replies.iter().map(|reply| reply.total).sum();
     let mean = sum / count as f64;
     for reply in replies {
-        lines.push(reply_line(painter, reply, &widths, mean));
+        let mut line = reward_cells(painter, reply, &widths, mean);
+        line.extend(reply_spans(painter, &reply.generated.parts, ReplyStyle::new(state, Role::Text)));
+        lines.push(line);
     }
     painter.lines(below(inside, 1), lines);
 }
 
-/// A reply's total reward, which is highlighted if it is above the group's `mean`, each of its rewards, and its text.
-fn reply_line(painter: &Painter, reply: &ReplyView, widths: &[usize], mean: f64) -> Spans {
+/// A reply's total reward, which is highlighted if it is above the group's `mean`, and each of its rewards.
+fn reward_cells(painter: &Painter, reply: &ReplyView, widths: &[usize], mean: f64) -> Spans {
     // The margin keeps rounding from putting a reply above the mean of a group whose rewards are all the same.
     let is_above_mean = reply.total > mean + 1e-9;
     let total_role = if is_above_mean { Role::Good } else { Role::Text };
@@ -61,9 +72,5 @@ fn reply_line(painter: &Painter, reply: &ReplyView, widths: &[usize], mean: f64)
     for (reward, width) in reply.rewards.iter().zip(widths) {
         rewards += &format!("{reward:>width$.2} ");
     }
-    vec![
-        painter.span(total_role, format_args!("{:>6.2} ", reply.total)),
-        painter.span(Role::Quiet, rewards + " "),
-        painter.span(Role::Text, &reply.text),
-    ]
+    vec![painter.span(total_role, format_args!("{:>6.2} ", reply.total)), painter.span(Role::Quiet, rewards + " ")]
 }

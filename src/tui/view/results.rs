@@ -8,10 +8,12 @@ use ratatui::layout::{
 };
 
 use super::{
-    layout::{Labelled, columns, headings, labelled_texts, loss_text, marked_words, waiting},
+    layout::{Labelled, columns, headings, labelled_texts, loss_text, waiting},
     metrics::{TABLE_WIDTH, confusion_lines, figure_lines},
+    reply::{ReplyStyle, answer_spans, reply_spans},
 };
 use crate::{
+    data::ReplyParts,
     engine::protocol::{ResultsPage, Scored},
     eval::{Compared, Measure, Order, RejectedReply, ResultRow, RowFilter, Side},
     files::file_name,
@@ -87,7 +89,11 @@ fn metrics_and_rows(painter: &mut Painter, area: Rect, state: &State, page: &Res
         figures.len().clamp(5, 8)
     };
     let top_height = (figures_height + warnings.len() + 2) as u16;
-    let detail_height = if is_tall { 10 } else { 6 };
+    let mut detail_height = if is_tall { 10 } else { 6 };
+    if state.shows_reasoning {
+        // The list gives up half its room for the unfolded reasoning.
+        detail_height += area.height.saturating_sub(top_height + detail_height) / 2;
+    }
     let [top, lower] = Layout::vertical([Length(top_height), Fill(1)]).areas(area);
     let [list_area, detail_area] = Layout::vertical([Fill(1), Length(detail_height)]).areas(lower);
 
@@ -101,11 +107,11 @@ fn metrics_and_rows(painter: &mut Painter, area: Rect, state: &State, page: &Res
     }
 
     row_list(painter, list_area, state, page);
-    selected_row(painter, detail_area, state.result_row(state.list().cursor), models);
+    selected_row(painter, detail_area, state);
 }
 
 /// Draws the frame of the metrics with the warnings at its top, and returns the area that is left inside.
-fn metrics_pane(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage, warnings: &[&str]) -> Rect {
+fn metrics_pane(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage, warnings: &[String]) -> Rect {
     let done = page.summary.rows;
     let total = plural(page.total, "row");
     let progress = if done < page.total { format!("{done} of {total} so far") } else { total };
@@ -121,15 +127,24 @@ fn metrics_pane(painter: &mut Painter, area: Rect, state: &State, page: &Results
 }
 
 /// What the user must know to trust the figures.
-fn warnings<'a>(state: &State, page: &'a ResultsPage) -> Vec<&'a str> {
+fn warnings(state: &State, page: &ResultsPage) -> Vec<String> {
     let mut warnings = Vec::new();
     if state.results.comparison.models.judged == Scored::Mix
         && let Some(warning) = mix_warning(state)
     {
-        warnings.push(warning);
+        warnings.push(warning.to_owned());
     }
-    warnings.extend(page.warnings.iter().map(String::as_str));
+    warnings.extend(page.warnings.iter().cloned());
     warnings.truncate(MAX_WARNINGS);
+
+    let Compared { judged, baseline } = page.summary.cuts;
+    if judged.replies + baseline.replies > 0 {
+        let names = state.results.comparison.models.map(Scored::name);
+        warnings.push(format!(
+            "Replies cut at their limit: {baseline} of {}, {judged} of {}.",
+            names.baseline, names.judged
+        ));
+    }
     warnings
 }
 
@@ -183,7 +198,7 @@ fn row_list(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage
     headings(painter, inside, widths, ["line", "", "prompt", "reference", "reply", "loss", baseline_name]);
 
     painter.list(below(inside, 1), state.list(), page.listed, |painter, place, line| {
-        result_row(painter, columns(line, widths), state.result_row(place));
+        result_row(painter, columns(line, widths), state, place);
     });
 }
 
@@ -204,9 +219,9 @@ fn list_title(page: &ResultsPage) -> String {
 }
 
 /// Draws one row of the list, or an ellipsis if the worker has not sent it yet.
-fn result_row(painter: &mut Painter, cells: [Rect; 7], row: Option<&ResultRow>) {
+fn result_row(painter: &mut Painter, cells: [Rect; 7], state: &State, place: usize) {
     let [line_cell, mark_cell, input_cell, reference_cell, reply_cell, loss_cell, baseline_loss_cell] = cells;
-    let Some(row) = row else {
+    let Some(row) = state.result_row(place) else {
         painter.text(line_cell, Role::Quiet, "…");
         return;
     };
@@ -218,42 +233,54 @@ fn result_row(painter: &mut Painter, cells: [Rect; 7], row: Option<&ResultRow>) 
         painter.text(mark_cell, Role::Error, "✗");
     }
     painter.text(input_cell, Role::Text, &row.input);
-    painter.text(reference_cell, Role::Text, &row.reference);
-    painter.text(reply_cell, reply_role, row.replies.judged.as_deref().unwrap_or("…"));
+    painter.line(reference_cell, answer_spans(painter, &row.reference, ReplyStyle::new(state, Role::Text)));
+    match &row.replies.judged {
+        Some(reply) => {
+            painter.line(reply_cell, answer_spans(painter, &reply.parts, ReplyStyle::new(state, reply_role)))
+        }
+        None => painter.text(reply_cell, reply_role, "…"),
+    }
     painter.text(loss_cell, Role::Text, loss_text(row.losses.judged));
     painter.text(baseline_loss_cell, Role::Quiet, loss_text(row.losses.baseline));
 }
 
-fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, models: &Compared<Scored>) {
-    let Some(row) = row else {
+fn selected_row(painter: &mut Painter, area: Rect, state: &State) {
+    let Some(row) = state.result_row(state.list().cursor) else {
         painter.pane(area, "Row", Vec::new());
         return;
     };
-    let title = format!("{}, line {}", file_name(&row.file), row.line);
+    let mut title = format!("{}, line {}", file_name(&row.file), row.line);
+    if row.turn_count > 1 {
+        title += &format!(", reply {} of {}", row.turn + 1, row.turn_count);
+    }
     let legend = vec![painter.span(Role::Different, "marked"), painter.span(Role::Quiet, " words differ")];
     let inside = painter.pane(area, &title, legend);
 
+    let models = &state.results.comparison.models;
+    let plain = ReplyStyle::new(state, Role::Text);
+    let quiet = ReplyStyle::new(state, Role::Quiet);
     let mut parts = vec![Labelled { label: "prompt", text: vec![painter.span(Role::Text, &row.input)] }];
-    if let Some(RejectedReply { text: rejected, loss: rejected_loss }) = &row.rejected {
+    if let Some(RejectedReply { parts: rejected, loss: rejected_loss }) = &row.rejected {
         let chosen = &row.reference;
         parts.extend([
-            Labelled { label: "chosen", text: side_of_pair(painter, chosen, rejected, row.losses.judged) },
-            Labelled { label: "rejected", text: side_of_pair(painter, rejected, chosen, *rejected_loss) },
-            Labelled { label: models.judged.name(), text: reply(painter, row, Side::Judged, Role::Quiet) },
+            Labelled { label: "chosen", text: side_of_pair(painter, chosen, rejected, row.losses.judged, plain) },
+            Labelled { label: "rejected", text: side_of_pair(painter, rejected, chosen, *rejected_loss, plain) },
+            Labelled { label: models.judged.name(), text: reply(painter, row, Side::Judged, quiet) },
         ]);
     } else {
-        let reference = marked_words(painter, &row.reference, row.replies.judged.as_deref(), Role::Text);
+        let compared_with = row.replies.judged.as_ref().map(|reply| &reply.parts);
+        let reference = reply_spans(painter, &row.reference, ReplyStyle { compared_with, ..plain });
         parts.extend([
             Labelled { label: "reference", text: reference },
-            Labelled { label: models.judged.name(), text: reply(painter, row, Side::Judged, Role::Text) },
-            Labelled { label: models.baseline.name(), text: reply(painter, row, Side::Baseline, Role::Quiet) },
+            Labelled { label: models.judged.name(), text: reply(painter, row, Side::Judged, plain) },
+            Labelled { label: models.baseline.name(), text: reply(painter, row, Side::Baseline, quiet) },
         ]);
     }
     labelled_texts(painter, inside, parts);
 }
 
-/// A model's reply after any reward, with the words that the reference lacks marked.
-fn reply(painter: &Painter, row: &ResultRow, side: Side, role: Role) -> Spans {
+/// A model's reply after any reward, with the words and calls that the reference lacks marked.
+fn reply(painter: &Painter, row: &ResultRow, side: Side, style: ReplyStyle) -> Spans {
     let Some(reply) = &row.replies[side] else {
         return vec![painter.span(Role::Quiet, "…")];
     };
@@ -262,13 +289,22 @@ fn reply(painter: &Painter, row: &ResultRow, side: Side, role: Role) -> Spans {
     if let Some(reward) = row.rewards[side] {
         spans.push(painter.span(Role::Quiet, format_args!("reward {}  ", Measure::Reward.format(reward))));
     }
-    spans.extend(marked_words(painter, reply, Some(&row.reference), role));
+    spans.extend(reply_spans(painter, &reply.parts, ReplyStyle { compared_with: Some(&row.reference), ..style }));
+    if reply.is_cut {
+        spans.push(painter.span(Role::Quiet, " (cut)"));
+    }
     spans
 }
 
 /// The loss and the text of one side of a preference pair, with the words that the other side lacks marked.
-fn side_of_pair(painter: &Painter, text: &str, other_side: &str, loss: Option<f64>) -> Spans {
+fn side_of_pair(
+    painter: &Painter,
+    side: &ReplyParts,
+    other_side: &ReplyParts,
+    loss: Option<f64>,
+    style: ReplyStyle,
+) -> Spans {
     let mut spans = vec![painter.span(Role::Quiet, format_args!("loss {}  ", loss_text(loss)))];
-    spans.extend(marked_words(painter, text, Some(other_side), Role::Text));
+    spans.extend(reply_spans(painter, side, ReplyStyle { compared_with: Some(other_side), ..style }));
     spans
 }

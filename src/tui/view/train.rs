@@ -68,7 +68,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     if let Some(error) = &run.error {
         failure(painter, bottom, error);
     } else if let Some(group) = group {
-        group::draw(painter, bottom, group);
+        group::draw(painter, bottom, state, group);
     } else {
         sample(painter, bottom, state);
     }
