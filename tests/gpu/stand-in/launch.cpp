@@ -5,9 +5,7 @@
 // launch: first the lowest, then the highest, then any. STAND_IN_ORDER=forward, backward or shuffled fixes one order.
 #include "launch.h"
 
-#include <setjmp.h>
 #include <sys/mman.h>
-#include <ucontext.h>
 
 #include <algorithm>
 #include <cstdarg>
@@ -22,7 +20,25 @@ uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
 bool has_faulted;
 
+// Saves the registers that a call must keep on the present stack, leaves its top in `*from`, and goes on from the stack
+// `to`. There is a switch for each lane of each warp's instruction, so this takes much of the tests' time. It ends in a
+// return, which the processor predicts rightly because the next lane has mostly stopped at the same place.
+extern "C" __attribute__((visibility("hidden"))) void switch_stack(void **from, void *to);
+asm(R"(
+  .pushsection .text
+  .globl switch_stack
+  .hidden switch_stack
+switch_stack:
+  push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi)
+  mov %rsi, %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx
+  ret
+  .popsection
+)");
+
 namespace {
+constexpr int SAVED_REGISTERS = 6;
 constexpr size_t STACK_BYTES = 128 << 10, SHARED_BYTES = 256 << 10;
 
 struct Copy {
@@ -35,22 +51,29 @@ struct Copy {
 struct Thread {
   enum { READY, AT_WARP, AT_BLOCK, DONE } state;
   uint3 index;
-  bool has_started;
-  jmp_buf place;
+  // The top of its stack, or null until it has one.
+  void *stack;
   void (*action)(void **);
   void *operands;
   std::vector<Copy> copies;
   unsigned closed_groups;
 } threads[1024], *current;
 
-jmp_buf scheduler;
+void *scheduler_stack;
+// The lanes of a warp that take their turns now, ending with null.
+Thread *ready_lanes[33], **next_lane;
 const Kernel *running;
 void **arguments;
 char *shared_start, *shared_end;
 
-void yield() {
-  if (!_setjmp(current->place)) _longjmp(scheduler, 1);
+// Leaves the stack whose top is kept in `*from` for the next lane's, or after the last lane for the scheduler's.
+inline void pass_turn(void **from) {
+  Thread *next = *next_lane++;
+  if (next) current = next, threadIdx = next->index;
+  switch_stack(from, next ? next->stack : scheduler_stack);
 }
+
+inline void yield() { pass_turn(&current->stack); }
 
 void serve() {
   for (;;) {
@@ -67,21 +90,13 @@ char *guarded(size_t bytes) {
   return mprotect(start, bytes, PROT_READ | PROT_WRITE), start;
 }
 
-void start(Thread &thread) {
-  static ucontext_t context;
-  getcontext(&context);
+// Gives a thread a stack from which `switch_stack` returns into `serve`.
+void make_stack(Thread &thread) {
   // Stacks that all began at the same place in a page would share a few cache sets.
-  context.uc_stack = {guarded(STACK_BYTES), 0, STACK_BYTES - (&thread - threads) % 64 * 320};
-  makecontext(&context, serve, 0);
-  thread.has_started = true;
-  setcontext(&context);
-}
-
-void resume(Thread &thread) {
-  current = &thread, threadIdx = thread.index;
-  if (_setjmp(scheduler)) return;
-  if (thread.has_started) _longjmp(thread.place, 1);
-  start(thread);
+  auto **top = reinterpret_cast<void **>(guarded(STACK_BYTES) + STACK_BYTES - (&thread - threads) % 64 * 320);
+  // The last word stands for the return address of a call, so that the stack is aligned as a function expects.
+  top[-2] = reinterpret_cast<void *>(serve);
+  thread.stack = top - 2 - SAVED_REGISTERS;
 }
 
 void report(const char *message) {
@@ -111,13 +126,17 @@ std::vector<unsigned> ordered(size_t count, Order order) {
 // Runs a warp of `count` lanes until each has ended or waits for the block.
 void run_warp(Thread *lanes, unsigned count, const std::vector<unsigned> &order) {
   for (;;) {
-    unsigned waiting = 0;
+    unsigned ready = 0;
     for (unsigned lane : order) {
-      if (lane >= count || lanes[lane].state != Thread::READY) continue;
-      resume(lanes[lane]);
-      if (has_faulted) return;
-      waiting += lanes[lane].state == Thread::AT_WARP;
+      if (lane < count && lanes[lane].state == Thread::READY) ready_lanes[ready++] = &lanes[lane];
     }
+    if (ready == 0) return;
+    ready_lanes[ready] = nullptr, next_lane = ready_lanes;
+    pass_turn(&scheduler_stack);
+    if (has_faulted) return;
+
+    unsigned waiting = 0;
+    for (unsigned lane = 0; lane < count; lane++) waiting += lanes[lane].state == Thread::AT_WARP;
     if (waiting == 0) return;
     void *operands[32];
     for (unsigned lane = 0; lane < 32; lane++) {
@@ -132,6 +151,7 @@ void run_warp(Thread *lanes, unsigned count, const std::vector<unsigned> &order)
 void run_block(Order order) {
   unsigned count = blockDim.x * blockDim.y * blockDim.z;
   for (unsigned i = 0; i < count; i++) {
+    if (!threads[i].stack) make_stack(threads[i]);
     threads[i].state = Thread::READY;
     threads[i].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
   }
@@ -158,7 +178,9 @@ void fault(const char *format, ...) {
   vsnprintf(message, sizeof message, format, values);
   va_end(values);
   report(message);
-  _longjmp(scheduler, 1);
+  switch_stack(&current->stack, scheduler_stack);
+  // After a fault no kernel is launched, so this thread never has another turn.
+  abort();
 }
 
 void wait_for_block() {
