@@ -76,8 +76,7 @@ fn adapted_paths(base_modules: &BaseModules, file: &PendingTensors) -> Vec<Strin
 }
 
 /// With `ensure_weight_tying`, the file repeats the embedding's LoRA for a tied head, which need not be a listed target.
-/// This adds the head to `target_modules` if that is a list of names. A pattern is left as it is, and unless it matches
-/// the head, the head's tensors are left over and the file is refused.
+/// This adds the head to `target_modules`, which becomes a list if it is a pattern.
 fn target_tied_head(config: &mut PeftConfig, base_modules: &BaseModules, file: &PendingTensors) -> Result<()> {
     let Some(head) = base_modules.head() else { return Ok(()) };
     let is_tied = config.ensure_weight_tying && head.is_tied_head();
@@ -90,9 +89,12 @@ fn target_tied_head(config: &mut PeftConfig, base_modules: &BaseModules, file: &
             "a LoRA that the embedding and the head share by `ensure_weight_tying` can be used, but not trained further"
         );
     }
-    if let TargetModules::Names(names) = &mut config.target_modules {
-        names.push(head.path.to_string());
-    }
+    let mut names = match &config.target_modules {
+        TargetModules::Names(names) => names.clone(),
+        pattern => base_modules.matching(pattern)?.iter().map(|module| module.path.to_string()).collect(),
+    };
+    names.push(head.path.to_string());
+    config.target_modules = TargetModules::Names(names);
     Ok(())
 }
 

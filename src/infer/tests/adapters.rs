@@ -346,3 +346,18 @@ fn a_gguf_header_with_impossible_numbers_is_an_error() {
         assert!(message.contains("is not a GGUF file"), "{message}");
     }
 }
+
+#[test]
+fn a_tied_head_is_a_target_whether_the_others_are_listed_or_matched() {
+    let logits_with = |changes: Value| {
+        let adapter = AdapterCopy::of("../objectives/adapters/llama-embedding").with_config(changes);
+        let mut adapted = case_model("llama");
+        adapted.load("a", adapter.path().to_str().unwrap(), &Silent).unwrap();
+        exact_logits(&adapted)
+    };
+
+    let with_named_head = logits_with(json!({}));
+    for targets in [json!(["embed_tokens", "v_proj"]), json!(".*(embed_tokens|v_proj)")] {
+        assert_eq!(logits_with(json!({"target_modules": targets, "ensure_weight_tying": true})), with_named_head);
+    }
+}
