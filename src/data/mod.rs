@@ -39,8 +39,8 @@ pub use reply::{
     Thought, Tool, ToolCall, may_be_string,
 };
 pub use row::{
-    Content, DataRow, Frame, MAX_LABEL_BYTES, MAX_LABELS, MessageForm, Record, describe_labels, message,
-    parse_messages, same_column_name, usual_role,
+    Content, DataRow, Frame, MAX_LABEL_BYTES, MAX_LABELS, MessageForm, REASONING_KEYS, Record, describe_labels,
+    message, parse_messages, same_column_name, usual_role,
 };
 pub use source::{
     HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, TrainingFiles, fingerprint, first_record,

@@ -30,6 +30,16 @@ pub struct ChoiceUpdate {
     pub update: crate::Result<Update>,
 }
 
+impl ChoiceUpdate {
+    /// Whether the choice ends with this, as it also does with an error.
+    pub fn is_last(&self) -> bool {
+        match &self.update {
+            Ok(update) => update.end.is_some(),
+            Err(_) => true,
+        }
+    }
+}
+
 /// A response that the decoder is still to finish. Dropping it frees the request's rows.
 pub struct PendingResponse {
     /// The updates that came while the request had only a spare place.
@@ -58,16 +68,23 @@ impl PendingResponse {
         Self { held_back: VecDeque::new(), updates, responder, place, _answering: answering, log }
     }
 
-    /// Waits until the request has a regular place, or its reply has ended. It fails if the request is displaced first.
+    /// Waits until the request has a regular place, or all its replies have ended. It fails if the request is displaced
+    /// first.
     pub async fn hold_back_while_refusable(&mut self) -> Result<()> {
-        let reply_end = async {
-            while let Some(update) = self.updates.recv().await {
+        let mut unfinished = self.responder.choice_count();
+        let collect_to_end = async {
+            while unfinished > 0 {
+                let update = self.updates.recv().await.ok_or_else(server_stopped)?;
+                if update.is_last() {
+                    unfinished -= 1;
+                }
                 self.held_back.push_back(update);
             }
+            Ok(())
         };
         tokio::select! {
             biased;
-            () = reply_end => Ok(()),
+            outcome = collect_to_end => outcome,
             outcome = self.place.become_regular() => outcome,
         }
     }
@@ -77,9 +94,7 @@ impl PendingResponse {
             Some(update) => Some(update),
             None => self.updates.recv().await,
         };
-        let Some(ChoiceUpdate { index, update }) = next else {
-            return Err(Error::failure("the server has stopped").into());
-        };
+        let ChoiceUpdate { index, update } = next.ok_or_else(server_stopped)?;
         Ok(self.responder.read(index, update?)?)
     }
 
@@ -129,6 +144,10 @@ impl PendingResponse {
         }
         Ok(StreamStep { chunks, is_last })
     }
+}
+
+fn server_stopped() -> ApiError {
+    Error::failure("the server has stopped").into()
 }
 
 impl Drop for PendingResponse {

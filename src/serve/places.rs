@@ -4,7 +4,7 @@
 //! the regular places are taken, a new request gets a spare one, from which the longest gives way. It is computed there
 //! like any other, but nothing is sent until it has ended or has a regular place. Until then it can still be refused.
 //!
-//! A request for several replies needs a regular place for each.
+//! A request for several replies needs a regular place for each. A spare place has room for a few.
 
 use std::{
     cmp::Reverse,
@@ -19,6 +19,7 @@ use crate::error::Error;
 
 const REGULAR_PLACES: usize = 256;
 const SPARE_PLACES: usize = 16;
+const REPLIES_IN_SPARE_PLACE: usize = 8;
 
 pub struct Places {
     regular: Arc<Semaphore>,
@@ -36,7 +37,7 @@ struct SpareRequest {
 /// A request's place, which is free again when this is dropped.
 pub enum Place {
     Regular { _permit: OwnedSemaphorePermit },
-    Spare { regular: Arc<Semaphore>, displaced: oneshot::Receiver<()> },
+    Spare { regular: Arc<Semaphore>, replies: u32, displaced: oneshot::Receiver<()> },
 }
 
 impl Default for Places {
@@ -51,7 +52,7 @@ impl Places {
         if let Ok(permit) = self.regular.clone().try_acquire_many_owned(replies as u32) {
             return Ok(Place::Regular { _permit: permit });
         }
-        if replies > 1 {
+        if replies > REPLIES_IN_SPARE_PLACE {
             return Err(queue_full());
         }
 
@@ -65,19 +66,19 @@ impl Places {
 
         let (hold, displaced) = oneshot::channel();
         spare.push(SpareRequest { tokens, hold });
-        Ok(Place::Spare { regular: self.regular.clone(), displaced })
+        Ok(Place::Spare { regular: self.regular.clone(), replies: replies as u32, displaced })
     }
 }
 
 impl Place {
     /// Waits until this is a regular place. It fails if the request is displaced first.
     pub async fn become_regular(&mut self) -> Result<(), ApiError> {
-        let Self::Spare { regular, displaced } = self else {
+        let Self::Spare { regular, replies, displaced } = self else {
             return Ok(());
         };
 
         let permit = tokio::select! {
-            permit = regular.clone().acquire_owned() => permit.map_err(Error::failure)?,
+            permit = regular.clone().acquire_many_owned(*replies) => permit.map_err(Error::failure)?,
             _ = displaced => return Err(queue_full()),
         };
         *self = Self::Regular { _permit: permit };
@@ -105,13 +106,13 @@ mod tests {
     fn each_reply_of_a_request_takes_a_regular_place() {
         let places = Places::default();
         let most = places.take(REGULAR_PLACES - 2, 500).unwrap();
-        assert!(places.take(3, 20).is_err());
-        let _rest = places.take(2, 20).unwrap();
+        assert!(places.take(REPLIES_IN_SPARE_PLACE + 1, 20).is_err());
 
-        let mut single = places.take(1, 20).unwrap();
-        assert_eq!(is_accepted(&mut single), None);
+        let mut few = places.take(3, 20).unwrap();
+        assert_eq!(is_accepted(&mut few), None);
         drop(most);
-        assert_eq!(is_accepted(&mut single), Some(true));
+        assert_eq!(is_accepted(&mut few), Some(true));
+        assert_eq!(places.regular.available_permits(), REGULAR_PLACES - 3);
     }
 
     #[test]

@@ -47,7 +47,7 @@ pub struct Submission {
     pub model: Arc<Model>,
     /// One for each choice of the response.
     pub rows: Vec<infer::Request>,
-    /// It is closed once the client has left, and is to be dropped once every reply has ended.
+    /// It is closed once the client has left.
     pub updates: UnboundedSender<ChoiceUpdate>,
 }
 

@@ -106,12 +106,10 @@ impl Server {
 impl RunningChoice {
     fn forward_updates(&mut self) {
         while let Some(update) = self.stream.next_update().transpose() {
-            self.has_ended = match &update {
-                Ok(update) => update.end.is_some(),
-                Err(_) => true,
-            };
+            let update = ChoiceUpdate { index: self.index, update };
+            self.has_ended = update.is_last();
             // A client that has left is dropped before the next step.
-            let _ = self.client.send(ChoiceUpdate { index: self.index, update });
+            let _ = self.client.send(update);
         }
     }
 }

@@ -215,6 +215,9 @@ fn what_cannot_be_honoured_is_refused_by_name_in_the_shape_of_openais_errors() {
         (json!({"response_format": {"type": "yaml"}}), 400, "response_format"),
         (json!({"structured_outputs": {"json": {"type": "array", "uniqueItems": true}}}), 400, "structured_outputs"),
         (json!({"structured_outputs": {"grammar": "root ::= 'a'"}}), 400, "structured_outputs"),
+        (json!({"response_format": {"type": "json_object"}, "stop": "}"}), 400, "stop"),
+        (json!({"messages": [{"role": "assistant", "content": "So", "prefix": true}]}), 400, "messages"),
+        (json!({"verbosity": "low"}), 400, "verbosity"),
         (json!({"logit_bias": {"387": 1}}), 400, "logit_bias"),
         (json!({"presence_penalty": 3}), 400, "presence_penalty"),
         (json!({"reasoning_effort": "some"}), 400, "reasoning_effort"),
@@ -306,6 +309,7 @@ fn a_short_request_is_answered_behind_a_flood_that_has_taken_every_place() {
     assert!(status_of(&longest).contains("429"));
 
     assert_eq!(server.reply("noon", json!({})), expected);
+    assert_eq!(server.reply("noon", json!({"n": 2})), expected);
     let streamed = server.call(CHAT, "", &chat("noon", json!({"stream": true})).to_string());
     assert!(streamed.status == 200 && streamed.body.contains(r#""finish_reason":"length""#), "{}", streamed.body);
 }

@@ -1,8 +1,12 @@
 //! Tells what single tokens are: which are special, and for which bytes each stands.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::LazyLock};
 
 use super::{Tokenizer, added_text::byte_level_decoder, byte_level::byte_characters};
+
+/// The byte for which each character of a byte-level token stands.
+static BYTE_OF: LazyLock<HashMap<char, u8>> =
+    LazyLock::new(|| byte_characters().into_iter().zip(0..=u8::MAX).collect());
 
 /// A token that is a signal to the model, and not text.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,29 +32,36 @@ impl Tokenizer {
         self.inner.id_to_token(id).is_some_and(|text| self.has_special(&text))
     }
 
-    /// The bytes that each id adds to a text, which may be a part of a character. An id that has no token has none.
+    /// The id of the special token that has this text, if there is one.
+    pub fn special_id(&self, text: &str) -> Option<u32> {
+        self.inner.token_to_id(text).filter(|_| self.has_special(text))
+    }
+
+    /// The bytes that an id adds to a text, which may be a part of a character. An id that has no token has none.
+    pub fn bytes_of_token(&self, id: u32) -> Vec<u8> {
+        self.bytes_of(id, byte_level_decoder(&self.inner).is_some())
+    }
+
+    /// What [`Self::bytes_of_token`] gives for each id.
     pub fn bytes_of_tokens(&self) -> Vec<Vec<u8>> {
         let is_byte_level = byte_level_decoder(&self.inner).is_some();
-        let byte_of: HashMap<char, u8> = byte_characters().into_iter().zip(0..=u8::MAX).collect();
+        (0..self.size as u32).map(|id| self.bytes_of(id, is_byte_level)).collect()
+    }
 
-        let mut all_bytes = Vec::with_capacity(self.size);
-        for id in 0..self.size as u32 {
-            let token = self.inner.id_to_token(id).unwrap_or_default();
-            let is_added = self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
-            let bytes = if !is_byte_level && let Some(byte) = spelled_byte(&token) {
-                vec![byte]
-            } else if is_added && !self.token_text(id).contains(char::REPLACEMENT_CHARACTER) {
-                // An added token is its own text, unless it stands for a part of a character.
-                self.token_text(id).into_bytes()
-            } else if is_byte_level {
-                token.chars().filter_map(|letter| byte_of.get(&letter).copied()).collect()
-            } else {
-                // SentencePiece has this character for a space.
-                token.replace('▁', " ").into_bytes()
-            };
-            all_bytes.push(bytes);
+    fn bytes_of(&self, id: u32, is_byte_level: bool) -> Vec<u8> {
+        let token = self.inner.id_to_token(id).unwrap_or_default();
+        let is_added = self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
+        if !is_byte_level && let Some(byte) = spelled_byte(&token) {
+            vec![byte]
+        } else if is_added && !self.token_text(id).contains(char::REPLACEMENT_CHARACTER) {
+            // An added token is its own text, unless it stands for a part of a character.
+            self.token_text(id).into_bytes()
+        } else if is_byte_level {
+            token.chars().filter_map(|letter| BYTE_OF.get(&letter).copied()).collect()
+        } else {
+            // SentencePiece has this character for a space.
+            token.replace('▁', " ").into_bytes()
         }
-        all_bytes
     }
 }
 

@@ -65,6 +65,7 @@ impl Completion {
 
         let rule_bytes = fields.bytes_of(&RULE_FIELDS);
         let content = WantedContent::take(&mut fields)?;
+        let content_field = content.as_ref().map(|content| content.field);
         let mut allows_several_calls = true;
         let rule;
         let prompts = match endpoint {
@@ -79,6 +80,9 @@ impl Completion {
                 take_text_requests(&mut fields, &chosen, MAX_CHOICES / choices_per_prompt)?
             }
         };
+        if let Some(field) = content_field {
+            refuse_stops_beside(field, &prompts[0].request, &chosen)?;
+        }
 
         let stream_options: Record = fields.take("stream_options")?.unwrap_or_default();
         let completion = Self {
@@ -161,6 +165,14 @@ impl Completion {
     }
 }
 
+/// A stop would cut the content short of the form that `field` asks for, and the reply would seem complete.
+fn refuse_stops_beside(field: &str, request: &Request, chosen: &Chosen) -> Result<()> {
+    if request.stop_texts.is_empty() && request.stop_tokens == chosen.encoder.stops {
+        return Ok(());
+    }
+    Err(ApiError::unsupported("stop", format!("`stop` cannot be used with `{field}`, whose form it would cut short")))
+}
+
 fn take_scales(fields: &mut Fields) -> Result<Vec<String>> {
     let scales: Vec<String> = fields.take("scales")?.unwrap_or_default();
     if scales.len() > MAX_SCALES {
@@ -180,11 +192,12 @@ fn take_choice_count(fields: &mut Fields) -> Result<usize> {
 /// A request with the settings that both endpoints have. It still needs its prompt, and the limit of its reply.
 fn take_settings(fields: &mut Fields, endpoint: Endpoint, chosen: &Chosen) -> Result<Request> {
     let sampling = take_sampling(fields)?;
+    let stops = take_stops(fields, &chosen.encoder.stops, &chosen.model.tokenizer)?;
     Ok(Request {
-        stop_texts: take_stops(fields)?,
+        stop_texts: stops.texts,
         alternatives: take_alternatives(fields, endpoint)?,
         logit_bias: take_logit_bias(fields, chosen.model.vocabulary())?,
-        ..Request::new(Vec::new(), chosen.attached.clone(), &chosen.encoder.stops, sampling)
+        ..Request::new(Vec::new(), chosen.attached.clone(), &stops.tokens, sampling)
     })
 }
 

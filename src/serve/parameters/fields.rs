@@ -10,8 +10,16 @@ use crate::{
 };
 
 /// The fields that have no bearing on a reply.
-const IGNORED: [&str; 6] =
-    ["user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
+const IGNORED: [&str; 8] = [
+    "user",
+    "store",
+    "prediction",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+];
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
@@ -64,7 +72,8 @@ impl Fields {
 fn asks_for_nothing(name: &str, value: &Value) -> bool {
     match name {
         "best_of" => value == 1,
-        "echo" | "store" => value == false,
+        "echo" => value == false,
+        "verbosity" => value == "medium",
         "suffix" => value == "",
         "modalities" => *value == json!(["text"]),
         "tool_choice" => value == "auto" || value == "none",

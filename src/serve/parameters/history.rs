@@ -8,6 +8,10 @@ use crate::data::{Record, ToolCall};
 
 /// The one argument of a call whose own arguments are no JSON object.
 const MALFORMED_KEY: &str = "malformed_arguments";
+/// The name of a call that has none.
+const UNNAMED: &str = "unnamed";
+/// A call's name is cut to this many characters, since it is repeated with each of its results.
+const MAX_NAME_LENGTH: usize = 256;
 
 /// Changes the messages in place. What is no message at all stays, to be refused when they are parsed.
 pub fn tidy_history(messages: &mut [Value]) {
@@ -34,13 +38,15 @@ fn tidy_reply(reply: &mut Value, names: &mut HashMap<String, String>) {
     }
 
     let Some(Value::Array(calls)) = reply.get_mut("tool_calls") else { return };
-    for given in calls {
-        let Some(name) = given["function"]["name"].as_str() else { continue };
+    for given in calls.iter_mut().filter(|given| given.is_object()) {
+        // OpenAI's layout has `function` around the rest.
+        let function = given.get("function").unwrap_or(given);
+        let name: String = function["name"].as_str().unwrap_or(UNNAMED).chars().take(MAX_NAME_LENGTH).collect();
         let id = given["id"].as_str().unwrap_or_default();
-        names.insert(id.into(), name.into());
+        names.insert(id.into(), name.clone());
 
         // It is written anew, since clients add fields of their own, which a template might print.
-        let call = ToolCall { name: name.into(), arguments: arguments_as_object(&given["function"]["arguments"]) };
+        let call = ToolCall { name, arguments: arguments_as_object(&function["arguments"]) };
         *given = call.to_template_value(id);
     }
 }
@@ -68,6 +74,21 @@ fn arguments_as_object(given: &Value) -> Record {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_call_gets_a_name_of_bounded_length() {
+        for (given, expected) in [(json!(null), UNNAMED.into()), (json!("é".repeat(999)), "é".repeat(MAX_NAME_LENGTH))]
+        {
+            let mut messages = [
+                json!({"role": "assistant", "tool_calls": [{"id": "a1", "function": {"name": given}}]}),
+                json!({"role": "tool", "tool_call_id": "a1", "content": "No."}),
+            ];
+            tidy_history(&mut messages);
+
+            assert_eq!(messages[0]["tool_calls"][0]["function"]["name"], expected);
+            assert_eq!(messages[1]["name"], expected);
+        }
+    }
 
     #[test]
     fn a_call_keeps_whatever_arguments_it_had_and_gives_its_result_a_name() {

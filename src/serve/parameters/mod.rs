@@ -7,6 +7,7 @@ mod chat;
 mod completion;
 mod context;
 mod fields;
+mod fitting;
 mod history;
 mod omissions;
 mod rule;

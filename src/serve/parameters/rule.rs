@@ -25,8 +25,13 @@ pub const RULE_FIELDS: [&str; 3] = [RESPONSE_FORMAT, STRUCTURED_OUTPUTS, "tools"
 #[serde(tag = "type", rename_all = "snake_case")]
 enum ResponseFormat {
     Text,
-    JsonObject,
-    JsonSchema { json_schema: NamedSchema },
+    /// llama.cpp's server takes a schema here.
+    JsonObject {
+        schema: Option<Value>,
+    },
+    JsonSchema {
+        json_schema: NamedSchema,
+    },
 }
 
 #[derive(Deserialize)]
@@ -46,7 +51,7 @@ enum StructuredOutputs {
 /// The form that a request asks of the content.
 pub struct WantedContent {
     rule: ContentRule,
-    field: &'static str,
+    pub field: &'static str,
 }
 
 /// A rule that is still to be compiled.
@@ -79,7 +84,7 @@ fn any_object() -> ContentRule {
 fn take_response_format(fields: &mut Fields) -> Result<Option<ContentRule>> {
     Ok(match fields.take(RESPONSE_FORMAT)? {
         None | Some(ResponseFormat::Text) => None,
-        Some(ResponseFormat::JsonObject) => Some(any_object()),
+        Some(ResponseFormat::JsonObject { schema }) => Some(schema.map_or_else(any_object, ContentRule::Json)),
         Some(ResponseFormat::JsonSchema { json_schema }) => Some(ContentRule::Json(json_schema.schema)),
     })
 }
@@ -114,25 +119,26 @@ impl RequestedRule {
     }
 
     /// The rule for a chat's reply, unless the model may write what it likes.
-    pub fn for_chat(content: Option<WantedContent>, tools: &ToolUse, encoder: &Encoder, bytes: usize) -> Option<Self> {
-        if content.is_none() && !tools_need_rule(tools, encoder) {
-            return None;
-        }
-
+    pub fn for_chat(wanted: Option<WantedContent>, tools: &ToolUse, encoder: &Encoder, bytes: usize) -> Option<Self> {
         let mut calls = None;
         if !tools.callable.is_empty() {
             calls = Some(CallRule { tools: tools.callable.clone(), allows_several: tools.allows_several });
         }
-        let field = match &content {
-            None => Some("tools"),
-            Some(content) if calls.is_none() => Some(content.field),
-            Some(_) => None,
-        };
-        let content = match tools.choice {
-            ToolChoice::Required => None,
-            ToolChoice::Auto | ToolChoice::Forbidden => Some(content.map_or(ContentRule::Any, |content| content.rule)),
-        };
-        Some(Self { rule: ReplyRule { content, calls }, format: encoder.reply_format.clone(), bytes, field })
+        let format = encoder.reply_format.clone();
+        let only_of_tools = |rule| Self { rule, format: format.clone(), bytes, field: Some("tools") };
+
+        if tools.choice == ToolChoice::Required {
+            return Some(only_of_tools(ReplyRule { content: None, calls }));
+        }
+        if let Some(wanted) = wanted {
+            // With tools, a fault could be in either field.
+            let field = calls.is_none().then_some(wanted.field);
+            return Some(Self { rule: ReplyRule { content: Some(wanted.rule), calls }, format, bytes, field });
+        }
+        if must_limit_calls(tools, encoder) {
+            return Some(only_of_tools(ReplyRule { content: Some(ContentRule::Any), calls }));
+        }
+        None
     }
 
     /// The response to a rule that cannot be honoured.
@@ -145,7 +151,8 @@ impl RequestedRule {
     }
 }
 
-fn tools_need_rule(tools: &ToolUse, encoder: &Encoder) -> bool {
+/// Whether the model, left to itself, could make a call that the request rules out.
+fn must_limit_calls(tools: &ToolUse, encoder: &Encoder) -> bool {
     match tools.choice {
         ToolChoice::Required => true,
         ToolChoice::Forbidden => encoder.reply_format.calls.is_some(),

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::fields::{Fields, Result};
 use crate::{
     infer::Sampling,
+    model::Tokenizer,
     serve::{api_error::ApiError, endpoint::Endpoint},
 };
 
@@ -18,9 +19,15 @@ const MAX_BIAS: f32 = 100.0;
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "must be a text or a list of texts")]
-enum Stops {
+enum GivenStops {
     One(String),
     Several(Vec<String>),
+}
+
+/// What ends a reply.
+pub struct Stops {
+    pub texts: Vec<String>,
+    pub tokens: Vec<u32>,
 }
 
 /// All the settings but the seed and the number of tokens, which each row has for itself.
@@ -75,17 +82,29 @@ pub fn take_logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<BTreeMa
     Ok(biases)
 }
 
-pub fn take_stops(fields: &mut Fields) -> Result<Vec<String>> {
+/// The request's stops, after the `usual_tokens` that end any reply.
+pub fn take_stops(fields: &mut Fields, usual_tokens: &[u32], tokenizer: &Tokenizer) -> Result<Stops> {
     let stops = match fields.take("stop")? {
-        Some(Stops::One(stop)) => vec![stop],
-        Some(Stops::Several(stops)) => stops,
+        Some(GivenStops::One(stop)) => vec![stop],
+        Some(GivenStops::Several(stops)) => stops,
         None => Vec::new(),
     };
     if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
         let message = format!("`stop` may have at most {MAX_STOPS} texts of {MAX_STOP_BYTES} bytes");
         return Err(ApiError::invalid("stop", message));
     }
-    Ok(stops)
+
+    let mut texts = Vec::new();
+    let mut tokens = usual_tokens.to_vec();
+    for stop in stops.into_iter().filter(|stop| !stop.is_empty()) {
+        // A special token is no part of a reply's text, so it would never be found there.
+        match tokenizer.special_id(&stop) {
+            Some(id) if tokens.contains(&id) => {}
+            Some(id) => tokens.push(id),
+            None => texts.push(stop),
+        }
+    }
+    Ok(Stops { texts, tokens })
 }
 
 /// How many of the likeliest tokens to give with each token, or `None` for no log-probabilities at all.

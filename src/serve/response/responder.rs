@@ -85,6 +85,10 @@ impl Responder {
         }
     }
 
+    pub fn choice_count(&self) -> usize {
+        self.choices.len()
+    }
+
     pub fn has_ended(&self) -> bool {
         self.choices.iter().all(|choice| choice.has_ended)
     }

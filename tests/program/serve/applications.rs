@@ -119,6 +119,13 @@ fn all_of_a_request_reaches_the_template_or_it_is_refused() {
     assert!(prompt_of(json!({"tools": tools(&["kg"], false)})) > bare);
     assert!(prompt_of(json!({"reasoning_effort": "none"})) > bare);
 
+    let harmless = json!({"store": true, "verbosity": "medium", "prediction": {"type": "content", "content": "So"}});
+    assert_eq!(prompt_of(harmless), bare);
+
+    let many_turns = vec![json!({"role": "user", "content": "Go"}); 100];
+    let multiplied = chat("", json!({"messages": many_turns, "fields": {"topic": "a".repeat(50_000)}}));
+    assert!(server.call(CHAT, "", &multiplied.to_string()).body.contains("more than 4 MiB"));
+
     // A call with malformed arguments, as a client sends it back, is the same as its tidy form.
     let question = json!({"role": "user", "content": "Go"});
     let sent_back = json!([
@@ -160,6 +167,9 @@ fn a_reply_of_an_untrained_model_has_the_form_that_is_asked_for() {
     }
     let completed = server.json(TEXT, &json!({"prompt": "a", "response_format": format, "seed": 1, "max_tokens": 300}));
     assert!(sizes.contains(&json_in(&completed["choices"][0]["text"])));
+
+    let in_object = json!({"response_format": {"type": "json_object", "schema": {"const": 7}}, "max_tokens": 300});
+    assert_eq!(json_in(&server.reply("hello", in_object)), 7);
 
     let object = server.reply("hello", json!({"response_format": {"type": "json_object"}}));
     assert!(object.as_str().unwrap().starts_with('{'), "{object}");
@@ -209,6 +219,11 @@ fn a_bias_brings_a_token_on_and_the_penalties_hold_it_back() {
     };
     assert_eq!(runs_with(0.0), 1);
     assert!(runs_with(2.0) > 1);
+
+    // A stop that is a special token ends the reply, though it is in no text.
+    let stopped = server.json(CHAT, &chat("hello", json!({"logit_bias": {"1": 100}, "stop": "<|im_start|>"})));
+    assert_eq!(stopped["choices"][0]["finish_reason"], "stop");
+    assert_eq!(stopped["usage"]["completion_tokens"], 1);
 }
 
 #[test]
