@@ -39,6 +39,8 @@ $(OUT)/candle/%.o: $(CANDLE)%.cu launch.h kernel.h
 	  sed -n 's/^\.visible \.entry \(\w*\).*/REGISTER(\1)/p' $(CANDLE_PTX)$*.ptx | sort -u; } >$(@D)/$*/all.cpp
 	$(COMPILE) -c $(@D)/$*/all.cpp -o $@
 
+# In f32 the products are the kernels' own loops, which g++ unrolls only if it is asked to.
+$(OUT)/f32.so: COMPILE += -fpeel-loops
 $(OUT)/%.so: $(KERNELS)/module.cu $(wildcard $(KERNELS)/*.cuh) hardware.cuh launch.h kernel.h
 	mkdir -p $(@D)
 	$(COMPILE_MODULE)

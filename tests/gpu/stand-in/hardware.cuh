@@ -92,37 +92,50 @@ void load_matrices(uint32_t (&pairs)[4], const void *row) {
       &own);
 }
 
+// What one lane gives to a tensor-core product.
+template <class Half>
+struct ProductLane {
+  Half a[8], b[4];
+  float *c;
+};
+
 // The manual numbers a lane's 16-bit values a0 to a7 and b0 to b3, low half first. With groupID = lane / 4 and
-// threadID_in_group = lane % 4, it gives each one's row and column as computed here.
+// threadID_in_group = lane % 4, it gives each one's row and column as computed here. This is the stand-in's own
+// arithmetic, which the sanitizer would keep from being vectorised.
+template <class Half>
+__attribute__((no_sanitize("undefined"))) void multiply_as_warp(void **lanes) {
+  typedef float Row __attribute__((vector_size(8 * sizeof(float))));
+  float left[16][16];
+  Row right[16], sums[16] = {};
+  for (int lane = 0; lane < 32; lane++) {
+    auto &own = *static_cast<ProductLane<Half> *>(lanes[lane]);
+    int group = lane >> 2, thread = lane % 4;
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; i++) {
+      int row = i < 2 || (i >= 4 && i < 6) ? group : group + 8;
+      left[row][thread * 2 + (i & 1) + (i >= 4 ? 8 : 0)] = to_float(own.a[i]);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) right[thread * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = to_float(own.b[i]);
+  }
+
+  for (int row = 0; row < 16; row++) {
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; k++) sums[row] += left[row][k] * right[k];
+  }
+
+  for (int lane = 0; lane < 32; lane++) {
+    float *c = static_cast<ProductLane<Half> *>(lanes[lane])->c;
+    int group = lane >> 2, thread = lane % 4;
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) c[i] += sums[i < 2 ? group : group + 8][thread * 2 + (i & 1)];
+  }
+}
+
 template <class Half>
 void tensor_core_mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  struct Lane {
-    Half a[8], b[4];
-    float *c;
-  } own;
+  ProductLane<Half> own;
   uint32_t b[2] = {b0, b1};
   memcpy(own.a, a, sizeof own.a), memcpy(own.b, b, sizeof own.b), own.c = c;
-  run_as_warp(
-      [](void **lanes) {
-        float left[16][16], right[16][8], sums[16][8] = {};
-        for (int lane = 0; lane < 32; lane++) {
-          auto &own = *static_cast<Lane *>(lanes[lane]);
-          int group = lane >> 2, thread = lane % 4;
-          for (int i = 0; i < 8; i++) {
-            int row = i < 2 || (i >= 4 && i < 6) ? group : group + 8;
-            left[row][thread * 2 + (i & 1) + (i >= 4 ? 8 : 0)] = to_float(own.a[i]);
-          }
-          for (int i = 0; i < 4; i++) right[thread * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = to_float(own.b[i]);
-        }
-        for (int row = 0; row < 16; row++)
-          for (int k = 0; k < 16; k++)
-            for (int column = 0; column < 8; column++) sums[row][column] += left[row][k] * right[k][column];
-        for (int lane = 0; lane < 32; lane++) {
-          int group = lane >> 2, thread = lane % 4;
-          for (int i = 0; i < 4; i++) {
-            static_cast<Lane *>(lanes[lane])->c[i] += sums[i < 2 ? group : group + 8][thread * 2 + (i & 1)];
-          }
-        }
-      },
-      &own);
+  run_as_warp(multiply_as_warp<Half>, &own);
 }

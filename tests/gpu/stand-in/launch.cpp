@@ -202,7 +202,8 @@ void *dynamic_shared(size_t bytes) {
 void check_shared(const void *address, size_t bytes) {
   auto *start = static_cast<const char *>(address);
   if (start < shared_start || start + bytes > shared_end) fault("an address is outside its shared memory");
-  if (reinterpret_cast<size_t>(address) % bytes) fault("an address in shared memory is not aligned");
+  // The size is a power of two, and a division would take longer than all the rest.
+  if (reinterpret_cast<size_t>(address) & (bytes - 1)) fault("an address in shared memory is not aligned");
 }
 
 void start_copy(void *to, const void *from, size_t bytes) {

@@ -6,6 +6,7 @@
 #include <cuda_fp8.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 #include <string>
 
@@ -22,9 +23,11 @@ struct Kernel {
   size_t most_shared = 48 << 10;
 };
 
-inline float to_float(__nv_bfloat16 x) { return float(x); }
-// The toolkit's own conversion is slow on a CPU.
-inline float to_float(__half x) { return __builtin_bit_cast(_Float16, __half_raw(x).x); }
+// The toolkit's own conversions are slow on a CPU.
+__attribute__((always_inline)) inline float to_float(const __nv_bfloat16 &x) {
+  return __builtin_bit_cast(float, uint32_t(__builtin_bit_cast(uint16_t, x)) << 16);
+}
+__attribute__((always_inline)) inline float to_float(const __half &x) { return __builtin_bit_cast(_Float16, x); }
 
 // modules.cpp: what is registered belongs to the module that is being loaded.
 bool register_kernel(Kernel);
