@@ -118,7 +118,7 @@ impl Bench {
     }
 
     fn preview(&self) -> Preview {
-        self.latest(|event| if let Event::Preview(preview) = event { Some(preview) } else { None })
+        self.latest(|event| if let Event::Preview(preview) = event { Some(*preview) } else { None })
     }
 
     fn last_notice(&self) -> Notice {

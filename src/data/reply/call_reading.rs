@@ -18,17 +18,17 @@ const MAX_KEY_BYTES: usize = 256;
 impl CallFormat {
     /// Reads the calls with which `text` begins. The `tools` give the types of arguments that are written with none.
     pub fn read<'a>(&self, text: &'a str, tools: &[Tool]) -> Option<(Vec<ToolCall>, &'a str)> {
-        let mut calls = Vec::new();
-        let mut rest = after_marker(text, &self.opening)?;
-        loop {
-            let (call, after_call) = self.read_body(rest, tools)?;
+        let (first, mut rest) = self.read_body(after_marker(text, &self.opening)?, tools)?;
+        let mut calls = vec![first];
+        while let Some(next_call) = self.after_between(rest) {
+            let Some((call, after_call)) = self.read_body(next_call, tools) else {
+                // The calls before one that is malformed or cut off are whole all the same.
+                return Some((calls, self.after_closing(rest).unwrap_or(rest)));
+            };
             calls.push(call);
-
-            match self.after_between(after_call) {
-                Some(next_call) => rest = next_call,
-                None => return Some((calls, self.after_closing(after_call)?)),
-            }
+            rest = after_call;
         }
+        Some((calls, self.after_closing(rest)?))
     }
 
     /// The next call, if the text leads on to one.

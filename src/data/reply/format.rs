@@ -24,11 +24,11 @@ impl Thought {
 pub enum PromptEnd {
     /// Nothing, so it is for the model to choose.
     #[default]
-    BeforeThought,
+    TurnStart,
     /// The reply begins as reasoning.
-    InThought,
+    OpenThought,
     /// An empty thought, which is how templates turn thinking off.
-    AfterThought,
+    ClosedThought,
 }
 
 /// The markers of a reply. The default has none, so that all of a text is content.
@@ -92,17 +92,17 @@ impl ReplyFormat {
     }
 
     pub fn end_of(&self, prompt: &str) -> PromptEnd {
-        let Some(thought) = self.thought() else { return PromptEnd::BeforeThought };
+        let Some(thought) = self.thought() else { return PromptEnd::TurnStart };
         let prompt = prompt.trim_end();
         // Where each part is a message of its own, a thought ends just as a prompt does: by starting the next message.
         let has_headers = !self.content_header.trim().is_empty();
 
         if prompt.ends_with(thought.open.trim()) {
-            PromptEnd::InThought
+            PromptEnd::OpenThought
         } else if prompt.ends_with(thought.close.trim()) && !has_headers {
-            PromptEnd::AfterThought
+            PromptEnd::ClosedThought
         } else {
-            PromptEnd::BeforeThought
+            PromptEnd::TurnStart
         }
     }
 

@@ -95,7 +95,7 @@ impl ReplyReader {
             prompt_end,
             call_place,
             content_kind: ContentKind::Free,
-            state: if prompt_end == PromptEnd::InThought { State::Reasoning(0) } else { State::BeforePart },
+            state: if prompt_end == PromptEnd::OpenThought { State::Reasoning(0) } else { State::BeforePart },
             follows_marker: has_space_for_header,
             ..Self::default()
         }
@@ -196,6 +196,7 @@ impl ReplyReader {
             }
         }
 
+        // Where headers vary, only their first marker is looked for here, and `read_header` reads the rest.
         let header = format.content_header.trim();
         let header_start = if format.header_end().is_some() { pieces(header).next().unwrap_or(header) } else { header };
         let as_header = match_start(&self.unread, header_start, end);
@@ -298,6 +299,11 @@ impl ReplyReader {
 
     fn read_content(&mut self, format: &ReplyFormat, end: TextEnd) -> Step {
         let is_free = self.content_kind == ContentKind::Free;
+        if self.content_kind == ContentKind::Constrained && self.parts.content.is_empty() {
+            self.take_unread(leading_space(&self.unread).len());
+        }
+
+        // Content is ended by one of these two markers, or by neither. One that is left empty is never found.
         let mut next_part = String::new();
         let mut trigger = String::new();
         if is_free && format.header_end().is_some() {
@@ -338,6 +344,7 @@ impl ReplyReader {
         let tools = self.tools.as_deref().unwrap_or_default();
         let text = std::mem::take(&mut self.unread);
 
+        // Each turn of the loop reads one run of calls, and the text up to the next. What is left is no call.
         let mut other_texts = Vec::new();
         let mut rest = text.as_str();
         while let Some((calls, after)) = call_format.read(rest, tools) {

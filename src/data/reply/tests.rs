@@ -112,6 +112,11 @@ fn a_model_may_write_otherwise_than_its_template() {
         (JSON_IN_TAGS, r#"<tool_call>{"arguments": "{}", "name": "get-time"}"#, parts("", "", &time)),
         (JSON_IN_TAGS, r#"A <tool_call>{"name": "get-time"}</tool_call> B"#, parts("", "A B", &time)),
         (JSON_IN_TAGS, r#"A <tool_call>{"name": "no"#, parts("", r#"A <tool_call>{"name": "no"#, &[])),
+        (
+            JSON_IN_TAGS,
+            r#"<tool_call>{"name": "get-time"}</tool_call><tool_call>{"na"#,
+            parts("", r#"<tool_call>{"na"#, &time),
+        ),
         (PARAMETERS_IN_TAGS, "It is 12", parts("It is 12", "", &[])),
         (
             PARAMETERS_IN_TAGS,
@@ -171,10 +176,6 @@ fn reasoning_fits_the_prompt_after_which_it_is_trained() {
 
     let closed = MARKED_STRINGS.with_prompt(r"<|model|><|side>thought{{ '\n' }}<side|>").encoder(&[]);
     assert!(trained_texts(&closed, row(Some("R"))).unwrap_err().to_string().contains("thinking turned off"));
-
-    // This prompt is no beginning of the whole text, as happens when a template rewrites earlier turns.
-    let rewritten = CHANNELS.with_prompt(" <|model|>").encoder(&[]);
-    assert_eq!(rendered_and_read(&rewritten, &parts("", "A", &[])).unwrap(), parts("", "A", &[]));
 }
 
 #[test]
@@ -188,6 +189,52 @@ fn consecutive_calls_are_one_turn() {
         trained_texts(&THINKING_PARTS.encoder(&[]), row).unwrap(),
         ["<|user|>Q<|model|>«A[USE]f[WITH]{}[USE]g[WITH]{}<|done|>»<|tool|>T<|model|>«[USE]h[WITH]{}<|done|>»"]
     );
+}
+
+#[test]
+fn a_quoted_end_of_turn_does_not_end_a_reply() {
+    let given = parts("So <|done|>.", "", &[call("note", json!({"text": "<|done|>"}))]);
+    let encoder = JSON_IN_TAGS.encoder(&[]);
+    let reply = encoder.tokenizer.decode_with_special_tokens(&trained(&encoder, &given).unwrap().reply);
+    assert!(reply.ends_with("</tool_call><|done|>"), "{reply}");
+}
+
+#[test]
+fn headers_and_calls_are_trained_although_the_template_rewrites_earlier_turns() {
+    // It drops a call's reasoning once an answer follows.
+    let template = r#"{% for m in messages %}{% if m.role != 'assistant' %}{{ m.content }}{% else %}
+        {%- if m.thinking and (loop.last or messages[-1].role == 'tool') %}<|model|><|on|>analysis<|text|>{{ m.thinking }}<|over|>{% endif %}
+        {%- if m.tool_calls %}{% set f = m.tool_calls[0].function %}<|model|> to={{ f.name }}<|text|>{{ f.arguments | tojson }}<|wait|>
+        {%- else %}<|model|><|on|>final<|text|>{{ m.content }}<|done|>{% endif %}{% endif %}{% endfor %}
+        {{- '<|model|>' if add_generation_prompt }}"#;
+    let encoder = encoder_for_published(template, &[]);
+    let call =
+        json!({"role": "assistant", "thinking": "R", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]});
+    let side = json!([call, {"role": "tool", "content": "T"}, {"role": "assistant", "content": "A"}]);
+
+    let texts =
+        trained_texts(&encoder, json!({"prompt": [{"role": "user", "content": "Q"}], "completion": side})).unwrap();
+    assert!(texts[0].ends_with("T<|model|>«<|on|>final<|text|>A<|done|>»"), "{texts:?}");
+
+    // A side of a pair is one sequence, even if that takes the reasoning from an earlier reply.
+    let more = [json!({"role": "user", "content": "U"}), json!({"role": "assistant", "content": "B"})];
+    let side = [side.as_array().unwrap().as_slice(), &more].concat();
+    let row = json!({"prompt": [{"role": "user", "content": "Q"}], "chosen": side, "rejected": side});
+    let row = crate::data::row::read_pair(row.as_object().unwrap().clone(), 1, None).unwrap();
+    let encoded = encoder.encode_row(&row).unwrap();
+    let sequence = encoded.sequences().next().unwrap();
+    let trained_ids: Vec<_> = sequence.trained().map(|position| sequence.id(position)).collect();
+    assert_eq!(
+        encoder.tokenizer.decode_with_special_tokens(&trained_ids),
+        " to=f<|text|>{}<|wait|><|on|>final<|text|>A<|done|><|on|>final<|text|>B<|done|>"
+    );
+}
+
+#[test]
+fn an_answer_follows_its_tools_result_in_the_turn_that_the_template_gives_it() {
+    let template = "{% for m in messages %}{{ m.content }}{{ '<|done|>' if loop.last }}{% endfor %}";
+    let row = json!({"messages": [{"role": "tool", "content": "T"}, {"role": "assistant", "content": "A"}]});
+    assert_eq!(trained_texts(&encoder_for_published(template, &[]), row).unwrap(), ["T«A<|done|>»"]);
 }
 
 #[test]

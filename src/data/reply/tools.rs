@@ -29,9 +29,13 @@ impl Tool {
         tools
     }
 
-    /// The schema of one argument, or null. If that only refers to a definition, it is the definition.
+    /// The schema of one argument, or null.
     pub fn schema_of(&self, key: &str) -> &Value {
-        let schema = &self.parameters["properties"][key];
+        self.resolved(&self.resolved(&self.parameters)["properties"][key])
+    }
+
+    /// The definition to which a part of its parameters refers, or else that part itself.
+    pub fn resolved<'a>(&'a self, schema: &'a Value) -> &'a Value {
         let pointer = schema["$ref"].as_str().and_then(|reference| reference.strip_prefix('#'));
         pointer.and_then(|pointer| self.parameters.pointer(pointer)).unwrap_or(schema)
     }
@@ -52,5 +56,6 @@ pub fn may_be_null(schema: &Value) -> bool {
     let listed = |key: &str| schema[key].as_array().into_iter().flatten();
     schema["type"] == "null"
         || listed("type").any(|name| name == "null")
+        || listed("enum").any(Value::is_null)
         || listed("anyOf").chain(listed("oneOf")).any(may_be_null)
 }

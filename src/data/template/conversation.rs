@@ -78,9 +78,12 @@ impl<'a> Conversation<'a> {
         self.with_other_reply(index, last, &message("assistant", REPLY_PLACEHOLDER))
     }
 
-    fn with_other_reply(&self, index: usize, last: usize, reply: &Record) -> Result<String> {
-        let mut turns = self.turns[..=last].to_vec();
-        turns[index] = self.dialect.template_value(reply);
+    /// The text that ends with the message at `last`, with `reply` in place of the one at `index`.
+    pub fn with_other_reply(&self, index: usize, last: usize, reply: &Record) -> Result<String> {
+        // The reply may be the one that is still to come.
+        let mut turns = self.turns[..index].to_vec();
+        turns.push(self.dialect.template_value(reply));
+        turns.extend(self.turns.iter().take(last + 1).skip(index + 1).cloned());
         self.render(&turns, Ending::LastMessage)
     }
 

@@ -47,7 +47,7 @@ impl ReplyCompleter<'_> {
             Some(reasoned) => self.with_reasoning(rendered, &reasoned)?,
             None => rendered.into(),
         };
-        if self.prompt_end != PromptEnd::InThought {
+        if self.prompt_end != PromptEnd::OpenThought {
             return Ok(reply);
         }
 
@@ -76,9 +76,9 @@ impl ReplyCompleter<'_> {
 
         let reasoning = first_text(message, &REASONING_KEYS)?.trim();
         let is_asked_for = match self.prompt_end {
-            PromptEnd::InThought => true,
-            PromptEnd::BeforeThought => self.is_thinking_on && self.format.has_thought_of_family(),
-            PromptEnd::AfterThought => false,
+            PromptEnd::OpenThought => true,
+            PromptEnd::TurnStart => self.is_thinking_on && self.format.has_thought_of_family(),
+            PromptEnd::ClosedThought => false,
         };
         let written = is_asked_for.then(|| [&thought.open, reasoning, &thought.close].concat());
         Some(ReasonedReply { reasoning, answer: content.trim(), thought: thought.clone(), written })
@@ -92,21 +92,20 @@ impl ReplyCompleter<'_> {
         }
 
         let is_kept = rendered.contains(thought.close.trim()) && rendered.contains(reasoning);
-        if self.prompt_end == PromptEnd::AfterThought && (is_kept || written.is_some()) {
+        if self.prompt_end == PromptEnd::ClosedThought && (is_kept || written.is_some()) {
             return Err(thinking_is_off());
         }
-        if !is_kept
-            && let Some(written) = written
-            && let Some(answer_at) = rendered.find(answer)
-            && let (before, from_answer) = rendered.split_at(answer_at)
-            // The template may have written the reasoning in a way of its own.
-            && !before.contains(reasoning)
-        {
-            // The written thought has its own markers, so any that the template has left are removed.
-            let before = before.replace(thought.open.trim(), "").replace(thought.close.trim(), "");
-            return Ok([written, before.trim_start(), from_answer].concat());
+        let Some(written) = written else { return Ok(rendered.into()) };
+        let Some(answer_at) = rendered.find(answer) else { return Ok(rendered.into()) };
+        let (before, from_answer) = rendered.split_at(answer_at);
+        let is_kept_without_markers = before.contains(reasoning);
+        if is_kept || is_kept_without_markers {
+            return Ok(rendered.into());
         }
-        Ok(rendered.into())
+
+        // The written thought has its own markers, so any that the template has left are removed.
+        let before = before.replace(thought.open.trim(), "").replace(thought.close.trim(), "");
+        Ok([written, before.trim_start(), from_answer].concat())
     }
 }
 

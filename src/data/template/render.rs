@@ -14,7 +14,7 @@ use jiff::civil::DateTime;
 use super::{
     chat_template::ChatTemplate,
     conversation::{Conversation, REPLY_PLACEHOLDER, TemplateInput},
-    dialect::{Dialect, content_of},
+    dialect::{Dialect, content_of, first_text},
     omissions::{lacks_a_function, omitted_from_prompt, omitted_from_reply},
     reasoning::{ReplyCompleter, thinking_is_off},
     reply_probes::{Findings, Prober},
@@ -24,7 +24,7 @@ use crate::{
     config::{Conversations, ObjectiveName, TemplateChoice, TrainConfig},
     data::{
         reply::ReplyFormat,
-        row::{Record, RowIssue, is_trained_reply, message, pair_as_messages},
+        row::{REASONING_KEYS, Record, RowIssue, is_trained_reply, message, pair_as_messages},
     },
     error::{Result, bail},
     model::{SpecialToken, Tokenizer},
@@ -88,6 +88,8 @@ pub struct ChatRenderer {
     end_of_turn: Option<SpecialToken>,
     /// The one with which it ends a reply that calls tools, if no other stop token does.
     end_of_calls: Option<SpecialToken>,
+    /// The texts of those two, and of the model's own stop tokens.
+    stop_texts: Vec<String>,
     /// What it writes between a prompt and the content of a plain reply, such as a channel's name or an empty thought.
     reply_header: String,
     pub reply_format: Arc<ReplyFormat>,
@@ -129,7 +131,10 @@ impl ChatRenderer {
         let prober = Prober { template: &template, dialect: &dialect, tokenizer, end_of_turn: end_of_turn.as_ref() };
         let Findings { format, end_of_calls } = prober.find_format();
 
+        let stop_texts = prober.stop_texts(end_of_calls.as_ref());
+
         Ok(Some(Self {
+            stop_texts,
             template,
             dialect,
             system_prompt: config.system_prompt.clone(),
@@ -157,7 +162,22 @@ impl ChatRenderer {
     pub fn prompt(&self, messages: Vec<Record>, input: &TemplateInput) -> Result<String> {
         let messages = self.dialect.adapt_all(messages)?;
         let conversation = self.conversation(messages, input);
-        conversation.prompt_for(conversation.messages.len())
+        self.prompt_for(&conversation, conversation.messages.len())
+    }
+
+    /// The text that asks for the reply at `index`.
+    fn prompt_for(&self, conversation: &Conversation, index: usize) -> Result<String> {
+        let prompt = conversation.prompt_for(index)?;
+        let follows_result = conversation.messages[..index].last().is_some_and(|last| last["role"] == "tool");
+        let has_ended_turn = self.end_of_turn.as_ref().is_some_and(|end| prompt.trim_end().ends_with(&end.text));
+        if !follows_result || !has_ended_turn {
+            return Ok(prompt);
+        }
+
+        // After a call that has text beside it, Gemma 4's prompt ends the turn and begins no other. Yet once the reply is
+        // there, its template writes that within the same turn.
+        let with_placeholder = conversation.with_placeholder(index, index)?;
+        Ok(with_placeholder.rsplit_once(REPLY_PLACEHOLDER).map_or(prompt, |(before, _)| before.into()))
     }
 
     /// Renders each trained reply, from the message at `first_trained` on, after its own prompt.
@@ -194,7 +214,7 @@ impl ChatRenderer {
                 continue;
             }
 
-            let prompt = match conversation.prompt_for(index) {
+            let prompt = match self.prompt_for(&conversation, index) {
                 Ok(prompt) => prompt,
                 // Many templates fail on a conversation with no message, which is the prompt of an opening reply.
                 Err(_) if index == 0 => {
@@ -237,6 +257,7 @@ impl ChatRenderer {
     /// Where the reply starts in `with_reply`, for a template that writes the prompt differently once a reply follows it.
     /// `with_placeholder` is the same conversation with [`REPLY_PLACEHOLDER`] as that reply.
     fn start_of_reply(&self, prompt: &str, with_reply: &str, with_placeholder: &str) -> Result<usize> {
+        // A reply starts where the two texts part, which is at the latest where the placeholder stands.
         let mut before = with_placeholder.rsplit_once(REPLY_PLACEHOLDER).map_or(with_placeholder, |(before, _)| before);
         // Both texts have the header. Unless the prompt has it too, it is for the model to write, and so is in the
         // reply.
@@ -266,12 +287,15 @@ impl ChatRenderer {
         conversation
     }
 
-    /// Cuts a rendered reply after its end-of-turn token, passing over any that the message's own text contains.
+    /// Cuts a rendered reply after its end-of-turn token, passing over any that the message itself contains.
     fn through_end_of_turn<'a>(&self, reply: &'a str, message: &Record) -> &'a str {
         let Some(end_of_turn) = &self.end_of_turn else { return reply };
         let end = end_of_turn.text.as_str();
 
-        let quoted = content_of(message).matches(end).count();
+        let reasoning = first_text(message, &REASONING_KEYS).filter(|reasoning| reply.contains(reasoning.trim()));
+        let calls = message.get("tool_calls").map(ToString::to_string).unwrap_or_default();
+        let texts = [content_of(message), reasoning.unwrap_or_default(), &calls];
+        let quoted = texts.iter().map(|text| text.matches(end).count()).sum();
         match reply.match_indices(end).nth(quoted) {
             Some((at, _)) => &reply[..at + end.len()],
             None => reply,

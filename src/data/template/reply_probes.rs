@@ -1,4 +1,15 @@
 //! Finds a chat template's [`ReplyFormat`], by rendering small conversations whose texts are placeholders.
+//!
+//! Every text here is what a template writes after the question. With `C` for the content and `R` for the reasoning:
+//!
+//! ```text
+//! the prompt          <end><assistant><think>
+//! a plain reply       <end><assistant><think></think>C<end>
+//! a reasoned reply    <end><assistant><think>R</think>C<end>
+//! ```
+//!
+//! All three begin with the *turn's start*, `<end><assistant>`. The markers are what stands between that and the
+//! placeholders. As this example shows, the three may share the opening of a thought too, which is no part of that start.
 
 use serde_json::{Value, json};
 
@@ -143,12 +154,16 @@ impl Prober<'_> {
         tokens.find(|token| from_name.trim_end().ends_with(&token.text) && from_name.matches(&token.text).count() == 1)
     }
 
-    /// A reply's text up to the first token that stops generation.
-    fn before_stop<'t>(&self, mut text: &'t str, end_of_calls: Option<&SpecialToken>) -> &'t str {
+    /// The texts of the tokens that stop generation.
+    pub fn stop_texts(&self, end_of_calls: Option<&SpecialToken>) -> Vec<String> {
         let mut stops: Vec<_> = self.end_of_turn.into_iter().chain(end_of_calls).map(|end| end.text.clone()).collect();
         stops.extend(self.tokenizer.stops.iter().filter_map(|&id| self.tokenizer.inner.id_to_token(id)));
+        stops
+    }
 
-        for stop in stops {
+    /// A reply's text up to the first token that stops generation.
+    fn before_stop<'t>(&self, mut text: &'t str, end_of_calls: Option<&SpecialToken>) -> &'t str {
+        for stop in self.stop_texts(end_of_calls) {
             if let Some((before, _)) = text.split_once(&stop) {
                 text = before;
             }

@@ -76,7 +76,7 @@ fn every_reply_after_the_shared_turns_is_trained() {
     let rewriting =
         TEMPLATE.replace("{{ m.content }}", "{{ '()' if loop.last and m.role == 'assistant' }}{{ m.content }}");
     let [chosen, _] = sides_under(&rewriting, &read_pair("a.jsonl", &row.to_string()).unwrap());
-    assert_eq!(chosen, "u:1$a:2$u:3$a:[4$]u:5$a:()[6$]");
+    assert_eq!(chosen, "u:1$a:2$u:3$a:[4$]u:5$a:[()6$]");
 
     let row = json!({"instruction": "3", "history": [["1", "2"]], "chosen": "4", "rejected": "5"});
     assert_eq!(sides(&row), ["u:1$a:2$u:3$a:[4$]", "u:1$a:2$u:3$a:[5$]"]);

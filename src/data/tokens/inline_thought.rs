@@ -33,7 +33,7 @@ impl Encoder {
     /// The markers of the thought with which a reply begins, with the white space that the model has put around them.
     fn thought_as_written(&self, prompt: &[u32], reply: &[u32]) -> Option<Thought> {
         let text = self.tokenizer.decode_with_special_tokens(reply);
-        let is_opened_by_prompt = self.reply_reader(prompt).prompt_end() == PromptEnd::InThought;
+        let is_opened_by_prompt = self.reply_reader(prompt).prompt_end() == PromptEnd::OpenThought;
 
         for thought in &self.reply_format.thoughts {
             let open = if is_opened_by_prompt { "" } else { thought.open.trim() };

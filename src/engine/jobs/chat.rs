@@ -76,7 +76,7 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
         let job = ChatJob::new(Speaker::Base, loaded.base().base_runner(), prompt, encoder);
         jobs.start_keyed(Slot::ChatWithBase, prompt_key, job);
     }
-    workspace.shared.publish(Event::Chat(replies.clone()));
+    workspace.shared.publish(Event::Chat(replies.clone().into()));
 }
 
 /// Abandons the replies.
@@ -149,13 +149,13 @@ impl Job<Workspace> for ChatJob {
         workspace.decoder.step_without_pause()?;
 
         let status = self.read_updates(&mut workspace.chat)?;
-        workspace.shared.publish(Event::Chat(workspace.chat.clone()));
+        workspace.shared.publish(Event::Chat(workspace.chat.clone().into()));
         Ok(status)
     }
 
     fn fail(&mut self, workspace: &mut Workspace, error: Error) {
         self.reply_in(&mut workspace.chat).done = true;
         workspace.chat.failure = Some(error.to_string());
-        workspace.shared.publish(Event::Chat(workspace.chat.clone()));
+        workspace.shared.publish(Event::Chat(workspace.chat.clone().into()));
     }
 }

@@ -122,7 +122,7 @@ pub fn show_none(workspace: &mut Workspace, state_hash: Key, probes: usize, erro
     }
     let failure = error.map(|error| error.to_string());
     workspace.previews.shown = Preview::default();
-    workspace.shared.publish(Event::Preview(Preview { state_hash, probes, failure, ..Preview::default() }));
+    workspace.shared.publish(Event::Preview(Preview { state_hash, probes, failure, ..Preview::default() }.into()));
 }
 
 impl Speaker {
@@ -269,7 +269,7 @@ impl Job<Workspace> for PreviewJob {
         // The last scores stay on screen, marked as old, until there is something to put in their place.
         let is_base_reply_needed = self.probe.reference.is_empty() && memory.base_openings.get(self.base.key).is_none();
         if self.is_scored || is_base_reply_needed {
-            workspace.shared.publish(Event::Preview(memory.shown.clone()));
+            workspace.shared.publish(Event::Preview(memory.shown.clone().into()));
         }
         Ok(status)
     }

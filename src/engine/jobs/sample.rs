@@ -51,7 +51,7 @@ impl Job<Workspace> for SampleJob {
 
         // The last sample stays on screen until this one is whole, unless that takes long.
         if reply.done || self.priority() == Priority::Lengthy {
-            workspace.shared.publish(Event::Sample(Sample { output: reply.clone(), ..self.sample.clone() }));
+            workspace.shared.publish(Event::Sample(Sample { output: reply.clone(), ..self.sample.clone() }.into()));
         }
         if !reply.done {
             return Ok(JobStatus::Unfinished);

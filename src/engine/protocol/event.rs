@@ -47,7 +47,7 @@ pub enum Event {
     Reports(Vec<Report>),
     /// For each adapter's name, ‖ΔW‖/‖W‖ of each of its targets with its sliders at 1.
     DeltaNorms(Vec<(String, Vec<f32>)>),
-    Preview(Preview),
+    Preview(Box<Preview>),
     Curve(Curve),
     /// The loss on each of the sets on which the mix is judged.
     SetLosses(Vec<SetLoss>),
@@ -61,12 +61,12 @@ pub enum Event {
     },
     /// Measurements from inside a recent training step.
     StepDiagnostics(StepDiagnostics),
-    Sample(Sample),
+    Sample(Box<Sample>),
     /// The newest group of replies that the run has sampled, if it samples any.
     Group(Option<GroupView>),
     /// How the mix's prompts are made from what a user types.
     ChatFormat(Box<ChatFormat>),
-    Chat(ChatReplies),
+    Chat(Box<ChatReplies>),
     /// The URL of the HTTP server, or `None` when there is none.
     Serving(Option<String>),
     /// The progress of an export or a tuning task, or `None` when there is none.

@@ -7,18 +7,25 @@ use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar};
 use super::{
     grammar::reply_grammar,
     rule::{ContentRule, ReplyRule},
+    thought_starts::ThoughtStarts,
     vocabulary::factory_for,
 };
 use crate::{
     data::{CallPlace, ContentKind, PromptEnd, ReplyFormat, ReplyReader},
     error::{Error, Result, input_error},
     model::Tokenizer,
-    ops::{Picked, TokenSet},
+    ops::TokenSet,
     text::{clip, one_line},
 };
 
 /// Compiling recurses through a schema's nesting and its references. This is enough for the largest that is allowed.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
+
+/// Those of llguidance's errors that would not tell a user what to change, and what is said in their place.
+const REWORDED: [(&str, &str); 2] = [
+    ("NoExtensionBias", "no reply satisfies it, as happens when a `$ref` leads only back to itself"),
+    ("coerce_one_of", "the alternatives of a `oneOf` may overlap; use `anyOf`"),
+];
 
 /// A rule for the replies of one model. Any number of rows can share it.
 #[derive(Clone)]
@@ -27,6 +34,7 @@ pub struct Constraint {
     before_thought: Matcher,
     in_thought: Matcher,
     after_thought: Matcher,
+    thought_starts: ThoughtStarts,
     call_place: CallPlace,
     content_kind: ContentKind,
 }
@@ -38,8 +46,8 @@ pub struct RowConstraint {
     stop_tokens: Vec<u32>,
     /// The tokens from which the next one is picked.
     pub allowed: Arc<TokenSet>,
-    /// At the start of a reply that may have reasoning: the tokens that are allowed, with those that open a thought.
-    allowed_with_thought: Option<TokenSet>,
+    /// This is set until the first token, if it is for the model to choose whether it reasons.
+    pub thought_starts: Option<ThoughtStarts>,
 }
 
 impl Constraint {
@@ -50,13 +58,14 @@ impl Constraint {
 
         thread::scope(|scope| {
             let builder = thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
-            let compiler =
-                builder.spawn_scoped(scope, || Self::compile(rule, format, &factory)).map_err(Error::failure)?;
+            let compiler = builder
+                .spawn_scoped(scope, || Self::compile(rule, format, tokenizer, &factory))
+                .map_err(Error::failure)?;
             compiler.join().unwrap_or_else(|_| Err(cannot_be_honoured("its grammar could not be compiled")))
         })
     }
 
-    fn compile(rule: &ReplyRule, format: &ReplyFormat, factory: &ParserFactory) -> Result<Self> {
+    fn compile(rule: &ReplyRule, format: &ReplyFormat, tokenizer: &Tokenizer, factory: &ParserFactory) -> Result<Self> {
         let matcher_after = |prompt_end: PromptEnd| -> Result<Matcher> {
             let grammar = TopLevelGrammar::from_lark(reply_grammar(rule, format, prompt_end)?);
             let mut matcher = Matcher::new(factory.create_parser(grammar));
@@ -80,9 +89,10 @@ impl Constraint {
         };
 
         Ok(Self {
-            after_thought: matcher_after(PromptEnd::AfterThought)?,
-            before_thought: matcher_after(PromptEnd::BeforeThought)?,
-            in_thought: matcher_after(PromptEnd::InThought)?,
+            after_thought: matcher_after(PromptEnd::ClosedThought)?,
+            before_thought: matcher_after(PromptEnd::TurnStart)?,
+            in_thought: matcher_after(PromptEnd::OpenThought)?,
+            thought_starts: ThoughtStarts::of(format, tokenizer)?,
             call_place,
             content_kind,
         })
@@ -93,45 +103,21 @@ impl Constraint {
         reader.call_place = self.call_place;
         reader.content_kind = self.content_kind;
 
-        let prompt_end = reader.prompt_end();
-        let mut matcher = match prompt_end {
-            PromptEnd::BeforeThought => self.before_thought.clone(),
-            PromptEnd::InThought => self.in_thought.clone(),
-            PromptEnd::AfterThought => self.after_thought.clone(),
+        let (matcher, thought_starts) = match reader.prompt_end() {
+            PromptEnd::TurnStart => (&self.before_thought, Some(self.thought_starts.clone())),
+            PromptEnd::OpenThought => (&self.in_thought, None),
+            PromptEnd::ClosedThought => (&self.after_thought, None),
         };
-        let mut allowed = next_tokens(&mut matcher, stop_tokens)?;
-
-        let mut allowed_with_thought = None;
-        if prompt_end == PromptEnd::BeforeThought {
-            let without_thought = next_tokens(&mut self.after_thought.clone(), stop_tokens)?;
-            allowed_with_thought = Some(std::mem::replace(&mut allowed, without_thought));
-        }
-        Ok(RowConstraint { matcher, stop_tokens: stop_tokens.into(), allowed: allowed.into(), allowed_with_thought })
+        // No thought is among the first tokens to pick from. `ThoughtStarts` begins one, and says why.
+        let for_first_token = if thought_starts.is_some() { &self.after_thought } else { matcher };
+        let allowed = next_tokens(&mut for_first_token.clone(), stop_tokens)?.into();
+        Ok(RowConstraint { matcher: matcher.clone(), stop_tokens: stop_tokens.into(), allowed, thought_starts })
     }
 }
 
 impl RowConstraint {
-    /// Whether the next pick must come with the likeliest token of all, for [`Self::with_thought_if_wanted`].
-    pub fn needs_likeliest_token(&self) -> bool {
-        self.allowed_with_thought.is_some()
-    }
-
-    /// Replaces a reply's first pick with the start of a thought, if that is the likeliest token of all. If such tokens
-    /// were simply allowed, a model that never reasons could be driven to one when all that it would write is ruled out.
-    pub fn with_thought_if_wanted(&self, picked: Picked) -> Picked {
-        if let Some(with_thought) = &self.allowed_with_thought
-            && let Some(&(token, log_prob)) = picked.alternatives.first()
-            && with_thought.contains(token)
-            && !self.allowed.contains(token)
-        {
-            return Picked { token, log_prob: Some(log_prob), ..picked };
-        }
-        picked
-    }
-
     /// Goes on past a token that does not end the reply.
     pub fn advance(&mut self, token: u32) -> Result<()> {
-        self.allowed_with_thought = None;
         self.matcher.consume_token(token).map_err(cannot_be_honoured)?;
         self.allowed = next_tokens(&mut self.matcher, &self.stop_tokens)?.into();
         Ok(())
@@ -158,8 +144,14 @@ fn next_tokens(matcher: &mut Matcher, stop_tokens: &[u32]) -> Result<TokenSet> {
 }
 
 fn cannot_be_honoured(cause: impl Display) -> Error {
+    let mut cause = cause.to_string();
+    for (its_words, ours) in REWORDED {
+        if cause.contains(its_words) {
+            cause = ours.into();
+        }
+    }
+
     // llguidance begins with a place in the grammar and ends by quoting it, and the user has never seen that.
-    let cause = cause.to_string();
     let lines = cause.lines().take_while(|line| !line.trim_start().starts_with(|letter: char| letter.is_ascii_digit()));
     let cause = one_line(&lines.collect::<Vec<_>>().join(" "));
     let after_place = cause.strip_prefix("at ").and_then(|rest| rest.split_once("): "));

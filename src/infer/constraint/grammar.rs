@@ -8,7 +8,7 @@ use super::{
     rule::{ContentRule, ReplyRule},
 };
 use crate::{
-    data::{PromptEnd, ReplyFormat},
+    data::{PromptEnd, ReplyFormat, Thought},
     error::{Result, bail},
 };
 
@@ -20,15 +20,20 @@ pub fn reply_grammar(rule: &ReplyRule, format: &ReplyFormat, prompt_end: PromptE
     let mut lark = Lark::new(&format.marker_tokens);
     let mut start = Vec::new();
 
-    if let Some(thought) = format.thought() {
-        let close = if rule.is_space_significant() { thought.close.trim_start() } else { thought.close.trim() };
-        match prompt_end {
-            PromptEnd::BeforeThought => {
-                start.push(format!("({} {})?", lark.marker(thought.open.trim_end()), lark.text_through(close)));
+    match (prompt_end, format.thought()) {
+        (PromptEnd::TurnStart, Some(_)) => {
+            let mut thoughts = Vec::new();
+            for thought in &format.thoughts {
+                thoughts.push(format!(
+                    "{} {}",
+                    lark.marker(thought.open.trim()),
+                    rest_of_thought(thought, rule, &mut lark)
+                ));
             }
-            PromptEnd::InThought => start.push(lark.text_through(close)),
-            PromptEnd::AfterThought => {}
+            start.push(format!("{}?", one_of(thoughts)));
         }
+        (PromptEnd::OpenThought, Some(thought)) => start.push(rest_of_thought(thought, rule, &mut lark)),
+        (PromptEnd::ClosedThought, _) | (_, None) => {}
     }
 
     if !rule.is_space_significant() && rule.content != Some(ContentRule::Any) {
@@ -36,6 +41,12 @@ pub fn reply_grammar(rule: &ReplyRule, format: &ReplyFormat, prompt_end: PromptE
     }
     start.push(one_of(answers(rule, format, &mut lark)?));
     Ok(lark.finish(&start.join(" ")))
+}
+
+/// The expression for reasoning that has been opened, with the marker that closes it.
+fn rest_of_thought(thought: &Thought, rule: &ReplyRule, lark: &mut Lark) -> String {
+    // Content that may begin with white space of its own follows exactly that of the marker.
+    lark.text_through(if rule.is_space_significant() { thought.close.trim_start() } else { thought.close.trim() })
 }
 
 /// An expression for each thing that may follow the reasoning.
@@ -60,7 +71,7 @@ fn answers(rule: &ReplyRule, format: &ReplyFormat, lark: &mut Lark) -> Result<Ve
         } else {
             lark.marker(calls.opening.trim_start())
         };
-        answers.push(format!("{opening} {}", calls_after_opening(call_rule, calls, lark)));
+        answers.push(format!("{opening} {}", calls_after_opening(call_rule, calls, lark)?));
     }
     Ok(answers)
 }

@@ -95,8 +95,9 @@ impl<'a> Lark<'a> {
         let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
         schema["x-guidance"] = json!({
             "whitespace_pattern": JSON_SPACE,
-            // A model that was trained on `json.dumps` writes `é` as an escape.
-            "json_allow_general_unicode_escapes": true,
+            // A model that was trained on `json.dumps` writes `é` as an escape. But llguidance would take a property
+            // whose name is written so for an additional one, and not hold it to its schema.
+            "json_allow_general_unicode_escapes": has_only_ascii_keys(&schema),
             "lenient": unsupported == Unsupported::Ignore,
         });
         self.rule(&format!("%json {schema}"))
@@ -110,6 +111,14 @@ impl<'a> Lark<'a> {
             }
         }
         Split { text: marker, token: None, rest: "" }
+    }
+}
+
+fn has_only_ascii_keys(value: &Value) -> bool {
+    match value {
+        Value::Object(entries) => entries.iter().all(|(key, inner)| key.is_ascii() && has_only_ascii_keys(inner)),
+        Value::Array(items) => items.iter().all(has_only_ascii_keys),
+        _ => true,
     }
 }
 

@@ -10,6 +10,7 @@ mod lark;
 mod rule;
 #[cfg(test)]
 mod tests;
+mod thought_starts;
 mod vocabulary;
 
 pub use compiled::{Constraint, RowConstraint};

@@ -49,7 +49,10 @@ impl ReplyRule {
     /// Refuses a rule that allows nothing, or that is past a limit.
     pub(super) fn validate(&self) -> Result<()> {
         match &self.content {
-            Some(ContentRule::Json(schema)) => ensure_small("the schema", schema.to_string().len())?,
+            Some(ContentRule::Json(schema)) => {
+                ensure_small("the schema", schema.to_string().len())?;
+                ensure_exact_numbers(schema)?;
+            }
             Some(ContentRule::Regex(pattern)) => ensure_small("the regular expression", pattern.len())?,
             Some(ContentRule::Choices(choices)) if choices.is_empty() => bail!("the list of choices is empty"),
             Some(ContentRule::Choices(choices)) => {
@@ -62,6 +65,9 @@ impl ReplyRule {
         let Some(CallRule { tools, .. }) = &self.calls else { return Ok(()) };
         if tools.is_empty() || tools.len() > MAX_TOOLS {
             bail!("a call must be of one of 1 to {MAX_TOOLS} tools, and there are {}", tools.len());
+        }
+        for tool in tools.iter().filter(|tool| tool.is_strict) {
+            ensure_exact_numbers(&tool.parameters)?;
         }
         let schema_bytes = tools.iter().map(|tool| tool.parameters.to_string().len()).sum();
         ensure_small("the list of the tools' schemas", schema_bytes)
@@ -80,6 +86,24 @@ impl ReplyRule {
 fn ensure_small(what: &str, bytes: usize) -> Result<()> {
     if bytes > MAX_RULE_BYTES {
         bail!("{what} has {bytes} bytes, and the limit is {} KiB", MAX_RULE_BYTES >> 10);
+    }
+    Ok(())
+}
+
+/// Refuses a schema with a number that llguidance would round, since it computes in f64.
+fn ensure_exact_numbers(value: &Value) -> Result<()> {
+    const FIRST_INEXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+
+    let inner: Vec<&Value> = match value {
+        Value::Number(number) if number.as_f64().is_some_and(|number| number.abs() >= FIRST_INEXACT) => {
+            bail!("the schema has the number {number}, and a reply can be held only to numbers below 2^53");
+        }
+        Value::Object(entries) => entries.values().collect(),
+        Value::Array(items) => items.iter().collect(),
+        _ => Vec::new(),
+    };
+    for value in inner {
+        ensure_exact_numbers(value)?;
     }
     Ok(())
 }

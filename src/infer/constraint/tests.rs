@@ -9,7 +9,7 @@ use super::*;
 use crate::{
     data::{
         Encoder, ReplyParts, Tool,
-        examples::{EXAMPLES, JSON_IN_TAGS, tools},
+        examples::{EXAMPLES, Example, JSON_IN_TAGS, MARKED_STRINGS, PARAMETERS_IN_TAGS, tools},
         now,
     },
     infer::{AdaptedModel, Finish, Request, Sampling, generate_in_order},
@@ -59,13 +59,19 @@ fn random_reply(encoder: &Encoder, constraint: &Constraint, wished: &[u32], seed
 
     let mut draws = Key(seed).draws();
     let mut ids = Vec::new();
+    // A wished token is also the likeliest one.
+    let as_pick = |&token: &u32| Some(Picked { token: u32::MAX, log_prob: None, alternatives: vec![(token, 0.0)] });
+    let mut thought_start = Vec::new();
+    if let Some(starts) = row.thought_starts.take() {
+        let picks = starts.choose(wished.iter().take(starts.draft().len() + 1).map(as_pick).collect());
+        thought_start.extend(picks.into_iter().flatten().filter(|picked| picked.log_prob.is_some()));
+    }
+
     let mut wished = wished.iter().copied().peekable();
     while ids.len() < 600 {
         let allowed: Vec<u32> = (0..encoder.tokenizer.size as u32).filter(|&id| row.allowed.contains(id)).collect();
-        let token = allowed[(draws.unit() * allowed.len() as f32) as usize];
-        let alternatives = wished.peek().map(|&token| (token, 0.0)).into_iter().collect();
-        let mut token = row.with_thought_if_wanted(Picked { token, log_prob: None, alternatives }).token;
-        if let Some(next) = wished.next_if(|&next| next == token || row.allowed.contains(next)) {
+        let mut token = allowed[(draws.unit() * allowed.len() as f32) as usize];
+        if let Some(next) = wished.next_if(|&next| ids.len() < thought_start.len() || row.allowed.contains(next)) {
             token = next;
         }
 
@@ -108,11 +114,38 @@ fn the_content_follows_its_rule_after_any_familys_reasoning() {
 }
 
 #[test]
-fn a_model_that_does_not_begin_a_thought_is_not_driven_to_one() {
-    let encoder = JSON_IN_TAGS.encoder(&[]);
-    let constraint = compile(&ContentRule::Json(schema()).into(), &encoder).unwrap();
-    for seed in 0..20 {
-        assert_eq!(random_reply(&encoder, &constraint, &[], seed).unwrap().reasoning, "");
+fn a_thought_begins_only_if_the_model_would_write_its_marker() {
+    // The first has a token for `<think>`. The second spells that out, and has other markers of its own.
+    for example in [JSON_IN_TAGS, MARKED_STRINGS] {
+        let encoder = example.encoder(&[]);
+        let constraint = compile(&ContentRule::Json(schema()).into(), &encoder).unwrap();
+        for (text, reasoning) in [("", ""), ("<title>Hm.", ""), ("<think>Hm.</think>", "Hm.")] {
+            let wished = encoder.tokenizer.inner.encode(text, false).unwrap();
+            let parts = random_reply(&encoder, &constraint, wished.get_ids(), 1).unwrap();
+            assert_eq!(parts.reasoning, reasoning, "{text}");
+            assert_follows(&ContentRule::Json(schema()), &parts.content);
+        }
+    }
+}
+
+#[test]
+fn a_strict_tools_strings_are_held_to_their_schema_or_refused() {
+    let arguments_for = |example: &Example, text: Value| -> crate::Result<Value> {
+        let parameters = json!({"type": "object", "properties": {"text": text}, "required": ["text"]});
+        let tools = vec![Tool { name: "note".into(), parameters, is_strict: true }];
+        let rule = ReplyRule { content: None, calls: Some(CallRule { tools, allows_several: false }) };
+
+        let encoder = example.encoder(&[]);
+        let parts = random_reply(&encoder, &compile(&rule, &encoder)?, &reasoned(&encoder, json!([])), 0).unwrap();
+        Ok(parts.tool_calls[0].arguments["text"].clone())
+    };
+
+    let digits = json!({"type": "string", "pattern": "^7{3}$"});
+    assert_eq!(arguments_for(&MARKED_STRINGS, digits.clone()).unwrap(), "777");
+    assert!(arguments_for(&PARAMETERS_IN_TAGS, digits).unwrap_err().to_string().contains("`pattern`"));
+    for example in [MARKED_STRINGS, PARAMETERS_IN_TAGS] {
+        assert_eq!(arguments_for(&example, json!({"const": "z"})).unwrap(), "z");
+        assert_eq!(arguments_for(&example, json!({"anyOf": [{"enum": ["z"]}, {"const": "z"}]})).unwrap(), "z");
     }
 }
 
@@ -161,6 +194,7 @@ fn a_rule_that_cannot_be_honoured_is_refused_by_its_cause() {
         (ContentRule::Json(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
         (ContentRule::Json(json!({"$ref": "other.json"})), "other.json"),
         (ContentRule::Json(json!({"const": "a".repeat(70_000)})), "limit is 64 KiB"),
+        (ContentRule::Json(json!({"properties": {"id": {"minimum": (1u64 << 53) + 1}}})), "9007199254740993"),
         (ContentRule::Regex("a(?=b)".into()), "look-around"),
         (ContentRule::Choices(Vec::new()), "empty"),
     ] {

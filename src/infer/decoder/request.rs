@@ -138,7 +138,10 @@ impl Request {
 
     /// Holds the reply to a constraint, which must be for the format that its reader has.
     pub fn constrain(&mut self, constraint: &Constraint) -> Result<()> {
-        self.constraint = Some(constraint.begin(&mut self.reader, &self.stop_tokens)?);
+        let constraint = constraint.begin(&mut self.reader, &self.stop_tokens)?;
+        // No other draft can be verified, since a constraint gives the tokens for only one place at a time.
+        self.draft = constraint.thought_starts.as_ref().map(|starts| starts.draft().to_vec()).unwrap_or_default();
+        self.constraint = Some(constraint);
         // The content must have every byte that the constraint has seen, even a space at its start.
         self.continues_text = true;
         Ok(())

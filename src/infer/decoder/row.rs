@@ -16,7 +16,6 @@ use super::{
 use crate::{
     error::Error,
     graph::RowState,
-    infer::constraint::RowConstraint,
     model::Model,
     nn::Attached,
     ops::{PickRule, Picked, TokenSet},
@@ -84,11 +83,6 @@ pub fn reserved_length(request: &Request, model: &Model) -> usize {
 
 /// As much of a request's draft as one pass can verify, for a row that ends at the length `limit`.
 fn usable_draft<'a>(request: &'a Request, limit: usize, model: &Model) -> &'a [u32] {
-    // A constraint gives the tokens for only one place at a time.
-    if request.constraint.is_some() {
-        return &[];
-    }
-
     let prompt_length = request.prompt.len();
     // The pass gives one token beyond the draft.
     let mut room = limit.saturating_sub(prompt_length + 1);
@@ -219,7 +213,8 @@ impl DecoderRow {
         let reply = &ids[self.request.prompt.len()..];
         let constraint = self.request.constraint.as_ref();
         let mut alternatives = self.request.alternatives;
-        if constraint.is_some_and(RowConstraint::needs_likeliest_token) {
+        if constraint.is_some_and(|constraint| constraint.thought_starts.is_some()) {
+            // The likeliest token of all shows whether the model wants to reason.
             alternatives = alternatives.max(Some(1));
         }
 
@@ -266,9 +261,15 @@ impl DecoderRow {
     }
 
     /// Takes the state after a pass, and what was picked by each of its [`rules`](Self::rules).
-    pub fn accept(&mut self, state: RowState, picks: Vec<Option<Picked>>, model: &Model) -> Vec<Update> {
+    pub fn accept(&mut self, state: RowState, mut picks: Vec<Option<Picked>>, model: &Model) -> Vec<Update> {
         if self.is_scoring_prompt() {
             return vec![self.accept_prompt_tokens(state, picks)];
+        }
+
+        if let Some(constraint) = &mut self.request.constraint
+            && let Some(thought_starts) = constraint.thought_starts.take()
+        {
+            picks = thought_starts.choose(picks);
         }
 
         let draft = self.sequence.ids.split_off(self.first_logit() + 1);
@@ -316,11 +317,8 @@ impl DecoderRow {
         let Some(mut picked) = picked else {
             return self.fail(logits_not_finite());
         };
-        if let Some(constraint) = &self.request.constraint {
-            picked = constraint.with_thought_if_wanted(picked);
-            // The constraint may have needed more than the request asks for.
-            picked.alternatives.truncate(self.request.alternatives.unwrap_or(0));
-        }
+        // A constraint may have needed more than the request asks for.
+        picked.alternatives.truncate(self.request.alternatives.unwrap_or(0));
 
         self.sequence.ids.push(picked.token);
         let length = self.sequence.ids.len();

@@ -66,7 +66,7 @@ fn rows_with_messages_in_their_texts_keep_their_sides() {
     let text = |row| {
         json!([{"role": "user", "content": format!("q{row}")}, {"role": "assistant", "content": "a"}]).to_string()
     };
-    let rows = Value::from_iter((0..6).map(|row| json!({"text": text(row)}))).to_string();
+    let rows = (0..6).map(|row| json!({"text": text(row)})).collect::<Value>().to_string();
     assert_keeps_sides("a.json", &rows, &Reader::default(), &trained_ids(|row| id_of(&[&text(row)])));
 }
 

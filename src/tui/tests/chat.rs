@@ -23,7 +23,7 @@ fn a_pasted_message_keeps_its_lines_and_the_conversation_grows_by_turns() {
 
     // A reply to an earlier request is not shown.
     let late = ChatReplies { id: 1, mix: finished_reply("late"), ..ChatReplies::default() };
-    receive(&mut state, Event::Chat(late));
+    receive(&mut state, Event::Chat(late.into()));
     assert!(!screen(&state, (80, 24)).contains("late"));
 }
 
@@ -86,11 +86,11 @@ fn each_correction_of_a_conversation_is_a_pair_and_is_unsaved_until_it_is_append
     let mut state = chatting("Hi");
     press(&mut state, "\x1bc there.\nibye\n");
     let replies = ChatReplies { id: state.chat.request_id, mix: finished_reply("So"), ..ChatReplies::default() };
-    receive(&mut state, Event::Chat(replies.clone()));
+    receive(&mut state, Event::Chat(replies.clone().into()));
 
     // A reply is not rewritten under the editor, whose text counts before it is accepted.
     press(&mut state, "\x1bc long.");
-    receive(&mut state, Event::Chat(ChatReplies { mix: finished_reply("Other"), ..replies }));
+    receive(&mut state, Event::Chat(ChatReplies { mix: finished_reply("Other"), ..replies }.into()));
     let pairs = state.chat.unsaved_pairs();
     let sides: Vec<_> =
         pairs.iter().map(|pair| [&pair["chosen"][0]["content"], &pair["rejected"][0]["content"]]).collect();
@@ -109,7 +109,7 @@ fn a_conversation_with_no_chat_template_is_appended_as_a_prompt_and_a_completion
     let form = serde_json::from_value(json!({"prompt_template": "Q: {q} A:"})).unwrap();
     receive(&mut state, Event::ChatFormat(ChatFormat { is_plain_text: true, system_prompt: None, form }.into()));
     let replies = state.chat.replies.clone();
-    receive(&mut state, Event::Chat(replies));
+    receive(&mut state, Event::Chat(replies.into()));
 
     let row = json!({"prompt": "Q: um hi A:", "completion": "Hi"});
     assert_eq!(press(&mut state, "\x1ba"), [Effect::AppendRow("chat.jsonl", row)]);

@@ -222,7 +222,7 @@ fn add_run(state: &mut State) {
         output: finished_reply(TIDIED),
         reference: finished_reply(TIDIED).parts,
     };
-    receive(state, Event::Sample(sample));
+    receive(state, Event::Sample(sample.into()));
 
     let norms: Vec<_> = (1..=14).map(|target| target as f32 / 500.0).collect();
     receive(state, Event::DeltaNorms(vec![("tidy".into(), norms.clone())]));
@@ -254,7 +254,7 @@ fn add_preview(state: &mut State) {
         state_hash: state.mixer_state.curve_hash().unwrap(),
         points: vec![(-1.0, 9.0), (0.0, 2.08), (0.5, 0.6), (1.0, 0.2), (2.0, 0.9)],
     };
-    receive(state, Event::Preview(preview));
+    receive(state, Event::Preview(preview.into()));
     receive(state, Event::Curve(curve));
 }
 
@@ -287,6 +287,6 @@ pub fn chatting(reply: &str) -> State {
     let mut state = training();
     press(&mut state, "8ium hi\n");
     let replies = ChatReplies { id: state.chat.request_id, mix: finished_reply(reply), ..ChatReplies::default() };
-    receive(&mut state, Event::Chat(replies));
+    receive(&mut state, Event::Chat(replies.into()));
     state
 }

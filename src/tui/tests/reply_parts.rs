@@ -20,7 +20,7 @@ fn showing(reply: &Reply, inline_thought: Option<Thought>) -> State {
     let mut state = chatting("");
     press(&mut state, "\x1b");
     let replies = ChatReplies { id: state.chat.request_id, mix: reply.clone(), inline_thought, ..Default::default() };
-    receive(&mut state, Event::Chat(replies));
+    receive(&mut state, Event::Chat(replies.into()));
 
     state.worker.preview.as_mut().unwrap().mix = reply.clone();
     state.worker.sample.as_mut().unwrap().output = reply.clone();

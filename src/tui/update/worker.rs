@@ -42,7 +42,7 @@ impl Update<'_> {
             Event::Adapters(adapters) => worker.adapters = adapters,
             Event::Reports(reports) => worker.reports = reports,
             Event::DeltaNorms(sizes) => worker.sizes = sizes,
-            Event::Preview(preview) => worker.preview = Some(preview),
+            Event::Preview(preview) => worker.preview = Some(*preview),
             Event::Curve(curve) => worker.curve = curve,
             Event::SetLosses(sets) => worker.set_losses = sets,
             Event::Results(page) => self.handle_results_page(*page),
@@ -52,10 +52,10 @@ impl Update<'_> {
                 worker.steps_per_epoch = steps_per_epoch;
             }
             Event::StepDiagnostics(diagnostics) => worker.diagnostics = diagnostics,
-            Event::Sample(sample) => worker.sample = Some(sample),
+            Event::Sample(sample) => worker.sample = Some(*sample),
             Event::Group(group) => worker.group = group,
             Event::ChatFormat(format) => worker.chat_format = *format,
-            Event::Chat(replies) => self.handle_chat_replies(replies),
+            Event::Chat(replies) => self.handle_chat_replies(*replies),
             Event::Serving(url) => self.handle_serving(url),
             Event::Notices(notices) => self.handle_notices(notices),
         }

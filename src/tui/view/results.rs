@@ -236,7 +236,7 @@ fn result_row(painter: &mut Painter, cells: [Rect; 7], state: &State, place: usi
     painter.line(reference_cell, answer_spans(painter, &row.reference, ReplyStyle::new(state, Role::Text)));
     match &row.replies.judged {
         Some(reply) => {
-            painter.line(reply_cell, answer_spans(painter, &reply.parts, ReplyStyle::new(state, reply_role)))
+            painter.line(reply_cell, answer_spans(painter, &reply.parts, ReplyStyle::new(state, reply_role)));
         }
         None => painter.text(reply_cell, reply_role, "…"),
     }

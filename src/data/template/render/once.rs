@@ -60,13 +60,47 @@ impl ChatRenderer {
             }
         }
 
-        let content = content_of_reply(conversation, index, text)?;
+        // Other tools' spans are followed only for a config that asks for them.
+        let is_careful = self.conversations == Conversations::PerReply && index > 0;
+        if is_careful && let Some(span) = self.span_of_calls(conversation, index, text)? {
+            return Ok(span);
+        }
+
+        let mut content = content_of_reply(conversation, index, text)?;
+        if is_careful {
+            // The model also writes whatever stands between its prompt and the content.
+            let before_content = &text[..content.start];
+            let before_header = before_content.strip_suffix(&self.reply_header).unwrap_or(before_content);
+            content.start = self.end_of_prompt(conversation, index, before_content)?.unwrap_or(before_header.len());
+        }
         let after = text[content.end..].trim_start();
         let start_of_after = text.len() - after.len();
         match &self.end_of_turn {
             Some(end) if after.starts_with(&end.text) => Ok(content.start..start_of_after + end.text.len()),
             _ => Ok(content),
         }
+    }
+
+    /// Where the prompt for the reply at `index` ends in the conversation's `text`, unless that has rewritten it.
+    fn end_of_prompt(&self, conversation: &Conversation, index: usize, text: &str) -> Result<Option<usize>> {
+        let prompt = self.prompt_for(conversation, index)?;
+        Ok(text.starts_with(&prompt).then_some(prompt.len()))
+    }
+
+    /// The span of the reply at `index`, if it has calls. A plain reply cannot stand in for such a one, since the tools'
+    /// results follow it. So it is found by the name of its first function, and ends at the next stop token.
+    fn span_of_calls(&self, conversation: &Conversation, index: usize, text: &str) -> Result<Option<Range<usize>>> {
+        let mut renamed = conversation.messages[index].clone();
+        let name = renamed.get_mut("tool_calls").and_then(|calls| calls.pointer_mut("/0/function/name"));
+        let (Some(name), Some(format)) = (name, &self.reply_format.calls) else { return Ok(None) };
+        *name = REPLY_PLACEHOLDER.into();
+        let other = conversation.with_other_reply(index, conversation.messages.len() - 1, &renamed)?;
+        let (before_name, from_name) = text.split_at(shared_start(text, &other).len());
+
+        let start_of_calls = before_name.rfind(format.opening.as_str());
+        let start = self.end_of_prompt(conversation, index, text)?.or(start_of_calls).unwrap_or(before_name.len());
+        let ends = self.stop_texts.iter().filter_map(|stop| Some(from_name.find(stop)? + stop.len()));
+        Ok(ends.min().map(|end| start..before_name.len() + end))
     }
 }
 
