@@ -26,7 +26,9 @@ def long_list_of(**properties: Any) -> dict[str, Any]:
 
 
 SCHEMAS = {
-    "fixed values": long_list_of(mood={"enum": ["calm", "tense"]}, day={"type": "integer"}, is_night={"type": "boolean"}),
+    "fixed values": long_list_of(
+        mood={"enum": ["calm", "tense"]}, day={"type": "integer"}, is_night={"type": "boolean"}
+    ),
     "free strings": long_list_of(title={"type": "string"}, story={"type": "string"}),
     "maxLength": long_list_of(title={"type": "string", "maxLength": 20}, story={"type": "string", "maxLength": 200}),
 }
@@ -38,7 +40,13 @@ def rate(options: argparse.Namespace, folder: Path, rows: int, schema: dict[str,
     (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     (folder / "replies.jsonl").unlink(missing_ok=True)
     command = [options.loradeck, "generate", "--model", options.model, "--max-new-tokens", options.tokens, "--json"]
-    command += ["--data", folder / "rows.jsonl", "--out", folder / "replies.jsonl", "--set=system_prompt=You are a storyteller."]
+    command += [
+        "--data",
+        folder / "rows.jsonl",
+        "--out",
+        folder / "replies.jsonl",
+        "--set=system_prompt=You are a storyteller.",
+    ]
     if schema:
         (folder / "schema.json").write_text(json.dumps(schema))
         command += ["--schema", folder / "schema.json"]
