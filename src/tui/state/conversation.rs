@@ -48,10 +48,10 @@ pub struct AppendedRow {
 pub struct Turn {
     pub message: String,
     pub reply: ReplyParts,
-    /// The markers with which the reasoning stays in the text of the reply's message, if it must.
+    /// The markers with which the model's reasoning stays in the text of its message, if it must.
     pub inline_thought: Option<Thought>,
-    /// If the user has corrected the reply's content, what the model had written.
-    pub rejected: Option<String>,
+    /// If the user has corrected the reply, all that the model had written.
+    pub rejected: Option<ReplyParts>,
     /// Whether the reply, as it is now, has been appended to a file.
     pub is_saved: bool,
 }
@@ -61,30 +61,34 @@ impl Turn {
         self.rejected.is_some() && !self.is_saved
     }
 
-    /// Makes `text` the reply's content. It is no correction if it is what the model wrote.
+    /// Makes `text` the whole reply, since the model's reasoning and calls have led to another answer. It is no
+    /// correction if it is the content that the model wrote.
     pub fn correct(&mut self, text: String) {
         if text == self.reply.content {
             return;
         }
 
-        // After an earlier correction, the content is the user's text and `rejected` is the model's.
-        let model_wrote = self.rejected.take().unwrap_or_else(|| self.reply.content.clone());
-        if text != model_wrote {
+        // After an earlier correction, the reply is the user's and `rejected` is the model's.
+        let model_wrote = self.rejected.take().unwrap_or_else(|| self.reply.clone());
+        if text == model_wrote.content {
+            self.reply = model_wrote;
+        } else {
+            // Reasoning in the usual tags stays in the text, where training finds it.
+            self.reply = ReplyParts { content: text, ..ReplyParts::default() };
             self.rejected = Some(model_wrote);
         }
-        self.reply.content = text;
         self.is_saved = false;
     }
 
-    /// The reply as a message, in the form that is trained as the model writes it.
+    /// The reply as a message, in the form that is trained as its author wrote it.
     fn reply_message(&self) -> Record {
-        self.reply.to_chat_message(self.inline_thought.as_ref())
+        let inline_thought = if self.rejected.is_some() { None } else { self.inline_thought.as_ref() };
+        self.reply.to_chat_message(inline_thought)
     }
 
     /// The same for the model's own reply, if the user has corrected it.
     fn rejected_message(&self) -> Option<Record> {
-        let rejected = ReplyParts { content: self.rejected.clone()?, ..self.reply.clone() };
-        Some(rejected.to_chat_message(self.inline_thought.as_ref()))
+        Some(self.rejected.as_ref()?.to_chat_message(self.inline_thought.as_ref()))
     }
 }
 

@@ -84,28 +84,52 @@ fn the_mixers_reference_is_folded_to_its_answer_and_unfolded_to_its_tokens() {
     assert!(screen(&state, (200, 36)).contains("(z) <think>Hm.</think><call>"));
 }
 
-#[test]
-fn a_correction_edits_the_content_and_the_other_parts_are_kept() {
-    let mut state = showing(&reasoned_reply(), None);
+/// The message that is saved for [`reasoned_reply`].
+fn reasoned_message() -> Value {
     let call =
         json!({"id": "call00000", "type": "function", "function": {"name": "note", "arguments": {"text": "jam"}}});
-    let with_content = |content: &str| json!({"role": "assistant", "content": content, "reasoning_content": "They want a list.", "tool_calls": [call]});
+    json!({"role": "assistant", "content": "Noted.", "reasoning_content": "They want a list.", "tool_calls": [call]})
+}
 
-    let pair = appended_row(&mut state, "c Bye.\nA");
-    assert_eq!(pair["chosen"][0], with_content("Noted. Bye."));
-    assert_eq!(pair["rejected"][0], with_content("Noted."));
-    assert_eq!(appended_row(&mut state, "a")["messages"][1], with_content("Noted. Bye."));
+#[test]
+fn a_correction_has_only_what_the_user_wrote_and_the_models_whole_reply_is_rejected() {
+    let mut state = showing(&reasoned_reply(), None);
+    let corrected = json!({"role": "assistant", "content": "Noted. Bye. Now."});
+
+    let pair = appended_row(&mut state, "c Bye.\nc Now.\nA");
+    assert_eq!(pair["chosen"][0], corrected);
+    assert_eq!(pair["rejected"][0], reasoned_message());
+    assert_eq!(appended_row(&mut state, "a")["messages"][1], corrected);
 
     let effects = press(&mut state, "iand tea\n");
     let [Effect::Send(Command::Chat(Some(request)))] = &effects[..] else { panic!("no request was sent") };
-    assert_eq!(json!(request.messages[1]), with_content("Noted. Bye."));
+    assert_eq!(json!(request.messages[1]), corrected);
+}
+
+#[test]
+fn a_correction_that_is_undone_gives_the_models_whole_reply_back() {
+    let mut state = showing(&reasoned_reply(), None);
+    press(&mut state, "c Bye.\n");
+    state.chat.turns[0].correct("Noted.".into());
+    assert_eq!(appended_row(&mut state, "a")["messages"][1], reasoned_message());
+}
+
+#[test]
+fn the_users_own_reasoning_takes_the_place_of_one_that_was_cut() {
+    let parts = ReplyParts { reasoning: "First th".into(), ..ReplyParts::default() };
+    let mut state = showing(&Reply { parts, done: true, is_cut: true }, Some(Thought::usual()));
+    let row = appended_row(&mut state, "c<think>Easy.</think>Yes.\na");
+    assert_eq!(row["messages"][1], json!({"role": "assistant", "content": "<think>Easy.</think>Yes."}));
 }
 
 #[test]
 fn reasoning_that_the_template_would_drop_is_saved_in_the_text() {
     let mut state = showing(&reasoned_reply(), Some(Thought { open: "<think>".into(), close: "</think>\n".into() }));
+    let as_written = "<think>They want a list.</think>\nNoted.";
+    assert_eq!(appended_row(&mut state, "a")["messages"][1]["content"], as_written);
+
     let pair = appended_row(&mut state, "c Bye.\nA");
-    assert_eq!(pair["chosen"][0]["content"], "<think>They want a list.</think>\nNoted. Bye.");
-    assert_eq!(pair["rejected"][0]["content"], "<think>They want a list.</think>\nNoted.");
-    assert!(pair["chosen"][0].get("reasoning_content").is_none());
+    assert_eq!(pair["chosen"][0]["content"], "Noted. Bye.");
+    assert_eq!(pair["rejected"][0]["content"], as_written);
+    assert!(pair["rejected"][0].get("reasoning_content").is_none());
 }
