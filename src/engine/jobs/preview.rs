@@ -7,7 +7,7 @@ use tracing::error;
 
 use super::{
     Jobs, Slot, Workspace,
-    probe_reply::{Generated, MAX_CONTENT_TOKENS, ProbeReply},
+    probe_reply::{MAX_CONTENT_TOKENS, ProbeReply, ReplySoFar},
 };
 use crate::{
     cache::Cache,
@@ -26,7 +26,7 @@ use crate::{
 /// What previews have computed. Each cache is by the version of the model that answered and by the probe.
 #[derive(Default)]
 pub struct Memory {
-    replies: Cache<Generated>,
+    replies: Cache<ReplySoFar>,
     /// The first tokens of the base model's reply, which are known before long reasoning has ended.
     base_openings: Cache<Vec<u32>>,
     assessments: Cache<Assessment>,
@@ -135,7 +135,7 @@ impl Speaker {
         memory: &mut Memory,
         decoder: &mut SharedDecoder,
         pause: Pause,
-    ) -> Result<Generated> {
+    ) -> Result<ReplySoFar> {
         if let Some(whole) = memory.replies.get(self.key) {
             return Ok(whole.clone());
         }
@@ -154,7 +154,7 @@ impl Speaker {
 impl PreviewJob {
     fn extend_base_reply(&mut self, memory: &mut Memory, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
         let no_draft = &[];
-        let Generated { mut ids, reply } =
+        let ReplySoFar { mut ids, reply } =
             self.base.extend_reply(&self.probe, no_draft, &self.encoder, memory, decoder, pause)?;
         if reply.done || ids.len() >= MAX_CONTENT_TOKENS {
             ids.truncate(MAX_CONTENT_TOKENS);

@@ -3,7 +3,7 @@
 //! Its content is kept short. Reasoning and calls may be much longer, since a part of them would show no answer.
 
 use crate::{
-    data::Encoder,
+    data::{Encoder, ReplyParts},
     engine::{protocol::Reply, scheduler::Priority},
     error::Result,
     graph::Pause,
@@ -17,21 +17,37 @@ const MAX_REPLY_TOKENS: usize = 2048;
 
 /// What has been generated of a reply.
 #[derive(Clone, Default)]
-pub struct Generated {
+pub struct ReplySoFar {
     /// Its tokens, with the stop token if one has ended them.
     pub ids: Vec<u32>,
     pub reply: Reply,
 }
 
+/// Decides when a reply has enough content to be shown.
+struct ContentLimit {
+    max_tokens: usize,
+    /// How many tokens there were when the reasoning last grew.
+    reasoning_tokens: usize,
+    /// Whether tokens that add to no part may be a call, which is read only at the end.
+    may_call: bool,
+}
+
+impl ContentLimit {
+    /// Takes note of what the last of a reply's `tokens` has `added`, and says whether to cut the reply there.
+    fn is_reached(&mut self, tokens: usize, added: &ReplyParts) -> bool {
+        if !added.reasoning.is_empty() {
+            self.reasoning_tokens = tokens;
+        }
+        let may_be_in_call = self.may_call && added.content.is_empty();
+        tokens - self.reasoning_tokens >= self.max_tokens && !may_be_in_call
+    }
+}
+
 /// A reply that is being generated. Its row is stepped alone, since the user is waiting for it.
 pub struct ProbeReply {
     stream: ReplyStream,
-    pub so_far: Generated,
-    max_content_tokens: usize,
-    /// How many tokens there were when the reasoning last grew.
-    reasoning_tokens: usize,
-    /// Whether tokens that have added to no part may be a call, which is read only at the end.
-    may_call: bool,
+    pub so_far: ReplySoFar,
+    limit: ContentLimit,
 }
 
 impl ProbeReply {
@@ -52,42 +68,68 @@ impl ProbeReply {
 
         Self {
             stream: decoder.add_alone(&runner.model, request),
-            so_far: Generated::default(),
-            max_content_tokens,
-            reasoning_tokens: 0,
-            may_call: encoder.reply_format.calls.is_some(),
+            so_far: ReplySoFar::default(),
+            limit: ContentLimit {
+                max_tokens: max_content_tokens,
+                reasoning_tokens: 0,
+                may_call: encoder.reply_format.calls.is_some(),
+            },
         }
     }
 
     /// A reply is urgent only for as long as one without reasoning would take.
     pub fn priority(&self) -> Priority {
-        let Generated { ids, reply } = &self.so_far;
-        if ids.len() > self.max_content_tokens && !reply.done { Priority::Lengthy } else { Priority::Urgent }
+        let ReplySoFar { ids, reply } = &self.so_far;
+        if ids.len() > self.limit.max_tokens && !reply.done { Priority::Lengthy } else { Priority::Urgent }
     }
 
     /// Runs one forward pass, and adds the tokens that it gives.
     pub fn extend(&mut self, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
         decoder.step_alone(&self.stream, pause)?;
 
-        let Generated { ids, reply } = &mut self.so_far;
+        let ReplySoFar { ids, reply } = &mut self.so_far;
         while !reply.done
             && let Some(update) = self.stream.next_update()?
         {
             ids.extend(update.picked.map(|picked| picked.token));
-            if !update.added.reasoning.is_empty() {
-                self.reasoning_tokens = ids.len();
-            }
+            let has_enough_content = self.limit.is_reached(ids.len(), &update.added);
             reply.parts.extend(update.added);
 
-            let may_be_in_call = self.may_call && reply.parts.content.is_empty();
             if let Some(whole) = update.end.transpose()? {
                 reply.done = true;
                 reply.is_cut = whole.finish == Finish::Length;
-            } else if ids.len() - self.reasoning_tokens >= self.max_content_tokens && !may_be_in_call {
+            } else if has_enough_content {
                 reply.done = true;
                 reply.is_cut = true;
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::examples::JSON_IN_TAGS;
+
+    /// After how many tokens a reply is cut at a limit of 10, if each of its characters is one.
+    fn cut_at(text: &str) -> Option<usize> {
+        let mut limit = ContentLimit { max_tokens: 10, reasoning_tokens: 0, may_call: true };
+        let mut reader = JSON_IN_TAGS.encoder(&[]).reply_reader(&[]);
+        for (index, character) in text.chars().enumerate() {
+            let known_bytes = reader.parts.content.len();
+            reader.push(&character.to_string());
+            let added = ReplyParts { content: reader.parts.content[known_bytes..].into(), ..ReplyParts::default() };
+            if limit.is_reached(index + 1, &added) {
+                return Some(index + 1);
+            }
+        }
+        None
+    }
+
+    #[test]
+    fn content_is_cut_and_a_call_that_follows_some_is_not() {
+        assert_eq!(cut_at("Certainly, and at once."), Some(10));
+        assert_eq!(cut_at("Yes.\n<tool_call>\n{\"name\": \"note\", \"arguments\": {}}\n</tool_call>"), None);
     }
 }

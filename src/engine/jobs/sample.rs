@@ -4,7 +4,7 @@ use tracing::error;
 
 use super::{
     Jobs, Slot, Workspace,
-    probe_reply::{Generated, ProbeReply},
+    probe_reply::{ProbeReply, ReplySoFar},
 };
 use crate::{
     adapter::Scales,
@@ -47,7 +47,7 @@ impl Job<Workspace> for SampleJob {
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
         self.reply.extend(&mut workspace.decoder, pause)?;
-        let Generated { ids, reply } = &self.reply.so_far;
+        let ReplySoFar { ids, reply } = &self.reply.so_far;
 
         // The last sample stays on screen until this one is whole, unless that takes long.
         if reply.done || self.priority() == Priority::Lengthy {
