@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     args::MixArgs,
     eval_report::{Report, report},
     output::Output,
+    reply_file::{REPLY_COLUMNS, reply_values},
     row_file::{RowFile, RowWriter},
     schema_file::SchemaArg,
 };
@@ -158,46 +159,47 @@ pub fn report_caveats(set: &CheckedSet, mix: &Mix, output: &Output) {
 }
 
 /// A column that `--out` adds to the rows.
-struct AddedColumn<'a> {
+struct AddedColumn {
     name: String,
-    outcomes: &'a [Outcome],
-    value_of: fn(&Outcome) -> Value,
+    /// Its value in each row.
+    values: Vec<Value>,
 }
 
-fn added_columns<'a>(
+fn added_columns(
     args: &Args,
     data: &Dataset,
     criterion: &Criterion,
-    of_mix: &'a SetScores,
-    of_base: Option<&'a SetScores>,
-) -> Vec<AddedColumn<'a>> {
+    of_mix: &SetScores,
+    of_base: Option<&SetScores>,
+) -> Vec<AddedColumn> {
     let has_pairs = data.rejected(0).is_some();
 
     let mut columns = Vec::new();
     for (prefix, scores) in [("", Some(of_mix)), ("base_", of_base)] {
         let Some(scores) = scores else { continue };
-        let column =
-            |name: &str, value_of| AddedColumn { name: format!("{prefix}{name}"), outcomes: &scores.rows, value_of };
+        let column = |name: &str, value_of: &dyn Fn(&Outcome) -> Value| AddedColumn {
+            name: format!("{prefix}{name}"),
+            values: scores.rows.iter().map(value_of).collect(),
+        };
 
-        columns.push(column("loss", |outcome| outcome.loss.and_then(LossSum::mean).into()));
+        columns.push(column("loss", &|outcome| outcome.loss.and_then(LossSum::mean).into()));
         if has_pairs {
-            columns.push(column("rejected_loss", |outcome| outcome.rejected_loss.and_then(LossSum::mean).into()));
+            columns.push(column("rejected_loss", &|outcome| outcome.rejected_loss.and_then(LossSum::mean).into()));
         }
         match criterion {
             Criterion::Loss => {}
             Criterion::Preference(_) => {
-                columns.push(column("reward_margin", |outcome| outcome.verdict.map(|verdict| verdict.margin).into()));
+                columns.push(column("reward_margin", &|outcome| outcome.verdict.map(|verdict| verdict.margin).into()));
             }
-            Criterion::Rewards(_) => columns.push(column("reward", |outcome| outcome.reward().into())),
+            Criterion::Rewards(_) => columns.push(column("reward", &|outcome| outcome.reward().into())),
         }
         if args.generate {
-            columns.push(column("reply", |outcome| last_reply(outcome)["reply"].take()));
-            columns.push(column("reasoning", |outcome| last_reply(outcome)["reasoning"].take()));
-            columns.push(column("tool_calls", |outcome| last_reply(outcome)["tool_calls"].take()));
-            columns.push(column("finish_reason", |outcome| last_reply(outcome)["finish_reason"].take()));
+            for name in REPLY_COLUMNS {
+                columns.push(column(name, &|outcome| last_reply(outcome)[name].take()));
+            }
         }
         if scores.rows.iter().any(|row| row.replies.len() > 1) {
-            columns.push(column("earlier_replies", earlier_replies));
+            columns.push(column("earlier_replies", &earlier_replies));
         }
     }
     columns
@@ -205,12 +207,8 @@ fn added_columns<'a>(
 
 /// A reply as an object, with the names of the columns.
 fn reply_json(reply: &Generated) -> Value {
-    json!({
-        "reply": reply.parts.content,
-        "reasoning": reply.parts.reasoning,
-        "tool_calls": reply.parts.tool_calls,
-        "finish_reason": reply.finish_reason(),
-    })
+    let values = reply_values(&reply.parts, reply.finish_reason());
+    REPLY_COLUMNS.into_iter().zip(values).collect()
 }
 
 /// It is null for a row that has nothing to score.
@@ -226,7 +224,7 @@ fn earlier_replies(outcome: &Outcome) -> Value {
 
 fn write_rows(writer: &mut RowWriter, rows: Vec<Record>, columns: &[AddedColumn]) -> Result<()> {
     for (index, row) in rows.into_iter().enumerate() {
-        let added = columns.iter().map(|column| (column.value_of)(&column.outcomes[index])).collect();
+        let added = columns.iter().map(|column| column.values[index].clone()).collect();
         match writer.write(row, added) {
             // Whatever was reading stdout has had enough.
             Err(error) if error.kind() == ErrorKind::Cancelled => break,

@@ -298,7 +298,7 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let outcome = generate_in_order(&adapted.model, requests, &mut never_pause, &mut |columns, reply| {
         let reply = reply?;
         totals.add(&reply);
-        writer.write(columns, reply_values(&reply))?;
+        writer.write(columns, reply_values(&reply.parts, reply.finish.reason(&reply.parts)))?;
         bar.set_position(totals.rows as u64);
         Ok(())
     });

@@ -13,17 +13,17 @@ use super::{
 use crate::{
     data::{PromptRow, Record, ReplyParts},
     error::Result,
-    infer::{AdaptedModel, Reply, Request},
+    infer::{AdaptedModel, Request},
     text::plural,
 };
 
 /// The columns that each row gets.
-const REPLY_COLUMNS: [&str; 4] = ["reply", "reasoning", "tool_calls", "finish_reason"];
+pub const REPLY_COLUMNS: [&str; 4] = ["reply", "reasoning", "tool_calls", "finish_reason"];
 
 /// A reply's value for each of the [`REPLY_COLUMNS`].
-pub fn reply_values(reply: &Reply) -> Vec<Value> {
-    let ReplyParts { reasoning, content, tool_calls } = &reply.parts;
-    vec![json!(content), json!(reasoning), json!(tool_calls), json!(reply.finish.reason(&reply.parts))]
+pub fn reply_values(parts: &ReplyParts, finish_reason: &str) -> Vec<Value> {
+    let ReplyParts { reasoning, content, tool_calls } = parts;
+    vec![json!(content), json!(reasoning), json!(tool_calls), json!(finish_reason)]
 }
 
 /// Where the replies are to go.

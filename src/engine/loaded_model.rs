@@ -277,7 +277,8 @@ impl LoadedModel {
             bail!("that row is no longer in {}: choose another in the Results view", row.set);
         }
 
-        let probe = Probe::from_sequence(&row.input, data.sequence(row.sequence));
+        let sequence = data.sequence(row.sequence).without_last_replies(row.later_replies);
+        let probe = Probe::from_sequence(&row.input, sequence);
         let format_of = self.prompts.decided_by.clone();
         self.row_probe = Some(ChosenRow { row: row.clone(), format_of, probe: probe.clone() });
         Ok(probe)

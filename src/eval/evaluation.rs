@@ -265,7 +265,7 @@ impl Evaluation {
                 self.waiting.push_front(sequence);
                 break;
             };
-            self.pending.push(PendingReply { sequence, generation: Generation::new(stream, request.prompt, limits) });
+            self.pending.push(PendingReply { sequence, generation: Generation::new(stream, request.reader, limits) });
         }
         Ok(())
     }
@@ -308,6 +308,7 @@ impl Evaluation {
 
         let sampling = Sampling::greedy(limits.with_reasoning());
         let mut request = Request::reply(prompt, self.runner.attached.clone(), &self.set.encoder, sampling);
+        request.reader = self.set.data.reply_reader(self.sequences[place], &request.prompt, &self.set.encoder);
         request.expected_tokens = Some(limits.without_reasoning());
         if let Some(constraint) = &self.constraint {
             request.constrain(constraint)?;

@@ -60,7 +60,7 @@ impl Examples {
                 all.push(Example {
                     inputs,
                     references,
-                    rejected: data.rejected(sequence).map(|rejected| Reference::last_of(rejected, &set.encoder).parts),
+                    rejected: data.rejected_reply(sequence, &set.encoder),
                     file: files.len() - 1,
                     line: source.line,
                 });

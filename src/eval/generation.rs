@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    data::{Encoder, ReplyParts},
+    data::{Encoder, ReplyParts, ReplyReader},
     error::{ErrorKind, Result},
     infer::{Finish, Reply, ReplyStream, Update},
 };
@@ -77,7 +77,8 @@ pub struct EndedReply {
 /// A reply that is in the decoder. Dropping it takes the reply out.
 pub struct Generation {
     stream: ReplyStream,
-    prompt: Vec<u32>,
+    /// The reader of its request, which has read nothing.
+    reader: ReplyReader,
     limits: ReplyLimits,
     ids: Vec<u32>,
     /// How many of the first `ids` lead up to the end of the reasoning so far.
@@ -87,8 +88,8 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn new(stream: ReplyStream, prompt: Vec<u32>, limits: ReplyLimits) -> Self {
-        Self { stream, prompt, limits, ids: Vec::new(), reasoning_tokens: 0, cut_at: None }
+    pub fn new(stream: ReplyStream, reader: ReplyReader, limits: ReplyLimits) -> Self {
+        Self { stream, reader, limits, ids: Vec::new(), reasoning_tokens: 0, cut_at: None }
     }
 
     /// Takes in the new tokens, and gives the reply if no more are needed.
@@ -131,6 +132,7 @@ impl Generation {
 
     /// The reply as it would be with a limit of this `length`. A greedy reply begins the same, whatever its limit.
     fn first_tokens(&self, length: usize, encoder: &Encoder) -> Generated {
-        Generated { parts: encoder.read_reply(&self.prompt, &self.ids[..length]), is_cut: true }
+        let text = encoder.text_with_markers(&self.ids[..length]);
+        Generated { parts: self.reader.clone().read_whole(&text), is_cut: true }
     }
 }

@@ -79,6 +79,10 @@ fn assert_results_show_the_parts(project: &Project) {
 
     terminal.press("j").sees("thought 12 words (z) refund");
     terminal.press("z").sees("Money was lost");
+
+    // Only the Mixer shows a reference's own tokens.
+    terminal.press("k").sees("line 1, reply 1 of 2");
+    terminal.press("m").sees("<call>note<with>");
 }
 
 fn assert_rewards_get_the_parts(project: &Project) {
@@ -99,6 +103,21 @@ fn assert_rewards_get_the_parts(project: &Project) {
     let calling = seen.iter().find(|line| line["prompt"] == "Jam").unwrap();
     assert_eq!(calling["tool_calls"][0]["name"], "note");
     assert_eq!(calling["tool_calls"], calling["reference_tool_calls"]);
+}
+
+#[test]
+fn a_call_is_no_reference_for_a_reward_that_compares_texts() {
+    let project = Project::empty();
+    project.write("template.jinja", TEMPLATE);
+    for (reward, reference) in [("chrf", json!([call("jam")])), ("final_number", json!("<call>note<with>{}</call>"))] {
+        let rows = [json!({"prompt": "Sum", "completion": "7"}), json!({"prompt": "Jam", "completion": reference})];
+        project.write("data/train.jsonl", json_lines(rows));
+        project.configure(&format!(
+            "chat_template: template.jinja\nobjective: grpo\nval_rows: 0\nnum_generations: 2\ntrain_batch_size: 4\n\
+             rewards: [exact_match, {reward}]"
+        ));
+        project.fails("train", 2, "needs a reference, and line 2 of");
+    }
 }
 
 #[test]

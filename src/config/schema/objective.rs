@@ -106,6 +106,11 @@ impl Reward {
         matches!(self.0.kind, RewardKind::ExactMatch | RewardKind::FinalNumber | RewardKind::Chrf)
     }
 
+    /// Whether it compares their tool calls too, so that a reference needs no content.
+    pub fn compares_calls(&self) -> bool {
+        matches!(self.0.kind, RewardKind::ExactMatch)
+    }
+
     pub fn name(&self) -> String {
         let Self(settings) = self;
         settings.name.clone().unwrap_or_else(|| spelled(settings.kind))

@@ -80,6 +80,14 @@ impl Content {
         }
     }
 
+    /// The tools that it offers, or null.
+    pub fn tools(&self) -> &Value {
+        match self {
+            Self::Chat { tools: Some(tools), .. } => tools,
+            _ => &Value::Null,
+        }
+    }
+
     /// The `tool_calls` of the last reply, if it has any.
     pub fn calls_of_reply(&self) -> Option<&Value> {
         let Self::Chat { messages, .. } = self else { return None };

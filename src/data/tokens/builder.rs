@@ -4,6 +4,7 @@ use super::{
     dataset::{Dataset, SourcePart},
     encoder::Encoder,
     load::{LoadedRow, SourceLoader, Weight},
+    problem::only_calls_tools,
     sample::Sample,
     stats::Stats,
 };
@@ -103,6 +104,7 @@ impl DatasetBuilder {
         }
         data.lines.push(row.line as u32);
         data.row_ids.push(row.id());
+        data.tools.push(row_index, &row.content);
 
         if data.first_unpaired_line.is_none() && row.rejected.is_none() {
             data.first_unpaired_line = Some(row.line);
@@ -110,6 +112,9 @@ impl DatasetBuilder {
         let has_reply = !row.content.reply().is_empty() || row.content.calls_of_reply().is_some();
         if data.first_line_without_reply.is_none() && !has_reply {
             data.first_line_without_reply = Some(row.line);
+        }
+        if data.first_line_with_only_calls.is_none() && only_calls_tools(&row.content, encoder) {
+            data.first_line_with_only_calls = Some(row.line);
         }
         if matches!(row.content, Content::Text(_)) {
             data.text_rows += 1;

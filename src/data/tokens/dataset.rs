@@ -13,8 +13,11 @@ use std::{
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{problem::Problem, reference::WholeReply, sample::Sample, sequence::Sequence, stats::Stats};
+use super::{
+    problem::Problem, reference::WholeReply, row_tools::RowTools, sample::Sample, sequence::Sequence, stats::Stats,
+};
 use crate::{
+    config::Reward,
     data::read::Reader,
     files::hex,
     text::{display_path, plural},
@@ -45,10 +48,14 @@ pub struct Dataset {
     pub(super) rejected_ends: Vec<u64>,
     /// The replies that have been cut, by the index in `sequence_ends` of the sequence that has their start.
     pub(super) whole_replies: BTreeMap<usize, WholeReply>,
+    /// The tools that each row offers.
+    pub(super) tools: RowTools,
     /// The line of the first row that is not a pair, if there is one.
     pub first_unpaired_line: Option<usize>,
     /// The line of the first row whose reply is empty, if there is one.
-    pub first_line_without_reply: Option<usize>,
+    pub(super) first_line_without_reply: Option<usize>,
+    /// The line of the first row whose reply only calls tools, if there is one.
+    pub(super) first_line_with_only_calls: Option<usize>,
     /// Each row's line in the file. A shard's numbers continue from the last row of the shard before.
     pub(super) lines: Vec<u32>,
     /// For each bad row that was skipped, how many rows came before it.
@@ -106,6 +113,17 @@ impl Dataset {
             None => "row".into(),
         };
         format!("{} of {}", plural(self.rows_in_use().count(), &noun), display_path(&self.path))
+    }
+
+    /// The line of a row that has nothing with which a reward could compare a reply, if it needs that.
+    pub fn line_without_reference(&self, reward: &Reward) -> Option<usize> {
+        if !reward.needs_reference() {
+            return None;
+        }
+        if reward.compares_calls() {
+            return self.first_line_without_reply;
+        }
+        self.first_line_without_reply.or(self.first_line_with_only_calls)
     }
 
     /// The sheet of a workbook that its first source names.

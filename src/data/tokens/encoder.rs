@@ -202,6 +202,11 @@ impl Encoder {
         self.renderer.as_ref().is_some_and(ChatRenderer::lists_tools) && self.reply_format.calls.is_some()
     }
 
+    /// Whether the last of these tokens is one that ends a reply.
+    pub fn ends_with_stop(&self, ids: &[u32]) -> bool {
+        ids.last().is_some_and(|last| self.stops.contains(last))
+    }
+
     /// A reader for the reply to a prompt.
     pub fn reply_reader(&self, prompt: &[u32]) -> ReplyReader {
         /// This many tokens are enough for any marker with which a prompt may end.

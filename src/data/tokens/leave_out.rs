@@ -59,6 +59,8 @@ impl Dataset {
             text_rows: self.text_rows,
             first_unpaired_line: self.first_unpaired_line,
             first_line_without_reply: self.first_line_without_reply,
+            first_line_with_only_calls: self.first_line_with_only_calls,
+            tools: self.tools.clone(),
             lines: self.lines.clone(),
             skipped: self.skipped.clone(),
             row_ids: self.row_ids.clone(),

@@ -4,9 +4,9 @@
 //! which it may `shorten`.
 //! `load` does that for all the rows of a source. `builder` collects them into a `dataset`, with its `stats` and a
 //! `sample` of each of its first rows. A run keeps a dataset in the form of `stored`, `source_rows` finds its text
-//! again, and `batch` packs its sequences. For scoring, `reference` gives the right replies, `problem` a row as
-//! rewards see it, and `leave_out` removes the rows that were trained on. `inline_thought` finds the form in which a
-//! model's own reasoning can be trained again.
+//! again, and `batch` packs its sequences. For scoring, `reference` gives the right replies, `row_tools` the
+//! tools by which they are read, `problem` a row as rewards see it, and `leave_out` removes the rows that were trained
+//! on. `inline_thought` finds the form in which a model's own reasoning can be trained again.
 
 mod batch;
 mod builder;
@@ -20,6 +20,7 @@ mod leave_out;
 mod load;
 mod problem;
 mod reference;
+mod row_tools;
 mod sample;
 mod sequence;
 mod shorten;

@@ -29,17 +29,13 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(content: &Content, columns: Record) -> Self {
-        let tools = match content {
-            Content::Chat { tools: Some(tools), .. } => tools.clone(),
-            _ => Value::Null,
-        };
         let calls = content.calls_of_reply().and_then(|calls| ToolCall::all_in(calls).ok());
 
         Self {
             input: content.input().into(),
             reference: content.reply().into(),
             reference_calls: calls.unwrap_or_default(),
-            tools,
+            tools: content.tools().clone(),
             columns,
         }
     }
@@ -60,4 +56,17 @@ impl Problem {
         parts.tool_calls.extend_from_slice(&self.reference_calls);
         parts
     }
+}
+
+/// Whether a row's last reply has calls, in their own field or in its text, and no content.
+pub(super) fn only_calls_tools(content: &Content, encoder: &Encoder) -> bool {
+    // Most replies are ruled out without being read.
+    let has_trigger =
+        encoder.reply_format.calls.as_ref().is_some_and(|calls| content.reply().contains(&calls.trigger()));
+    if content.calls_of_reply().is_none() && !has_trigger {
+        return false;
+    }
+
+    let parts = Problem::new(content, Record::new()).reference_parts(encoder);
+    !parts.tool_calls.is_empty() && parts.content.trim().is_empty()
 }

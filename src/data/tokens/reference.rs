@@ -8,7 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::{dataset::Dataset, encoder::Encoder, sequence::Sequence};
-use crate::data::ReplyParts;
+use crate::data::{ReplyParts, ReplyReader};
 
 /// All of a reply of which a sequence has only the start.
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,19 +42,6 @@ pub struct Reference {
 }
 
 impl Reference {
-    fn at(reply: Range<usize>, ids: &[u32], encoder: &Encoder) -> Self {
-        let parts = encoder.read_reply(&ids[..reply.start], &ids[reply.clone()]);
-        Self { parts, prompt_tokens: reply.start, tokens: reply.len(), goes_on: false }
-    }
-
-    /// The last reply of a sequence, as far as the sequence has it.
-    pub fn last_of(sequence: Sequence, encoder: &Encoder) -> Self {
-        let reply = sequence.reply();
-        let has_stopped = encoder.stops.contains(&sequence.id(reply.end - 1));
-        let goes_on = !sequence.has_prompt() && !has_stopped;
-        Self { goes_on, ..Self::at(reply, &sequence.ids(), encoder) }
-    }
-
     /// The most tokens to generate for a comparison with it, apart from reasoning. That is twice its length and 16 more.
     pub fn answer_limit(&self) -> usize {
         if self.goes_on { self.tokens } else { 2 * self.tokens + 16 }
@@ -71,32 +58,57 @@ impl Reference {
 }
 
 impl Dataset {
+    /// A reader for a reply to a `prompt` from the sequence with this index. It knows the tools of that sequence's row.
+    pub fn reply_reader(&self, index: usize, prompt: &[u32], encoder: &Encoder) -> ReplyReader {
+        let mut reader = encoder.reply_reader(prompt);
+        if let Some(tools) = self.tools.of(self.row_of(index)) {
+            reader.set_tools(tools.into());
+        }
+        reader
+    }
+
     /// The replies that are judged of the sequence with this index, in order. That is its last, and if it calls a tool
     /// anywhere, all the earlier ones too, since a call is seldom what ends a conversation.
     pub fn references(&self, index: usize, encoder: &Encoder) -> Vec<Reference> {
         let sequence = self.sequence(index);
         let ids = sequence.ids();
 
-        let mut last = Reference::last_of(sequence, encoder);
+        let last_reply = sequence.reply();
+        let goes_on = !sequence.has_prompt() && !encoder.ends_with_stop(&ids[..last_reply.end]);
+        let mut last = Reference { goes_on, ..self.reference_at(index, &ids, last_reply, encoder) };
         if let Some(whole) = self.whole_replies.get(&self.stored_index(index)) {
-            last.parts = encoder.reply_reader(&ids[..last.prompt_tokens]).read_whole(&whole.text);
+            last.parts = self.reply_reader(index, &ids[..last.prompt_tokens], encoder).read_whole(&whole.text);
             last.tokens = whole.tokens;
         }
 
         let mut earlier = sequence.replies();
         earlier.pop();
-        let mut references: Vec<_> = earlier.into_iter().map(|reply| Reference::at(reply, &ids, encoder)).collect();
+        let mut references: Vec<_> =
+            earlier.into_iter().map(|reply| self.reference_at(index, &ids, reply, encoder)).collect();
         if !last.has_calls() && !references.iter().any(Reference::has_calls) {
             references.clear();
         }
         references.push(last);
         references
     }
+
+    /// The last reply of the [rejected side](Self::rejected) of the sequence with this index.
+    pub fn rejected_reply(&self, index: usize, encoder: &Encoder) -> Option<ReplyParts> {
+        let rejected = self.rejected(index)?;
+        Some(self.reference_at(index, &rejected.ids(), rejected.reply(), encoder).parts)
+    }
+
+    /// Reads one `reply` among the `ids` of either side of the sequence with this index.
+    fn reference_at(&self, index: usize, ids: &[u32], reply: Range<usize>, encoder: &Encoder) -> Reference {
+        let text = encoder.text_with_markers(&ids[reply.clone()]);
+        let parts = self.reply_reader(index, &ids[..reply.start], encoder).read_whole(&text);
+        Reference { parts, prompt_tokens: reply.start, tokens: reply.len(), goes_on: false }
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::data::{
@@ -134,6 +146,34 @@ mod tests {
 
         let small_talk = ["user", "assistant", "user", "assistant"].map(|role| message(role, "Hi"));
         assert_eq!(references_of(small_talk.into(), &JSON_IN_TAGS.encoder(&[])).len(), 1);
+    }
+
+    /// The reference of each of these replies to a question with these tools, after a run has stored them.
+    fn stored_references(rows: &[(&ReplyParts, Option<Value>)], encoder: &Encoder) -> Vec<ReplyParts> {
+        let mut data = Dataset::default();
+        for (row, (reply, tools)) in rows.iter().enumerate() {
+            let messages = vec![message("user", "Well?"), reply.to_chat_message(None)];
+            let content = Content::Chat { messages, tools: tools.clone(), first_trained: 0 };
+            data.push_sequence(encoder.encode(&content).unwrap().sequences().last().unwrap(), row);
+            data.tools.push(row, &content);
+        }
+
+        let stored = Dataset::from_bytes(&data.to_bytes().unwrap()).unwrap();
+        (0..stored.len()).map(|index| stored.references(index, encoder).remove(0).parts).collect()
+    }
+
+    #[test]
+    fn a_reference_is_read_by_the_tools_of_its_row() {
+        let call: ReplyParts =
+            serde_json::from_value(json!({"tool_calls": [{"name": "note", "arguments": {"text": "3.10"}}]})).unwrap();
+        let calling = (&call, Some(examples::tools()));
+        let encoder = examples::PARAMETERS_IN_TAGS.encoder(&[]);
+        assert_eq!(stored_references(&[calling.clone(), calling.clone()], &encoder), [call.clone(), call.clone()]);
+
+        let answer = ReplyParts { content: r#"{"name": "note", "parameters": {}}"#.into(), ..ReplyParts::default() };
+        let encoder = examples::BARE_JSON.with_prompt("<|model|>").encoder(&[]);
+        let references = stored_references(&[calling.clone(), (&answer, None), calling], &encoder);
+        assert_eq!(references, [call.clone(), answer, call]);
     }
 
     #[test]

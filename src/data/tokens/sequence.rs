@@ -57,6 +57,14 @@ impl<'a> Sequence<'a> {
         self.replies().last().is_some_and(|reply| reply.start > 1)
     }
 
+    /// Its start, up to the end of the reply that has `count` others after it. It is whole if there is no such reply.
+    pub fn without_last_replies(self, count: usize) -> Self {
+        match self.replies().iter().nth_back(count) {
+            Some(reply) => Self(&self.0[..reply.end]),
+            None => self,
+        }
+    }
+
     /// The positions of each of its replies, in order.
     pub(super) fn replies(self) -> Vec<Range<usize>> {
         let mut replies: Vec<Range<usize>> = Vec::new();

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{
     dataset::{Dataset, SourcePart},
     reference::WholeReply,
+    row_tools::RowTools,
     sample::Sample,
     stats::Stats,
 };
@@ -40,6 +41,10 @@ struct Description<'a> {
     samples: Cow<'a, [Sample]>,
     #[serde(default)]
     whole_replies: Cow<'a, BTreeMap<usize, WholeReply>>,
+    #[serde(default)]
+    tools: Cow<'a, RowTools>,
+    #[serde(default)]
+    first_line_with_only_calls: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -92,6 +97,8 @@ impl Dataset {
             stats: Cow::Borrowed(&self.stats),
             samples: Cow::Borrowed(&self.samples),
             whole_replies: Cow::Borrowed(&self.whole_replies),
+            tools: Cow::Borrowed(&self.tools),
+            first_line_with_only_calls: self.first_line_with_only_calls,
         };
         let description = serde_json::to_vec(&description).map_err(Error::failure)?;
         let problems = serde_json::to_vec(&self.problems).map_err(Error::failure)?;
@@ -128,6 +135,8 @@ impl Dataset {
             stats: description.stats.into_owned(),
             samples: description.samples.into_owned(),
             whole_replies: description.whole_replies.into_owned(),
+            tools: description.tools.into_owned(),
+            first_line_with_only_calls: description.first_line_with_only_calls,
             problems: parse(&values(&file, "problems")?)?,
             tokens: values(&file, "tokens")?,
             sequence_ends: values(&file, "sequence_ends")?,

@@ -32,6 +32,9 @@ pub struct RowProbe {
     pub set: String,
     /// An index among its sequences.
     pub sequence: usize,
+    /// How many of the sequence's replies come after the chosen one.
+    #[serde(default)]
+    pub later_replies: usize,
     pub input: String,
     pub reference: String,
 }

@@ -173,13 +173,13 @@ fn is_stored_in_a_run(experiment: &Experiment) -> bool {
 }
 
 fn ensure_has_references(reward: &Reward, data: &Dataset) -> Result<()> {
-    match data.first_line_without_reply {
-        Some(line) if reward.needs_reference() => Err(input_error!(
+    match data.line_without_reference(reward) {
+        Some(line) => Err(input_error!(
             "line {line} of {} has no reference for the reward {}",
             display_path(&data.path),
             quote(&reward.name())
         )),
-        _ => Ok(()),
+        None => Ok(()),
     }
 }
 

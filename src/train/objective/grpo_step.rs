@@ -289,7 +289,7 @@ fn batch_of(plan: &RunPlan, replies: &[SampledReply], places: &[usize]) -> Batch
 fn counted_replies(step: &Step, replies: &[SampledReply]) -> Vec<usize> {
     let mut counted = Vec::new();
     for (place, reply) in replies.iter().enumerate() {
-        let is_masked = step.config.mask_truncated_completions && !reply.has_ended(&step.plan.corpus.encoder);
+        let is_masked = step.config.mask_truncated_completions && !step.plan.corpus.encoder.ends_with_stop(&reply.ids);
         if !reply.ids.is_empty() && !is_masked {
             counted.push(place);
         }

@@ -67,10 +67,6 @@ impl SampledReply {
         weighted_sum(config, &self.rewards)
     }
 
-    pub fn has_ended(&self, encoder: &Encoder) -> bool {
-        self.ids.last().is_some_and(|last| encoder.stops.contains(last))
-    }
-
     /// The reply as rewards see it. `data` has its prompt.
     pub fn attempt<'a>(&self, data: &'a Dataset, encoder: &'a Encoder) -> Attempt<'a> {
         let problem = &data.problems[data.row_of(self.prompt)];

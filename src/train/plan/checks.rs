@@ -197,13 +197,13 @@ impl RunPlan {
             return Err(error.at_key("objective"));
         }
 
-        if let Some(reward) = config.rewards.iter().find(|reward| reward.needs_reference())
-            && let Some(line) = data.first_line_without_reply
-        {
+        for reward in &config.rewards {
+            let Some(line) = data.line_without_reference(reward) else { continue };
             let name = reward.name();
             let error =
                 input_error!("the reward {} needs a reference, and line {line} of {file} has none", quote(&name));
-            let note = "It is read from `answer`, `solution` or `completion`, or as `columns` says.";
+            let note = "It is read from `answer`, `solution` or `completion`, or as `columns` says. A tool call \
+                        is a reference only for `exact_match`.";
             return Err(error.note(note).at_key("rewards"));
         }
         Ok(())

@@ -93,7 +93,13 @@ impl Update<'_> {
 
     fn show_row_in_mixer(&mut self, row: ResultRow) {
         let set = self.state.results_page().map(|page| page.set.clone()).unwrap_or_default();
-        let probe = RowProbe { set, sequence: row.sequence, input: row.input, reference: row.reference.content };
+        let probe = RowProbe {
+            set,
+            sequence: row.sequence,
+            later_replies: row.turn_count.saturating_sub(row.turn + 1),
+            input: row.input,
+            reference: row.reference.content,
+        };
 
         self.state.mixer_state.row = Some(probe);
         self.state.mixer_state.typed = None;
