@@ -317,6 +317,7 @@ impl<T: Copy> ValueByPath<T> {
     }
 
     /// The value of the first pattern that matches the path in any spelling, or a suffix of that after a dot.
+    /// A spelling is the path as one of transformers' model classes has it, such as with `language_model.` in it.
     fn get(&self, path: &str) -> T {
         for (regex, value) in &self.patterns {
             if matches_any_spelling(regex, path) {

@@ -62,7 +62,8 @@ pub struct Args {
 pub fn run(mut args: Args, output: &Output) -> Result<()> {
     args.generate |= args.schema_arg.schema.is_some();
     if args.mix_args.names_what_peft_loads() {
-        // It comes first, so that the user's own `--set` wins.
+        // Such flags are for checking a loss against PEFT's, which knows of no system prompt. This override comes
+        // first, so that the user's own `--set` wins.
         args.mix_args.experiment_args.overrides.set.insert(0, "system_prompt=null".into());
     }
     args.mix_args.in_session(output, |session| evaluate(&args, session, output))
@@ -103,11 +104,12 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let of_mix = score(adapted.runner())?;
     let mut of_base = None;
     if args.base {
-        // An empty mix is the base model. It also gives a graph's new modules their initial values.
+        // An empty mix is the base model. It also gives any modules that a graph.yaml adds their initial values.
         adapted.apply(&Mix::default(), &Silent)?;
         output.clear_bar();
         of_base = Some(score(adapted.runner())?);
     }
+    // This ends any reward programs. The closure is for other work during the wait, and a command has none.
     criterion.finish(&mut || Ok(()))?;
     let Report { mut json, mut text } = report(data, &of_mix, of_base.as_ref());
 

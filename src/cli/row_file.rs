@@ -102,6 +102,7 @@ impl RowFile {
 
     /// Opens a file that [`Self::create`] made with the same arguments. Also returns how many of the `rows` it has.
     pub fn reopen(self, rows: &[&Record], added: Vec<String>) -> Result<(RowWriter, usize)> {
+        // Only a file is ever continued, and never stdout, so there is a path.
         let path = self.path.unwrap_or_default();
         let file = File::options().append(true).open(&path).writing(&path)?;
         let writer = RowWriter::new(Some(OpenFile::locked(file, path.clone())?), self.delimiter, rows, added);

@@ -199,6 +199,7 @@ impl Experiment {
 
     /// Replaces the value of every key that may be a path by what `change` returns for that key and value.
     pub(crate) fn map_paths(&mut self, change: impl Fn(&str, &Path) -> PathBuf) {
+        // The empty text is the prefix of the keys, which have none at the top of a file.
         self.train.map_paths("", &change);
         self.data.map_paths("", &change);
         self.inject.map_paths("", &change);
@@ -276,6 +277,7 @@ impl Experiment {
     }
 
     /// Reads the mix from [`Self::mix_file`], if that exists.
+    /// The losses that the file records are left out, since they hold only until something changes.
     pub(crate) fn saved_mix(&self) -> Result<Option<Mix>> {
         let Some(source) = Source::read_if_present(&self.mix_file())? else {
             return Ok(None);

@@ -2,6 +2,8 @@
 //!
 //! Neither is a queue. A newer event or command replaces an older one of its kind, so nothing piles up behind a slow
 //! viewer or a busy device. A job's step is abandoned if the inbox's version changes while it is under way.
+//!
+//! The planner is the thread that checks each config from a viewer, and hands it to the device thread.
 
 use std::{
     collections::HashMap,
@@ -207,6 +209,7 @@ impl SharedState {
 
     /// Makes the device thread follow the inbox again, as it must when a viewer has come or gone.
     pub fn mark_changed(&self) {
+        // The lock keeps a thread from missing the change between its look at the version and its wait.
         let _inbox = self.inbox();
         self.inbox_version.fetch_add(1, SeqCst);
         self.changed.notify_all();

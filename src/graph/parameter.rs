@@ -74,6 +74,7 @@ impl Parameter {
     }
 
     /// A trained parameter with the given values, in f32.
+    /// Its [`Init`] is only a placeholder.
     pub(crate) fn trained_holding(name: impl Into<String>, values: &Tensor) -> Result<Self> {
         let parameter = Self::new(name, values.dims(), Init::Constant(0.0));
         parameter.bind_as_f32(values)?;

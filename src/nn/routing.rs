@@ -25,6 +25,7 @@ impl Scorer {
     /// The scores of the sum of `x` and the named inputs.
     fn scores(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let sum = StateAdd.forward(x, cx)?;
+        // The linear layer runs as child 0 of the module.
         cx.run(0, &*self.linear, &sum)
     }
 
@@ -84,6 +85,7 @@ impl SigmoidRouter {
 impl Module for SigmoidRouter {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let scores = self.scorer.scores(x, cx)?;
+        // `None` means that no second tensor multiplies the result, as one does in a gated MLP.
         cx.tape.activate(Activation::Sigmoid, &scores, None)
     }
 

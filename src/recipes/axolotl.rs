@@ -1,4 +1,7 @@
 //! Reads a recipe for Axolotl, by the rules of its version 0.21.
+//!
+//! `copy` and `copy_number` take Axolotl's key and then ours. The latter also takes Axolotl's default, and
+//! with `None` a key that the recipe lacks is left unset.
 
 use indexmap::IndexSet;
 use serde_json::{Value, json};
@@ -138,6 +141,7 @@ fn read_batch_sizes(import: &mut Import) -> Result<()> {
 /// Reads how often a run of this many epochs evaluates and saves.
 fn read_intervals(import: &mut Import, epochs: f64) -> Result<()> {
     // Each is set to Axolotl's default first, and a key that is read later replaces an earlier one.
+    // There is no default strategy, so without one in the recipe its steps alone decide.
     import.put("eval_steps", Value::Null);
     let eval_strategy = import.recipe.take_any(&["eval_strategy", "evaluation_strategy"]);
     read_interval(import, "eval_steps", &eval_strategy, None, DEFAULT_INTERVAL)?;

@@ -128,6 +128,7 @@ pub fn refuse_for_trl(import: &Import) -> Result<()> {
     match loss.text().unwrap_or_default() {
         "kto" | "apo_zero_unpaired" => Err(refusal(Kind::Kto, "loss_type")),
         "grpo" | "dapo" | "dr_grpo" | "bnpo" => Err(refusal(Kind::Online, "loss_type")),
+        // TRL trains SimPO with its CPO trainer, so a recipe for SimPO may have that trainer's key too.
         name if name != "simpo" && import.recipe.has("cpo_alpha") => Err(refusal(Kind::Cpo, "cpo_alpha")),
         _ => Ok(()),
     }

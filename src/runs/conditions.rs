@@ -180,6 +180,7 @@ impl<'a> Conditions<'a> {
             Criterion::Evaluation(Metric::SetLoss(_)) => self.aspects_of_cross_entropy(),
             Criterion::Evaluation(Metric::RewardAccuracy) => preference,
             Criterion::Evaluation(Metric::RewardMargin) => [preference, vec![LossScale]].concat(),
+            // The scale of the `length` reward depends on `max_completion_length`, which is the aspect `LengthReward`.
             Criterion::Evaluation(Metric::Reward) if self.rewards_length() => vec![Rows, Aspect::Reward, LengthReward],
             Criterion::Evaluation(Metric::Reward) => vec![Rows, Aspect::Reward],
             Criterion::Evaluation(

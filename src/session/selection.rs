@@ -114,7 +114,8 @@ impl Selection {
         Ok(Some(selection))
     }
 
-    /// An experiment with its mix.yaml, or else with the adapter of its default run, or else with none.
+    /// An experiment with its mix.yaml, or else with the adapter of its default run, or else with none. The default run
+    /// is the newest, or the best of the newest sweep.
     pub fn of_experiment(experiment: Experiment) -> Result<Self> {
         let default = runs::default_run(&runs::runs_of(&experiment));
 

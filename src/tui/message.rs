@@ -2,6 +2,8 @@
 //!
 //! `update` does no input or output. When it needs an answer from the disk, it returns an effect, and the runtime
 //! answers with a message before it handles anything else.
+//!
+//! The follower thread is the one that polls the run folders and the queue.
 
 use std::path::PathBuf;
 
@@ -41,7 +43,7 @@ pub enum Message {
     ThemeLoaded(Result<Theme>),
     /// The answer to [`Effect::SaveMix`], with the mix that was written.
     MixSaved(Result<Mix>),
-    /// The answer to [`Effect::AppendRow`].
+    /// The answer to [`Effect::AppendRow`], with the file's name and the row that was written.
     RowAppended(&'static str, Result<serde_json::Value>),
     /// An answer to [`Effect::ResolvePath`]: an absolute path or a hub id.
     PathResolved(PathUse, String),
@@ -100,6 +102,7 @@ pub enum Effect {
     /// Queue the present config, or with `axes` a grid over it.
     Enqueue {
         axes: Vec<String>,
+        /// The worse half of the grid's runs is dropped at each of these points.
         halve_at: Vec<StopAt>,
     },
     /// Move the run in this folder this many places later in the queue.

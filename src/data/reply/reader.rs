@@ -2,6 +2,9 @@
 //!
 //! Text is added to a part once it is sure to be no marker, and is never taken back, so the parts can be streamed. They
 //! do not depend on how the text was divided. Tool calls are read at the end, when it is known whether they are whole.
+//!
+//! A *thought* is a pair of markers around reasoning. A *header* stands before a part and says what it is, as
+//! `<|channel|>final<|message|>` does. A *bare* call has no marker, and so looks like any other JSON.
 
 use std::sync::Arc;
 
@@ -95,6 +98,7 @@ impl ReplyReader {
             prompt_end,
             call_place,
             content_kind: ContentKind::Free,
+            // A prompt can leave only the format's first thought open.
             state: if prompt_end == PromptEnd::OpenThought { State::Reasoning(0) } else { State::BeforePart },
             follows_marker: has_space_for_header,
             ..Self::default()
@@ -107,6 +111,7 @@ impl ReplyReader {
 
     /// Tells it which tools were offered. Their schemas give types to arguments that are written without.
     pub fn set_tools(&mut self, tools: Arc<[Tool]>) {
+        // With no tool on offer, JSON that looks like a bare call is content.
         if tools.is_empty() && self.format.calls.as_ref().is_some_and(CallFormat::is_bare) {
             self.call_place = CallPlace::Nowhere;
         }
@@ -228,6 +233,7 @@ impl ReplyReader {
                 self.begin_content();
                 return Step::GoOn;
             }
+            // A header that the end of the reply has cut short belongs to no part, and is dropped.
             if end == TextEnd::Final {
                 self.unread.clear();
             }
@@ -266,6 +272,7 @@ impl ReplyReader {
         if is_padding {
             self.space.clear();
         }
+        // Content that goes on after another part begins on a new line.
         if !self.parts.content.is_empty() {
             self.space = "\n".into();
         }

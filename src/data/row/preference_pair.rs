@@ -51,7 +51,8 @@ fn read_side(mut record: Record, reply: Part, line: usize, columns: &Columns) ->
     record.insert(REPLY_KEY.into(), reply.into_value());
     let row = DataRow::from_record(record, line, Some(columns))?;
 
-    // Texts become a conversation by a `history` column, whose replies are a part of the prompt here.
+    // A `history` column turns a side that is a text into a conversation. The replies in that history belong to the
+    // pair's prompt, so they are not trained.
     Ok(if is_text { row.with_only_last_reply() } else { row })
 }
 

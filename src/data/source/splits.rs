@@ -67,6 +67,7 @@ impl<'a> Splits<'a> {
     }
 
     /// Finds the splits as [`Self::find`] does, for either way of reading them.
+    /// A careful reading trains the labels that a file has beside its texts, and a literal one takes rows as they are.
     pub fn find_for(reading: Reading, experiment: &'a Experiment, reporter: &dyn Reporter) -> Result<Self> {
         let data_dir = experiment.data_dir()?;
         let mut splits = Self {

@@ -91,6 +91,7 @@ impl DatasetBuilder {
 
     fn add_row(&mut self, LoadedRow { row, encoded }: &LoadedRow, encoder: &Encoder) {
         let data = &mut self.data;
+        // A reply that was cut is kept whole too, by its sequence's index, which now counts from the dataset's start.
         for (&index, whole) in &encoded.whole_replies {
             data.whole_replies.insert(data.sequence_ends.len() + index, whole.clone());
         }
@@ -131,6 +132,7 @@ impl DatasetBuilder {
     }
 
     fn skip_row(&mut self, error: &Error) {
+        // A skipped row is recorded as the number of rows that came before it.
         self.data.skipped.push(self.data.stats.rows as u32);
         self.data.stats.count_skipped(error);
     }
@@ -143,6 +145,7 @@ impl DatasetBuilder {
             // An earlier source has a weight, so an epoch is a list of sequences, and this source's must be in it too.
             self.apply_weight(Weight { repeats: 1.0, key: Key::default() });
         }
+        // `part` is the split's name, if the split is only some of the rows of its files.
         if let Some(part) = source.part {
             self.data.part = Some(part.into());
         }

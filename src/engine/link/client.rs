@@ -109,6 +109,7 @@ impl WorkerProcess {
     /// Starts a worker, and connects to it once it listens.
     fn start(&mut self) -> Result<UnixStream> {
         let socket = &self.socket;
+        // The log is a worker's stderr, and an earlier one's must not be shown as the reason why this one has gone.
         let _ = std::fs::remove_file(socket.log());
         let started = detached_command(["worker".as_ref(), socket.path().as_os_str()], &socket.log())?.spawn();
         let child = started.map_err(|error| Error::failure(format!("cannot start a worker: {error}")))?;

@@ -83,7 +83,8 @@ impl Tally {
             }
         }
 
-        // A plain text that goes on is compared for just its length, so no reply to it is cut short.
+        // A reference `goes_on` if it is a piece of a longer plain text. A right reply would go on too, so one that
+        // reaches its limit there does not count as cut short.
         if !references.iter().any(|reference| reference.goes_on) {
             for reply in outcome.cut_replies() {
                 self.cuts.replies += 1;

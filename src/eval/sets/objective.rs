@@ -74,6 +74,7 @@ impl SetList {
 
     fn preference_for(&self, of_set: &Experiment) -> Result<Option<SetObjective>> {
         let runs = self.training_runs(of_set, ObjectiveName::takes_pairs)?;
+        // A preference objective can judge any pairs, so a run on other data serves if none is of this set.
         let run = runs.iter().find(|run| run.is_of_set).or(runs.first());
         let config = &run.map_or(of_set, |run| &run.experiment).train_at_commits();
 

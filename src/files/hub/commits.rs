@@ -197,6 +197,7 @@ fn newest_commit(kind: HubKind, repo: &HubRepo, cached: &str) -> Result<String> 
     let code = answer.header("x-error-code");
     let newest = match commit_in(kind, answer) {
         Some(newest) => newest,
+        // These mean that the repository or its revision is private, gated or missing.
         None if [401, 403, 404].contains(&status) => return Err(repo.refusal(code.as_deref())),
         None => return Err(network_error(format_args!("it answered {status}, and named no commit"))),
     };
@@ -226,6 +227,7 @@ fn first_commit(name: &HubName, repo: &HubRepo, reporter: &dyn Reporter) -> Resu
 }
 
 /// The request whose answer names the commit of a repository's branch.
+/// The hub names it in a header for any file, so one that such a repository must have is asked about.
 fn question(kind: HubKind, repo: &HubRepo) -> (String, Method) {
     let branch = repo.revision.replace('/', "%2F");
     let file = match kind {

@@ -108,7 +108,8 @@ impl Constraint {
             PromptEnd::OpenThought => (&self.in_thought, None),
             PromptEnd::ClosedThought => (&self.after_thought, None),
         };
-        // No thought is among the first tokens to pick from. `ThoughtStarts` begins one, and says why.
+        // If the model may choose to reason, its first token is still picked as if it had finished reasoning, lest the
+        // constraint drive it to a thought. `ThoughtStarts` begins one only if the unconstrained model would.
         let for_first_token = if thought_starts.is_some() { &self.after_thought } else { matcher };
         let allowed = next_tokens(&mut for_first_token.clone(), stop_tokens)?.into();
         Ok(RowConstraint { matcher: matcher.clone(), stop_tokens: stop_tokens.into(), allowed, thought_starts })
@@ -152,6 +153,7 @@ fn cannot_be_honoured(cause: impl Display) -> Error {
     }
 
     // llguidance begins with a place in the grammar and ends by quoting it, and the user has never seen that.
+    // The quoted lines begin with their numbers, and the place has the form `at …): `.
     let lines = cause.lines().take_while(|line| !line.trim_start().starts_with(|letter: char| letter.is_ascii_digit()));
     let cause = one_line(&lines.collect::<Vec<_>>().join(" "));
     let after_place = cause.strip_prefix("at ").and_then(|rest| rest.split_once("): "));

@@ -36,7 +36,8 @@ pub struct Tokenizer {
     pub context: Option<usize>,
     /// The files that it came from, which an export copies, by their names in the repository.
     pub(in crate::model) files: Vec<(String, PathBuf)>,
-    /// The `model_type` of its model, which can decide its pipeline. It is empty if there is none.
+    /// The `model_type` of its model, which can decide its pipeline: how it normalises, splits and decodes text. It is
+    /// empty if there is none.
     pub(in crate::model) model_type: String,
     /// If its tokens have been changed from those in its files, the settings for its new tokenizer_config.json.
     pub(in crate::model) changed: Option<Map<String, Value>>,
@@ -173,7 +174,8 @@ impl Tokenizer {
         let by_id = added.iter().map(|(id, token)| (id.to_string(), json!(token))).collect();
         settings.insert("added_tokens_decoder".into(), by_id);
         settings.extend(self.specials.clone());
-        // The file has the pipeline that is in use. The base's class could build another, where no config.json overrides it.
+        // tokenizer.json has the pipeline that is in use. The base model's tokenizer class could build another in
+        // transformers, so the config names the class that reads that file as it is.
         name_class_as_stored(&mut settings);
 
         self.write_with_settings(folder, &settings)

@@ -134,7 +134,7 @@ impl Weights {
     }
 
     /// A parameter as the CPU backend takes it. A matrix has all but its last dimension as rows, and an inner weight keeps
-    /// its quantised form.
+    /// its quantised form. Inner weights are those of the linear layers and experts, except the head and the routers.
     pub(super) fn read_stored(&self, parameter: &Parameter, role: Role) -> Result<Matrix> {
         if role == Role::Inner
             && let Some(weight) = self.read_packed(parameter)?

@@ -290,7 +290,8 @@ impl Packing {
             return Some(earlier + stem.end - before_segment);
         }
 
-        // It is in the prefix or among the cached tokens, if the row reaches that far back.
+        // It is in the prefix or among the cached tokens, if the row reaches that far back. Those come first in the
+        // list, so a token's position in its row is its index there.
         (earlier + segment.depth).checked_sub(before_segment)
     }
 

@@ -51,6 +51,7 @@ impl<'a> RunSplits<'a> {
         }
 
         let ids = splits.train_row_ids()?;
+        // `in_doubt` counts the trained rows that may have been held out instead.
         let mut trained = TrainedRows { ids, in_doubt: 0 };
         // If today's split gives other training rows than the run has listed, its list decides.
         if let Some(listed) = read_list(run)
@@ -112,6 +113,7 @@ fn split_by_position(splits: &mut Splits, record: &Record, files: DataFiles) -> 
         if source.is_validation.is_none() {
             continue;
         }
+        // No ids are looked for, since only places matter here. `gone` is what was a row then and is none today.
         let SourceRows { rows, gone } = find_rows(&source, &HashSet::new())?;
         let original_rows = rows.partition_point(|row| row.line <= last_line);
 

@@ -63,6 +63,8 @@ impl Completion {
         let chosen = catalog.choose(&model_name, &take_scales(&mut fields)?)?;
         let choices_per_prompt = take_choice_count(&mut fields)?;
 
+        // A rule is what the reply must satisfy. Its size decides in which queue it waits to be compiled, and is
+        // measured before its fields are taken out.
         let rule_bytes = fields.bytes_of(&RULE_FIELDS);
         let content = WantedContent::take(&mut fields)?;
         let content_field = content.as_ref().map(|content| content.field);

@@ -1,6 +1,7 @@
 //! Sums tensors over all ranks: on the cards with NCCL where that works, and otherwise through the host with MPI.
 //!
 //! MPI starts NCCL. After each stage of that, the ranks tell each other how it went, so that all go on or all fall back.
+//! `ranks::agree` does that: every rank calls it with its own result, and it fails on all if any has an error.
 
 use std::{cell::Cell, mem::ManuallyDrop, sync::mpsc, thread, time::Duration};
 

@@ -28,10 +28,12 @@ impl RunPlan {
         let Self { model, adapter, .. } = self;
         model.ensure_runs()?;
 
+        // New parameters are those of the modules that a graph.yaml adds, which are trained in full.
         if adapter.parts.is_empty() && model.new_parameters().is_empty() {
             return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
                 .at_key("lora.target_modules"));
         }
+        // The tables are the embedding and the output head.
         if self.adds_tokens() && !adapter.changes_tables() {
             return Err(input_error!("`init_adapter` trains no embeddings, so it cannot learn new tokens")
                 .at_key("init_adapter"));

@@ -81,6 +81,7 @@ impl Trainer {
         let RunProgress { mut position, journal: journal_position, applied_edits, .. } =
             checkpoint::restore(run, &mut train_state, &record, reporter)?;
         ensure_end_is_ahead(&with_all_overrides, overrides, &train_state.plan, position.step)?;
+        // If a reward program has changed, earlier rewards cannot be compared with later ones, and are forgotten.
         position.go_on_with(&record.reward_programs);
 
         // An override of a live key becomes a live edit. Any other is stored in the run's config.
@@ -92,6 +93,7 @@ impl Trainer {
         }
 
         let mut journal = Journal::open(run, journal_position, &applied_edits, reporter)?;
+        // Edits from after the checkpoint are replayed, and would otherwise undo the overrides of the same keys.
         journal.cancel_pending_edits(&live_overrides);
         let earlier_edits = journal.applied_edits().iter().flat_map(LiveEdit::settings);
         let with_earlier_edits = with_fixed_overrides.overridden(earlier_edits)?;

@@ -151,7 +151,8 @@ impl Conversation {
     /// The prompt that the model was given for the last of `turns`.
     fn prompt_of(&self, turns: &[Turn]) -> Option<ChatPrompt> {
         let messages = prompt_messages(turns);
-        // A message that lacks a field has had no prompt, but the user may have written a reply to it.
+        // A message that lacks a field of the `prompt_template` gives no prompt. The user may still have written a
+        // reply to it, so the messages are then taken as they were typed.
         let as_typed = ChatFormat { form: Default::default(), ..self.format.clone() };
         self.format.prompt(&messages).or_else(|_| as_typed.prompt(&messages)).ok()
     }
@@ -206,6 +207,7 @@ impl Conversation {
     }
 
     /// Notes which replies are saved by a row that is in `file`.
+    /// A row of [`CHAT_FILE`] holds the whole conversation, and a pair only its own reply.
     pub fn mark_saved(&mut self, file: &str, row: &Value) {
         for index in 0..self.turns.len() {
             if file == CHAT_FILE || self.pair_of(&self.turns[..=index]).as_ref() == Some(row) {

@@ -245,7 +245,7 @@ fn set_scale(mix: &mut Mix, slider: &Selector, value: f64) {
     if mix.set(slider, value).is_err() {
         return;
     }
-    // A glob's factor of 1 changes nothing, so it is removed from the mix.
+    // A slider with a glob is a factor for the modules that match it. A factor of 1 changes nothing, so it is removed.
     if let Some(glob) = &slider.glob
         && value == 1.0
     {
@@ -260,6 +260,7 @@ fn toggle_mute(mix: &mut Mix, adapter: &str) {
     }
 }
 
+/// A solo adapter silences the others, and making one solo ends that for any other.
 fn toggle_solo(mix: &mut Mix, adapter: &str) {
     for (name, entry) in &mut mix.adapters {
         entry.solo = name == adapter && !entry.solo;

@@ -68,12 +68,14 @@ impl Timings {
 fn table(painter: &mut Painter, area: Rect, state: &State, rows: &[GraphRow], timings: &Timings) {
     let has_only_root = rows.len() == 1;
     if has_only_root && !state.list().filter.is_empty() {
+        // The headings and the root's row take the first two lines.
         painter.placeholder(below(area, 2), NO_MATCH);
     }
 
     let is_wide = area.width >= 110;
     let shape_width = if is_wide { 13 } else { 11 };
     let training_width = if is_wide { 12 } else { 8 };
+    // A narrow table has room only for the percentage, and a wide one for a bar too.
     let time_width = if timings.whole.is_zero() {
         0
     } else if is_wide {
@@ -157,6 +159,7 @@ impl Table<'_> {
     }
 
     /// The first column of a row: guide lines, the node's name, its settings, its wiring and any values measured at it.
+    /// The wiring is the tags that the node takes or gives.
     fn label(&self, painter: &Painter, row: &GraphRow) -> Spans {
         let line = &row.line;
         let step_sign = step_sign(line.node);

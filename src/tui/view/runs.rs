@@ -35,7 +35,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 
     let mut queue_height = 0;
     if !state.queue.is_empty() {
-        // The border takes two lines.
+        // The border takes two lines. The limit on the count, here and below, keeps the sum within a u16.
         queue_height = (state.queue.len().min(100) as u16 + 2).min(area.height / 3);
     }
     let heights = if runs.is_empty() {
@@ -43,6 +43,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     } else {
         // The headings take one line, and the border two.
         let whole_table = runs.len().min(1000) as u16 + 3;
+        // The table takes up to half of what the queue leaves, but has room for at least three runs.
         let table_height = whole_table.min((area.height - queue_height) / 2).max(6);
         [Length(table_height), Length(queue_height), Fill(1)]
     };
@@ -59,6 +60,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 
 fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&ListedRun], compared: &[&ListedRun]) {
     let records: Vec<_> = runs.iter().map(|run| &run.record).collect();
+    // A group is the runs whose figures can be compared. There is a `cause` only if two groups differ.
     let groups = Groups::of(&records, state.run_order.figure());
     let has_several_groups = groups.cause.is_some();
 
@@ -265,7 +267,8 @@ fn differences(painter: &mut Painter, area: Rect, compared: &[&ListedRun]) {
     }
 }
 
-/// Why the runs' figures cannot be compared, if they cannot. GRPO's rewards can, though they rank no runs.
+/// Why the runs' figures cannot be compared, if they cannot. GRPO runs without validation rows get no warning: they
+/// cannot be ranked, but the curves of their rewards can be compared.
 fn unlike(compared: &[&ListedRun]) -> Option<Unlike> {
     let (first, others) = compared.split_first()?;
     let first = Conditions::of(&first.record);

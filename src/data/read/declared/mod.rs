@@ -83,6 +83,7 @@ fn class_name(class: &Value, names: &[String]) -> Option<Value> {
 
 impl Syntax {
     /// Passes each row of the file to `visit`.
+    /// That takes the row's line, its record and its source text, which is left empty for a row of plain text.
     pub(super) fn read(&self, path: &Path, contents: &mut dyn BufRead, visit: RecordVisitor) -> Result<()> {
         match self {
             Self::Delimited(table) => table.read(path, contents, visit),

@@ -145,7 +145,7 @@ impl Gradients {
         let backend = self.backend.clone();
         self.add(slot, || {
             let terms = terms()?;
-            // A row of ones times a matrix is the sums of its columns.
+            // A row of ones times a matrix is the sums of its columns. Its scale is 1, and it is added to nothing.
             let ones = Tensor::ones((1, terms.dim(0)?), terms.dtype(), terms.device())?;
             let sums = backend.matmul(&ones, &Matrix::from(&terms), 1.0, None)?;
             sums.squeeze(0)?.to_dtype(DType::F32)

@@ -50,6 +50,7 @@ impl<const BF16: bool> Instructions for Avx512<BF16> {
 
     #[inline(always)]
     fn decode_bf16(self, stored: &[bf16; BLOCK]) -> Block {
+        // A bf16 is the upper 16 bits of the f32 that has its value.
         let [first, second]: [__m256i; 2] = cast(*stored);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
@@ -68,6 +69,7 @@ impl<const BF16: bool> Instructions for Avx512<BF16> {
 
     #[inline(always)]
     fn decode_q8(self, stored: &[u8; 34]) -> Block {
+        // A block is an f16 scale, and then 32 signed bytes.
         let [first, second]: [__m128i; 2] = pod_read_unaligned(&stored[2..]);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
@@ -80,6 +82,7 @@ impl<const BF16: bool> Instructions for Avx512<BF16> {
 
     #[inline(always)]
     fn decode_q4(self, stored: &[u8; 20]) -> Block {
+        // A block is an f16 scale and minimum, and then 16 bytes, whose low nibbles come before their high ones.
         const CODES: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {

@@ -83,6 +83,7 @@ impl Product<'_> {
     pub(super) fn uses_dot_products(self) -> bool {
         let Matmul { left, right, size, .. } = self.matmul;
         let most_rows = if size.k >= LONG_DOT { MAX_LONG_DOT_ROWS } else { MAX_DOT_ROWS };
+        // The other modes are dropout and rounding to bf16, which only the tiled kernel does.
         let needs_tiled_kernel = !matches!(self.mode, Mode::Plain | Mode::MayUseIntegers);
         let is_contiguous_along_k = right.transposed && left.column_stride == 1;
         !needs_tiled_kernel && size.m <= most_rows && is_contiguous_along_k
@@ -144,6 +145,7 @@ impl Product<'_> {
         }
         let Size { m, k, .. } = self.matmul.size;
         let column_work = (m * k).max(1);
+        // The lower limit leaves room for some whole strips, however much work a column is.
         (DOT_TASK_WORK / column_work).max(BLOCK)
     }
 }

@@ -24,6 +24,7 @@ struct Decoding<'a> {
     slots: Span<'a>,
     /// Where each row begins among those, with the end of the last.
     starts: Span<'a>,
+    /// For each query head, a score that joins the softmax and has no value. It is absent if the model has none.
     sinks: Span<'a>,
     query_heads: i32,
     key_heads: i32,
