@@ -88,6 +88,7 @@ impl Args {
     fn sampling(&self, default_seed: u64) -> Sampling {
         let Self { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, .. } = *self;
         let seed = self.seed.unwrap_or(default_seed);
+        // `greedy` fills in the settings that have no flag. Its argument is `max_new_tokens`, which is replaced here.
         Sampling { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, ..Sampling::greedy(0) }
     }
 
@@ -318,6 +319,7 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
         output.warn(&format!("{unanswered} of the replies ended within their reasoning, and have no content"));
     }
     let Some(path) = writer.finish()? else { return Ok(()) };
+    // The marker is the file `OUT.unfinished`, which lets a later command continue the replies.
     if let Some(marker) = marker {
         marker.remove()?;
     }

@@ -27,7 +27,8 @@ use crate::{
 pub struct LoadedModel {
     pub accepted: Accepted,
     pub adapted: AdaptedModel,
-    /// If the graph has new modules, the same model with those untrained. See [`Self::base`].
+    /// If a graph.yaml has added new modules, which the base has no weights for, the same model with those untrained.
+    /// See [`Self::base`].
     untrained: Option<AdaptedModel>,
     pub prompts: Prompts,
     /// Whether loading the weights has failed. It is not tried again until the config changes or a run is launched.
@@ -212,6 +213,8 @@ impl LoadedModel {
         let mut list = SetList::new(&experiment, tokenizer, &self.adapted.mix);
         sets.keep_only(&list);
 
+        // `is_for_runs` means that the model is the one that the mix's runs were trained on, and not the config's.
+        // There is then no plan to take rows from, so they are loaded below.
         let has_format_of_config = experiment.train == setup.experiment.train;
         if has_format_of_config && !self.accepted.is_for_runs {
             if let Some(plan) = &setup.plan {

@@ -1,5 +1,7 @@
 //! The worker's entry points and its main loop, which run on the device thread.
 //!
+//! A task is a tuning of scales or an export. The inbox is the state that this thread shares with the others.
+//!
 //! There are two kinds of worker. `loradeck train` makes one for a single run that it has prepared itself. The
 //! workbench starts one as a detached process, which launches runs on command and exits when it has neither a run nor a
 //! viewer.
@@ -156,8 +158,10 @@ impl Worker {
     ) -> Result<Outcome> {
         let ordinal = self.device.accepted().and_then(|accepted| accepted.setup.placement.ordinal);
         if let Some(accepted) = self.device.accepted() {
+            // The viewers' configs take these commits on the hub, since this run's adapter will be in their mix.
             self.device.shared.inbox().run_commits = accepted.setup.experiment.commits.clone();
         }
+        // This tells a queue to start no second run on the GPU.
         let _gpu = ordinal.and_then(GpuLock::take);
         let _log_file = self.log.write_to_run(trainer.folder());
         RunSupervisor::run(&mut self.device, trainer, stop_at, listener)

@@ -122,6 +122,7 @@ fn write_chat_template(model: &Model, encoder: &Encoder, folder: &Path) -> Resul
     let Some(trained) = encoder.template_source() else {
         return Ok(());
     };
+    // The rest of the prompt format, such as the template's arguments, is built into the template's source.
     let template = with_format(trained, encoder);
     // A base's template that is only in tokenizer_config.json is right as it is. One in a file must go there too.
     let has_base_template_file = keeps_base_template && template_file.exists();
@@ -132,6 +133,7 @@ fn write_chat_template(model: &Model, encoder: &Encoder, folder: &Path) -> Resul
         })?;
     }
 
+    // The base's separate template for tools is kept unless the config has given a `chat_template` of its own.
     if encoder.own_template.is_none()
         && let Some(for_tools) = &model.tokenizer.tool_template
     {

@@ -27,6 +27,7 @@ pub enum EntryState {
     /// Its process was started when the run had saved this many steps.
     Started(usize),
     /// It has stopped at the halving with this index, and waits to be compared with the other runs of its grid.
+    /// A halving is a step at which all the runs of a grid stop, and only the better half goes on.
     AtHalving(usize),
     /// It stays in the queue with this error until it is cancelled.
     Failed(String),

@@ -155,6 +155,7 @@ fn read_custom(import: &mut Import, mut kind: Section, column_names: &[String]) 
     let output = import.take_column_or(&mut kind, "field_output", "output");
     let openings = read_openings(import, &mut kind, column_names);
 
+    // `take_column_or` takes any text that goes into `columns`, a format too. Its last argument is the default.
     let given_format = kind.get("format");
     let format = import.take_column_or(&mut kind, "format", "{instruction} {input} ");
     let no_input_format = import.take_column_or(&mut kind, "no_input_format", "{instruction} ");

@@ -186,6 +186,7 @@ pub fn run_to_show(experiment: &Experiment) -> Option<ListedRun> {
 
     // A run that is newer than the default one has no adapter, and the user will want to see why.
     let newest = runs.first()?;
+    // `since` is when the default run began, or when its sweep was last asked for or began a run.
     match default_run(&runs) {
         Ok(Some(default)) if default.since >= newest.record.started => Some(default.run),
         _ => Some(newest.clone()),

@@ -237,6 +237,7 @@ impl Record {
     /// which any change at all would beat.
     fn must_beat_chance(&self, metric: &Metric) -> bool {
         let is_dpo = serde_json::from_value(self.setting("objective")).ok() == Some(ObjectiveName::Dpo);
+        // The reference is the initial model unless it is `base`, and without an `init_adapter` those are the same.
         let begins_as_reference = self.setting("init_adapter").is_null() || self.setting("reference_model") != "base";
         *metric == Metric::RewardAccuracy && is_dpo && begins_as_reference
     }

@@ -1,4 +1,7 @@
 //! [`PendingResponse`], which waits for the decoder's updates and sends them as one object or as a stream.
+//!
+//! A request gets a spare place when all the regular ones are taken. It is computed there, but may still be displaced
+//! and refused, so nothing is sent until it has a regular place or has ended. See `places.rs`.
 
 use std::{collections::VecDeque, convert::Infallible};
 
@@ -82,6 +85,7 @@ impl PendingResponse {
             }
             Ok(())
         };
+        // `biased` tries the replies first, so a request that has ended is answered even if it is displaced too.
         tokio::select! {
             biased;
             outcome = collect_to_end => outcome,

@@ -149,7 +149,7 @@ fn names_in_block(module: &BaseModule, base_modules: &BaseModules) -> Vec<String
         return vec!["output".into()];
     }
 
-    // Beside experts, llama.cpp calls these layers the shared expert.
+    // `input_linear` and `output_linear` are Granite's dense MLP. Beside experts, llama.cpp calls it the shared expert.
     let suffix = if base_modules.has_experts() { "_shexp" } else { "" };
     match module.leaf() {
         "per_layer_model_projection" => vec!["per_layer_model_proj".into()],

@@ -27,6 +27,7 @@ pub struct Scales {
 /// The state of one target.
 #[derive(Clone)]
 struct Setting {
+    /// The target's scale, in the form in which the adapter's own library would set it.
     control: Control,
     /// The product of its adapter's slider and the globs that match it.
     slider: f32,
@@ -98,6 +99,7 @@ impl Scales {
 
         for (index, setting) in self.settings[range].iter_mut().enumerate() {
             setting.slider = target_sliders[index] as f32;
+            // The anchor is the setting at load time, which the slider multiplies. A target loaded at 0 has none.
             if let Some(anchor) = targets[index].anchor {
                 setting.control.set(anchor, setting.slider);
             }

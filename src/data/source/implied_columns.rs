@@ -1,6 +1,7 @@
 //! Finds the `columns` of a file of texts with labels, for a config that names none.
 //!
 //! Read as plain text, such a file would train everything but what it is for. A file that may be either is refused.
+//! A fact is a column that only describes a text, such as its `id`, `url` or `date`, and is not meant to be trained.
 
 use std::{collections::BTreeSet, ops::ControlFlow, path::Path};
 
@@ -121,6 +122,7 @@ impl BesideTexts {
     /// The one column that holds the texts' labels, if they have any. It is an error if a column may or may not be
     /// meant to be trained.
     fn label_column(&self, file: &Path) -> Result<Option<String>> {
+        // These are the columns that have few values or are named like labels, the likeliest first.
         let candidates = self.counter.label_columns();
         let named: Vec<_> = candidates.iter().filter(|column| is_named_like_labels(column.name)).collect();
         if let Some(best) = named.first() {

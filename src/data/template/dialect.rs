@@ -188,6 +188,7 @@ fn has_developer_role(template: &ChatTemplate) -> bool {
         let system = json!({"role": "system", "content": "Hi"});
         render(template, &[system, json!({"role": role, "content": PLACEHOLDER}), greeting()], None)
     };
+    // `stranger` is a role that no template knows. Case is ignored, since a template may capitalise a role's name.
     let written = with_role("developer");
     written.contains(PLACEHOLDER)
         && written.to_lowercase() != with_role("stranger").to_lowercase().replace("stranger", "developer")
@@ -203,6 +204,7 @@ fn one_tool(name: &str) -> Value {
 }
 
 fn reply_with_call(arguments: Value) -> Value {
+    // Mistral's templates refuse an id that does not have nine characters.
     let call = json!({"id": "call12345", "type": "function", "function": {"name": "f", "arguments": arguments}});
     json!({"role": "assistant", "content": "", "tool_calls": [call]})
 }

@@ -98,6 +98,7 @@ impl ChatJob {
     fn new(speaker: Speaker, runner: Runner, prompt: &[u32], encoder: &Arc<Encoder>) -> Self {
         let sampling = Sampling::greedy(MAX_REPLY_TOKENS);
         let mut request = Request::reply(prompt.into(), runner.attached, encoder, sampling);
+        // Chat offers no tools. Saying so keeps a reply that is plain JSON from being read as a call.
         request.reader.set_tools(Arc::default());
         request.expected_tokens = Some(EXPECTED_REPLY_TOKENS);
         request.continues_text = encoder.template_source().is_none();
@@ -122,7 +123,8 @@ impl ChatJob {
             let begins_content = reply.parts.content.is_empty() && !update.added.content.is_empty();
             reply.parts.extend(update.added);
 
-            // The user may stop a reply at any moment and save it, so its markers are sent as soon as they are written.
+            // `inline_thought` has the markers that must stay around the reasoning when the reply is saved. The user
+            // may stop and save a reply at any moment, so they are sent as soon as they are written.
             if self.speaker == Speaker::Mix && (begins_reasoning || begins_content || update.end.is_some()) {
                 replies.inline_thought = self.encoder.inline_thought(&self.request.prompt, &self.ids);
             }

@@ -71,6 +71,7 @@ fn files_of(command: &str, directory: &Path) -> IndexMap<String, PathBuf> {
         if !is_interpreter {
             files.insert(program.clone(), path);
         }
+        // A program that is given by its path may be a Python script, whose imports count too.
         if program.contains('/') && !is_interpreter {
             named.push(program.into());
         }
@@ -110,6 +111,7 @@ fn add_named_files(arguments: &[String], directory: &Path, named: &mut Vec<PathB
 /// Whether `word`, which follows `option`, is a file that is neither a log nor a stream such as /dev/stderr.
 fn is_input_file(word: &str, option: &str, directory: &Path) -> bool {
     let path = directory.join(word);
+    // /dev/shm holds ordinary files.
     let is_stream = path.starts_with("/dev") && !path.starts_with("/dev/shm");
     let is_log = path.extension().is_some_and(|extension| extension == "log");
     let is_redirected = option.ends_with('>');

@@ -104,6 +104,7 @@ impl Tuning {
                     return Ok(None);
                 }
 
+                // This ends any reward programs, and fails if their answers turn out not to be trusted.
                 for set in &self.sets {
                     set.searched.criterion.finish(pause)?;
                     set.held_out.criterion.finish(pause)?;

@@ -122,7 +122,8 @@ pub fn network_error(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Network, format!("cannot download from the model hub: {cause}"))
 }
 
-/// Waits before the retry with this number, counting from 0, or as long as the hub has `asked`. `progress` can cancel.
+/// Waits before the retry with this number, counting from 0, or as long as the hub has `asked`. The `reporter` can
+/// cancel the wait.
 pub fn wait_before_retry(retry: u32, asked: Option<Duration>, reporter: &dyn Reporter) -> Result<()> {
     const SLICE: Duration = Duration::from_millis(50);
 
@@ -247,6 +248,7 @@ fn send(agent: &Agent, url: &str, method: Method, token: Option<&str>) -> Result
         Method::Get { .. } => agent.get(url),
     };
 
+    // Sizes and offsets must count the file's own bytes, so no compression is accepted.
     request = request.header("accept-encoding", "identity");
     if let Some(token) = token {
         request = request.header("authorization", format!("Bearer {token}"));

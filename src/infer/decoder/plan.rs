@@ -1,5 +1,7 @@
 //! Decides what one step computes, so that a prefix that several prompts share is computed once.
 //!
+//! A kept sequence is an entry of the prefix cache. A draft is a guess at a row's next tokens, which a step verifies.
+//!
 //! A row first reuses the longest prefix that another row, or a kept sequence, has already computed under the same adapters.
 //! If an earlier row is about to compute more of that prefix, it waits a step. A row stops where another prompt diverges
 //! from it, so that the state there can be kept: a recurrent model could not go back to it.
@@ -145,6 +147,7 @@ fn reuse_longest_prefix(rows: &mut [DecoderRow], kept: &mut [Sequence], index: u
 /// prefix.
 fn should_wait(plan: &[Advance], rows: &[DecoderRow], shared: &[usize], done: usize) -> bool {
     for advance in plan {
+        // What a row that is ahead has computed was on offer to `reuse_longest_prefix`, so it is not waited for.
         let is_ahead_already = rows[advance.row].sequence.state.tokens() > done;
         if !is_ahead_already && is_worth_sharing(done, shared[advance.row]) {
             return true;

@@ -1,5 +1,7 @@
 //! Decides which fused CUDA kernels a card may use, and remembers that.
 //!
+//! A kernel's composed form is the same operation in plain candle calls, which is slower and runs on any device.
+//!
 //! A kernel is used only after its results on the card have agreed with its composed form's on the CPU. The verdicts
 //! are cached for each card, driver, build and element type, so only the first start pays for the check. The cache is
 //! only a cache: if it cannot be read or written, the check runs again.

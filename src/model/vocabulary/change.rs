@@ -42,7 +42,8 @@ impl Base {
             return Ok(self);
         }
 
-        // What was compatible with the original may not be with the changed copy, so that starts with none.
+        // `compatible` lists the adapters' tokenizers that are known to add nothing to this one. That may not hold for
+        // the changed copy, so its list starts empty.
         let mut tokenizer = Tokenizer { compatible: Arc::default(), ..Tokenizer::clone(&original) };
         let mut settings = original.settings()?;
         if let Some(other) = vocabulary.tokenizer {
@@ -96,6 +97,7 @@ impl Tokenizer {
             specials.push(eos);
         }
 
+        // The second argument of `AddedToken::from` says whether the token is special.
         let mut missing = Vec::new();
         for text in specials {
             if !self.has_special(text) {

@@ -26,6 +26,7 @@ impl Trainer {
         self.begin(supervisor)?;
         loop {
             if stop_at.is_some_and(|stop_at| self.has_reached(stop_at)) {
+                // Nobody is waiting for the process to end, so an evaluation after this stop may take its time.
                 self.is_stop_planned = true;
                 return Ok(Outcome::Stopped);
             }
@@ -144,6 +145,7 @@ impl Trainer {
     /// Counts a finished step and reports it. Fails if too many consecutive steps were not finite.
     fn record_step(&mut self, mut result: StepResult, time: Duration, supervisor: &mut dyn Supervisor) -> Result<()> {
         self.position.step += 1;
+        // This is one group of the replies that the step has sampled, to be shown.
         if let Some(group) = result.group.take() {
             supervisor.on_event(TrainEvent::Group(group));
         }
@@ -160,6 +162,7 @@ impl Trainer {
             return self.record_skipped_step(&result, supervisor);
         }
 
+        // The window sums up the steps since the last row of metrics.
         let window = &mut self.position.window;
         window.steps += 1;
         window.loss_sum += result.loss;

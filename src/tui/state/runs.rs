@@ -74,6 +74,7 @@ impl RunOrder {
 
     /// The figure by which the Runs view says which runs can be compared.
     pub fn figure(self) -> SortFigure {
+        // `Own` is whatever figure each run judges itself by.
         if self == Self::Loss { SortFigure::TrainingLoss } else { SortFigure::Own }
     }
 }

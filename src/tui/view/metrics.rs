@@ -75,6 +75,7 @@ fn figure_line(painter: &Painter, texts: &[impl AsRef<str>; 6], roles: [Role; 6]
 pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -> Vec<Spans> {
     let mut names: Vec<_> = confusion.labels.iter().map(String::as_str).collect();
     names.push("no label");
+    // A label is cut at 20 cells, and the counts share the rest of the width, with a space before each heading.
     let label_width = names.iter().map(|name| name.width()).fold(CORNER.width(), usize::max).min(20);
     let column_width = (width.saturating_sub(label_width) / names.len()).min(label_width + 1);
     let largest_count = confusion.counts.iter().flatten().max();

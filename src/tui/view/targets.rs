@@ -141,6 +141,7 @@ impl Table<'_> {
             return;
         };
         painter.right_aligned_text(anchor_cell, Role::Quiet, slider::format_value(anchor.into()));
+        // `own_scale` is the factor on the target's weight change when its sliders are at 1.
         // Adding 0 turns -0 into 0.
         let scale = self.mix_factor(adapter, target) * f64::from(target.own_scale) + 0.0;
         painter.right_aligned_text(scale_cell, Role::Text, slider::format_value(scale));
@@ -163,6 +164,7 @@ impl Table<'_> {
     }
 
     /// The factor that the mix puts on a target. It is 1 for an adapter that is not in the mix.
+    /// A planned adapter is the one that a run would train, and has no values yet.
     fn mix_factor(&self, adapter: &AdapterView, target: &TargetView) -> f64 {
         if adapter.is_planned() {
             return 1.0;

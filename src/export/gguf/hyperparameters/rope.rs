@@ -130,6 +130,7 @@ impl KeyWriter<'_> {
             RopeScaling::Yarn(yarn) => {
                 let Cycles { slow: beta_slow, fast: beta_fast } = yarn.cycles;
                 if !self.is(&["mistral3"]) {
+                    // These are YaRN's defaults, in transformers too.
                     let has_default_betas = beta_slow == 1.0 && beta_fast == 32.0;
                     self.require(has_default_betas, "its own `beta_fast` or `beta_slow`")?;
                 }

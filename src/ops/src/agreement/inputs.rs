@@ -29,7 +29,8 @@ impl Trial<'_> {
         least + self.draws.below(most - least + 1)
     }
 
-    /// A number from `least` to `most`, rounded up to a multiple of 8.
+    /// A number from `least` to `most`, rounded up to a multiple of 8, the elements that a kernel's thread takes at
+    /// once. Each trial has an aligned shape, with such widths, and another with odd ones.
     pub fn aligned_width(&mut self, least: usize, most: usize) -> usize {
         self.between(least, most).next_multiple_of(8)
     }
@@ -113,6 +114,7 @@ impl Trial<'_> {
     }
 
     /// Groups of one to three rows behind `prefix` tokens. Their stems and rows have up to `longest` tokens, or none.
+    /// A stem is what the rows of one group share after the prefix.
     pub fn tree(&mut self, prefix: usize, longest: usize) -> Packing {
         let mut groups = [3, 1, 2];
         self.draws.shuffle(&mut groups);

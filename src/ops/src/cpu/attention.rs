@@ -5,7 +5,7 @@
 //!
 //! S = scale · Q·Kᵀ are the scores, P = softmax(S) the probabilities, and Y = P·V the output; dZ is the gradient of Z.
 //! A group is the query heads of one key head. A task's sequence is one segment of `crate::packing`: the prefix, a stem
-//! or a row's own tokens.
+//! or a row's own tokens. All rows share the prefix, and a stem is what some share after it, such as a pair's prompt.
 
 use std::{borrow::Cow, cmp::Reverse, ops::Range};
 

@@ -151,6 +151,7 @@ pub fn exp(x: f32) -> f32 {
 /// eˣ, or 0 where that is too small to matter. Products of such values would be subnormal, which is slow.
 #[inline(always)]
 pub fn decay(x: f32) -> f32 {
+    // At -30, eˣ is about 10⁻¹³.
     if x < -30.0 { 0.0 } else { exp(x) }
 }
 

@@ -18,6 +18,7 @@ use crate::{
 };
 
 /// With this many slots for an expert on average, the product is bound by arithmetic, and takes tall tiles.
+/// A tile is the part of the result that one block computes. A short one has 32 slots, and a tall one 128 (64 in f32).
 const MANY_SLOTS: usize = 64;
 
 /// The operands of one product: `x: [slots, depth]`, and each expert's `[width, depth]`, or backward `[depth, width]`.
