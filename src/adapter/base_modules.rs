@@ -1,4 +1,6 @@
 //! Lists the modules of a base model that adapters can change.
+//!
+//! A path has several *spellings*, since transformers' classes for a multimodal model give it different prefixes.
 
 use std::{any::Any, collections::HashMap, sync::Arc};
 

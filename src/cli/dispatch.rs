@@ -102,6 +102,7 @@ impl Command {
 pub fn main() -> ExitCode {
     // If a CUDA build is installed and can start, this process becomes that program, and the call does not return.
     crate::model::device::cuda_build::hand_over();
+    // The allocator is told to keep freed memory, which the next training step would otherwise fault in again.
     crate::ops::keep_heap();
     if let Err(error) = refuse_mistyped_command() {
         Output::new(ResultFormat::Text).error(&error);

@@ -139,7 +139,8 @@ impl Draft {
         if model.tokenizer.is_changed() {
             bail!("a GGUF adapter cannot carry a tokenizer of its own: use `--format gguf`");
         }
-        // An adapter has no Modelfile, but it may replace a model that has one.
+        // An adapter has no Modelfile, which is Ollama's description of a model. But it may replace a model that has
+        // one, and this fails if the user has edited that.
         modelfile::check_earlier(&self.destination.path, None)?;
 
         let dtype = self.dtype.unwrap_or(DType::F32);

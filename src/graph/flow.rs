@@ -2,6 +2,8 @@
 //!
 //! The steps never change after `build`. The only mutable state here is the values that forward references carry from
 //! one call to the next.
+//!
+//! A *tag* names the value at one point of a graph, and the builder's `using` hands tagged values to a step's module.
 
 use std::{
     any::Any,

@@ -227,6 +227,7 @@ impl Module for GatedDeltaNet {
         let key_norms = 2;
         // Its output norm is a child, whose own hash has the ε.
         let epsilon = 0.0;
+        // Of the values that it saves for each token, a backend may compute one `value_width` again instead.
         self.recurrence.describe("GatedDeltaNet", key_norms, epsilon).with_recomputable(self.recurrence.value_width)
     }
 

@@ -5,6 +5,8 @@
 //! they save before they stop, and stay queued. SIGHUP is ignored.
 //!
 //! A full disk ends nothing. What cannot be written is kept in memory, and no run is started until there is room.
+//!
+//! An entry's *point* describes the run to train. An entry is *open* unless it has failed.
 
 use std::{
     fs::File,
@@ -56,7 +58,7 @@ struct Scheduler<'a> {
     next_start: Instant,
 }
 
-/// A stop at which some of a grid's runs wait.
+/// A step at which a grid's runs stop to be compared, and at which some wait now. `index` says which of those it is.
 #[derive(PartialEq)]
 struct ReachedHalving {
     halving: Halving,

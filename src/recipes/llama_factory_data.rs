@@ -1,4 +1,7 @@
 //! Reads the data sets of a recipe for LLaMA-Factory, which its `dataset_info.json` describes.
+//!
+//! Each key that is taken from the recipe is reported to the user as `carried` over, `not_needed` or `not_supported`.
+//! `expect` reports one as not needed if it has a usual value, and otherwise as not supported.
 
 use std::{
     num::NonZeroUsize,
@@ -95,7 +98,7 @@ pub fn read(import: &mut Import, row_kind: Rows) -> Result<Tools> {
 
 /// Keeps the `limits` on the rows of the sources that are evaluated. Validation rows have only one limit for all.
 fn limit_val_rows(import: &mut Import, eval_dataset: &Given, limits: &[Option<NonZeroUsize>]) {
-    // `set_data` has left `val_rows` unset, unless it has turned validation off.
+    // `set_data` sets `val_rows` only to turn validation off, so null means that there are validation rows.
     let has_val_rows = import.setting("val_rows").is_null();
     if !has_val_rows || limits.iter().all(Option::is_none) {
         return;

@@ -2,6 +2,9 @@
 //!
 //! Such a file does not say which trainer it is for, and what TRL trains depends on the data's columns. So the first row is
 //! read too.
+//!
+//! `Import::set` sets one of our keys and reports the key of the recipe that it came from, while `put` reports nothing.
+//! The numbers that stand in for absent keys are TRL's defaults.
 
 use serde_json::{Value, json};
 

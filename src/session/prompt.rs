@@ -100,6 +100,8 @@ impl Prompted {
         // The rest is written into the config directly. As overrides, columns for another objective would be refused.
         let rows = RowFormat::new(&format.form, adapter, &self.experiment);
         if !is_system_prompt_from_user && !self.experiment.is_overridden("data_dir") {
+            // The user has not overridden it, so an override now is the adapter's. A source that repeats the system
+            // prompt that this has replaced then takes the adapter's too.
             let is_system_prompt_adopted = self.experiment.is_overridden("system_prompt");
             let replaced = if is_system_prompt_adopted { configured.system_prompt.as_deref() } else { None };
             rows.fit_system_prompts(&mut self.experiment.train, replaced);

@@ -43,7 +43,8 @@ pub(super) fn read(
     // An older PEFT has saved more modules than its `modules_to_save` would name today.
     config.extend_modules_to_save(base_modules, |name| file.has(name));
     target_tied_head(&mut config, base_modules, file)?;
-    // The file may have copies of the base's embedding and head. Those that differ from the base's become parts.
+    // The file may have copies of the base's embedding and head. One that differs from the base's becomes a part of
+    // the adapter, which is its change to one weight.
     let replaced_tables = base_copies::take(&config, base_modules, file)?;
 
     // PEFT leaves the base's biases as they are if the file has none.
@@ -52,6 +53,7 @@ pub(super) fn read(
         config.bias = Bias::None;
     }
 
+    // Only IA³ uses these: it scales their inputs, and the outputs of its other targets.
     let feedforward = match &config.feedforward_modules {
         Some(names) => Some(base_modules.matching(names)?),
         None => None,
@@ -84,6 +86,7 @@ fn target_tied_head(config: &mut PeftConfig, base_modules: &BaseModules, file: &
         return Ok(());
     }
 
+    // The file is `trainable` when it is being loaded for a run to go on training it.
     if file.trainable {
         bail!(
             "a LoRA that the embedding and the head share by `ensure_weight_tying` can be used, but not trained further"

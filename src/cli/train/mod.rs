@@ -85,6 +85,7 @@ struct LaunchArgs {
 
 impl LaunchArgs {
     fn memory_check(&self) -> MemoryCheck {
+        // The refusal names this flag as the way to start the run anyway.
         if self.ignore_memory { MemoryCheck::Ignore } else { MemoryCheck::Refuse("`--ignore-memory`") }
     }
 
@@ -231,6 +232,7 @@ fn train(request: RunRequest, launch: &LaunchArgs, watched: Option<&Experiment>,
     let start = RunStart::claim(request, output)?;
     let run = start.lock.folder.clone();
     worker.watch_start(start.lock.clone(), on_early_stop(run.clone(), output.clone()));
+    // This process has loaded no model or data yet, so the plan has none to reuse.
     let plan = start.plan(None, launch.memory_check())?;
     start.load_weights(&plan)?;
 

@@ -86,6 +86,7 @@ pub struct RewardSettings {
 pub struct Reward(pub RewardSettings);
 
 impl ObjectiveName {
+    /// The value of `beta: null`. For GRPO, beta weighs the KL penalty, so by default there is none.
     pub fn default_beta(self) -> f64 {
         if self == Self::Grpo { 0.0 } else { 0.1 }
     }

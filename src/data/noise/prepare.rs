@@ -2,6 +2,8 @@
 //!
 //! The output depends only on the seed file and the config. A manifest in the folder records both, with a hash of each
 //! file written, so up-to-date files are kept and a file that the user wrote or edited is never replaced.
+//!
+//! The seed file has the rows to start from. An *op* is one kind of noise, which inject.yaml lists under `ops`.
 
 use std::{
     collections::BTreeMap,
@@ -115,7 +117,8 @@ impl Preparation<'_> {
         let manifest = Manifest::read(self.folder)?;
         let edited_file = manifest.first_edited_file(self.folder).map(|file| display_path(&file));
 
-        // Files that an older method prepared are made again, unless they have been edited since.
+        // The recipe is all that the files depend on, with the version of the method that splits rows and adds noise.
+        // Files from the first version of that method are made again, unless they have been edited since.
         let is_by_first_method = manifest.recipe == *self.recipe.of_first_method();
         let may_keep = manifest.recipe == self.recipe.to_json() || (is_by_first_method && edited_file.is_some());
         if may_keep && manifest.has_all_files(self.folder) {

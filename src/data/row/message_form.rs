@@ -109,7 +109,7 @@ impl MessageForm {
         {
             return Ok(prompt);
         } else if !message.is_empty() || given.is_empty() {
-            // The message is one field's value. An empty one beside given fields is no message at all.
+            // The message is one field's value. Only an empty message beside given fields skips this, and adds nothing.
             fields.insert(self.field_for_message(given)?.into(), message.into());
         }
         self.fill_from(&fields)
@@ -139,7 +139,8 @@ impl MessageForm {
             return object.keys().any(|name| is_one_of(name, &known)).then_some(object);
         }
 
-        // A template may itself begin as such a line does, as `Question: {question}` does.
+        // A template such as `Question: {question}` itself begins with `name:`. A message that has such a form already
+        // is a finished prompt, and must not be read as lines of fields.
         for frame in self.frames() {
             if frame.has_opening() && frame.completed(message).is_some() {
                 return None;

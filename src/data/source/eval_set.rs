@@ -1,4 +1,7 @@
 //! Loads the rows on which a model is evaluated: a split of the experiment, a file, or another experiment's rows.
+//!
+//! A file of texts with *labels* beside them is scored on the labels, if the reading is `Careful`. That reading mends
+//! the usual mistakes in data, and a `Literal` one takes the rows as they are.
 
 use std::{
     path::{Path, PathBuf},
@@ -59,7 +62,7 @@ struct SetFile {
     sheet: Option<String>,
     /// The most rows to take.
     limit: Option<usize>,
-    /// Without this, the experiment's `columns` may not fit the file.
+    /// Whether the `columns` are meant for this file. If not, and they do not fit it, the usual names are tried.
     has_own_columns: bool,
 }
 
@@ -109,7 +112,8 @@ impl SetSource {
     /// A file that is read as the experiment's own are.
     pub fn of_file(name: &str, experiment: &Experiment, path: PathBuf) -> Self {
         let config = experiment.config_for_new_rows();
-        // The columns that a source names are for its own files, so this one need not have them.
+        // `config` differs from the experiment's if it has taken the columns of the sources. Those are for the sources'
+        // own files, so this one need not have them.
         let has_own_columns = config.columns == experiment.train.columns;
 
         let file = SetFile { path, sheet: None, limit: None, has_own_columns };

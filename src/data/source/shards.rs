@@ -61,7 +61,7 @@ pub struct Shards {
     /// What messages call it: its file or folder, or a pattern such as `train-*.parquet`.
     pub name: PathBuf,
     pub files: Vec<PathBuf>,
-    /// If it is made of slices, the indices of the rows that it takes of each file.
+    /// If it is made of slices such as `train[:10%]`, the indices of the rows that it takes of each file.
     pub rows: Option<Vec<Range<usize>>>,
 }
 

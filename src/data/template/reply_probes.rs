@@ -141,6 +141,7 @@ impl Prober<'_> {
 
     /// The special token that stands last in a turn of calls, if no stop token does. A model's files need not list it.
     fn find_end_of_calls(&self) -> Option<SpecialToken> {
+        // None is looked for in a template that does not end even a plain reply with a special token.
         self.end_of_turn?;
         let calls = [call(FUNCTION, json!({})), call(OTHER_FUNCTION, json!({}))];
         let text = self.text_of_calls(&calls).or_else(|| self.text_of_calls(&calls[..1]))?;
@@ -181,12 +182,14 @@ struct ReasonedText {
 impl ReasonedText {
     /// The start of the assistant's turn, which is `shared` by the prompt and a plain reply, without any thought's marker.
     fn turn_start<'a>(&self, shared: &'a str) -> &'a str {
+        // Texts are compared in pieces, which are whole tags, words or other characters, so no marker is cut in two.
         let shared = shared_pieces(shared, &self.before);
+        // If more text stands between the shared start and the reasoning, that text is the opening marker.
         if !self.before[shared.len()..].trim().is_empty() {
             return shared;
         }
 
-        // Both have opened a thought too, so its marker is the last thing in them.
+        // The prompt and the plain reply have both opened a thought too, so its marker is the last piece of `shared`.
         let marker = pieces(shared.trim_end()).last().unwrap_or_default();
         &shared[..shared.trim_end().len() - marker.len()]
     }
@@ -194,6 +197,8 @@ impl ReasonedText {
     /// The markers, if the next part is the content. A plain reply has `before_content` after the start of its turn.
     fn thought(&self, turn_start: &str, before_content: &str) -> Option<Thought> {
         let open = self.before.strip_prefix(turn_start)?;
+        // `after` is the closing marker, followed by any header that the content has. Where a plain reply has an empty
+        // thought, or only repeats `after`, it shows no such header, and all of `after` is taken for the marker.
         let has_empty_thought = after_marker(before_content, open).is_some();
         if has_empty_thought || before_content.trim() == self.after.trim() {
             return thought_between(open, &self.after);

@@ -44,7 +44,7 @@ pub struct SourceLoader<'a> {
 #[derive(Clone, Copy)]
 pub struct Weight {
     pub repeats: f64,
-    /// The seed that chooses the sequences for a fraction.
+    /// The seed that chooses which sequences come once more, if `repeats` is not a whole number.
     pub key: Key,
 }
 

@@ -30,6 +30,7 @@ use crate::{
 pub type Losses = Cache<f64, 4096>;
 
 /// How many rows of each set the Mixer scores and tunes on.
+/// They are scored for each new position of a slider, so they are few, and fewest on the slower CPU.
 pub fn sample_rows(model: &Model) -> usize {
     let is_on_gpu = model.compute().is_ok_and(|compute| !compute.device.is_cpu());
     if is_on_gpu { 128 } else { 16 }
@@ -50,7 +51,7 @@ impl MixerSet {
     }
 }
 
-/// What both of the jobs show.
+/// What the two jobs that [`follow`] starts both show.
 struct Panel {
     adapted: AdaptedModel,
     base: AdaptedModel,
@@ -76,6 +77,8 @@ struct SetLossesJob {
     has_shown_known: bool,
 }
 
+/// Starts two jobs for the Mixer's `state`. One scores the mixes along the selected slider, and the other the current
+/// mix and the base model.
 pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState) {
     let panel = Rc::new(Panel {
         adapted: loaded.adapted.clone(),

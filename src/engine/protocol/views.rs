@@ -46,7 +46,7 @@ pub struct AdapterView {
     /// Where it was loaded from. It is empty for an adapter that is only planned.
     pub path: String,
     pub method: String,
-    /// Whether it consists only of low-rank pairs.
+    /// Whether each of its changes is just a product of two low-rank factors, as LoRA's B·A is.
     pub is_plain: bool,
     /// The number of values in its parameters.
     pub parameters: usize,

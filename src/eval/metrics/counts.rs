@@ -23,6 +23,7 @@ pub struct Counts {
     pairs: f64,
     /// How many of them are ranked correctly.
     correct_pairs: f64,
+    /// A pair's margin is the rejected reply's loss per token minus the chosen one's.
     margin_sum: f64,
     pub objective: ObjectiveCounts,
     /// The number of replies, and how many of them are exact matches.

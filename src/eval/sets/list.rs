@@ -2,6 +2,8 @@
 //!
 //! An adapter that another experiment has trained brings that one's validation rows along. Tuned on one task's rows
 //! alone, the other task's adapter would only be turned down.
+//!
+//! An adapter of a mix is *applied* unless it is muted or another is solo.
 
 use std::{path::Path, sync::Arc};
 
@@ -85,6 +87,7 @@ impl SetList {
             sets.push(split_set(experiment, Split::Train));
         }
 
+        // A reading says whether the usual mistakes in data are mended. A brought set has that of its own run already.
         let reading = reading_of_runs(mix);
         for set in sets.iter_mut().filter(|set| set.role != SetRole::Brought) {
             if let Ok(source) = &mut set.source {

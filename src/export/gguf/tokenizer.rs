@@ -271,6 +271,7 @@ impl KeyWriter<'_> {
         };
         self.metadata.set("tokenizer.chat_template", with_format(template, self.encoder).as_str());
 
+        // The model's template for tools is left out if the config has replaced its chat template with another.
         if self.encoder.own_template.is_none()
             && let Some(for_tools) = self.encoder.tokenizer.tool_template.as_deref()
         {

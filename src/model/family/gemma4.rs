@@ -69,6 +69,7 @@ struct Keys {
     num_global_key_value_heads: Option<Size>,
     /// The newer spelling of those two, by the layer's index.
     per_layer_config: Option<HashMap<String, LayerKeys>>,
+    /// Whether a global layer's values come from the projection for its keys.
     attention_k_eq_v: bool,
     num_kv_shared_layers: usize,
     use_double_wide_mlp: bool,
@@ -112,6 +113,7 @@ fn build(config: &Config) -> Result<Graph> {
     let mut outer = OuterModules::llama(config);
     outer.embedding = outer.embedding.scaled((config.hidden_size as f64).sqrt());
     if let Some(width) = keys.per_layer_width() {
+        // This side module runs with the embedding, and leaves each layer's input for its `TimesLayerInput` to read.
         outer.embedding = outer.embedding.with_side(per_layer_embeddings(config, &keys, width)?);
     }
     outer.build_model("Gemma 4", config, |layer| build_layer(layer, &keys))
@@ -138,6 +140,7 @@ fn build_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
     let attention =
         sequence![layer.norm("input_layernorm"), attention(layer, keys), layer.norm("post_attention_layernorm")];
     let feed_forward = feed_forward(layer, keys)?.through(layer.norm("post_feedforward_layernorm"));
+    // `also` is a residual connection: x + module(x).
     let mut flow = layer.flow().also(attention).also(feed_forward);
 
     if let Some(width) = keys.per_layer_width() {

@@ -125,6 +125,7 @@ impl Class {
     /// Gives the tokenizer the class's normalizer, pre-tokenizer and decoder, and its options for merging.
     pub fn rebuild(self, tokenizer: &mut tokenizers::Tokenizer, settings: &Map<String, Value>) -> Result<()> {
         let adds_space = flag(settings, "add_prefix_space").unwrap_or(!self.is_byte_level());
+        // The second argument of `metaspace` says whether decoding strips a leading space. CodeLlama always does.
         let pipeline = match self {
             Self::Llama | Self::CodeLlama if !adds_space => Pipeline::metaspace("never", self == Self::CodeLlama),
             // With `legacy`, the text after each special token gets a leading space too.

@@ -2,6 +2,8 @@
 //!
 //! Parameters are loaded one at a time, and quantised as they are loaded. One that the checkpoint has quantised stays in
 //! that form. For a pass or two they can also be left in their files, and read each time that they are used.
+//!
+//! Only the *inner* modules are quantised. They are the linear layers and experts, except the head and the routers.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -101,6 +103,7 @@ fn on_device(stored: Matrix, format: Option<Quantization>, role: Role, compute: 
 
     if let Matrix::Packed { weight, transposed } = &stored {
         // A stored form is quantised again only if that makes it smaller, which is when q4 is asked of FP8.
+        // Any other packed form has 4-bit codes, two in a byte.
         let is_fp8 = weight.codes_in_a_byte() == 1;
         let would_shrink = is_fp8 && format == Some(Quantization::Q4);
         if !would_shrink {

@@ -1,5 +1,6 @@
 //! Finds the rows of a data file on a run's list of trained rows, although today's readers may give them other ids.
 //!
+//! *Format 1* is the older form of a run, which has no copy of its rows. The readers have been corrected since then.
 //! An id is a hash of a row's texts in order, and a correction mostly changes which texts those are. So each likely
 //! choice of a row's texts is hashed and looked up. Nothing is trained on what is made here.
 

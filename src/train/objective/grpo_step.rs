@@ -1,6 +1,8 @@
 //! Runs a step of GRPO: it samples a group of replies for each prompt, and trains on them by the formulas in `grpo`.
 //!
 //! Without a KL term, a reply whose advantage is 0 adds nothing to the loss or the gradient, so it gets no pass.
+//!
+//! A *rollout* is the replies that are sampled for one step's rows. A reply's *place* is its index in the rollout.
 
 use std::sync::Arc;
 
@@ -27,6 +29,7 @@ pub struct Grpo {
     rewards: Rewards,
     /// The adapters of the reference model, if there is a KL term.
     reference: Option<Arc<Attached>>,
+    /// How many steps in a row train on each rollout.
     iterations: usize,
     rollout: Option<Rollout>,
 }
@@ -164,6 +167,7 @@ struct LossSums {
 impl LossSums {
     /// Adds up the terms of all ranks. A rank that has failed must call it too.
     fn sum_over_ranks(local: Result<Self>) -> Result<Self> {
+        // The number of terms is given apart, since a rank that has failed has no list to count.
         let sums = ranks::sum_or_fail(local.map(|sums| vec![sums.loss, sums.kl]), 2)?;
         Ok(Self { loss: sums[0], kl: sums[1] })
     }

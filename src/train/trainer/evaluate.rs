@@ -89,6 +89,7 @@ impl Trainer {
     fn save_and_evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<Completion> {
         let is_regular_save =
             self.is_multiple_of(self.experiment.train.save_steps) || self.position.step >= self.schedule().total;
+        // A checkpoint that is saved only for this evaluation goes at the next save, unless it proves the best.
         let keep = if is_regular_save { Keep::ByLimit } else { Keep::UntilNext };
         let Some(snapshot) = self.save(keep, supervisor)? else {
             // The weights have diverged, so they are neither saved nor evaluated.
@@ -111,6 +112,7 @@ impl Trainer {
 
     /// Evaluates a run that has been stopped and saved. That is given up after [`TIME_AFTER_STOP`], unless the stop was
     /// planned and the supervisor is not asking for one.
+    /// A stop is planned if the caller chose its step beforehand, so that nobody is waiting for the process to end.
     pub(super) fn evaluate_after_stop(&mut self, supervisor: &mut dyn Supervisor) -> Verdict {
         let deadline = Instant::now() + TIME_AFTER_STOP;
         let give_up = if self.is_stop_planned { GiveUp::OnStopAfter(deadline) } else { GiveUp::After(deadline) };

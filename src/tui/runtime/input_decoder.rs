@@ -215,6 +215,7 @@ impl InputDecoder {
     /// Whether `pending` is a whole key or sequence.
     fn is_complete(&self) -> bool {
         match &self.pending[..] {
+            // Two brackets begin a function key of the Linux console, which has one more byte.
             [ESC] | [ESC, b'[', b'['] => false,
             [ESC, second] if is_introducer(*second) => false,
             // An old terminal reports the mouse in three bytes after this.

@@ -181,6 +181,8 @@ impl Update<'_> {
         turn.correct(text);
         chat.mode = Mode::Reading;
 
+        // `rejected` has the model's text if the user's differs from it. The user's reply is then complete, whatever
+        // became of the model's.
         if turn.rejected.is_some() {
             chat.replies.mix.is_cut = false;
             chat.replies.failure = None;
@@ -201,6 +203,7 @@ impl Update<'_> {
         // The next id is a hash of the last, and not one more, so that it does not run into another viewer's ids.
         let Key(next_id) = Key(chat.request_id).with(1);
         chat.request_id = next_id;
+        // While this is set, the worker writes the reply, and writes it again when a slider moves.
         chat.follows_mix = true;
         chat.replies = ChatReplies::default();
         chat.scroll.set(0);

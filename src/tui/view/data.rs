@@ -106,6 +106,7 @@ fn histogram(painter: &mut Painter, area: Rect, split: &SplitView) {
     let width = usize::from(inside.width);
     let height = usize::from(inside.height);
 
+    // Lengths are whole numbers, so with more bars than possible lengths some would always be empty.
     let bar_count = width.min(split.stats.longest);
     let bars = merged_bins(&split.lengths, bar_count);
     if bars.is_empty() {
@@ -153,6 +154,7 @@ fn row_list(painter: &mut Painter, area: Rect, state: &State, split: &SplitView)
 }
 
 fn sample_row(painter: &mut Painter, line: Rect, sample: &Sample) {
+    // The column whose width is 0 takes the rest of the line.
     let [number_cell, input_cell] = columns(line, [3, 0]);
     painter.right_aligned_text(number_cell, Role::Quiet, sample.line);
 

@@ -99,7 +99,7 @@ fn find_table(book: &mut Book, path: &Path, sheet: Option<&str>, wanted: Wanted)
     })
 }
 
-/// The rows of a sheet that are searched for its header, and one more.
+/// The rows of a sheet that are searched for its header, and one more to show whether any row is below the header.
 fn first_rows(book: &mut Book, sheet: &str) -> Result<Vec<SheetRow>> {
     let mut rows = Vec::new();
     // Finding formulas without a value takes a pass over the whole sheet. In a header they may as well be blank.

@@ -2,6 +2,9 @@
 //!
 //! Whatever the seed, a trial has a shape of whole, aligned vectors and one that is neither, and sizes that take a
 //! kernel's loops round more than once and end in a part of a tile.
+//!
+//! The ranges of sizes below are chosen for that. The other numbers, such as keys, rates and scales, are sample values.
+//! `keep` records results under a name, to be compared with those of another backend.
 
 use candle_core::{Result, Tensor};
 
@@ -102,6 +105,7 @@ impl Trial<'_> {
 
             self.keep("norm", [self.backend.norm(&x, &norm)?])?;
             self.keep("norm", self.backend.add_and_norm(&x, &residual, &norm)?)?;
+            // `earlier` is a gradient that x has already, to which the result is added. Any matrix will do for it.
             for earlier in [None, Some(&residual)] {
                 self.keep("norm backward", [self.backend.norm_backward(&x, &norm, &dy, earlier)?])?;
             }
@@ -203,6 +207,7 @@ impl Trial<'_> {
             let (losses, _) = self.backend.cross_entropy(logits.clone(), &targets, None)?;
             self.keep("loss", [losses])?;
 
+            // Given a weight for the loss, it computes the gradient too.
             let (losses, gradient) = self.backend.cross_entropy(logits, &targets, Some(0.5))?;
             self.keep("loss", [losses])?;
             self.keep("loss backward", gradient)?;

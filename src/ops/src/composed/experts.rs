@@ -24,8 +24,8 @@ fn scales(top_k: &TopK, experts: usize) -> Result<Vec<f32>> {
     }
 }
 
-/// One token's softmax. If it is normalised, the experts that are not `chosen` have no part in it. The best of those
-/// comes first.
+/// One token's softmax over all the experts, or with `is_normalized` over only the `chosen` ones.
+/// The first of `chosen` must be the one with the largest logit.
 fn probabilities(logits: &[f32], chosen: &[u32], top_k: &TopK) -> Vec<f32> {
     let largest = logits[chosen[0] as usize];
     let mut weights = vec![0.0; logits.len()];
@@ -210,11 +210,13 @@ pub fn product(
         let b = Matrix::from(term.b);
         // Forward, x goes through A and then through B. Backward, it goes through B first.
         let mut first = GroupedMatmul { bias: None, ..job.base(&a) };
+        // B is interleaved, with the expert as its last index, because PEFT stores it so.
         let mut second = GroupedMatmul { weights: &b, layout: ExpertLayout::Interleaved, ..first };
         if job.direction == Direction::Backward {
             std::mem::swap(&mut first, &mut second);
         }
 
+        // u is the scaled product with the first factor, `[slots, rank]`.
         let u = backend.grouped_matmul(&GroupedMatmul { scale: term.scale, ..first }, routing, None)?;
         // With neither weights nor an accumulator, only u is wanted.
         if y.is_some() {

@@ -88,6 +88,7 @@ struct Operands<'a> {
     experts: usize,
     rows: usize,
     columns: usize,
+    /// The width of `x`, over which the product sums.
     depth: usize,
     /// The width of the result.
     width: usize,

@@ -31,6 +31,7 @@ pub fn convolve(x: &Tensor, taps: Taps, windows: &mut [Option<Tensor>]) -> Resul
     read_all(&earlier, |earlier| {
         read([x, taps.weights], |[x, taps]| {
             let rows = x.chunks_exact(channels).zip(earlier).zip(y.chunks_exact_mut(channels)).zip(&mut next_windows);
+            // The second argument estimates the multiply-adds, so that a small job stays on this thread.
             for_each(rows, earlier.len() * taps.len(), |(((x, window), y), next_window)| {
                 convolve_token(x, window, taps, &bias, y);
                 *next_window = move_window(window, x, size);

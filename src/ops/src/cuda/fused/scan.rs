@@ -3,6 +3,8 @@
 //! `crate::scan` has the formulas. A sweep carries the state, or its gradient, through the chunks in turn. The levels
 //! are the prefix, its children and the rows of stems, as `crate::packing` describes them. A `Span` is a tensor's
 //! elements as a kernel's argument. A launch's work is its extent in x, y and z, and each block takes one tile of that.
+//!
+//! A *stem* is what a group of rows shares after the prefix. A *segment* is the prefix, a stem or a row's own tokens.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -43,6 +45,7 @@ struct Problem<'a> {
 #[repr(C)]
 struct ChunkScores<'a> {
     /// `[2·CHUNK, CHUNK]` for each chunk and value head: M, with the solution of the delta rule's system below it.
+    /// M is the lower triangle of Q·Kᵀ, each entry times the decay between its two tokens.
     matrices: Span<'a>,
     /// `[FIGURES, CHUNK]` for each chunk and value head.
     figures: Span<'a>,
@@ -315,6 +318,7 @@ impl Fused {
         Ok(())
     }
 
+    /// The scan's output. Given the initial `state` of a packing's only row, it also returns that row's final state.
     pub(super) fn launch_scan(
         &self,
         scan: &Scan,
