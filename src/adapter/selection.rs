@@ -1,5 +1,8 @@
 //! Selects a base model's modules by PEFT's rules for `target_modules` and `target_parameters`, and finds the values of
 //! those keys that select a given set of modules.
+//!
+//! A multimodal model has *towers*: one for text, and others for vision or audio. A path in the text tower has several
+//! *spellings*, since transformers' classes begin it differently, as with `model.` or `model.language_model.`.
 
 use fancy_regex::{Regex, escape};
 use indexmap::{IndexMap, IndexSet};

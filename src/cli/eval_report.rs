@@ -104,6 +104,7 @@ fn figures_text(summary: &Summary) -> String {
 
 /// Says how many replies were cut, if any was, and what would give them more room.
 fn cuts_text(summary: &Summary, of_mix: &SetScores, has_base: bool) -> String {
+    // The judged model is the mix, and the baseline is the base model.
     let Compared { judged, baseline } = summary.cuts;
     if judged.replies + baseline.replies == 0 {
         return String::new();
@@ -123,6 +124,7 @@ fn cuts_text(summary: &Summary, of_mix: &SetScores, has_base: bool) -> String {
 }
 
 fn figure_text(Figure { measure, value, .. }: &Figure) -> String {
+    // chrF runs from 0 to 100, so it needs fewer decimals.
     let decimals = if *measure == Measure::Chrf { 2 } else { 3 };
     format!("{measure} {:.decimals$}", value.unwrap_or(f64::NAN))
 }
@@ -134,6 +136,7 @@ fn confusion_text(Confusion { labels, counts, other_replies }: &Confusion) -> St
 
         let mut heading = vec!["reference \\ reply".to_owned()];
         heading.extend(short_labels.iter().cloned());
+        // Each label's counts end with one more, for the replies that are none of the labels.
         heading.push("no label".into());
 
         let mut lines = vec![heading];

@@ -217,6 +217,7 @@ fn run_json(ListedRun { folder, record }: &ListedRun, group: Option<usize>, diff
     for &difference in differences {
         match difference {
             Difference::Setting(key) => settings[key] = difference.value_in(record),
+            // Some runs have the same value for this key, but found other contents in the files that it names.
             Difference::Contents(key) => contents[key] = difference.value_in(record),
         }
     }

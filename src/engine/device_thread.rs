@@ -1,5 +1,8 @@
 //! The device thread's work for viewers: it follows their commands by loading weights, applying the mix and starting jobs,
 //! and it steps those jobs. The worker's main loop calls it when there is no run, and a run's supervisor between layers.
+//!
+//! The *inbox* holds what the viewers ask for. A *task* is a long job that a user starts by hand: tuning the sliders or
+//! an export. A *probe* is a prompt on which the mix is previewed. `workspace.server` is the server of OpenAI's API.
 
 use std::{sync::Arc, time::Instant};
 
@@ -112,6 +115,7 @@ impl DeviceThread {
         self.followed_version = None;
         self.shared.publish(Event::Ready { is_ready: accepted.setup.model.has_weights() });
 
+        // A config "is for runs" if it has the model that the mix's runs were trained on, in place of its own.
         let was_for_runs = self.loaded.as_ref().is_some_and(|loaded| loaded.accepted.is_for_runs);
         let has_been_told = was_for_runs && self.has_model_of(&accepted);
         if accepted.is_for_runs && !has_been_told {
@@ -131,6 +135,7 @@ impl DeviceThread {
             self.jobs.cancel(slot);
         }
         if let Some(server) = &mut self.workspace.server {
+            // New requests get no model until the next one is offered.
             server.offer(None);
         }
         self.loaded = Some(LoadedModel::new(accepted));

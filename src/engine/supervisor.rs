@@ -81,6 +81,7 @@ impl<'a> RunSupervisor<'a> {
             listener,
             view,
             folder: trainer.folder().clone(),
+            // The adapter is alone in this registry, so it needs no name.
             scales: Scales::new(&Registry::new([("", &*adapter)])),
             adapter,
             seen_version: None,
@@ -101,6 +102,7 @@ impl<'a> RunSupervisor<'a> {
     }
 
     fn begin(&mut self) {
+        // This clears the group of sampled replies that an earlier run may have left on screen.
         self.shared.publish(Event::Group(None));
         self.make_adapter_live();
         self.shared.edit_mixer_state(|state| add_run(&mut state.mix, &self.path()));
@@ -181,7 +183,7 @@ impl<'a> RunSupervisor<'a> {
         self.publish_view();
     }
 
-    /// Takes what the inbox has for the run: a stop, a pause or its end, and newer probes.
+    /// Takes what the inbox has for the run: a stop, a pause or its end, and newer probes (the prompts for previews).
     fn follow_inbox(&mut self) {
         let inbox = self.shared.inbox();
         let phase = if inbox.stop {

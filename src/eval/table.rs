@@ -1,4 +1,6 @@
 //! Holds two models' outcomes on a set while they are computed, and lists the rows sorted, filtered and searched.
+//!
+//! The *judged* model is the one under test, and the other is the *baseline* that it is compared with.
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -157,9 +159,11 @@ impl Table {
     /// Whether the judged model does worse on a row than the other, by the set's objective or else by the loss per token.
     fn has_higher_loss(&self, index: usize) -> bool {
         let outcomes = self.outcomes.map(|outcomes| &outcomes[index]);
+        // A verdict is what a preference objective makes of a pair.
         if let Compared { judged: Some(judged), baseline: Some(baseline) } = outcomes.map(|outcome| outcome.verdict) {
             return judged.loss > baseline.loss;
         }
+        // Where the objective gives rewards, the lower one stands for the higher loss.
         if let Compared { judged: Some(judged), baseline: Some(baseline) } = outcomes.map(|outcome| outcome.reward()) {
             return judged < baseline;
         }

@@ -1,6 +1,8 @@
 //! Writes a whole Hugging Face model folder with a mix merged into its weights.
 //!
 //! Tensors are written one at a time, so the model never has to fit in memory.
+//!
+//! A *standard* model is a pretrained architecture whose graph is unchanged, so that transformers can load it.
 
 use std::path::{Path, PathBuf};
 
@@ -136,6 +138,7 @@ impl Piece {
         if self.is_transposed {
             return Ok(whole.t()?);
         }
+        // This leaves the piece flat, and the file's writer gives it the shape of its entry.
         Ok(whole.reshape((self.count, ()))?.get(self.index)?)
     }
 }

@@ -131,6 +131,7 @@ impl<'a> CachedPass<'a> {
     }
 
     /// Writes the packed tokens' keys and values to their slots, and returns that layer's whole pools.
+    /// `place` tells this call of an attention layer from all others in the pass.
     pub(super) fn write(&mut self, place: Key, new: KeysAndValues, compute: &Compute) -> Result<KeysAndValues> {
         let old = self.pool.layers.get(&place);
         let keys = with_room(old.map(|old| &old.keys), self.pool.size, &new.keys)?;
@@ -151,6 +152,7 @@ impl<'a> CachedPass<'a> {
     ) -> Result<Tensor> {
         let mut states = Vec::with_capacity(self.rows.len());
         for row in &mut self.rows {
+            // These rows are the pass's own, so the states that they were cloned from lose nothing.
             states.push(row.recurrent.remove(&place));
         }
 

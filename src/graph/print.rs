@@ -44,6 +44,7 @@ impl<'a> TreeLine<'a> {
         let mut rows: Vec<TreeLine> = Vec::new();
         let mut previous_structure = None;
         for (index, child) in node.children.iter().enumerate() {
+            // A node's key is its parent's, combined with its index.
             let keys: Vec<_> = self.keys.iter().map(|key| key.with(index as u64)).collect();
             // Only a graph's steps are folded, and of those only the ones that have children, such as layers.
             let can_fold = node.is_flow() && !child.children.is_empty();
@@ -123,6 +124,7 @@ impl<'a> TreeLine<'a> {
 
     /// Whether a value that a context observed at the node `key` is this row's: one of its tags, or a gate's weights.
     pub fn holds(&self, key: Key, name: &str) -> bool {
+        // A folded row shows only the values of its first node.
         let is_at_this_node = key == self.keys[0];
         // A gate's weights are recorded under the empty name.
         let is_gate_weights = name.is_empty();

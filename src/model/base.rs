@@ -258,10 +258,12 @@ impl Base {
 /// How a config.json says that the weights in `files` are quantised.
 fn quantization_scheme(config: &Map<String, Value>, files: &Repo) -> Result<Option<Scheme>> {
     const KEY: &str = "quantization_config";
+    // A multimodal model may have it among the settings of its text tower, which is its language model.
     let Some(quantization) = config.get(KEY).or_else(|| config.get("text_config")?.get(KEY)) else {
         return Ok(None);
     };
 
+    // bitsandbytes stores the scales of each weight that it has quantised under a name that ends in `.absmax`.
     let has_4_bit_experts = || has_tensor(files, |name| name.contains(".experts.") && name.ends_with(".absmax"));
     Scheme::parse(quantization, has_4_bit_experts)
 }

@@ -124,7 +124,8 @@ fn read_dataset(
 ) -> Result<Dataset> {
     let place = Place::take_from(&mut dataset);
     let mut sources = locate(import, &place)?;
-    // Files that are named one by one are all of the split `train`.
+    // A test set that names no split gets the usual one. That is not done for files that are named one by one, by
+    // `data_files` or by the path, since those are all of the split `train`.
     if usual_split != Split::Train && !place.split.is_present() && !place.data_files.is_present() {
         for source in sources.iter_mut().filter(|source| !source.path.is_file()) {
             source.split = Some(usual_split.name().into());

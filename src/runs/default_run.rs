@@ -1,4 +1,7 @@
 //! Chooses the run that is meant where the user names none: the newest, with each sweep standing for its winner.
+//!
+//! A *grid* is a set of runs that try several values of some settings. A *sweep* is the folder that has the runs of
+//! every grid over one config.
 
 use std::{
     collections::{BTreeMap, HashSet},

@@ -13,7 +13,8 @@ use crate::config::{Aspect, Metric};
 #[derive(Clone)]
 pub struct Ranking {
     pub criterion: Criterion,
-    /// Whether their validation losses can be compared too. A share of rows is often equal, and the loss then decides.
+    /// Whether their validation losses can be compared too. The loss then breaks ties, which are common where the
+    /// criterion is a share of the rows, as an accuracy is.
     has_like_losses: bool,
 }
 
@@ -37,6 +38,7 @@ impl Ranking {
         for (index, other) in runs.iter().enumerate().skip(1) {
             let Some(cause) = first.unlike(other) else { continue };
 
+            // `Prompts` means that the two losses count different tokens of the prompts.
             let differs_in_loss_formula =
                 matches!(cause, Unlike::In(Aspect::LossScale | Aspect::Objective | Aspect::Prompts));
             let both_train_on_pairs = first.objective().takes_pairs() && other.objective().takes_pairs();

@@ -107,7 +107,8 @@ impl<'a> RunStart<'a> {
             if let MemoryCheck::Refuse(way_to_insist) = memory_check {
                 memory::ensure_fits(&plan, way_to_insist)?;
             }
-            // This may download the weights, so it waits until nothing else can refuse the run.
+            // This chooses the rows of the embedding and the head to train, for tokens that are new or were never
+            // learned. It may download the weights to find those, so it waits until nothing else can refuse the run.
             if is_new {
                 plan.settle_token_rows(reporter)?;
             }
@@ -147,6 +148,7 @@ pub fn plan_new_run(experiment: &Experiment, loaded: Option<&Setup>, reporter: &
     let adapter = RunPlan::plan_adapter(&setup.experiment, &setup.model, reporter)?;
     let plan = setup.plan_run(adapter, loaded, reporter)?;
 
+    // Only the data sets are sure to be wholly downloaded by now, so only their commits become current in the cache.
     mark_downloaded(&experiment, |kind| kind == HubKind::Dataset);
     Ok(plan)
 }
@@ -182,6 +184,7 @@ fn train_unwatched(request: RunRequest) -> Result<PathBuf> {
 
     let trainer = start.open(plan, None)?;
     let folder = trainer.folder().clone();
+    // It has no step to stop at, and `()` is a supervisor that does nothing.
     trainer.run(None, &mut ())?;
     Ok(folder.location())
 }

@@ -147,6 +147,7 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
     let mut parts = Vec::new();
     for module in base_modules.linears() {
         let mut found = Vec::new();
+        // A module is one tensor in llama.cpp, or two if it holds both an MLP's gate and its up projection.
         for tensor in tensors_of(module, base_modules) {
             if let Some(factors) = take_factors(&mut pending, module, &tensor)? {
                 found.push(factors);
@@ -176,7 +177,7 @@ fn take_factors(
     let stored_b = pending.take(&b_name, &[tensor.rows.len(), rank])?;
     let stored_a = pending.take(&a_name, &[rank, input])?;
 
-    // These put llama.cpp's columns and rows back in the module's order.
+    // llama.cpp reorders the rows or columns of some heads. These put them back in the module's order.
     let a = scatter_rows(&stored_a.t()?, &tensor.columns, input)?.t()?;
     let b = scatter_rows(&stored_b, &tensor.rows, output)?;
     Ok(Some(TensorFactors { rank, a, b }))

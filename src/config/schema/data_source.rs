@@ -109,6 +109,7 @@ impl DataSource {
     }
 
     /// Checks the source that is at `key` in a list, after the `earlier` ones.
+    /// `replies` says whether its `columns` must name a reply, or may name only a prompt.
     fn validate(&self, key: &str, earlier: &[Self], replies: Replies, rules: &mut Rules) {
         if let Some(columns) = &self.columns {
             columns.validate(&format!("{key}.columns"), replies, rules);

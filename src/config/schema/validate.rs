@@ -148,7 +148,7 @@ impl DataConfig {
 }
 
 impl InjectConfig {
-    /// The most ops that may be drawn for one row.
+    /// The most ops that may be drawn for one row. An op is a kind of noise that is put into a text, such as a filler.
     const MAX_OPS: usize = 100;
 
     pub(in crate::config) fn validate(&self, rules: &mut Rules) {

@@ -2,6 +2,7 @@
 //!
 //! The first character decides which of the two a file is, whatever its extension. Fields are first read as raw text,
 //! so that repeated keys can be refused and numbers keep their digits.
+//! The "constants" that are replaced are `NaN` and the infinities, which Python writes and JSON does not have.
 
 use std::{
     cell::Cell,
@@ -115,6 +116,7 @@ fn raw_fields(text: &str) -> serde_json::Result<Vec<(String, &RawValue)>> {
 
 /// Explains why `text` is not an object.
 fn object_error(text: &str, error: serde_json::Error) -> Error {
+    // A brace alone on a line is the start of an object that was written over several lines.
     if text.trim() == "{" {
         return syntax_error(&error).note("Write one object on each line, or all of them in one array.");
     }
@@ -257,6 +259,7 @@ fn read_array(path: &Path, contents: &mut dyn BufRead, visit: RecordVisitor) -> 
 }
 
 /// Explains why the parser of an array file has stopped at `position`.
+/// The file is streamed, so the line's text is not at hand, and `error_at_line` is given none to quote.
 fn array_error(error: serde_json::Error, path: &Path, position: &Position) -> Error {
     // The parser gives no line for an error of its reader, such as a row that is too large, so the row's own is used.
     if error.is_io() {

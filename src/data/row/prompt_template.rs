@@ -52,14 +52,16 @@ fn set_usual_column(record: &mut Record, usual: &str, named: Option<NamedCell>, 
         return;
     }
 
-    // A template is the whole prompt, so a column of this name that the config has not named must not add to it. The
-    // column is renamed, and the warning about unread columns then shows its new name.
+    // Without a template, a column that already has the usual name is read as it is.
     if columns.prompt_template.is_none() {
         return;
     }
+    // If the built prompt is itself in a column of this name, it must stay there.
     if columns.prompt_column().is_some_and(|prompt| same_column_name(prompt, usual)) {
         return;
     }
+    // A template is the whole prompt, so a column of this name that the config has not named must not add to it. The
+    // column is renamed, and the warning about unread columns then shows its new name.
     let Some(name) = record.keys().find(|name| same_column_name(name, usual)).cloned() else { return };
     if let Some(value) = record.shift_remove(&name) {
         record.insert(format!("{usual} (name it in `columns` to read it)"), value);

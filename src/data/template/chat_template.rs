@@ -2,6 +2,9 @@
 //!
 //! A template comes with a downloaded model and is not trusted, so its instructions, its output and the values that it
 //! builds are all limited.
+//!
+//! A namespace is Jinja's one mutable object, and so is how a loop builds up a value. `rewrite` adds a check after each
+//! assignment to one.
 
 use std::{
     cell::Cell,

@@ -72,6 +72,7 @@ impl CachedTokenizer {
     fn agrees_on_sample(&self) -> bool {
         let any_tag = self.cache.as_ref().and_then(|cache| cache.tags.iter().next());
         let tag = any_tag.map_or("", String::as_str);
+        // It has a combining accent, a contraction, two spaces, digits, and tags beside both spaces and letters.
         let sample = format!("A cafe\u{301}, it's  1234 5{tag} x\n y{tag}z ");
 
         let agrees = |specials| self.tokens(&sample, specials) == tokenize_uncached(&self.tokenizer, &sample, specials);
@@ -114,11 +115,13 @@ impl WordCache {
             if is_tag {
                 tags.insert(text);
             } else if text.contains(['<', '>']) || text.trim_start().contains(' ') {
-                // A text is cut at tags and spaces, so it could be cut inside this token.
+                // A text is cut at tags and spaces, so it could be cut inside this token. Leading spaces do no harm,
+                // since no cut falls within a run of them.
                 return None;
             }
         }
 
+        // If some of these belong after the text, as an EOS does, `agrees_on_sample` fails and the cache is turned off.
         let prefix_tokens = tokenize_uncached(tokenizer, "", SpecialTokens::Add).ok()?;
         Some(Self { tags, prefix_tokens, tokens_by_piece: RwLock::default() })
     }

@@ -125,6 +125,7 @@ async fn stop_on_signal(mut arrivals: Signal, number: i32, socket: Socket, share
                 exit(&socket, inbox, 128 + number);
             }
             inbox.stop = true;
+            // A run that was to start after this one is called off too.
             inbox.launch = None;
         });
     }

@@ -173,6 +173,7 @@ impl Dialogue {
                 Ok(Some(Stage::ReadingLast))
             }
             Stage::ReadingLast if has_read_all => {
+                // A program that does not read ahead has by now answered all but the last question.
                 self.reads_ahead |= missing > 1;
                 Ok(Some(Stage::Answering))
             }
@@ -202,6 +203,7 @@ impl Dialogue {
         Ok(())
     }
 
+    /// A program that reads ahead gets half as long again as its slowest answer took, since the last may be slower.
     fn time_to_listen(&self) -> Duration {
         if self.reads_ahead { MIN_TIME_TO_LISTEN + self.longest_silence.mul_f64(1.5) } else { MIN_TIME_TO_LISTEN }
     }
@@ -228,6 +230,7 @@ impl Dialogue {
         // Half a line would make the program fail, so it is asked the last question once more.
         if self.has_opening {
             self.send(&self.last_question.clone());
+            // The answer to that is owed, and brings the count back to 0.
             self.late_answers = -1;
         }
 
@@ -237,6 +240,7 @@ impl Dialogue {
             self.process.close_stdin_if_written();
             has_ended = self.process.exit_status().is_some();
             self.count_late_answers();
+            // A wait ends at once while the program keeps printing, so a least time for each limits the rounds.
             waited += self.process.wait().max(Duration::from_millis(1));
             pause()?;
         }

@@ -99,6 +99,7 @@ impl Download<'_> {
     /// Checks a complete file, and gives it the blob's name.
     fn publish(&self, partial: &PartialFile) -> Result<()> {
         let blob_name = file_name(self.blob);
+        // A SHA-256 has 64 hex digits.
         let is_sha256 = blob_name.len() == 64;
         if is_sha256 && digest([&partial.path])? != blob_name {
             fs::remove_file(&partial.path).writing(&partial.path)?;
@@ -179,6 +180,7 @@ impl Download<'_> {
     /// Appends the rest of the file from one request. If the hub sends all of it, the file starts again.
     fn receive_once(&self, partial: &mut PartialFile, reporter: &dyn Reporter) -> Result<Transfer> {
         let position = partial.file.stream_position().writing(&partial.path)?;
+        // If the size is unknown, or the file has reached it, there may be no rest to ask for. So it starts again.
         let can_resume = self.size.is_some_and(|size| position < size);
         let mut done = if can_resume { position } else { 0 };
 
@@ -241,6 +243,7 @@ fn is_abandoned(partial_file: &Path) -> bool {
 
 /// Reads a body on another thread, since ureq can limit only the time for all of it and not that between two bytes.
 fn read_in_background(mut body: impl Read + Send + 'static) -> Receiver<io::Result<Vec<u8>>> {
+    // The thread reads at most 16 chunks of 1 MiB ahead, so a slow disk does not fill the memory.
     let (sender, chunks) = mpsc::sync_channel(16);
     std::thread::spawn(move || {
         let mut buffer = vec![0; 1 << 20];

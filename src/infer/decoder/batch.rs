@@ -1,4 +1,7 @@
 //! [`Decoder`], which holds the rows and steps them together.
+//!
+//! Rows *take turns* when there may not be room for all of them, and each step then computes only some. A *branch* is a
+//! prefix at which prompts diverge. A *scored* row generates nothing, and only gives logits for its prompt.
 
 use std::sync::Arc;
 
@@ -199,6 +202,7 @@ impl Decoder {
     fn plan_in_turns(&mut self, model: &Model, asking: &[usize], mut budget: usize) -> Vec<Advance> {
         let demands: Vec<_> = asking.iter().map(|&index| self.rows[index].demand(index, model)).collect();
         let Turns { mut due, displaced } = share_step(&demands, memory_for_caches(model));
+        // These rows free their caches for the others, and compute them again when their turn comes.
         for index in displaced {
             self.rows[index].sequence.state = RowState::default();
         }
@@ -211,6 +215,7 @@ impl Decoder {
             due.sort_by_key(left);
         }
 
+        // A row whose prompt is done has only its newest token left to compute.
         let is_any_generating = due.iter().any(|index| left(index) == 1);
         let has_long_prompt = due.iter().any(|index| left(index) > LONG_PROMPT_STEPS * budget);
         if is_any_generating && has_long_prompt {

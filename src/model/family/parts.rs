@@ -93,6 +93,7 @@ impl Layer<'_> {
         let rope = self.config.rope(layer_type)?;
 
         let has_output_bias = biases == Biases::AsConfigured && self.config.attention_bias;
+        // The output has a bias only if the config gives one to all four projections.
         let has_qkv_bias = biases == Biases::Qkv || has_output_bias;
         let width = self.config.hidden_size;
         let query_width = heads.query * heads.size;
@@ -168,7 +169,7 @@ impl Layer<'_> {
         })
     }
 
-    /// The pre-norm layer of Llama and its relatives.
+    /// The pre-norm layer of Llama and its relatives. Each `also` is a residual connection: x + module(x).
     pub fn pre_norm(&self, attention: AttentionSpec, mlp: impl IntoModule) -> Result<Graph> {
         self.flow()
             .also(sequence![self.norm("input_layernorm"), Attention::of(attention)?])

@@ -53,6 +53,7 @@ impl Tokenizer {
         let configs = ModelConfigs { model, generation };
 
         let model_type = model_type_in(repo, &configs.model)?.unwrap_or(model_type.into());
+        // transformers' own class for a model keeps only parts of tokenizer.json, and builds the rest itself.
         if let Some(class) = Class::of(&inner, &config, &configs.model, &model_type) {
             class.fill_in_tokens(&mut config, &inner);
             class.rebuild(&mut inner, &config)?;
@@ -64,6 +65,7 @@ impl Tokenizer {
         inner.set_encode_special_tokens(settings.get("split_special_tokens") == Some(&Value::Bool(true)));
 
         let templates = Templates::read(settings.remove("chat_template"), template_file, tool_template_file)?;
+        // A template may seem absent only because the hub could not be asked. That error is kept for whoever needs one.
         let mut unknown_template = None;
         if templates.chat.is_none() {
             unknown_template = repo.why_unknown(CHAT_TEMPLATE).or_else(|| repo.why_unknown(TOKENIZER_CONFIG));
@@ -84,6 +86,7 @@ impl Tokenizer {
         }
 
         Ok(Self {
+            // These are the ids that both the model and the tokenizer know.
             size: size.min(id_count(&inner)),
             stops: stop_ids(&inner, &specials, &configs),
             context: None,

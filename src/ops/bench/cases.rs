@@ -1,4 +1,7 @@
 //! Prepares each operation that can be timed. `tests/gpu/trial/kernel_cases.py` has PyTorch's form of each.
+//!
+//! Only the time matters, so a value that a case does not give, such as a target or a rate of dropout, is just a
+//! plausible one. `around(centre, limit, …)` makes values within ±`limit` of `centre`.
 
 use std::sync::Arc;
 
@@ -73,9 +76,11 @@ fn scan<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let tokens = packing.tokens();
     let k = inputs.around(0.0, 0.1, [tokens, heads.key * heads.key_size], inputs.compute.dtype)?;
     let v = inputs.matrix(tokens, heads.value * heads.value_size)?;
+    // g is the logarithm of a decay, and so is not above 0. β is the strength of a write, from 0 to 1.
     let g = inputs.around(-0.1, 0.1, [tokens, heads.value], DType::F32)?;
     let beta = inputs.around(0.5, 0.5, [tokens, heads.value], DType::F32)?;
     let dy = v.copy()?;
+    // A copy of k serves as q.
     let scan = Scan { heads, inputs: [k.copy()?, k, v, g, beta], skip: None };
     if inputs.is("backward") {
         return Ok(operation(move || backend.scan_backward(&scan, &packing, &dy)));
@@ -126,6 +131,7 @@ fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
         let job = ExpertProduct { x: &dy, direction: Direction::Backward, ..job };
         for du in backend.expert_product(&job, &routing, None)?.projected {
             backend.add_grouped_gradient(&da, &du, &x, &routing, ExpertLayout::Stacked)?;
+            // dB would take u, for which `du` stands in since it has the same shape.
             backend.add_grouped_gradient(&db, &dy, &du, &routing, ExpertLayout::Interleaved)?;
         }
         Ok(())

@@ -58,7 +58,7 @@ pub struct WantedContent {
 pub struct RequestedRule {
     pub rule: ReplyRule,
     pub format: Arc<ReplyFormat>,
-    /// The size of the [`RULE_FIELDS`].
+    /// The size of the [`RULE_FIELDS`]. A rule waits to be compiled only behind others of about its size.
     pub bytes: usize,
     /// The field that it comes from, unless there are two.
     field: Option<&'static str>,
@@ -128,6 +128,7 @@ impl RequestedRule {
         let only_of_tools = |rule| Self { rule, format: format.clone(), bytes, field: Some("tools") };
 
         if tools.choice == ToolChoice::Required {
+            // The reply must be a call and has no content, so any form that is wanted for that does not apply.
             return Some(only_of_tools(ReplyRule { content: None, calls }));
         }
         if let Some(wanted) = wanted {

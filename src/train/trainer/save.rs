@@ -78,13 +78,15 @@ impl Trainer {
     /// Starts to write `snapshot` as the current step's checkpoint, with the loop's state as it is now.
     pub(super) fn submit(&mut self, snapshot: Arc<Snapshot>, keep: Keep, supervisor: &mut dyn Supervisor) {
         self.wait_for_writer(supervisor);
-        // A failure here is tried again at the next save, and reported at the end.
+        // This puts back any of the run's logs that has been deleted, and flushes them. A failure is tried again at the
+        // next save, and reported at the end.
         let _ = self.journal.repair();
 
         let progress = RunProgress {
             position: self.position.clone(),
             journal: self.journal.position,
             applied_edits: self.journal.applied_edits().into(),
+            // These are sampled replies that the next step trains on again.
             rollout: self.train_state.objective.unfinished_rollout(self.position.step),
             is_temporary: keep == Keep::UntilNext,
         };

@@ -83,6 +83,7 @@ fn add_slider(rows: &mut Vec<MixerRow>, adapter: &str, slider: Slider, list: &Li
         return;
     }
 
+    // A bias has its module's path, so its slider would be the same as the weight's.
     for target in targets.iter().filter(|target| !target.is_bias) {
         let tree_row = TreeRow::leaf(3).with_slider(adapter, Some(&target.glob()));
         rows.push(MixerRow::new(tree_row, target.leaf().into()));
@@ -141,6 +142,7 @@ fn layer_sliders(adapter: &AdapterView) -> Vec<Slider<'_>> {
     for span in adapter.layers() {
         let targets = &adapter.targets[span];
         let first = &targets[0];
+        // A target's `layer` is a glob for all of that layer's modules. One outside the layers has none.
         let Some(glob) = &first.layer else { continue };
         // A layer is named like `model.layers.7`.
         let number = first.layer_name().rsplit('.').next().unwrap_or_default();

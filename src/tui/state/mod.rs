@@ -47,6 +47,7 @@ pub struct State {
     pub messages: Vec<String>,
     /// The user chose to stop the run and quit, so the workbench exits when the run has ended.
     pub quitting: bool,
+    /// Whether an example that needs no download can be offered after a network error.
     pub has_offline_example: bool,
     /// Whether the worker is to load the weights before anything needs them.
     pub preload_weights: bool,
@@ -58,7 +59,8 @@ pub struct State {
     pub connection: ConnectionState,
     pub worker: WorkerState,
 
-    /// The mix, the probe and the selected slider. The worker is sent a copy whenever they change.
+    /// The mix, the probe (the prompt that is previewed) and the selected slider. The worker is sent a copy whenever
+    /// they change.
     pub mixer_state: MixerState,
     pub history: MixHistory,
 

@@ -87,6 +87,7 @@ impl Update<'_> {
     }
 
     fn pick_model(&mut self, side: Side) {
+        // The picker lists these first, and then the checkpoints of all runs, since it is given no one run.
         let first = mix_choices(&self.state.history, side);
         self.effects.push(Effect::PickCheckpoint { run: None, path_use: PathUse::Results(side), first });
     }
@@ -102,6 +103,7 @@ impl Update<'_> {
         };
 
         self.state.mixer_state.row = Some(probe);
+        // A prompt that the user has typed would be previewed in place of the row.
         self.state.mixer_state.typed = None;
         self.state.view = View::Mixer;
     }

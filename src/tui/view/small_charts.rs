@@ -50,6 +50,7 @@ fn objective_charts(curves: &Curves) -> Vec<SmallChart> {
         objective_chart("Reward margin", &curves.reward_margin, eval_margin),
         objective_chart("Reward accuracy", &curves.reward_accuracy, eval_accuracy),
         objective_chart("Reply length", &curves.completion_length, None),
+        // A group is the replies that GRPO samples for one prompt. It is tied if they all get the same reward.
         objective_chart("Tied groups", &curves.no_spread, None),
     ];
     charts.into_iter().flatten().collect()

@@ -1,6 +1,7 @@
 //! Reads the options by which a card says how its files are parsed. One that would change the rows is honoured or refused.
 //!
 //! Any other is ignored, as the datasets library ignores those that a format does not have.
+//! A card is the README of a data set on the hub. Its YAML header has a `config` for each subset.
 
 use encoding_rs::{Encoding, UTF_8};
 use indexmap::IndexMap;
@@ -101,6 +102,7 @@ fn table_syntax(config: &Value, file: &str) -> Result<Option<Delimited>> {
         return Ok(None);
     }
 
+    // Another extension may follow, as in `train.tsv.gz`.
     let usual_delimiter = if file.contains(".tsv") { b'\t' } else { b',' };
     let delimiter = character(config, "delimiter")?.or(character(config, "sep")?).unwrap_or(usual_delimiter);
     let quote = character(config, "quotechar")?.unwrap_or(b'"');
@@ -110,6 +112,7 @@ fn table_syntax(config: &Value, file: &str) -> Result<Option<Delimited>> {
     let names: Option<Vec<_>> = listed_names.map(|names| names.iter().map(as_name).collect());
     // Unless the card says otherwise, a table has a header only if the card does not name its columns.
     let is_header_inferred = config.get("header").is_none_or(|header| header == "infer");
+    // This is the index of the record that is the header, or `None` if there is no header.
     let header = if is_header_inferred { names.is_none().then_some(0) } else { number(config, "header")? };
 
     let skips_wide_rows = config["on_bad_lines"] == "skip" || config["on_bad_lines"] == "warn";

@@ -79,6 +79,7 @@ pub fn describe(
     }
 
     metadata.set("general.architecture", name);
+    // The writer changes the last three fields where the model has something that no key can tell llama.cpp.
     let architecture =
         Architecture { name, layers, vocabulary, query_factor: 1.0, constants: Vec::new(), context_limit: None };
     let keys = config.keys::<Keys>()?;

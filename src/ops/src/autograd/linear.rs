@@ -117,7 +117,8 @@ impl<E: TapeError> Tape<E> {
         self.outputs(outputs, move |dy_by_layer, gradients| saved.backward(&dy_by_layer, gradients))
     }
 
-    /// An input that is the latest activation's result can be computed again. Any other is kept.
+    /// An input that is the result of the latest activation function, such as SiLU, is computed again in the backward
+    /// pass, which saves memory. Any other is kept.
     fn saved_input(&self, id: TensorId, x: Tensor) -> SavedInput {
         match &self.recomputable {
             Some(activation) if activation.result == id => SavedInput::Recomputed(activation.inputs.clone()),
@@ -272,6 +273,7 @@ fn input_gradient_job<'a>(
 }
 
 /// Adds dA and dB of each term: straight into the factor's buffer if it has one, and otherwise by way of zeros.
+/// A buffer is a tensor to which a parameter's gradients are added in place, such as a view of the optimiser's.
 fn add_factor_gradients(
     terms: &[ReachedTerm],
     du: &[Tensor],

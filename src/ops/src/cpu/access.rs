@@ -60,6 +60,8 @@ impl<'a> ReadGuard<'a> {
 }
 
 /// A weight in any stored format, locked for reading.
+/// `Blocks` is in one of candle's quantised formats. `Packed` is as its checkpoint has quantised it: each value is a
+/// code that is looked up in a table, times its block's scale.
 pub enum WeightGuard<'a> {
     Dense(ReadGuard<'a>),
     Blocks { format: Quantization, bytes: Cow<'a, [u8]>, columns: usize, transposed: bool },
@@ -124,6 +126,7 @@ impl<'a> PackedGuard<'a> {
             Some(nibbles) => Table::Nibbles(nibbles),
             None => Table::of_bytes(&self.table.floats()?[..self.weight.table.elem_count()]),
         };
+        // Scales that are stored as bytes are the exponents of powers of two.
         let scales = match self.scales.bytes() {
             Some(exponents) => Scales::Exponents(exponents),
             None => Scales::Floats(self.scales.floats()?),

@@ -94,6 +94,7 @@ impl Workload<'_> {
             BackendKind::Cpu | BackendKind::Fused => value_bytes,
         };
         if model.caps_logits() {
+            // The cap keeps its input for the backward pass, where it makes a gradient of the same size.
             bytes_for_a_logit += 2 * value_bytes;
         }
         let logit_count = self.batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
@@ -114,6 +115,7 @@ impl Workload<'_> {
         // At one position, each head of each row has a score for every key. A block of positions is computed at a time.
         let scores_per_query_position = self.batch.padded * most_heads;
         let queries = queries_at_once(scores_per_query_position).min(self.batch.longest);
+        // The softmax holds both its input and its result in f32.
         let score_bytes = (scores_per_query_position * queries) as u64 * 2 * F32_BYTES;
 
         let dequantized_bytes = self.largest_quantized_weight() * (F32_BYTES + self.value_bytes());
@@ -140,6 +142,7 @@ impl Workload<'_> {
         }
 
         if let Some(heads) = modules.scan_heads {
+            // `padded` is the number of rows times the length of the longest.
             let rows = self.batch.padded / self.batch.longest.max(1);
             most_bytes = most_bytes.max(fused_scan_bytes(heads, self.placement.dtype, self.batch.tokens, rows));
         }

@@ -189,6 +189,7 @@ pub trait WithInstructions {
 pub fn dispatch<W: WithInstructions>(work: W) -> W::Output {
     #[cfg(target_arch = "x86_64")]
     {
+        // The parameter says whether the processor must also have the instruction that multiplies in bf16.
         if let Some(isa) = avx512::Avx512::<false>::detect() {
             return work.with(isa);
         }

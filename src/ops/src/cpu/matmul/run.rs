@@ -2,6 +2,7 @@
 //!
 //! The product is `[m, k]` times `[k, n]`, and `operands.rs` defines it and its `Task`. `mod.rs` says what each kernel
 //! is for. `isa` is the instruction set, whose vectors have `I::LANES` f32 values.
+//! A product's *depth* is `k`. A *panel* is a few columns of the weight, copied in the order that `Tiled` reads them.
 
 use std::cell::RefCell;
 

@@ -108,9 +108,11 @@ impl Backend for Fused {
     }
 
     fn lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
+        // A factor is thin if its rank is small enough for the kernels.
         if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(job.factor)) {
             return self.launch_lora_project(jobs);
         }
+        // The composed form is given this backend, so its matmul and its dropout can still be the fused ones.
         jobs.iter().map(|job| composed::lora::project(self, job)).collect()
     }
 
@@ -382,6 +384,7 @@ impl Backend for Fused {
 
     fn squared_row_norms(&self, matrix: &Matrix) -> Result<Tensor> {
         let has_other_type = matches!(matrix, Matrix::Dense(values) if values.dtype() != self.dtype);
+        // This kernel is checked together with the one that dequantises.
         if self.trusts(Kernel::Dequantize) && !has_other_type && !matrix.is_transposed() {
             self.launch_squared_row_norms(matrix)
         } else {
