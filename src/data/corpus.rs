@@ -1,4 +1,6 @@
 //! All the data that a training run needs: the encoder, the train and validation splits, and the evaluation sets.
+//!
+//! *Prepared* files are the splits that are made in `data_dir` from the one file in `seed_path`, if that is set.
 
 use std::{fs::File, path::Path, sync::Arc};
 
@@ -191,7 +193,8 @@ impl Corpus {
             prepared,
             file_versions: None,
         };
-        // A literal reading, such as that of an older run, scores held-out rows even if they are trained on too.
+        // Only a careful reading leaves out the held-out rows that are trained on too. A literal one, such as that of
+        // an older run, scores them.
         if corpus.encoder.reading == Reading::Careful {
             corpus.leave_out_trained_rows();
         }

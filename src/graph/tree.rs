@@ -156,11 +156,13 @@ impl TreeBuilder {
         let mut children = Vec::new();
         for (index, module) in step.modules.iter().enumerate() {
             let mut child = self.module_node(&**module);
+            // The tagged values go to every branch of a split, and otherwise only to the body or the router.
             if step.is_consumer(index) {
                 child.using.clone_from(&step.using);
             }
             children.push(child);
         }
+        // An inner tag names the output of a fork's side, or that of one branch of a split.
         for (child, tag) in children.iter_mut().zip(step.inner_tags()) {
             child.tags.push(tag);
         }

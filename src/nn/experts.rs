@@ -2,6 +2,7 @@
 //!
 //! The experts' weights are two tensors with a matrix for each expert, as in transformers. Each of the two is a child
 //! module, so adapters attach to it by its path. An expert computes only the tokens that are routed to it.
+//! A *slot* is one token at one of its experts.
 
 use std::sync::Arc;
 
@@ -44,6 +45,7 @@ impl ExpertLinear {
     fn project(&self, x: &Tensor, routing: &Routing, cx: &mut Context) -> Result<Tensor> {
         let deltas = Attached::from_context(cx, self.weight.name());
 
+        // A delta with one scale for all tokens gives its `factors`, and is computed in the same pass as the weight.
         let mut terms = Vec::new();
         for active in &deltas {
             if let Some(factors) = active.delta.factors() {
@@ -146,7 +148,7 @@ impl Module for Experts {
             Some(norm) => cx.run(Self::NORM, &**norm, x)?,
             None => x.clone(),
         };
-        // A slot is one token at one of its experts, so each token has `per_token` rows here.
+        // Each token has `per_token` rows here.
         let slots = cx.tape.gather(&input, &routing.tokens)?;
         let gate_and_up = cx.enter_child(Self::GATE_UP, |cx| self.gate_up.project(&slots, &routing, cx))?;
         drop(slots);

@@ -1,4 +1,5 @@
 //! Expands the `--grid` flags into points, and names the folders of the sweep and of each point.
+//! A point is one combination of the flags' values, and gets one run.
 //!
 //! The names are hashes of the settings and the data, which is how a repeated sweep finds its finished points. Changing
 //! what is hashed would make users' existing sweeps start again. So the other files that the runs read are not in the
@@ -71,13 +72,16 @@ impl Grid {
             );
         }
 
+        // If `init_adapter` names a sweep, that sweep's best run takes its place.
         let experiment = &runs::starting_from_winner(experiment)?;
+        // A combination may name another model or other data, so each is held to its own newest commits on the hub.
         let mut combinations = combinations_over(&experiment.at_no_commits(), axes)?;
         let mut finder = BranchFinder::default();
         for combination in &mut combinations {
             combination.experiment = at_newest_commits(&combination.experiment, &mut finder, reporter)?;
         }
         if let GridUse::Ranked { .. } = grid_use {
+            // This refuses runs that cannot be ranked, and drops those that would only repeat another.
             combinations = review(combinations, reporter)?;
         }
 
@@ -187,6 +191,7 @@ impl PlannedRun {
     fn into_point(self, sweep: &Path) -> Result<Point> {
         let Combination { label, experiment, .. } = self.combination;
         let mut point = Point::new(label, &experiment, sweep.join(self.name));
+        // With these two flags, the run refuses to start if its settings or its files have changed since now.
         point.arguments.push(format!("--{HASH_FLAG}={}", hash_of(&experiment, &self.data_hash)?));
         point.arguments.push(format!("--{INPUTS_FLAG}={}", hash_of_inputs(&self.inputs)));
         if !experiment.commits.is_empty() {

@@ -105,6 +105,7 @@ impl Targets {
             if !base.experts().any(|module| module.matches_name(&format!("{parents}{weight}"))) {
                 continue;
             }
+            // A bare `down_proj` is also the name of a dense layer, so the prefix says that the experts' is meant.
             let parents = if parents.is_empty() { "experts." } else { parents };
             reached.parameters.insert(format!("{parents}{weight}"));
 

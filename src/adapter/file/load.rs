@@ -119,6 +119,7 @@ impl AdapterFiles {
         let mut tensors = IndexMap::new();
         let mut ignored_tensors = Vec::new();
         for name in file.names() {
+            // An adapter may also change parts of the model that we do not load, such as a vision tower.
             if base_modules.is_not_loaded(&name) {
                 ignored_tensors.push(name);
             } else {

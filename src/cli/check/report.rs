@@ -35,6 +35,7 @@ impl CheckReport {
     /// Plans a run of the experiment. Progress goes to `reporter`, and messages go into the report.
     pub fn of(experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
         let concerns = Recorder::new(reporter);
+        // The `None` says that no model or data has been loaded already, which the plan could reuse.
         let plan = plan_new_run(experiment, None, &concerns)?;
         plan.report_concerns(&concerns);
 
@@ -147,6 +148,7 @@ impl CheckReport {
     fn add_split_facts(&self, facts: &mut Facts, split: Split, data: &Dataset) {
         facts.add(split.name(), describe_dataset(data));
 
+        // Sources have names only if there are several.
         let source_names = match &self.plan.experiment.train.data_dir {
             Some(data_dir) => data_dir.source_set_names(),
             None => Vec::new(),

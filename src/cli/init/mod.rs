@@ -118,7 +118,7 @@ fn demo_files(root: &Path, model: &Path) -> Vec<NewFile> {
     DEMO_FILES.into_iter().map(|(name, text)| NewFile { name, text: text.replace(&demo_line, &new_line) }).collect()
 }
 
-/// The folder that the paths in the train.yaml of `folder` start from.
+/// The folder that the paths in the train.yaml of `folder` start from: `folder`, or its parent if it is `configs`.
 fn root_for(folder: &Path) -> PathBuf {
     config::root_of(&folder.join("train.yaml")).into()
 }

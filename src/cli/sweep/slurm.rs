@@ -1,4 +1,5 @@
-//! Submits a sweep as Slurm job arrays, with one task for each point. The script is piped to `sbatch`.
+//! Submits a sweep as Slurm job arrays, with one task for each point, which is one run of the sweep. The script is
+//! piped to `sbatch`.
 
 use std::{
     io::{self, Write},
@@ -54,12 +55,14 @@ pub fn command_line(point: &Point) -> Result<String> {
 /// One job array's script. Each command has `--resume`, so a requeued task continues from its checkpoint.
 fn script(points: &[&Point]) -> Result<String> {
     let last_task = points.len() - 1;
+    // `B:USR1@60` sends SIGUSR1 to the script's own shell about 60 seconds before the time limit.
     let mut script = format!(
         "#!/bin/sh\n#SBATCH --job-name=loradeck\n#SBATCH --array=0-{last_task}\n\
          #SBATCH --requeue\n#SBATCH --open-mode=append\n#SBATCH --signal=B:USR1@60\n"
     );
 
     // sbatch passes on its whole environment. In the shell of `srun --pty`, that has the shell's number of tasks.
+    // A trainer would take that for the number of ranks in its run, and each of these is to train alone.
     script += &format!("unset {}\n", RANK_COUNT_VARIABLES.join(" "));
 
     // Each task sets its run's folder, and makes its command the script's arguments, which `"$@"` starts below.

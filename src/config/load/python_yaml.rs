@@ -26,6 +26,7 @@ pub fn parse(text: &str) -> Result<Yaml, SyntaxError> {
 #[derive(Clone, Copy)]
 struct Builder<'a> {
     text: &'a str,
+    /// It limits how far aliases may expand the document. Each value costs a fixed amount, so `spend(0)` is not free.
     budget: Budget<'a>,
 }
 

@@ -112,10 +112,12 @@ pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVi
         record_start = record_end;
         let source = lines.pass_record(&consumed);
         if parser.get_ref().limit() == 0 {
+            // With the empty text, the error quotes nothing of the row.
             return Err(error_at_line(row_too_large(), path, source.first_line, ""));
         }
 
         let is_blank = cells.iter().all(|cell| cell.trim_ascii().is_empty());
+        // Rows that were copied from a chat may still have Markdown's code fence around them.
         if index > found.index && !is_blank && !is_code_fence(source.bytes) {
             visit_row(path, &found, &cells, &source, visit)?;
         }

@@ -127,6 +127,7 @@ fn ensure_no_preference_pair(record: &Record, format: RowFormat) -> Result<()> {
 fn possible_labels(unread: Record) -> Vec<PossibleLabel> {
     let mut labels = Vec::new();
     for (name, value) in unread {
+        // `cell_text` needs the column's name only for its error, which is not shown.
         if let Ok(value) = cell_text(value, "")
             && value.len() <= MAX_LABEL_BYTES
         {
@@ -186,6 +187,7 @@ impl Cells {
             && part.is_whole_conversation()
             && part.ends_with_reply()
         {
+            // The role is for a part that is a text, which this is not. With 0, every reply is trained.
             return self.conversation(part.into_messages("user"), 0);
         }
         cell_text(value, column).map(Content::Text)
@@ -196,7 +198,8 @@ impl Cells {
         self.conversation(messages, 0)
     }
 
-    /// Takes the system prompt and the tools that go with these messages.
+    /// Takes the system prompt and the tools that go with these messages. The replies are trained from the message with
+    /// the index `first_trained` on.
     fn conversation(&mut self, mut messages: Vec<Record>, mut first_trained: usize) -> Result<Content> {
         if let Some(system) = self.take_optional_text("system")?
             && !starts_with_system_message(&messages)

@@ -2,6 +2,9 @@
 //!
 //! The chat template makes a conversation into text with its trained spans. Here that text is tokenized and cut to
 //! `max_seq_length`, and a token is trained if it overlaps one of the spans.
+//!
+//! The mask is in the high bits of each id, the `FLAGS`. `TRAINED` marks a token that counts in the loss, and `INPUT`
+//! one that does so only because of `train_on_inputs`.
 
 use std::collections::BTreeMap;
 
@@ -162,6 +165,8 @@ impl Encoder {
     }
 
     /// Encodes a row's content, or one side of a pair. A plain text is cut or split already, and any other is not.
+    /// With `Texts::Several`, a conversation becomes as many sequences as it takes for each reply to follow exactly its
+    /// own prompt.
     fn encode_uncut(&self, content: &Content, texts: Texts) -> Result<EncodedRow> {
         if let Some(conversation) = self.conversation_of_transcript(content) {
             return self.encode_uncut(&conversation, texts);
@@ -212,6 +217,7 @@ impl Encoder {
         let limit = self.tokens_needed_of(content);
         let part_length = if encoded.is_split { self.max_seq_length } else { limit };
         for TextWithSpans { text, trained } in rendered.texts {
+            // Tokenizing apart takes each prompt and each reply by itself, so that no token spans both.
             let mut tokenized = if self.tokenizes_apart {
                 self.tokenize_apart(&text, &trained, specials, limit)?
             } else {

@@ -82,9 +82,11 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
     let base_key = loaded.base().base_version().with(probe_key.0);
     // In 16 bits, checking a draft rounds differently from decoding token by token. With every slider at 0, that must not
     // show as a difference from the base model.
+    // New modules are those that a graph.yaml adds, whose weights depend on the mix and on training.
     let is_base = adapted.runner().attached.is_empty() && !adapted.has_new_modules();
     let mix_key = if is_base { base_key } else { adapted.version_at(&adapted.mix).with(probe_key.0) };
 
+    // A preview also carries the state's hash and the number of probes, so a change of either needs a new job.
     let job_key = mix_key.with(state.state_hash().0).with(loaded.probes().len() as u64);
     if jobs.has(Slot::Preview, job_key) {
         return;
@@ -220,6 +222,7 @@ impl PreviewJob {
             return 0;
         }
 
+        // This is a binary search for the longest start of the reference in which the answer has not begun.
         let lengths: Vec<usize> = (1..=scored.len()).collect();
         lengths.partition_point(|&length| {
             let start = self.encoder.read_reply(&self.probe.prompt, &scored[..length]);
@@ -267,6 +270,7 @@ impl Job<Workspace> for PreviewJob {
         let status = self.advance(memory, &mut workspace.decoder, pause)?;
 
         // The last scores stay on screen, marked as old, until there is something to put in their place.
+        // That is the new scores, or the base model's growing reply while the scores wait for it as their reference.
         let is_base_reply_needed = self.probe.reference.is_empty() && memory.base_openings.get(self.base.key).is_none();
         if self.is_scored || is_base_reply_needed {
             workspace.shared.publish(Event::Preview(memory.shown.clone().into()));

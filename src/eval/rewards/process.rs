@@ -27,6 +27,7 @@ const STDERR_BYTES_SHOWN: u64 = 1500;
 /// When it is dropped, the program and its children are killed.
 pub struct Process {
     child: Child,
+    /// A small shell that kills the program and all that it has started, even if we are killed first.
     reaper: Reaper,
     /// It is `None` once either side has closed it.
     stdin: Option<ChildStdin>,
@@ -46,6 +47,7 @@ impl Process {
         let mut reaper = Reaper::start()?;
         let mut child = reaper.spawn(command)?;
 
+        // `ioctl_fionbio` makes a pipe non-blocking.
         let stdin = child.stdin.take();
         if let Some(stdin) = &stdin {
             ioctl_fionbio(stdin, true)?;
@@ -100,6 +102,7 @@ impl Process {
             return None;
         }
 
+        // A read that would not block and yet gives nothing is the end of the output.
         if self.line.is_empty() {
             self.stdout = None;
             return None;

@@ -66,6 +66,7 @@ impl Plan {
         let architecture = hyperparameters::describe(model, &base, &mut metadata, &mut differences)?;
         metadata.set("general.type", "model");
         metadata.set("general.name", file_name(base.name.as_ref()).as_str());
+        // By this marker a later export knows the file as one of ours, which it may overwrite.
         metadata.set(EXPORT_MARKER_KEY, EXPORT_MARKER);
         metadata.set("general.file_type", quantization::file_type(quant));
         metadata.set("general.quantization_version", QUANTIZATION_VERSION);

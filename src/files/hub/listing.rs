@@ -90,6 +90,7 @@ impl HubRepo {
         if !is_commit(&commit) {
             return Err(unreadable_answer());
         }
+        // A branch may move, so only the first commit that is learnt for it is kept and written to the cache.
         let is_first_answer = self.commit.set(commit.clone()).is_ok();
         if is_first_answer {
             self.write_ref(&commit)?;
@@ -97,7 +98,7 @@ impl HubRepo {
 
         let mut files = match (self.request_tree(reporter)?, siblings) {
             (Some(files), _) => files,
-            // A mirror may serve only the summary.
+            // A mirror may serve only the summary, whose `siblings` are the files. A list at the limit may be cut off.
             (None, Some(siblings)) if siblings.len() < MAX_SIBLINGS => {
                 siblings.into_iter().map(|sibling| sibling.rfilename).collect()
             }

@@ -139,6 +139,7 @@ impl Request {
     /// Holds the reply to a constraint, which must be for the format that its reader has.
     pub fn constrain(&mut self, constraint: &Constraint) -> Result<()> {
         let constraint = constraint.begin(&mut self.reader, &self.stop_tokens)?;
+        // If the model may choose to reason, the draft is the tokens that open its reasoning, to see whether it would.
         // No other draft can be verified, since a constraint gives the tokens for only one place at a time.
         self.draft = constraint.thought_starts.as_ref().map(|starts| starts.draft().to_vec()).unwrap_or_default();
         self.constraint = Some(constraint);

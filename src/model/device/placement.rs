@@ -1,6 +1,8 @@
 //! Chooses the device, the precision and the backend for a job, and opens that device.
 //!
 //! Choosing is separate from opening and loads nothing onto a GPU, so `check` can report the choice cheaply.
+//!
+//! The *composed* backend is made of plain candle calls, and runs on any device. The *fused* one is our CUDA kernels.
 
 use std::sync::OnceLock;
 
@@ -187,6 +189,7 @@ impl Placement {
         if config.fp16 || config.tf32 {
             reporter.note("fp16 and tf32 have no effect on a CPU");
         }
+        // This is f32 even with `bf16: true`. That concerns only the products in training, and the run decides on it.
         Self { ordinal: None, dtype: DType::F32, backend: BackendKind::Cpu, tf32: false }
     }
 

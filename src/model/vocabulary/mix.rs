@@ -1,4 +1,7 @@
 //! Chooses the one vocabulary in which all of a mix's adapters can run, and tells the user when an adapter needs another.
+//!
+//! A vocabulary is a tokenizer, and a number of `rows` in the embedding and the head. `Model::vocabulary` is that
+//! number for the model.
 
 use std::{cmp::Reverse, sync::Arc};
 

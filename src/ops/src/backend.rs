@@ -3,6 +3,10 @@
 //! Every method's default body composes candle calls or simpler methods. A backend overrides what it can do faster,
 //! and the default stays as its test oracle and its fallback. Methods take and give tensors that no autograd follows.
 //! A result is in storage of its own, unless the method takes a tensor by value, whose storage it may then reuse.
+//!
+//! A `Packing` lays out a batch's rows in one matrix, and its *past* is the earlier tokens that are cached. In
+//! `CacheSlots`, a *slot* is a token's row in the cache. In a `Routing`, it is one token at one of its experts.
+//! A *scan* is the recurrence of the gated delta net and of Mamba2, with a log-decay g and a strength β for each token.
 
 use candle_core::{DType, Device, Result, Tensor};
 

@@ -108,10 +108,11 @@ impl Responder {
         pieces
     }
 
-    /// What an update adds to the choice at `index`. It fails if that reply has.
+    /// What an update adds to the choice at `index`. If that reply has ended with an error, this returns the error.
     pub fn read(&mut self, index: usize, update: Update) -> Result<Piece> {
         let finish = update.end.transpose()?.map(|reply| reply.finish);
         let mut piece = Piece { index, parts: update.added, tokens: update.prompt_tokens, finish };
+        // All of a reply's calls are read at its end and come in one update, so this leaves one in the whole reply.
         if !self.allows_several_calls {
             piece.parts.tool_calls.truncate(1);
         }

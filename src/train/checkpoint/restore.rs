@@ -145,6 +145,7 @@ fn verify_once(folder: &Path) -> Result<Verified> {
 
 /// Loads a checkpoint's tensors into the optimiser, after checking that the model still has the same structure.
 fn load(folder: &Path, state: CheckpointState, train_state: &mut TrainState) -> Result<RunProgress> {
+    // There is no answer if the checkpoint's fingerprint of its model is of a version too new to compare.
     let Some(has_same_structure) = state.trained_on.is(train_state.plan.model.graph()) else {
         bail!("{} was written by a newer loradeck: upgrade this one", display_path(folder));
     };

@@ -145,6 +145,7 @@ impl RunLock {
 
         let named = named_writer(&folder);
         let locks = if locking == Locking::Unsupported { FileLocks::Unavailable } else { FileLocks::Working };
+        // A writer's lock may not show if it is on another host or there are no locks. Its heartbeat then counts.
         let has_other_writer = locking == Locking::HeldByAnother
             || named.as_ref().is_some_and(|worker| worker.has_recent_heartbeat(&folder, locks));
         // A start that fails removes its lock file, and a lock on that file would exclude nobody.
@@ -154,6 +155,7 @@ impl RunLock {
 
         let _ = fs::remove_file(folder.join(STOP));
         // While the lock file names a process, the run counts as starting.
+        // The `None` leaves out the path of a socket to attach to.
         let this_process = serde_json::to_vec(&Worker::this(None)).writing(&path)?;
         if lock.set_len(0).is_ok() {
             let _ = lock.write_all_at(&this_process, 0);

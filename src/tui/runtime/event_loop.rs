@@ -60,6 +60,7 @@ async fn run_workbench(options: StartOptions) -> Result<ExitInfo> {
     forward_signals(&wakeups).map_err(Error::failure)?;
     let screen = open_screen(wakeups.clone()).map_err(unusable_terminal)?;
 
+    // Several workbenches can share a worker. By this id, each tells its own changes of the mix from the others'.
     let author = u64::from(std::process::id());
     let state = State::new(experiment, mix, theme, author);
     let workbench =
@@ -74,6 +75,7 @@ async fn run_workbench(options: StartOptions) -> Result<ExitInfo> {
         // A terminal that cannot be written to has hung up.
         Err(_) => ExitInfo { message: None, signal: Some(libc::SIGHUP) },
     };
+    // The user can no longer be asked about replies that were corrected in Chat and not saved, so they go to a file.
     if let Some(rescued) = effects::rescue_corrections(&event_loop.workbench.state) {
         let lines: Vec<_> = exit.message.into_iter().chain([rescued]).collect();
         exit.message = Some(lines.join("\n"));
@@ -130,7 +132,7 @@ struct EventLoop {
     workbench: Workbench,
     /// What a click on each part of the last frame means.
     click_targets: ClickTargets,
-    /// Tells the follower thread which runs to read.
+    /// Tells the follower, a thread that reads runs from their files, which ones to read.
     follower: mpsc::Sender<RunQuery>,
     /// What the follower thread was last asked for.
     last_query: RunQuery,

@@ -29,6 +29,7 @@ pub fn is_editing(state: &State) -> bool {
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let slider_rows = state.mixer_state.mix.adapters.len().min(MAX_SLIDER_ROWS) as u16;
+    // The pane's border takes two lines.
     let sliders_height = if slider_rows == 0 { 0 } else { slider_rows + 2 };
     let editor_height = editor_height(shown_editor(&state.chat), area.width);
     let [top, middle, bottom] = Layout::vertical([Length(sliders_height), Fill(1), Length(editor_height)]).areas(area);
@@ -50,6 +51,7 @@ fn shown_editor(chat: &Conversation) -> &TextArea<'static> {
 
 /// The height of the editor's pane, with its border.
 fn editor_height(editor: &TextArea, pane_width: u16) -> u16 {
+    // The border and its padding take two cells on each side.
     let text_width = usize::from(pane_width.saturating_sub(4)).max(1);
     let rows: usize = editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| line.len() / text_width + 1).sum();
     rows.min(MAX_EDITOR_ROWS) as u16 + 2
@@ -94,6 +96,7 @@ pub fn editor_keys(painter: &mut Painter, area: Rect, state: &State) {
 fn sliders(painter: &mut Painter, area: Rect, state: &State) {
     let mix = &state.mixer_state.mix;
     let inside = painter.pane(area, "Adapters", Vec::new());
+    // The track gets half of the pane, within limits, and the rest is for the value and the name.
     let track_width = slider::track_width((inside.width / 2).clamp(10, 61));
 
     painter.list(inside, state.list(), mix.adapters.len(), |painter, index, line| {
@@ -242,6 +245,7 @@ fn last_reply(painter: &Painter, state: &State, turn: &Turn, cells: u16) -> Vec<
     };
     let style = ReplyStyle { is_growing: chat.is_replying(), ..ReplyStyle::new(state, Role::Text) };
     let base = &chat.replies.base;
+    // While `follows_mix` is set, the worker writes the last replies, so the base model's is there or on its way.
     let has_base_reply = chat.follows_mix || base.parts != ReplyParts::default();
     if !chat.shows_base || !has_base_reply {
         return reply(painter, turn, status, style, cells);

@@ -78,7 +78,8 @@ fn no_adapter_text(state: &State) -> String {
     text + "Press `o` to add one from a run, a folder or the hub."
 }
 
-/// Draws a row's name, and at the right its slider. A closed group shows the levels of its sliders there.
+/// Draws a row's name, and at the right its slider. A row that has none only groups the rows below it in the tree.
+/// While it is collapsed, it shows a small bar for the value, or level, of each of their sliders.
 fn slider_row(painter: &mut Painter, line: Rect, state: &State, row: &MixerRow, track_width: u16, is_selected: bool) {
     let mix = &state.mixer_state.mix;
     let tree_row = &row.tree_row;

@@ -40,7 +40,9 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     };
     let no_curves = Curves::default();
     let curves = state.curves.get(&run.folder).unwrap_or(&no_curves);
+    // A followed run is one that is shown from its files, in place of the connected worker's.
     let is_trained_here = state.followed.is_none();
+    // A group is the replies that GRPO has sampled for one prompt. It is shown in place of the sample.
     let group = if is_trained_here && run.error.is_none() { state.worker.group.as_ref() } else { None };
     let expert_loads = if is_trained_here { &state.worker.diagnostics.expert_loads[..] } else { &[] };
     let verdict = verdict(painter, &run, curves, area.width.saturating_sub(PANE_FRAME_WIDTH));
@@ -51,6 +53,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let experts_height = if expert_loads.is_empty() { 0 } else { 4 };
     let sample_height = match group {
         Some(group) => {
+            // The replies have a line each, below one for the prompt and one for the headings.
             let max_height = if is_tall { 12 } else { 8 };
             (group.replies.len() as u16 + 4).min(max_height)
         }
@@ -178,6 +181,7 @@ fn large_chart(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves
     if let Some(value) = evaluated.last {
         legend.push(painter.span(Role::Second, format_args!("  • eval {}", figure(value))));
     }
+    // A narrow pane has no room to explain the markers.
     if area.width >= 64 {
         legend.push(painter.span(Role::Quiet, "  ▲ saved"));
         if !curves.edits.is_empty() {

@@ -85,6 +85,7 @@ impl Layout {
     /// The splits, if the train split is a folder of documents. The text files of the others are then documents too.
     fn of_document_splits(folder: &Path, found: &[PathBuf]) -> Result<Option<Self>> {
         let Some(train_folder) = folder_of_split(found, Split::Train) else { return Ok(None) };
+        // A folder with shards has files of rows, whereas each document is one row.
         if has_shards(train_folder)? {
             return Ok(None);
         }
@@ -129,7 +130,7 @@ impl Layout {
 
     /// Whether the whole folder is documents, with no splits.
     pub(super) fn is_all_documents(&self, folder: &Path) -> bool {
-        // Any other train split is named for a file or a folder inside it.
+        // The `name` of a train split is otherwise the path of a file or a folder inside `folder`.
         self.train.name == folder
     }
 

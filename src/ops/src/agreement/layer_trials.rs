@@ -1,4 +1,8 @@
 //! The trials of the kernels that gated, recurrent and sparse layers use. `trials` says what a trial is.
+//!
+//! Each runs twice: with widths that are multiples of 8 if `is_aligned`, and otherwise with odd ones. The sizes take a
+//! kernel's loops round more than once and end in a part of a tile. `keep` records results, to be compared with another
+//! backend's. A slot is one token at one of its experts.
 
 use candle_core::{Result, Tensor};
 
@@ -136,11 +140,12 @@ impl Trial<'_> {
         self.expert_layer(&routing, &weights, &[16, 8])?;
 
         let (few_slots, _) = self.backend.route(&logits.narrow(0, 0, 5)?, &top_k)?;
-        // With these depths, each pipeline uses its stages again.
+        // A kernel loads ahead into a ring of buffers. Sums of 520 terms forward and 200 backward make it reuse them.
         let deep = Matrix::Dense(self.matrix(experts * 200, 520)?);
         self.expert_layer(&few_slots, &deep, &[8])?;
 
-        // A few slots are enough for each format, and one format for the tall tiles.
+        // A few slots are enough to try each format. For experts with many slots a GPU has other kernels, whose tiles
+        // are taller, and one format is enough for those.
         let quantized = self.quantized(experts * rows, 160)?;
         for weights in &quantized {
             self.expert_layer(&few_slots, weights, &[])?;

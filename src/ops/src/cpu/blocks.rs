@@ -188,7 +188,7 @@ impl<'a, S: Scale> BlockScales<'a, S> {
     /// every `run` values. It is `None` unless each block of 32 values has one scale, whose index a shift gives.
     #[inline(always)]
     pub fn of(scales: &'a [S], PackedSlices { block, run, .. }: PackedSlices) -> Option<Self> {
-        // A run that is a single block has one scale, which any shift that covers the whole run finds.
+        // With `block >= run` the whole run has one scale, which any shift that covers the whole run finds.
         let values_per_scale = if block >= run { run.next_power_of_two() } else { block };
         if !values_per_scale.is_power_of_two() || values_per_scale < BLOCK || !run.is_multiple_of(BLOCK) {
             return None;

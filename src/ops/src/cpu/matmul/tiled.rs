@@ -20,6 +20,8 @@ use crate::cpu::{
 const CACHE_LINE_VALUES: usize = CACHE_LINE / 4;
 
 /// The tiled kernel with panels that are `V` vectors wide, in f32 or in bf16.
+///
+/// In bf16, each f32 of the left operand and of a panel holds two bf16 values that are neighbours along `k`.
 pub(super) struct Tiled<'a, I, const V: usize, const BF16: bool> {
     pub isa: I,
     pub task: &'a Task<'a>,

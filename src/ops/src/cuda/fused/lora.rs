@@ -170,6 +170,7 @@ fn contiguous<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Tenso
 
 impl Fused {
     /// A mask for `[tokens, width]`. The first use of its table draws the table.
+    /// The table is one stretch of noise, in which each token's mask begins at a place of its own.
     fn mask<'a>(&self, mask: Option<&'a crate::Mask>, tokens: usize, width: usize) -> Result<Mask<'a>> {
         let Some(crate::Mask { table, place, packing }) = mask else { return Ok(Mask::default()) };
         if table.width != width {
