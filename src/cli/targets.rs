@@ -26,7 +26,7 @@ pub struct Args {
 struct Adapters {
     views: Vec<AdapterView>,
     scales: Scales,
-    /// One for each of the views.
+    /// For each of the views, how many of its targets had their scale set, and how many were skipped.
     reports: Vec<Report>,
 }
 

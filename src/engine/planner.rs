@@ -28,6 +28,7 @@ const IDLE_WAIT: Duration = Duration::from_secs(3600);
 /// Plans each config that arrives in the inbox, and never returns. `last` is the one that is already in use, if any.
 pub fn run(shared: &Arc<SharedState>, mut last: Option<Accepted>) {
     loop {
+        // `live` has the edits that a run in progress takes on if the config is accepted.
         let PendingConfig { experiment, live, load } = next_config(shared);
         let last_setup = last.as_ref().map(|last| &last.setup);
 
@@ -121,6 +122,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &Arc<SharedState>
     }
 
     let adapter = RunPlan::plan_adapter(&setup.experiment, &setup.model, &reporter)?;
+    // The empty path marks an adapter that is only planned.
     publish_unless_running(Event::Planned(AdapterView::of(&experiment.name(), "", &adapter)), shared);
 
     info!("loading the data");

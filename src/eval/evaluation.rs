@@ -20,7 +20,7 @@ use crate::{
     report::{ProgressReport, Reporter},
 };
 
-/// How far the losses go ahead of the replies.
+/// How many sequences the losses go ahead of the replies. It is as many as the decoder computes together.
 const LOSSES_AHEAD: usize = MAX_ROWS;
 /// Replies are rewarded when so many have ended, or when no other is pending.
 const REWARDED_AT_ONCE: usize = 16;
@@ -130,7 +130,9 @@ impl Evaluation {
     pub fn judged_by(mut self, criterion: &Criterion) -> Self {
         match criterion {
             Criterion::Loss => {}
+            // The size is fixed because a figure's last bits depend on what shares its batch.
             Criterion::Preference(_) => self.batch_size = PAIRS_IN_A_BATCH,
+            // Rewards need replies, even in a scope that has marked every place as needing none.
             Criterion::Rewards(_) => self.requested = 0,
         }
         self.criterion = criterion.clone();

@@ -45,13 +45,13 @@ impl Fingerprint {
     }
 }
 
-/// A value that `using` hands to a module.
+/// A tagged value that a step hands to a module as an extra input, because the step's `using` lists its tag.
 struct NamedInput<'a> {
     name: &'a str,
     value: Key,
 }
 
-/// The hash of each value that has been tagged so far in one graph.
+/// The hash of each value that has been tagged so far in one graph. A tag is a name by which other steps read a value.
 type Tags = HashMap<String, Key>;
 
 /// The hash of a name alone.
@@ -106,7 +106,8 @@ fn tagged(tags: &Tags, name: &str) -> Key {
     tags.get(name).copied().unwrap_or(named("previous call"))
 }
 
-/// The hash of a step's output. The hashes of the tags that are set inside the step are added to `tags`.
+/// The hash of a step's output, where `stream` is that of the value which the step before has passed on.
+/// The hashes of the tags that are set inside the step are added to `tags`.
 fn step_hash(step: &Step, stream: Key, tags: &mut Tags) -> Key {
     let named_inputs: Vec<_> = step.using.iter().map(|name| NamedInput { name, value: tagged(tags, name) }).collect();
     let x = match &step.over {

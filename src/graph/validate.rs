@@ -2,6 +2,10 @@
 //!
 //! Widths are inferred in one pass over the steps. A width that is not known passes every check, and is left to the
 //! forward pass.
+//!
+//! The stream is the tensor that passes from each step to the next. A tag names a value, and a step's `using` lists the
+//! tags that its modules get as extra inputs. A tag that only a later step sets is a forward reference, and gives the
+//! value from the previous call.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 

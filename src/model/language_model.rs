@@ -1,4 +1,6 @@
 //! Defines [`Model`], a graph with its tokenizer, and loads its weights onto a device.
+//!
+//! A model's new modules are those of a graph.yaml that do not come from the base model. They are trained in full.
 
 use std::{
     any::Any,
@@ -245,6 +247,7 @@ impl Model {
         if let Some(base) = &self.base {
             Weights::open(base, reporter)?.bind_on_demand(base);
         }
+        // The base now counts as loaded, so this does not read its weights.
         self.bind(&Compute::cpu(), Quantize::None, seed, reporter)
     }
 
@@ -361,6 +364,7 @@ impl Model {
 
     /// Whether it is an unchanged pretrained architecture, which transformers could load.
     pub(crate) fn is_standard(&self) -> bool {
+        // Every family has an architecture in llama.cpp, so only a model from a graph.yaml lacks one.
         self.base_modules.gguf.is_some()
     }
 
@@ -404,6 +408,7 @@ impl Model {
     /// Runs the output head: `features`, `[tokens, width]`, give logits, `[tokens, vocabulary]`.
     pub(crate) fn logits(&self, features: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let logits = cx.run(self.head.step, &*self.head.linear, features)?;
+        // Tokens that were added to the vocabulary, and that no applied adapter has trained, get their logits lowered.
         self.without_untrained_tokens(logits, cx)
     }
 }

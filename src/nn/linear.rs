@@ -164,7 +164,8 @@ impl Linear {
     /// The forward pass for `x: [tokens, input]`, adapters included.
     fn forward_rows(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let mut deltas = Attached::from_context(cx, &self.path);
-        // A delta that stands in for the whole weight is taken out of `deltas`.
+        // A delta is what one adapter changes in this layer. If the only one stands in for the whole weight, it is
+        // taken out, which leaves `deltas` empty.
         let replacement = take_replacement(&mut deltas);
         let weight = replacement.as_ref().unwrap_or(&self.weight);
         if are_low_rank(&deltas) {

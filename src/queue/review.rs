@@ -33,7 +33,7 @@ const UNRANKED_HINT: &str =
 pub struct Combination {
     /// Its settings as text, such as `lora.r=8,seed=1`.
     pub label: String,
-    /// One for each axis, in the order of their keys.
+    /// One for each axis, which is a key that the grid varies, in the order of those keys.
     pub settings: Vec<Setting>,
     pub experiment: Experiment,
 }
@@ -141,6 +141,7 @@ fn needs_survey(all: &[Reviewed]) -> bool {
 fn survey(all: &mut [Reviewed]) {
     let now = data::now();
     let mut keys = keys::changing_tokens();
+    // These change no token, but a survey has digests of the files that they name.
     keys.extend(["init_adapter", "rewards"]);
 
     let mut surveys = HashMap::new();

@@ -1,4 +1,8 @@
 //! Reads a recipe for LLaMA-Factory, by the rules of its version 0.9.
+//!
+//! Each key that is taken from the recipe is reported to the user as carried over, not needed or not supported. `set`
+//! gives one of our keys a value and reports the recipe's key as carried over, and `put` reports nothing. The last
+//! argument of `copy_number` is LLaMA-Factory's default.
 
 use super::{
     differences,
@@ -65,7 +69,7 @@ fn read_prompts(import: &mut Import, template: &Template, tools: Tools) {
         import.not_needed(&train_on_prompt, "it is only for supervised training");
     }
 
-    // The templates that are listed here do not write tools.
+    // Our copies of LLaMA-Factory's templates do not write tools, so rows with tools get the model's own template.
     match tools {
         Tools::Absent => template.set_for_prompts(import, objective),
         Tools::Present => template.set_models_own(import),

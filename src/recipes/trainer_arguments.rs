@@ -1,4 +1,8 @@
-//! Translates the arguments of transformers' Trainer, which all three tools use, and the settings that they share besides.
+//! Translates the arguments of transformers' Trainer, which Axolotl, LLaMA-Factory and TRL all use, and the settings
+//! that those three tools share besides.
+//!
+//! `set` gives one of our keys a value and reports the recipe's key as carried over, and `put` reports nothing. The
+//! last argument of `copy_number` is the tool's default.
 
 use serde_json::Value;
 
@@ -169,7 +173,8 @@ pub fn settle_best_checkpoint(import: &mut Import, load_best: &Given) {
     if !keeps_best && import.setting("early_stopping_patience").is_null() {
         return;
     }
-    // The Trainer takes one loss over all the held-out rows.
+    // The Trainer takes one loss over all the held-out rows. A set's loss is that one only if there is no other set,
+    // and `val_rows: 0` has turned the validation split off.
     if sets.len() == 1
         && let Some(only) = sets.keys().next().cloned()
         && import.setting("val_rows") == 0
@@ -286,6 +291,7 @@ pub fn read_simpo(import: &mut Import) -> Result<()> {
     import.copy_number("simpo_gamma", "simpo_gamma", None)?;
 
     let given = import.take("cpo_alpha");
+    // This is the weight of CPOTrainer's supervised term, which is 1 by default.
     let alpha = given.number()?.unwrap_or(1.0);
     if alpha == 0.0 {
         import.not_needed(&given, "it is off");

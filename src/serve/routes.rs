@@ -170,11 +170,14 @@ async fn complete(
     body: Body,
 ) -> Result<Response> {
     let body = service.intake.receive(body).await?;
+    // While this lives, the connection is not closed to make room for another.
     let answering = activity.begin_answer();
 
     let catalog = service.catalog()?;
     let mut completion = service.intake.parse(body, move |bytes| Completion::parse(bytes, endpoint, &catalog)).await?;
+    // Places limit how many replies are running or waiting.
     let place = service.places.take(completion.choice_count(), completion.most_tokens())?;
+    // A rule constrains the form of the reply, and has yet to be compiled.
     if let Some(rule) = completion.rule.take() {
         completion = service.intake.compilers.run(rule.bytes, move || completion.constrained_by(&rule)).await?;
     }
@@ -186,6 +189,8 @@ async fn complete(
     let _ = service.submissions.send(submission);
     (service.wake)();
 
+    // A request that found the regular places taken has a spare one, from which it may yet be displaced. So nothing is
+    // sent until it has a regular place or has ended.
     pending.hold_back_while_refusable().await?;
     if completion.streams { Ok(pending.into_stream()) } else { pending.into_whole().await }
 }

@@ -85,6 +85,7 @@ pub const BINDINGS: &[Binding] = {
         bind(CHAT, &[("f", Chat(ChatAction::Again))], "", "generate the last reply again"),
         bind(CHAT, &[("d", Chat(ChatAction::RemoveTurn))], "take back", "take back the last message"),
         bind(CHAT, &[("n", Chat(ChatAction::Clear))], "new", "begin a new conversation"),
+        // Unlike `Move`, `Scroll` counts lines back from the end, so up is positive.
         bind(CHAT, &[("pgup", Chat(ChatAction::Scroll(10))), ("pgdn", Chat(ChatAction::Scroll(-10)))], "", "scroll the conversation"),
         bind(Sliders, &[("←", Slider(By(-0.05))), ("→", Slider(By(0.05))), ("h", Slider(By(-0.05))), ("l", Slider(By(0.05)))], "adjust", "move the slider by 0.05"),
         bind(Sliders, &[("H", Slider(By(-0.25))), ("L", Slider(By(0.25)))], "", "move the slider by 0.25"),

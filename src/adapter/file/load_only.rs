@@ -65,7 +65,7 @@ impl LoadOnlyType {
     }
 }
 
-/// The part for a LoHa or a LoKr, whose scale is α/r.
+/// The part for a LoHa or a LoKr, the two types that come from the LyCORIS project. Its scale is α/r.
 fn lycoris_part(target: &RankedTarget, delta: impl Delta + 'static) -> Part {
     let scale = (target.alpha / target.rank as f64) as f32;
     Part::ranked(target.module, Arc::new(delta), target.rank, NativeScale::lycoris(scale))

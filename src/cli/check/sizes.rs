@@ -128,6 +128,7 @@ fn describe_targets(adapter: &Adapter) -> String {
 
     let mut names_by_method: IndexMap<&str, Vec<&str>> = IndexMap::new();
     for part in &adapter.parts {
+        // Only a part that is not of the adapter's own type has a label, such as a bias or a module trained in full.
         let method = part.delta.label().unwrap_or(adapter.method);
         names_by_method.entry(method).or_default().push(part.module.leaf());
     }

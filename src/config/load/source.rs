@@ -48,10 +48,12 @@ impl Source {
     /// The file as a tree of JSON values. A syntax error is shown at its line.
     pub fn value(&self) -> Result<Value> {
         let parsed = yaml::parse(&self.text).map_err(|syntax| self.explain_syntax(&syntax))?;
+        // The empty text is the dotted key of the file's root, from which an error builds the key that it blames.
         yaml::to_json(parsed, "").map_err(|error| self.locate(error))
     }
 
     /// The file as [`Self::value`] gives it, but read as a tool in Python reads it.
+    /// That is YAML 1.1, in which `yes` and `off` are booleans, and a key may be given twice.
     pub fn value_in_python(&self) -> Result<Value> {
         let parsed = python_yaml::parse(&self.text).map_err(|syntax| self.explain_syntax(&syntax))?;
         yaml::to_json(parsed, "").map_err(|error| self.locate(error))

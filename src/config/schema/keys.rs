@@ -320,7 +320,8 @@ fn names_by_position(position: impl Fn(&Properties) -> Option<u8>) -> Vec<&'stat
     names
 }
 
-/// The keys that `resume --set` accepts besides the live ones, in the order in which its error lists them.
+/// The keys that `resume --set` accepts, in the order in which its error lists them. It also accepts the live keys,
+/// which are those that can be edited while a run trains.
 pub fn resumable() -> Vec<&'static str> {
     names_by_position(|properties| properties.resumable)
 }
@@ -345,7 +346,7 @@ pub fn changing_weights() -> Vec<&'static str> {
     names_where(|properties| properties.changes_weights)
 }
 
-/// The keys that set a run's total number of steps, for refusing an edit that would end a run before its last step.
+/// The keys that set a run's total number of steps, for refusing an edit that makes it fewer than those done.
 pub fn setting_run_length() -> Vec<&'static str> {
     names_where(|properties| properties.sets_run_length)
 }

@@ -245,7 +245,8 @@ fn repeat_words(words: &mut Vec<String>, choices: &Choices) {
     words.splice(start..start, repeated);
 }
 
-/// Puts the sentence's first words, but never all of them, and then a phrase before it.
+/// Begins the sentence twice: first come its opening words, but never all of them, then a phrase that breaks off, and
+/// then the whole sentence.
 fn add_false_start(words: &mut Vec<String>, choices: &Choices) {
     let Some(all_but_one) = words.len().checked_sub(1) else { return };
     let Some(phrase) = choices.phrase else { return };

@@ -60,6 +60,7 @@ impl RowFormat<'_> {
         // The first guess is a column that holds a conversation, and the second is two plain ones that are named like a
         // pair.
         if let Some(chat) = nested.iter().find(|name| holds_messages(&record[**name]))
+            // A conversation needs a prompt and a reply, so a list of one message is not offered.
             && record[*chat].as_array().is_some_and(|messages| messages.len() > 1)
         {
             return with_guess(error, json!({"messages": name_as_json(chat)}));
@@ -139,7 +140,7 @@ pub fn preference_error(names: &[&str]) -> Option<Error> {
 fn guess_format<'a>(names: &[&'a str]) -> Option<RowFormat<'a>> {
     let mut rest = names.to_vec();
     rest.retain(|name| !INDEX_WORDS.iter().any(|word| last_word_is(name, word)));
-    // A date may be what is asked for, where there is nothing else.
+    // Columns such as a date are dropped only if two others remain, since otherwise one may be what is asked for.
     let is_record_keeping = |name: &&str| RECORD_KEEPING_WORDS.iter().any(|word| last_word_is(name, word));
     if rest.iter().filter(|name| !is_record_keeping(name)).count() > 1 {
         rest.retain(|name| !is_record_keeping(name));

@@ -81,6 +81,7 @@ impl RenderedRow {
 /// A chat template, with the system prompt that goes with it and what has been found out about how it writes replies.
 pub struct ChatRenderer {
     template: ChatTemplate,
+    /// The form in which the template reads roles, reasoning and tool calls. Messages are adapted to that form.
     dialect: Dialect,
     /// Added to each conversation that has no system message.
     system_prompt: Option<String>,
@@ -176,6 +177,7 @@ impl ChatRenderer {
 
         // After a call that has text beside it, Gemma 4's prompt ends the turn and begins no other. Yet once the reply is
         // there, its template writes that within the same turn.
+        // So the turns up to `index` are rendered with a placeholder as that reply, and the prompt is what precedes it.
         let with_placeholder = conversation.with_placeholder(index, index)?;
         Ok(with_placeholder.rsplit_once(REPLY_PLACEHOLDER).map_or(prompt, |(before, _)| before.into()))
     }
@@ -292,6 +294,7 @@ impl ChatRenderer {
         let Some(end_of_turn) = &self.end_of_turn else { return reply };
         let end = end_of_turn.text.as_str();
 
+        // A template may drop the reasoning, and any end-of-turn tokens in that are then not in `reply` to pass over.
         let reasoning = first_text(message, &REASONING_KEYS).filter(|reasoning| reply.contains(reasoning.trim()));
         let calls = message.get("tool_calls").map(ToString::to_string).unwrap_or_default();
         let texts = [content_of(message), reasoning.unwrap_or_default(), &calls];

@@ -53,6 +53,7 @@ pub struct Encoder {
     pub(super) long_rows: Option<LongRows>,
     /// Whether a long plain text becomes several sequences, and does not lose its end.
     pub(super) splits_texts: bool,
+    /// Whether rows are taken as they are, or with corrections such as dropping a BOS token that is there twice.
     pub reading: Reading,
     /// Whether the loss is computed on the prompts too.
     pub(super) trains_inputs: bool,
@@ -245,7 +246,7 @@ impl Encoder {
     }
 
     /// Tokenizes a text into at most `limit` ids. Tokens that overlap one of the `trained` byte ranges have the
-    /// [`TRAINED`] flag, except the first.
+    /// [`TRAINED`] flag, except the text's first token, which nothing comes before to predict.
     pub(super) fn tokenize(
         &self,
         text: &str,
@@ -283,6 +284,7 @@ impl Encoder {
         let mut ids = Vec::new();
         let mut start = 0;
         for (index, end) in ends.into_iter().enumerate() {
+            // The tokenizer's own tokens, such as BOS, are added once for the whole text, with its first part.
             let specials = if index == 0 { specials } else { SpecialTokens::Omit };
             let part = self.tokenize(&text[start..end], &[], specials, limit - ids.len())?;
 

@@ -165,7 +165,8 @@ impl TableInputs<'_> {
         let examples = self.examples(&checked, workspace)?;
         let mut evaluation_of = |side: Side| -> Result<Evaluation> {
             let rows = self.rows_for(&self.mixes[side], set, &checked.rows, &caveats)?;
-            // The reference model's scores hold only for the tokens that they were computed on.
+            // A preference criterion keeps the reference model's scores, which hold only for the tokens that they were
+            // computed on. So a side with other tokens gets a criterion of its own, whereas rewards serve both sides.
             let can_share = criterion.has_rewards() || Arc::ptr_eq(&rows.data, &checked.rows.data);
             let of_side =
                 if can_share { criterion.clone() } else { self.list.objective_of(set, &rows.data, &Silent).criterion };
@@ -232,6 +233,7 @@ impl TableInputs<'_> {
     /// Refuses runs that were trained on another model than the Mixer's, unless the user has chosen that one.
     fn ensure_is_for_loaded_model(&self, mix: &Mix) -> Result<()> {
         let Accepted { setup, is_for_runs, .. } = &self.loaded.accepted;
+        // With `is_for_runs`, the loaded model came from the mix's runs, and so is not the user's choice.
         if !is_for_runs && is_model_chosen(&setup.experiment) {
             return Ok(());
         }
@@ -275,6 +277,7 @@ impl Job<Workspace> for ResultsJob {
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
         let Some(behind) = self.side_behind() else {
             self.publish(&workspace.shared);
+            // This ends any reward programs, and fails if their answers turn out not to be trusted.
             self.criterion.finish(pause)?;
             return Ok(JobStatus::Finished);
         };

@@ -151,6 +151,7 @@ fn leave_out_trained_rows(rows: &mut LoadedSet, role: SetRole, runs: &[AdapterRu
     }
     rows.leave_out_trained_rows(&trained_ids);
 
+    // A set of which no row would be left has been kept whole, so only then are any trained rows still in it.
     let has_only_trained_rows = rows.data.count_among(&trained_ids) > 0;
     if has_only_trained_rows && role != SetRole::Named {
         let error =
@@ -166,6 +167,7 @@ fn is_training_data(data: &Dataset, role: SetRole, runs: &[AdapterRun]) -> bool 
         return true;
     }
 
+    // A set has a `part` if it is only some of the rows of its file.
     let is_named_file = role == SetRole::Named && data.part.is_none();
     let mut experiments = runs.iter().filter_map(|run| runs::portable_experiment(&run.folder).ok());
     is_named_file && experiments.any(|experiment| data::is_training_file(&experiment, &data.path, data.sheet()))
@@ -197,6 +199,7 @@ fn cleaner_split(
 /// Whether a run took its rows from where the experiment takes them.
 fn has_same_source(run: &Path, experiment: &Experiment) -> bool {
     let has_same_dir = |stored: Experiment| stored.train.data_dir == experiment.train.data_dir;
+    // The portable experiment has its paths adjusted for a project that has moved, and the other has them as stored.
     if runs::portable_experiment(run).is_ok_and(has_same_dir) || runs::experiment(run).is_ok_and(has_same_dir) {
         return true;
     }

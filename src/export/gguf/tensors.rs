@@ -232,6 +232,7 @@ impl Planner<'_> {
         Part { entry: TensorEntry { name, shape, dtype }, rows: tensor.rows }
     }
 
+    /// How much rounding this tensor costs the model, which decides whether it gets more bits than the others.
     fn sensitivity(&self, module: &BaseModule, tensor: &GgufTensor) -> Sensitivity {
         match tensor.stem.rsplit('.').next().unwrap_or_default() {
             "output" => Sensitivity::High,

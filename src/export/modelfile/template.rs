@@ -12,6 +12,8 @@ use crate::{
 /// The encoder's template in Go's syntax, if it can be put into that. `bos` is a token that Ollama adds by itself.
 pub fn go_template(encoder: &Encoder, bos: &str) -> Option<String> {
     if encoder.template_source().is_none() {
+        // With no chat template, the prompt gets only its frame: the fixed texts that a `prompt_template` puts around
+        // a user's message.
         let prompt = "{{ .Prompt }}";
         let Some(Frame(texts)) = frame_to_apply(&encoder.form) else { return Some(prompt.into()) };
         return Some(texts.iter().map(|text| print_in_go(text)).collect::<Vec<_>>().join(prompt));
@@ -38,8 +40,8 @@ struct SystemOpening {
     after: String,
 }
 
-/// Renders turns with these roles, and returns the text before, between and after their contents. That has the
-/// form of a user's message too.
+/// Renders turns with these roles, and returns the text before, between and after their contents. That includes
+/// the fixed texts that a `prompt_template` puts around a user's message.
 fn text_around(encoder: &Encoder, roles: &[&str]) -> Option<Vec<String>> {
     // Each content is a marker that no template would write by itself.
     let contents: Vec<_> = (0..roles.len()).map(|index| format!("Zq9Turn{index}StandsHere")).collect();
@@ -128,6 +130,7 @@ impl TurnFormat {
         let before = print_in_go(before.strip_prefix(bos).unwrap_or(before));
         let after = print_in_go(after);
 
+        // A Modelfile's string cannot hold every text, and `as_held` gives what becomes of one there.
         // The Modelfile's `SYSTEM` may lack a part of the system prompt. `opening` has all of it, and then takes its place.
         let condition = match system_prompt {
             Some(system) if as_held(system) != system => {

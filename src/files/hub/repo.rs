@@ -156,6 +156,7 @@ impl HubRepo {
     }
 
     fn is_absent(&self, file: &str) -> bool {
+        // The cache is shared with Python's huggingface_hub, which marks an absent file by an empty one in `.no_exist`.
         let is_marked = self.cache_path(".no_exist", file).is_some_and(|marker| marker.exists());
         is_marked || self.not_found.lock().unwrap_or_else(PoisonError::into_inner).contains(file)
     }

@@ -1,4 +1,7 @@
 //! One row of the decoder: its tokens, what has been computed of them, and its reply so far.
+//!
+//! A draft is a guess at the reply, which one pass verifies, as in speculative decoding. A scored row is one whose
+//! request has `scored_tokens`: it generates nothing, and gives the logits at that many of its prompt's last tokens.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,6 +26,7 @@ use crate::{
 };
 
 /// How many of the prompt's last tokens are decoded with the first of a reply that continues its text.
+/// Decoded by itself, that token could lose the space at its start.
 const CONTEXT_TOKENS: usize = 4;
 
 /// Tokens under some adapters, and the model's state after a prefix of them.
@@ -191,6 +195,7 @@ impl DecoderRow {
 
     /// A rule that allows only this token, and so gives its log-probability.
     fn rule_that_picks(&self, token: u32) -> PickRule {
+        // A set of tokens has one bit for each, in words of 32 bits.
         let mut words = vec![0; token as usize / 32];
         words.push(1 << (token % 32));
 
@@ -290,6 +295,7 @@ impl DecoderRow {
         // The state must forget the rest of the draft. A recurrent one cannot, and gives way to the one before the pass.
         let valid_tokens = self.sequence.ids.len() - 1;
         if self.sequence.state.tokens() > valid_tokens {
+            // A state that cannot go back gives an empty beginning.
             let rewound = self.sequence.state.beginning(valid_tokens);
             self.sequence.state = if rewound.tokens() > 0 { rewound } else { state_before };
         }

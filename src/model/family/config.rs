@@ -219,6 +219,7 @@ impl Config {
         if self.final_logit_softcapping.is_some_and(|cap| cap <= 0.0) {
             bail!("`{SOFT_CAP}` must be above 0");
         }
+        // The logits are divided by `logits_scaling` in the families that have it.
         if self.rms_norm_eps < 0.0 || self.all["logits_scaling"].as_f64() == Some(0.0) {
             bail!("`rms_norm_eps` must not be below 0, and `logits_scaling` must not be 0");
         }

@@ -135,6 +135,7 @@ impl Checkpoint {
             return Ok(Some(QuantizedWeight { name, encoding: Encoding::Nf4(state), parts }));
         }
 
+        // An ordinary tensor could end in `_blocks` too, so that means MXFP4 only if there is a `quantization_config`.
         if self.scheme.is_some()
             && let Some(name) = stored.strip_suffix("_blocks")
         {

@@ -25,7 +25,7 @@ pub struct Snapshot {
     tokenizer: Arc<Tokenizer>,
     /// The adapter's tensors, by name.
     adapter: Vec<(String, Tensor)>,
-    /// The tensors of graph.yaml's new modules, which have a file of their own.
+    /// The tensors of the new modules, which are those of graph.yaml that the base lacks. They have their own file.
     modules: Vec<(String, Tensor)>,
     /// Adam's two moments of each trained parameter, named as in PyTorch.
     moments: Vec<(String, Tensor)>,
@@ -53,6 +53,7 @@ impl Snapshot {
                 adapter.push((name, values));
             }
         }
+        // The optimiser holds only what is trained, but the adapter's file needs its frozen tensors too.
         for frozen in train_state.adapter.parameters().iter().filter(|parameter| !parameter.is_trained()) {
             adapter.push((frozen.name().into(), frozen.values()?.to_device(&Device::Cpu)?));
         }

@@ -70,6 +70,7 @@ impl TrainState {
         let optimizer = Optimizer::new(parameters, config.loraplus_lr_ratio, compute)?;
 
         let train_state = Self {
+            // The adapter is the only one in this registry, so its name is left empty.
             scales: Scales::new(&Registry::new([("", &adapter)])),
             adapter: adapter.into(),
             optimizer,
@@ -86,6 +87,7 @@ impl TrainState {
     }
 
     /// Gives every rank's optimiser the state that rank 0 has read from a checkpoint. The other ranks pass `None`.
+    /// A `rollout` is the replies that GRPO has sampled, for a checkpoint between two steps that train on them.
     pub fn restore(&mut self, stored: Option<Moments>, rollout: Option<Rollout>) -> Result<()> {
         if ranks::rank() == 0 {
             ranks::broadcast(&RankCommand::Restore {
@@ -131,7 +133,8 @@ impl TrainState {
         let step = Step { plan: &self.plan, config, done: row.step, rows: &[], policy: self.runner() };
         let corpus = &self.plan.corpus;
         // With several sources, each one's validation rows are a set that is scored below. The loss of the whole split
-        // follows from those, so its rows are not scored a second time.
+        // follows from those, so its rows are not scored a second time. That holds only for SFT, since the other
+        // objectives' figures are not a mean loss over tokens.
         let is_sum_of_sources = config.objective == ObjectiveName::Sft && !corpus.source_sets.is_empty();
         if !is_sum_of_sources {
             self.objective.validate(&step, row, pause)?;

@@ -80,6 +80,7 @@ pub fn header(painter: &mut Painter, area: Rect, state: &State) {
         status.push(painter.span(Role::Accent, format_args!("{queued} queued  ")));
     }
     if let Some(url) = &state.worker.serving {
+        // The address is left out of a narrow header, where it would take the room of the title.
         let serving = if area.width >= 130 { format!("serving at {url}  ") } else { "serving  ".into() };
         status.push(painter.span(Role::Accent, serving));
     }

@@ -2,6 +2,8 @@
 //!
 //! The upper pane has the replies of the base model and of the mix to one prompt, and the reference reply shaded by
 //! each token's probability. The lower pane charts each set's loss against the selected slider.
+//!
+//! That prompt is called the probe. It is one of the examples, a row of a set, or what the user has typed.
 
 use ratatui::{
     layout::{
@@ -80,6 +82,7 @@ fn probe_title(state: &State, preview: Option<&Preview>) -> String {
         return format!("A row of {}", row.set);
     }
     let count = preview.map_or(0, |preview| preview.probes);
+    // The probe's index wraps around, so it may be past the number of examples.
     if count > 0 { format!("Example {}/{count}", mixer_state.probe % count + 1) } else { "Example".into() }
 }
 

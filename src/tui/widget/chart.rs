@@ -190,6 +190,7 @@ fn y_label(value: f64) -> String {
     if text.contains('e') || value == 0.0 {
         return text;
     }
+    // Any other figure has a decimal point, so the zeros of a whole number such as 100 are safe.
     text.trim_end_matches('0').trim_end_matches('.').into()
 }
 

@@ -95,6 +95,7 @@ impl<'a> Book<'a> {
                 survey.formulas_without_value.insert(cell.pos);
             }
 
+            // Any other text is stored in its own cell, so the limit on the unpacked parts has covered it.
             if let DataRef::SharedString(text) = cell.value {
                 text_bytes += text.len() as u64;
             }

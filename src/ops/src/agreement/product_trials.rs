@@ -1,4 +1,7 @@
 //! The trials of the kernels that multiply matrices. `trials` says what a trial is.
+//!
+//! Sizes are drawn from ranges, so as to take a kernel's loops round more than once and end in a part of a tile. With
+//! `is_aligned` a width is a multiple of 8, and otherwise it is odd.
 
 use std::sync::Arc;
 
@@ -14,9 +17,11 @@ use crate::{
 /// A factor of `[width, rank]`, with the other operands of its three products.
 struct LoraOperands {
     x: Tensor,
+    /// `[tokens, rank]`, whereas `x` is `[tokens, width]`.
     u: Tensor,
     factor: Tensor,
     mask: Option<Mask>,
+    /// What the factor's gradient is added to.
     sum: Tensor,
 }
 
@@ -64,6 +69,7 @@ impl Trial<'_> {
 
     /// A head's products, which for a vocabulary of odd size pass through padded copies.
     fn head_products(&mut self, is_aligned: bool) -> Result<()> {
+        // A GPU pads only from 32 rows and a length of 1024 on.
         let tokens = self.between(32, 35);
         let width = self.width(1030, 1300, is_aligned);
         let head = Matrix::Dense(self.matrix(width, 8)?);
@@ -104,6 +110,7 @@ impl Trial<'_> {
         let tokens = if is_aligned { self.between(130, 150) } else { self.between(1, 70) };
         let wide = self.width(520, 1100, is_aligned);
         let narrow = self.width(1, 90, is_aligned);
+        // The keys are arbitrary, and 0.25 is the masks' dropout rate.
         let noise = Noise::new(Key(5));
         let packing = Arc::new(Packing::single(0, tokens));
         let wide_a = self.operands_of_a(tokens, wide, noise.mask(Key(0), &packing, wide, 0.25), is_aligned)?;
@@ -149,6 +156,7 @@ impl Trial<'_> {
 
     /// A narrow gradient over so many tokens that they are split into parts.
     fn long_lora_gradient(&mut self, is_aligned: bool) -> Result<()> {
+        // On a GPU a part has at least 2048 tokens, so this makes two.
         let tokens = self.between(4097, 4200);
         let width = self.width(5, 8, is_aligned);
         let x = self.matrix(tokens, width)?;

@@ -2,7 +2,7 @@
 //!
 //! The packed tokens are unpacked into a padded grid `[rows, length]`, in which each row has its own copy of shared tokens
 //! and is padded on the right. Causality then hides the padding, so one mask serves all rows. The query heads that
-//! share a key head are stacked into one matrix.
+//! share a key head are a group, and are stacked into one matrix. In shapes, `group` is their number.
 //!
 //! On long rows most time goes into passes over the scores, so as much work as possible is folded into the matmuls.
 
@@ -139,6 +139,8 @@ impl PaddedGrid {
 
 impl GridIndices {
     fn new(packing: &Packing, length: usize, device: &Device) -> Result<Self> {
+        // `tokens` gives each cell its token, and `originals` does so only for the first copy of a token. `cells` gives
+        // each token the cell of that copy. An index that stays `ZERO_ROW` selects zeros.
         let mut tokens = vec![ZERO_ROW; packing.rows().len() * length];
         let mut originals = tokens.clone();
         let mut cells = vec![ZERO_ROW; packing.tokens()];
@@ -181,7 +183,9 @@ impl MaskShape {
 struct PaddedQkv<'a> {
     grid: &'a PaddedGrid,
     heads: Heads,
+    /// How many cached keys come before the first query. It is 0 except when decoding.
     past: usize,
+    /// For each query head, a score that joins the softmax and has no value.
     sinks: Option<&'a Tensor>,
     /// Already multiplied by the attention scale.
     q: Tensor,

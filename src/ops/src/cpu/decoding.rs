@@ -33,7 +33,8 @@ struct Stretch<'a> {
     log_sums: Vec<f32>,
 }
 
-/// softmax(scale · q·Kᵀ)·V for each row of `q`. `sinks` has a score for each query head, or none at all.
+/// softmax(scale · q·Kᵀ)·V for each row of `q`. A sink is a score that joins the softmax and has no value. `sinks` has
+/// one for each query head, or none at all.
 pub fn attention(q: &[f32], keys: &[f32], values: &[f32], heads: Heads, sinks: &[f32], slots: &CacheSlots) -> Vec<f32> {
     let width = heads.query * heads.size;
     let mut stretches = Vec::new();

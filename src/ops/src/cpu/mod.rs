@@ -107,6 +107,7 @@ impl Backend for Cpu {
 
     fn norm_backward(&self, x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
         let gain = norm.gain()?;
+        // `earlier` is a gradient that `x` has already had from another use, and is added to this one.
         read([&gain], |[gain]| match earlier {
             Some(earlier) => map_rows([x, dy, earlier], gain.len(), |_, [x, dy, earlier], dx| {
                 rows::norm_backward(x, gain, norm.spec, dy, dx);
@@ -228,6 +229,7 @@ impl Backend for Cpu {
         windows: &mut [Option<Tensor>],
     ) -> Result<Tensor> {
         // The rows with one new token come first, and are computed together. The others are taken one at a time.
+        // `slots.decoding` counts the former, so this call starts at the first of the others.
         let mut outputs = cached_rows::convolve(self, x, taps, slots, windows, slots.decoding)?;
         if slots.decoding > 0 {
             let decoded = recurrent_step::convolve(x, taps, &mut windows[..slots.decoding])?;
@@ -259,6 +261,7 @@ impl Backend for Cpu {
 
     fn cached_scan(&self, scan: &Scan, slots: &CacheSlots, states: &mut [Option<Tensor>]) -> Result<Tensor> {
         // The rows with one new token come first, and are computed together. The others are taken one at a time.
+        // `slots.decoding` counts the former, so this call starts at the first of the others.
         let mut outputs = cached_rows::scan(self, scan, slots, states, slots.decoding)?;
         if slots.decoding > 0 {
             let decoded = recurrent_step::scan(scan, &mut states[..slots.decoding])?;

@@ -235,7 +235,7 @@ fn transposition(matrix: &Operand) -> cublasOperation_t {
     if matrix.is_by_columns { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N }
 }
 
-/// A matrix product by cuBLAS, with all its sums in f32.
+/// Computes `c = scale·a·b + keep·c` by cuBLAS, with all its sums in f32.
 ///
 /// # Safety
 /// The spans must hold matrices of the given sizes and type.
@@ -253,7 +253,7 @@ pub unsafe fn gemm(device: &Device, gemm: &Gemm) -> Result<()> {
 
     device.cuda_stream().context().bind_to_thread().w()?;
     // cuBLAS stores by columns, so it sees each of our matrices transposed, and computes cᵀ = bᵀ·aᵀ.
-    // SAFETY: the caller vouches for the matrices, and the two factors are f32, as the precision asks.
+    // SAFETY: the caller vouches for the matrices, and `scale` and `keep` are f32, as the precision asks.
     unsafe {
         cublas::result::gemm_ex(
             *device.cublas_handle().handle(),

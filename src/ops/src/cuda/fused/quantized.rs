@@ -21,7 +21,7 @@ enum Format {
 }
 
 /// `Divisor` in quantized.cuh, with which a kernel divides by multiplying: 2⁶⁴ over a quarter of the divisor, rounded
-/// up. The kernel takes a quarter of the dividend too, so that this fits in 32 bits.
+/// up. The kernel takes a quarter of the dividend too, so that a dividend below 2³⁴ fits in 32 bits.
 #[derive(Default)]
 #[repr(C)]
 struct Divisor(u64);
@@ -112,6 +112,7 @@ impl Fused {
         let y = self.output(stored_shape, self.dtype)?;
 
         let to = Span::whole(&y, self.dtype)?;
+        // A launch takes the problem's size along x, y and z, and works out the grid from the kernel's tile.
         // SAFETY: these are the parameters in quantized_matmul.cuh, and the result has the weight's size.
         unsafe { self.module.launch("dequantize", [rows * columns, 1, 1], &[&weight, &to]) }?;
         if matrix.is_transposed() { y.t() } else { Ok(y) }
