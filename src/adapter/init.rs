@@ -23,7 +23,8 @@ impl Adapter {
     /// Creates a LoRA whose parameters have shapes but no values. A `[r, in]` will start uniform in ±1/√in, and B
     /// `[out, r]` at zero. For an embedding A starts at zero and B is normal, as in PEFT.
     ///
-    /// The tokens in `token_rows` get rows of their own in each table that is not trained in another way.
+    /// `token_rows` are the ids of tokens that the base model has not learned. They get rows of their own in each table
+    /// (the embedding and the head) that is not trained in another way.
     pub fn plan(base_modules: &BaseModules, lora: &Lora, token_rows: &[u32]) -> Result<Self> {
         let targets = select_targets(base_modules, lora)?;
         check_rank(lora, &targets)?;
@@ -31,6 +32,7 @@ impl Adapter {
 
         let mut config = PeftConfig::new(lora, base_modules, &targets);
         // PEFT would also find a short name in a vision tower or a recurrent layer, and then miss its tensors.
+        // So a model with either lists whole paths. Only a model with recurrent layers has `scan_heads`.
         if base_modules.has_towers() || base_modules.scan_heads.is_some() {
             let saved = base_modules.all().filter(|module| config.saves(module));
             config.modules_to_save = saved.map(|module| module.path.to_string()).collect();
@@ -186,6 +188,7 @@ fn token_indices(
     unlearned.extend(token_rows);
 
     let mut of_embedding = lora.trainable_token_indices.clone();
+    // A tied head has the embedding's weight, so adapting that head adapts the embedding too.
     let adapts_embedding_weight = adapts_embedding || (adapts_head && head.is_tied_head());
     if !adapts_embedding_weight {
         of_embedding.extend(unlearned.iter().filter(|id| !lora.trainable_token_indices.contains(id)));

@@ -260,9 +260,11 @@ fn wrong_cell(difference: f32) -> String {
 fn fused_cell(verdict: &Verdict) -> String {
     match verdict {
         Verdict::Agrees { difference } => ok_cell(*difference),
+        // The difference is `None` if the kernel gave a value that is not finite.
         Verdict::Disagrees { difference } => wrong_cell(difference.unwrap_or(f32::NAN)),
         Verdict::Fails { .. } => "FAILS".into(),
         Verdict::Crashes { .. } => "CRASHES".into(),
+        // The kernel needs more shared memory than this card has.
         Verdict::Unsupported => "too large".into(),
     }
 }

@@ -211,6 +211,7 @@ impl Mix {
         let mut mix = self.clone();
         for path in mix.paths_mut() {
             if let Ok(inside) = Path::new(path).strip_prefix(root) {
+                // Without the `./`, a missing path such as `runs/one` would be read back as a hub id.
                 *path = format!("./{}", inside.display());
             }
         }

@@ -145,6 +145,7 @@ impl<S: Copy + Ord, W> Scheduler<S, W> {
         } else {
             self.credit = 0.0;
         }
+        // Lengthy jobs owe time to idle ones only while there are jobs of both kinds.
         if !self.has_lengthy_job() || self.with_priority(Priority::Idle).next().is_none() {
             self.idle_credit = 0.0;
         }

@@ -135,6 +135,7 @@ impl Staged {
         let parent = parent_folder(&self.destination);
         sync_tree(&self.path()).writing(&self.destination)?;
 
+        // A process that is ending removes its temporary folders. It must wait, or half of one could be published.
         let _guard = hold_off_removal();
         fs::create_dir_all(parent).writing(&self.destination)?;
         rename(&self.path(), &self.destination)?;

@@ -24,6 +24,7 @@ use crate::{
 /// A file begins with the length of its header, in this many bytes.
 const LENGTH_BYTES: u64 = 8;
 
+/// The header is read whole, so this limits the memory that a damaged length can ask for.
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 /// An open safetensors file, of which only the header has been read.

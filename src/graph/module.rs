@@ -64,7 +64,7 @@ impl<M: IntoModule> IntoModule for Result<M> {
     }
 }
 
-/// The last dimension of a stream, as far as it is known before anything runs.
+/// The last dimension of the tensor that flows between modules, as far as it is known before anything runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Width {
     /// Whatever came in.
@@ -205,6 +205,7 @@ impl Context<'_> {
 
     /// Does `work` as the `index`-th child of the running node, which runs once and has no named inputs.
     pub(crate) fn enter_child<T>(&mut self, index: usize, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        // Passes number the repeats of a loop's body, so a child that runs once has only the first.
         let pass = 0;
         self.enter(index, pass, Vec::new(), work)
     }

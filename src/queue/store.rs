@@ -1,4 +1,7 @@
 //! The queue's file, and the edits that users make to it. Each edit is made under a lock and written atomically.
+//!
+//! A *point* is one run to train: its folder and the arguments that start it. An *entry* is a queued point with its
+//! state, and is *open* unless it has failed.
 
 use std::{
     collections::HashSet,

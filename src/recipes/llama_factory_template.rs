@@ -170,6 +170,7 @@ impl Template {
         };
         self.set_system_prompt(import);
 
+        // ChatML is built in, so it needs no template file.
         if format == CHATML {
             import.set(&self.given, "chat_template", "chatml");
         } else {
@@ -181,6 +182,7 @@ impl Template {
         if format.thought == NOTHING {
             import.not_needed(&thinking, "the template has no thoughts");
         } else if import.recipe.is_null("enable_thinking") {
+            // A null is a third setting, apart from true and false. Our template has only those two.
             import.not_supported(&thinking, "the empty thought of a reply that has none is trained too");
         } else if thinking.is_present() {
             import.set(&thinking, "template_args", json!({"enable_thinking": thinking.is_true()}));

@@ -86,6 +86,7 @@ impl<'a> RowFormat<'a> {
             return RowFit::Fits;
         }
 
+        // With no `columns` there is nothing to put into a template, so such rows fit only if none is needed.
         let needs_template = templates_of(self.form.columns.as_ref()).is_some() && !self.has_init_adapter;
         match columns {
             Some(columns) => self.fit_by_names(columns),
@@ -122,6 +123,7 @@ impl<'a> RowFormat<'a> {
             && let Some(frame) = self.form.frame_of_plain_message()
         {
             // The source's one column takes the place of the one field that the adapter's template needs.
+            // The frame is that template's text around the field.
             use_templates(columns, Some(template_around(only, &frame)));
         } else {
             return RowFit::OtherColumns;

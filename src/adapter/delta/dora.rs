@@ -97,6 +97,7 @@ impl Delta for Dora {
         // The gain goes into B, which is far smaller than the output. The term's scale is slider · s.
         let b = self.factors.b.tensor()?.broadcast_mul(&gain.unsqueeze(1)?)?;
         let term = LowRank { a: self.factors.a.operand()?, b, scale: scaling.scale, mask: None };
+        // With no weight and no bias, `linear` gives the low-rank term alone.
         let low_rank = cx.tape.linear(&dropped, None, None, vec![term])?;
 
         // slider · (g − 1)
@@ -105,6 +106,8 @@ impl Delta for Dora {
         cx.tape.add(&rescaled, &low_rank)
     }
 
+    /// ‖ΔW‖² at this scale, which is summed by rows so that ΔW is never made.
+    ///
     /// With n the norm of a row of W + s·B·A, g = m / n and q = ‖s·Bᵢ·A‖², the squared length of that row's change
     /// is (g − 1)²·n² + (g − 1)·(n² − ‖Wᵢ‖² + q) + q.
     fn squared_change(&self, weight: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {

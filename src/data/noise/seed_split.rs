@@ -1,5 +1,7 @@
 //! Divides a seed file's rows among the train, validation and test splits.
 //!
+//! A seed file holds pairs of a prompt and a completion, or clean sentences whose prompts are made by adding noise.
+//!
 //! Rows that would leak from one split to another stay together: the noisy forms of one clean sentence, or the answers
 //! to one prompt. Rows that only share a label or a stock answer do not, and each such answer is in the training split.
 

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::data::row::{Record, parse_arguments, parse_marked_start, parse_python, parse_python_start};
 
+/// How far the end of an argument's key is looked for. A longer text is not taken for a key.
 const MAX_KEY_BYTES: usize = 256;
 
 impl CallFormat {
@@ -39,7 +40,8 @@ impl CallFormat {
         if has_ended { None } else { Some(next_call) }
     }
 
-    /// Whether `text` begins with the closing, and that goes further than to `next_call`.
+    /// Whether what looked like `between` at the start of `text` is only the first part of the closing, as when
+    /// `between` is white space. `next_call` is the text after `between`.
     fn is_closing_too(&self, text: &str, next_call: &str) -> bool {
         after_marker(text, &self.closing).is_some_and(|after| after.len() < next_call.len())
     }
@@ -123,6 +125,7 @@ impl PairReader<'_> {
         if self.format.between.as_deref().is_some_and(begins_with) {
             return true;
         }
+        // In a format with no closing marker, the last call ends where the text does.
         if self.format.closing.trim().is_empty() {
             return text.trim_start().is_empty();
         }
@@ -135,6 +138,7 @@ impl PairReader<'_> {
         let end = text[..text.floor_char_boundary(MAX_KEY_BYTES)].find(ends_key)?;
 
         let key = text[..end].trim();
+        // `read_until` also tries this inside a value, whose text these characters tell from a key.
         if key.is_empty() || key.contains(['\n', '\'', '"', ',']) {
             return None;
         }

@@ -116,6 +116,7 @@ impl SourceFiles {
         let Layout { train, val, test, unread_files, .. } = layout;
 
         let mut warning = None;
+        // With a seed file, the folder is one that `loradeck prepare` writes, so its other files get no warning.
         if !unread_files.is_empty() && experiment.data.seed_path.is_none() {
             let read = if is_all_documents {
                 format!(".md and .txt documents in {}", display_path(folder))
@@ -151,6 +152,7 @@ impl SourceFiles {
                 files.insert(split.name().to_owned(), shards.files.clone());
             }
         }
+        // The files are on this machine already, so fetching one only gives its path.
         let splits = NamedSplits { source: &settings.path, files, fetch: &|file| Ok(file.into()), reader, reporter };
 
         if let Some(text) = &settings.split {
@@ -294,6 +296,7 @@ pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Reco
     };
 
     let mut first = Record::new();
+    // The first closure makes a row into its columns, with no use for its line or text. The second keeps one row.
     reader.read_as(&file, Replies::Optional, |raw, _, _| Ok(raw.columns()), &mut |record, _| {
         first = record?;
         Ok(ControlFlow::Break(()))

@@ -138,11 +138,13 @@ fn measure_assignment(tokens: &[(Token, Span)]) -> Option<Edit> {
         return None;
     };
     let (_, last) = tokens.iter().take_while(|(token, _)| !matches!(token, Token::BlockEnd)).last()?;
+    // `affordable` is our own Jinja test. It fails on a value that is too large, which stops a loop that grows one.
     // `{% set ns.a = 1 %}` becomes `{% set ns.a = 1 %}{% if ns.a is affordable %}{% endif %}`.
     Some(Edit::insert_after(last, &format!(" %}}{{% if {namespace}.{name} is affordable %}}{{% endif")))
 }
 
 /// If the token at `at` is a `%` that may format a string, the edits that turn `a % b` into `a |percent( b)`.
+/// `percent` is our own filter for Python's `%`, which formats a string and takes the remainder of a number.
 fn percent_as_filter(tokens: &[(Token, Span)], at: usize) -> Option<[Edit; 2]> {
     let [.., (before_left, _), (left, _), (Token::Mod, operator)] = &tokens[..=at] else { return None };
 

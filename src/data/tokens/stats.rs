@@ -72,7 +72,7 @@ pub struct Stats {
     pub pairs: usize,
     pub chosen_longer: usize,
     pub rejected_longer: usize,
-    /// How many rows each inject op changed.
+    /// How many rows each kind of noise from inject.yaml has changed.
     pub injected: BTreeMap<String, usize>,
     /// The columns that `prompt_template` names but does not require, each with whether any row has it.
     #[serde(skip)]
@@ -108,6 +108,7 @@ impl Stats {
         }
         // A plain text has no reply, and one that is only a reference for rewards is not trained.
         let has_trained_reply = !matches!(row.content, Content::Text(_)) && !encoder.has_optional_replies;
+        // A cut row that has no sequence left counts in any case, since all of it is lost.
         if encoded.cut && (has_trained_reply || encoded.sequences.is_empty()) {
             self.lost_replies += 1;
         }

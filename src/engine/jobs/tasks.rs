@@ -84,7 +84,8 @@ impl TaskJob {
             }
         };
 
-        // A snapshot has no copy of a graph's new modules, so a run that trains those waits for the task.
+        // New modules are those that a graph.yaml adds to the model, and are trained in full. A snapshot has no copy of
+        // them, so a run that trains them waits for the task.
         let holds_up_run = snapshot.has_new_modules() && loaded.adapted.is_in_training();
         let priority = if holds_up_run { Priority::Urgent } else { Priority::Shared };
 

@@ -48,15 +48,18 @@ impl SetLoader {
 
         for set in &list.sets {
             let Ok(source) = &set.source else { continue };
+            // A row can give other tokens in a literal `Reading` than in a careful one.
             if source.reading != corpus.encoder.reading {
                 continue;
             }
             let of_corpus = corpus.sets().find(|loaded| loaded.name == set.name).cloned();
             let rows = match set.role {
+                // A corpus has neither the test split nor a brought set, which is another experiment's held-out rows.
                 SetRole::Split(Split::Test) | SetRole::Brought => continue,
                 SetRole::Split(split) => corpus.split(split),
                 SetRole::Source(_) => of_corpus,
                 // Another experiment's files are not among those that the corpus knows to be current.
+                // A named set that has a test split is such an experiment, and not a file.
                 SetRole::Named if of_corpus.is_none() || source.test_split().is_some() => continue,
                 SetRole::Named => of_corpus,
             };

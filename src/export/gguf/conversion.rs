@@ -18,9 +18,9 @@ const CHUNK_ELEMENTS: usize = 1 << 18;
 /// The function from a parameter's values to a tensor's.
 #[derive(Clone, Copy)]
 pub enum Change {
-    /// (x + shift) · factor.
+    /// (x + shift) · factor. A norm's weight takes in a 1 or an attention scale that llama.cpp would not apply.
     Affine { shift: f64, factor: f64 },
-    /// −exp(x).
+    /// −exp(x), which turns a recurrent layer's `A_log` into the A that llama.cpp wants.
     NegatedExp,
 }
 
@@ -50,6 +50,7 @@ pub enum Source {
         parameter: Parameter,
         name: String,
     },
+    /// The values of a tensor that is no parameter of the model, such as RoPE's factors.
     Constant(Vec<f32>),
 }
 

@@ -57,6 +57,7 @@ fn arguments_as_json(tool: &Tool, lark: &mut Lark) -> String {
     let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
     schema.insert("type".into(), "object".into());
     // A function that lists its parameters, or has none, takes no others.
+    // A schema of one key has only the `type` that was just set.
     if schema.contains_key("properties") || schema.len() == 1 {
         schema.entry("additionalProperties").or_insert(false.into());
     }
@@ -113,12 +114,15 @@ fn arguments_as_pairs(tool: &Tool, pairs: &Pairs, lark: &mut Lark) -> Result<Str
 /// An argument's value, with the marker after it. Every value but a string is JSON, which all readers of calls take.
 fn value_of_pair(tool: &Tool, schema: &Value, pairs: &Pairs, lark: &mut Lark) -> Result<String> {
     let alternatives = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
+    // Escaped strings are JSON like any other value, so the whole schema can stay one piece of JSON. In the other
+    // forms a string is written differently, so each alternative needs its own expression.
     if let Some(alternatives) = alternatives
         && pairs.strings != Strings::Escaped
     {
         let mut values = Vec::new();
         for alternative in alternatives {
             // A definition is followed only once, so that one which refers to itself comes to an end.
+            // If it has alternatives of its own, the `$ref` to it is passed on, and becomes JSON below.
             let definition = tool.resolved(alternative);
             let is_nested = definition.get("anyOf").or(definition.get("oneOf")).is_some();
             values.push(value_of_pair(tool, if is_nested { alternative } else { definition }, pairs, lark)?);

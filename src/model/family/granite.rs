@@ -103,6 +103,7 @@ fn build_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
 
 fn build_hybrid_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
     let config = layer.config;
+    // The mixer is the part that mixes tokens. It is Mamba2 in every layer if the config has no `layer_types`.
     let mixer = match config.layer_type(layer.index, LayerType::Recurrent) {
         LayerType::Recurrent => mamba(layer, keys).into_module(),
         LayerType::Full | LayerType::Sliding => hybrid_attention(layer, keys).into_module(),
@@ -118,7 +119,7 @@ fn build_hybrid_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
     scaled_pre_norm(layer, keys, mixer, mlp)
 }
 
-/// Llama's pre-norm layer, with a factor on each residual branch.
+/// Llama's pre-norm layer, with a factor on each residual branch. `also(f)` gives x + f(x).
 fn scaled_pre_norm(layer: &Layer, keys: &Keys, mixer: impl IntoModule, mlp: impl IntoModule) -> Result<Graph> {
     let scale = || Scale::Constant(keys.residual_multiplier);
     layer
@@ -129,6 +130,7 @@ fn scaled_pre_norm(layer: &Layer, keys: &Keys, mixer: impl IntoModule, mlp: impl
 }
 
 fn attention_spec(layer: &Layer, keys: &Keys) -> Result<AttentionSpec> {
+    // `None` means that there is no sliding window.
     let mut spec = layer.attention(None, Biases::AsConfigured)?;
     spec.heads.scale = keys.attention_multiplier;
     Ok(spec)

@@ -1,7 +1,8 @@
 //! The forms in which checkpoints are published quantised: FP8, MXFP4, and the 4 bits of bitsandbytes.
 //!
 //! Each becomes a [`PackedWeight`], which keeps the codes as they are. The numbers are those of the dequantised weights,
-//! since activations are never quantised.
+//! since activations are never quantised. Its `block` is how many values share a scale, and its blocks begin anew after
+//! each `run` of values.
 
 use std::num::NonZeroUsize;
 
@@ -55,6 +56,7 @@ struct Keys {
 
 impl Scheme {
     /// Reads the value of `quantization_config`, which may be null.
+    /// `has_4_bit_experts` looks at the checkpoint's tensor names, and gives `None` if that would take a download.
     pub fn parse(config: &Value, has_4_bit_experts: impl FnOnce() -> Option<bool>) -> Result<Option<Self>> {
         if config.is_null() {
             return Ok(None);

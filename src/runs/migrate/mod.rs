@@ -71,8 +71,9 @@ pub fn has_older_split(record: &Record) -> bool {
     record.format_1.as_ref().is_some_and(|format_1| format_1.splits_by_position)
 }
 
-/// Whether the run treats long rows otherwise than a new run of `experiment` would, which a sweep's name does not always
-/// tell. A run that began in format 1 could not leave the limit unset, so its sweep's name decides.
+/// Whether only one of the run and `experiment` leaves `max_seq_length` unset. The hash that names a sweep takes an
+/// unset limit for 1024, and so cannot always tell.
+/// A run that began in format 1 could not leave the limit unset, so its sweep's name decides.
 pub fn has_other_length_than(record: &Record, experiment: &Experiment) -> bool {
     let has_no_limit = record.setting("max_seq_length").is_null();
     record.format_1.is_none() && has_no_limit != experiment.train.max_seq_length.is_none()
@@ -135,12 +136,13 @@ pub(super) fn read_corpus(
     literal_encoder.reading = Reading::Literal;
     let mut corpus = Corpus::from_splits(splits, literal_encoder.into(), record.fitted.max_seq_length, reporter)?;
 
-    // A split by position is found only if nothing but later lines has changed.
+    // For a split by position, `RunSplits::find` has already refused any change but lines added at the end.
     let has_same_data = format_1.splits_by_position || files != DataFiles::Changed;
     match &format_1.token_hash {
         // The tokens are those that the run had, whatever has become of its files.
         Some(hash) if *hash == token_hash(&corpus) => {}
         _ if !has_same_data => return Err(changed_data_error(experiment)),
+        // The data set on the hub is at the same commit, but other files of it are chosen today.
         _ if files == DataFiles::ChosenOtherwise => {
             // Today's files may hold out rows that the run has trained on, and those must not be scored.
             trained.ids.extend(read_list(run).unwrap_or_default());

@@ -100,6 +100,7 @@ impl Sampler<'_> {
         pause: Pause,
     ) -> Result<Vec<SampledReply>> {
         let local_ids = self.generate_share(prompts, seed, pause);
+        // Ranks exchange floats, so the last two arguments convert a token id to one and back.
         let all_ids = ranks::gather(local_ids, prompts.len(), f64::from, |id| id as u32)?;
         let mut replies = Vec::with_capacity(prompts.len());
         for (&prompt, ids) in prompts.iter().zip(all_ids) {

@@ -220,6 +220,7 @@ impl Trainer {
 
         let staged = Staged::folder(&self.folder().join("model"))?;
         let no_adapters = Scales::default();
+        // `None` asks for no dtype, which leaves trained parameters in f32.
         crate::export::write_model(&plan.model, &no_adapters, &plan.corpus.encoder, None, &staged.path(), &Silent)?;
         // Only the weights differ from what an earlier end of this run has written.
         let may_replace = |path: &Path| path.ends_with("model.safetensors");

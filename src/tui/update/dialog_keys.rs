@@ -68,6 +68,7 @@ impl Update<'_> {
             self.handle_dialog_action(choice.action.clone());
             return;
         }
+        // Many boxes offer `y` as their choice, so `n` declines it.
         if matches!(name, "enter" | "q" | "n") {
             self.reconnect_if_lost();
             return;

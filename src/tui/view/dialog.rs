@@ -191,7 +191,9 @@ fn picker_box(painter: &mut Painter, body: Rect, picker: &Picker) -> String {
     let items = picker.matching();
     let takes_path = picker.path_use.is_some();
     // The box does not shrink as the search narrows. Its border, the input and an empty line take 4 lines.
+    // The list has from 3 to 14 lines, and scrolls if there are more items.
     let height = picker.items.len().max(items.len()).clamp(3, 14) + 4;
+    // Paths are long, so their picker widens with the view, up to 120 cells.
     let width = if takes_path { body.width.saturating_sub(4).clamp(INPUT_WIDTH, 120) } else { INPUT_WIDTH };
     let inside = window(painter, body, width, height, Role::Accent, picker.title);
 
@@ -228,7 +230,8 @@ fn picker_row(painter: &mut Painter, line: Rect, item: &PickerItem) {
 fn help(painter: &mut Painter, body: Rect, scroll: usize, state: &State) -> String {
     let lines = help_lines(painter, state.view);
     let column_count = (body.width.saturating_sub(PANE_FRAME_WIDTH) / HELP_COLUMN_WIDTH).clamp(1, 2);
-    // In a narrow window the box is as wide as the view. The gap after the first column takes one cell.
+    // With fewer than 20 cells to spare beside one column, the box is as wide as the view. The gap after the first
+    // column takes one cell.
     let is_narrow = body.width < HELP_COLUMN_WIDTH + 20;
     let width = if is_narrow { body.width } else { column_count * HELP_COLUMN_WIDTH + PANE_FRAME_WIDTH + 1 };
     let height = lines.len().div_ceil(column_count.into()) + 2;

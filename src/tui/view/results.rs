@@ -78,9 +78,12 @@ fn metrics_and_rows(painter: &mut Painter, area: Rect, state: &State, page: &Res
     let figures = figure_lines(painter, &page.summary.figures, models);
     let warnings = warnings(state, page);
     let is_tall = area.height >= 30;
+    // The confusion table is shown only if 44 cells are left beside the table of metrics.
     let has_room_beside_table = area.width >= TABLE_WIDTH + 44;
     let shows_confusion = page.summary.confusion.is_some() && has_room_beside_table;
 
+    // The metrics get from 5 to 8 lines, their heading included, so that the rows keep their room. The pane also has
+    // the warnings and two lines of border.
     let figures_height = if !is_tall {
         5
     } else if shows_confusion {
@@ -193,6 +196,7 @@ fn row_list(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage
     // The line number, the mark, the two losses and the gaps take about 28 cells, and the texts share the rest.
     let text_width = inside.width.saturating_sub(28) / text_columns;
     let reference_width = if shows_reference { text_width } else { 0 };
+    // The prompt's 0 takes the spare room. A later 0, as the reference's may be, hides its column.
     let widths = [6, 1, 0, reference_width, text_width, 7, 7];
     let baseline_name = state.results.comparison.models.baseline.name();
     headings(painter, inside, widths, ["line", "", "prompt", "reference", "reply", "loss", baseline_name]);

@@ -109,6 +109,7 @@ impl<E: TapeError> Tape<E> {
             terms: factors_of(&terms),
             direction: Direction::Forward,
         };
+        // `None` means that there is no accumulator to add the product to.
         let forward = backend.expert_product(&job, routing, None)?;
         let y = forward.y.context(NO_RESULT)?;
 
@@ -129,6 +130,7 @@ impl Saved {
             ExpertProduct { x: dy, weights, bias: None, terms: factors_of(&terms), direction: Direction::Backward };
         let backward = backend.expert_product(&job, &routing, None)?;
 
+        // Each gradient has its factor's layout: the experts are interleaved in B's columns, and stacked in A's rows.
         for ((term, u), du) in terms.iter().zip(&projected).zip(&backward.projected) {
             gradients.add_in_place(term.to_b, &term.b, |sum| {
                 backend.add_grouped_gradient(sum, dy, u, &routing, ExpertLayout::Interleaved)

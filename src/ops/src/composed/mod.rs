@@ -67,6 +67,7 @@ pub fn select_rows_backward(dy: &Tensor, selection: &Selection) -> Result<Tensor
     dx.index_add(&repeated_rows, &repeats, 0)
 }
 
+/// Normalises each run of the weight's length in `x`: a whole row, or one head of it.
 pub fn norm(x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
     let runs = x.reshape(((), norm.weight.elem_count()))?.to_dtype(DType::F32)?;
     let mut y = if norm.spec.centred {
@@ -81,7 +82,7 @@ pub fn norm(x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
 }
 
 /// With n the normalised x, r the factor that made it, and g = dy·gain: dx = r·(g − n·mean(g·n) − mean(g)). Only a
-/// centred norm has the last term.
+/// centred norm has the last term. Any gradient that `x` has had `earlier` is added to the result.
 pub fn norm_backward(x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
     let runs = x.reshape(((), norm.weight.elem_count()))?;
     let Normalized { rows: n, factors } = normalize(&runs, norm.spec)?;

@@ -146,6 +146,7 @@ fn value_and_derivative(f: Activation, x: f32) -> Evaluated {
         }
         Activation::GeluTanh => {
             // The tanh approximation of GELU, written with tanh(z) = 2·σ(2z) − 1.
+            // It is then x·σ(x·(c + d·x²)).
             let (c, d) = Activation::GELU_TANH;
             let s = sigmoid(x * (c + d * x * x));
             Evaluated { value: x * s, derivative: s * (1.0 + x * (1.0 - s) * (c + 3.0 * d * x * x)) }
@@ -201,6 +202,7 @@ pub fn gated_backward(f: Activation, gate: &[f32], up: &[f32], dy: &[f32], d_gat
 #[inline(always)]
 fn scaled_tanh(x: &[f32], cap: f32, y: &mut [f32]) {
     for (y, x) in y.iter_mut().zip(x) {
+        // tanh(z) = (e²ᶻ − 1) / (e²ᶻ + 1). This `exp` clamps its argument, so it cannot overflow.
         let growth = exp(2.0 * x / cap);
         *y = (growth - 1.0) / (growth + 1.0);
     }

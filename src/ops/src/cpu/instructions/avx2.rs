@@ -49,6 +49,7 @@ impl Instructions for Avx2 {
         unsafe {
             let mut values = [_mm256_setzero_si256(); 4];
             for i in 0..4 {
+                // A bf16 is the upper half of the f32 of the same value.
                 values[i] = _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(stored[i]));
             }
             cast(values)
@@ -70,6 +71,7 @@ impl Instructions for Avx2 {
 
     #[inline(always)]
     fn decode_q8(self, stored: &[u8; 34]) -> Block {
+        // A block is an f16 scale, and then 32 signed bytes. Each i64 holds the eight codes of one vector.
         let codes: [i64; 4] = pod_read_unaligned(&stored[2..]);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
@@ -85,6 +87,8 @@ impl Instructions for Avx2 {
 
     #[inline(always)]
     fn decode_q4(self, stored: &[u8; 20]) -> Block {
+        // A block is an f16 scale and minimum, and then 16 bytes. Their low nibbles are the first 16 codes, and their
+        // high nibbles the rest.
         let codes: [i64; 2] = pod_read_unaligned(&stored[4..]);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {
@@ -106,6 +110,7 @@ impl Instructions for Avx2 {
 
     #[inline(always)]
     fn decode_fp8(self, codes: &[u8; BLOCK]) -> Block {
+        // An f16's exponent has a larger bias than FP8's, so the values come out divided by `FP8_SHRINKAGE`.
         let codes: [__m128i; 2] = cast(*codes);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe {

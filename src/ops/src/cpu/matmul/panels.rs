@@ -92,6 +92,7 @@ impl Task<'_> {
         let Area { depth, columns } = area;
         let panel_size = width * depth.len();
         // Where the block's column with this offset begins: in its panel's first row.
+        // A panel's width is a multiple of four, so the four columns taken together never lie in two panels.
         let place_of = |offset: usize| offset / width * panel_size + offset % width;
 
         // Plain f32 columns are read in place. An adapter's B and attention's keys have short columns, for which the
@@ -150,6 +151,7 @@ impl Task<'_> {
 
         right.values.prefetch(right.line_start(step + ROWS_AHEAD) + columns.start, count);
         let values = right.values.upcast(isa, right.line_start(step) + columns.start, &mut scratch[..count]);
+        // With `DropsRight` the right operand has dropout, so each value is multiplied by its factor in the mask.
         let Mode::DropsRight(mask) = self.mode else { return values };
 
         let factors = &mask.factors(step)[columns.start..];

@@ -124,6 +124,7 @@ impl KeyParts {
     fn new(tile_rows: usize, heads: Heads, packing: &Packing) -> Result<Self> {
         /// A few for each multiprocessor of a large card. It is a constant so that sums do not depend on the card.
         const ENOUGH_BLOCKS: usize = 512;
+        /// The most by which the blocks of a tile are multiplied in the prefix. Each block needs its own partial sums.
         const MAX_PARTS: usize = 64;
         let tokens = packing.tokens();
         let unsplit_blocks = heads.key_value * tokens.div_ceil(tile_rows);
@@ -131,6 +132,7 @@ impl KeyParts {
         let own_parts = (ENOUGH_BLOCKS / unsplit_blocks).clamp(1, heads.group().div_ceil(2));
         // Every token sees the prefix, so its tiles get more blocks. One of those then has no more queries than the one
         // for the start of the longest row.
+        // The factor is how many times the longest row goes into the batch.
         let longest_rows_in_batch = tokens.div_ceil(packing.longest_row().max(1));
         let shared_parts = own_parts * longest_rows_in_batch.min(MAX_PARTS);
         Ok(Self {
