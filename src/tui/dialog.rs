@@ -181,7 +181,7 @@ impl Picker {
 
         let mut items: Vec<_> = self.items.iter().filter(|item| item.has_every_word(&search)).cloned().collect();
         // The sort is stable, and `false` comes first.
-        items.sort_by_key(|item| !item.label.starts_with(&search));
+        items.sort_by_key(|item| !item.label.to_lowercase().starts_with(&search));
 
         if let Some(path_use) = self.path_use
             && !typed.is_empty()

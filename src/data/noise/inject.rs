@@ -270,7 +270,7 @@ fn add_stutter(words: &mut Vec<String>, choices: &Choices, draws: &mut Draws) {
 fn add_typo(words: &mut [String], choices: &Choices, draws: &mut Draws) {
     let Some(position) = choices.long_word else { return };
     let mut letters: Vec<char> = words[position].chars().collect();
-    // This is neither the first letter nor one of the last two, so even a swap leaves the word's ends as they are.
+    // This is neither the first character nor one of the last two, so even a swap leaves the first and the last alone.
     let at = 1 + draws.below(letters.len() - 3);
 
     // Swapping two equal letters would change nothing, so the letter is doubled then.

@@ -101,12 +101,11 @@ impl Content {
     }
 
     /// Whether a text that would be trained is blank. A reply that only calls a tool does not count as blank.
-    /// In a conversation, the replies before `first_trained` are looked at too.
     pub fn has_empty_reply(&self) -> bool {
         match self {
             Self::Text(reply) | Self::Pair { completion: reply, .. } => reply.trim().is_empty(),
-            Self::Chat { messages, .. } => {
-                messages.iter().any(|message| is_trained_reply(message) && says_nothing(message))
+            Self::Chat { messages, first_trained, .. } => {
+                messages.iter().skip(*first_trained).any(|message| is_trained_reply(message) && says_nothing(message))
             }
         }
     }

@@ -46,10 +46,7 @@ impl Change {
 #[derive(Clone)]
 pub enum Source {
     /// `name` is the parameter's own, except for an output head that is given a copy of the embedding.
-    Parameter {
-        parameter: Parameter,
-        name: String,
-    },
+    Parameter { parameter: Parameter, name: String },
     /// The values of a tensor that is no parameter of the model, such as RoPE's factors.
     Constant(Vec<f32>),
 }

@@ -228,7 +228,7 @@ impl State {
     /// Tells the user what a stop means for the worker's run.
     pub fn stop_explanation(&self) -> &'static str {
         if self.data_change().is_some() {
-            "It is saved first, and can be resumed on the rows that it began with."
+            "It is saved first. The data has changed, and it will resume on the rows that it began with."
         } else {
             "It is saved first, and can be resumed."
         }

@@ -74,7 +74,9 @@ impl Update<'_> {
             return;
         }
 
-        let line_count = message.text.lines().count();
+        // Only the view knows how the lines wrap, so this allows for the narrowest box.
+        const NARROWEST_TEXT: usize = 40;
+        let line_count = message.text.lines().map(|line| line.len() / NARROWEST_TEXT + 1).sum();
         message.scroll = message.scroll.saturating_add_signed(rows_moved_by(name)).min(line_count);
         self.keep_open(Dialog::Message(message));
     }

@@ -7,6 +7,7 @@ use ratatui::layout::{
     Layout, Rect,
 };
 use ratatui_textarea::TextArea;
+use unicode_width::UnicodeWidthStr;
 
 use super::reply::{ReplyStyle, reply_lines};
 use crate::{
@@ -53,7 +54,7 @@ fn shown_editor(chat: &Conversation) -> &TextArea<'static> {
 fn editor_height(editor: &TextArea, pane_width: u16) -> u16 {
     // The border and its padding take two cells on each side.
     let text_width = usize::from(pane_width.saturating_sub(4)).max(1);
-    let rows: usize = editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| line.len() / text_width + 1).sum();
+    let rows: usize = editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| line.width() / text_width + 1).sum();
     rows.min(MAX_EDITOR_ROWS) as u16 + 2
 }
 

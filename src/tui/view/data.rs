@@ -101,7 +101,7 @@ fn counter(painter: &Painter, count: usize, what: &str) -> Span<'static> {
 
 /// Draws the histogram of the rows' lengths in tokens, merging bins to fit the width.
 fn histogram(painter: &mut Painter, area: Rect, split: &SplitView) {
-    let note = painter.span(Role::Quiet, format_args!("0–{}", split.stats.longest));
+    let note = painter.span(Role::Quiet, format_args!("1–{}", split.stats.longest));
     let inside = painter.pane(area, "Tokens per row", vec![note]);
     let width = usize::from(inside.width);
     let height = usize::from(inside.height);

@@ -30,7 +30,8 @@ pub fn draw(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
     let max_charts = usize::from(area.height / 5).max(min_charts);
 
     let mut charts = objective_charts(curves);
-    charts.extend(evaluation_charts(run, curves, max_charts));
+    let room_left = max_charts.saturating_sub(charts.len()).max(1);
+    charts.extend(evaluation_charts(run, curves, room_left));
     charts.push(SmallChart::line("Learning rate", &curves.learning_rate, Role::Third));
     charts.push(SmallChart::line("Gradient norm", &curves.grad_norm, Role::Fourth));
     charts.truncate(max_charts);
