@@ -29,7 +29,7 @@ impl BegunCommits {
 
     /// The commits to which the sweep holds its run with this name, if they are not the newest. `newest` is that run's
     /// experiment at the newest commits.
-    pub fn older_than(&self, newest: &Experiment, name: &str) -> Option<Commits> {
+    pub fn commits_if_older(&self, newest: &Experiment, name: &str) -> Option<Commits> {
         if self.of_all_runs.is_empty() {
             return None;
         }

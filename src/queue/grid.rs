@@ -256,7 +256,7 @@ fn keep_begun_commits(sweep: &Path, planned: &mut [PlannedRun], reporter: &dyn R
     let begun = BegunCommits::of(sweep);
     let mut has_moved = false;
     for run in planned {
-        if let Some(older) = begun.older_than(&run.combination.experiment, &run.name) {
+        if let Some(older) = begun.commits_if_older(&run.combination.experiment, &run.name) {
             run.combination.experiment.commits = older;
             has_moved = true;
         }
@@ -274,20 +274,22 @@ fn misfit(sweep: &Path, planned: &[PlannedRun]) -> Option<String> {
         if let Some(key) = run.changed_input(&stored) {
             return Some(format!("the files of {} have changed", quote(key)));
         }
+        // The folder's name is the same for an unset limit as for one of 1024.
         if runs::has_other_length_than(&stored, &run.combination.experiment) {
             return Some("`max_seq_length` has changed".into());
         }
         with_older_split += usize::from(runs::has_older_split(&stored));
     }
 
-    // A sweep that has been interrupted is finished as it began, even if a branch has moved in the meantime.
+    // A finished sweep is not reused after a new commit. An unfinished one is, and keeps the commits that it began with.
     let begun = BegunCommits::of(sweep);
-    let has_moved = planned.iter().any(|run| begun.older_than(&run.combination.experiment, &run.name).is_some());
-    if has_moved && !runs::has_runs_to_come(sweep, planned.iter().map(|run| run.name.clone()).collect()) {
+    let has_moved = planned.iter().any(|run| begun.commits_if_older(&run.combination.experiment, &run.name).is_some());
+    let names = planned.iter().map(|run| run.name.clone()).collect();
+    if has_moved && !runs::has_runs_to_come(sweep, names) {
         return Some("the model or the data has a new commit on the hub".into());
     }
 
-    // Runs of the first release have other validation rows, so they are of use only if no run is to join them.
+    // Runs of loradeck's first release have other validation rows, so they are of use only if no run is to join them.
     let would_mix_splits = 0 < with_older_split && with_older_split < planned.len();
     would_mix_splits.then(|| "new runs are validated on other rows".into())
 }

@@ -30,9 +30,12 @@ pub(super) const LONG_DOT: usize = 256;
 pub(super) const DOT_COLUMNS: usize = 4;
 /// About how many multiply-adds a task of dot products has at most. A thread that is ahead then has some to take over.
 const DOT_TASK_WORK: usize = 1 << 20;
+/// Such a task has room for some whole strips, however much work a column is.
+const MIN_DOT_TASK_COLUMNS: usize = 8 * DOT_COLUMNS;
 
 /// Tasks take columns in strips of this width, which is a whole number of panels and of a quantised weight's blocks.
 const fn strip_width(lanes: usize) -> usize {
+    // AVX-512's panel is four vectors, which is two `BLOCK`s. Any other panel is half of one.
     if lanes >= 16 { 4 * lanes } else { BLOCK }
 }
 
@@ -116,8 +119,8 @@ impl Product<'_> {
 
         let most_strips = self.widest_task(lanes) / strip_width;
         let mut column_parts = strips.units.div_ceil(most_strips).max(1);
-        // Each thread gets columns of its own, unless the panels are shallow and there are rows for all the threads.
-        // Shallow panels are cheap to pack again, and whole rows of the result are written faster.
+        // Each thread gets columns of its own if the panels are deep or the rows are few. Otherwise the threads share out
+        // the rows, since shallow panels are cheap to pack again, and whole rows of the result are written faster.
         let has_deep_panels = self.matmul.block_depth() > 2 * BLOCK;
         let has_few_rows = tiles.units < threads;
         if has_deep_panels || has_few_rows {
@@ -145,8 +148,7 @@ impl Product<'_> {
         }
         let Size { m, k, .. } = self.matmul.size;
         let column_work = (m * k).max(1);
-        // The lower limit leaves room for some whole strips, however much work a column is.
-        (DOT_TASK_WORK / column_work).max(BLOCK)
+        (DOT_TASK_WORK / column_work).max(MIN_DOT_TASK_COLUMNS)
     }
 }
 
