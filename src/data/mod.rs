@@ -46,7 +46,7 @@ pub use source::{
     HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, TrainingFiles, fingerprint, first_record,
     has_test_split, implied_columns, is_training_file, own_columns, own_files, set_files,
 };
-pub use template::{CHATML, ENABLE_THINKING, TemplateInput, is_thinking_off_by_default};
+pub use template::{CHATML, ENABLE_THINKING, TemplateInput, is_thinking_off_by_default, split_reasoning};
 pub use tokens::{
     Batch, Dataset, Encoder, OwnedSequence, Problem, Reference, RowDigests, Sample, Sequence, Sides, Stats, TextRun,
 };

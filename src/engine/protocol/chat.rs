@@ -35,6 +35,8 @@ pub struct ChatReplies {
 pub struct ChatFormat {
     /// Whether there is no chat template.
     pub is_plain_text: bool,
+    /// Whether the model has markers of its own for reasoning.
+    pub has_thought_of_family: bool,
     pub system_prompt: Option<String>,
     pub form: MessageForm,
 }
@@ -50,6 +52,7 @@ impl ChatFormat {
     pub fn of(encoder: &Encoder) -> Self {
         Self {
             is_plain_text: encoder.template_source().is_none(),
+            has_thought_of_family: encoder.reply_format.has_thought_of_family(),
             system_prompt: encoder.system_prompt.clone(),
             form: encoder.form.clone(),
         }

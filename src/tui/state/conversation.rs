@@ -6,7 +6,7 @@ use ratatui_textarea::{TextArea, WrapMode};
 use serde_json::{Value, json};
 
 use crate::{
-    data::{Record, ReplyParts, Thought, message},
+    data::{Record, ReplyParts, Thought, message, split_reasoning},
     engine::protocol::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest},
 };
 
@@ -61,10 +61,20 @@ impl Turn {
         self.rejected.is_some() && !self.is_saved
     }
 
+    /// The text from which a correction begins: the content, with any reasoning that the user has written.
+    pub fn text_to_correct(&self) -> String {
+        let ReplyParts { reasoning, content, .. } = &self.reply;
+        if self.rejected.is_none() || reasoning.is_empty() {
+            return content.clone();
+        }
+        let Thought { open, close } = Thought::usual();
+        format!("{open}{reasoning}{close}{content}")
+    }
+
     /// Makes `text` the whole reply, since the model's reasoning and calls have led to another answer. It is no
     /// correction if it is the content that the model wrote.
-    pub fn correct(&mut self, text: String) {
-        if text == self.reply.content {
+    pub fn correct(&mut self, text: String, format: &ChatFormat) {
+        if text == self.text_to_correct() {
             return;
         }
 
@@ -73,8 +83,12 @@ impl Turn {
         if text == model_wrote.content {
             self.reply = model_wrote;
         } else {
-            // Reasoning in the usual tags stays in the text, where training finds it.
-            self.reply = ReplyParts { content: text, ..ReplyParts::default() };
+            // The user's reasoning is in the usual tags. They stay in the text unless the model has markers of its own.
+            let (reasoning, content) = match split_reasoning(&text) {
+                Some(parts) if format.has_thought_of_family => parts,
+                _ => ("", text.as_str()),
+            };
+            self.reply = ReplyParts { reasoning: reasoning.into(), content: content.into(), tool_calls: Vec::new() };
             self.rejected = Some(model_wrote);
         }
         self.is_saved = false;

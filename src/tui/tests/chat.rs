@@ -107,7 +107,7 @@ fn each_correction_of_a_conversation_is_a_pair_and_is_unsaved_until_it_is_append
 fn a_conversation_with_no_chat_template_is_appended_as_a_prompt_and_a_completion() {
     let mut state = chatting("Hi");
     let form = serde_json::from_value(json!({"prompt_template": "Q: {q} A:"})).unwrap();
-    receive(&mut state, Event::ChatFormat(ChatFormat { is_plain_text: true, system_prompt: None, form }.into()));
+    receive(&mut state, Event::ChatFormat(ChatFormat { is_plain_text: true, form, ..ChatFormat::default() }.into()));
     let replies = state.chat.replies.clone();
     receive(&mut state, Event::Chat(replies.into()));
 

@@ -110,7 +110,7 @@ fn a_correction_has_only_what_the_user_wrote_and_the_models_whole_reply_is_rejec
 fn a_correction_that_is_undone_gives_the_models_whole_reply_back() {
     let mut state = showing(&reasoned_reply(), None);
     press(&mut state, "c Bye.\n");
-    state.chat.turns[0].correct("Noted.".into());
+    state.chat.turns[0].correct("Noted.".into(), &state.chat.format);
     assert_eq!(appended_row(&mut state, "a")["messages"][1], reasoned_message());
 }
 
@@ -120,6 +120,12 @@ fn the_users_own_reasoning_takes_the_place_of_one_that_was_cut() {
     let mut state = showing(&Reply { parts, done: true, is_cut: true }, Some(Thought::usual()));
     let row = appended_row(&mut state, "c<think>Easy.</think>Yes.\na");
     assert_eq!(row["messages"][1], json!({"role": "assistant", "content": "<think>Easy.</think>Yes."}));
+
+    let mut state = showing(&reasoned_reply(), None);
+    state.chat.format.has_thought_of_family = true;
+    state.chat.turns[0].correct("<think>Easy.</think>Yes.".into(), &state.chat.format);
+    let row = appended_row(&mut state, "a");
+    assert_eq!(row["messages"][1], json!({"role": "assistant", "content": "Yes.", "reasoning_content": "Easy."}));
 }
 
 #[test]

@@ -96,7 +96,7 @@ impl Update<'_> {
     fn leave_chat_editor(&mut self) {
         let chat = &self.state.chat;
         if let Mode::Correcting(editor) = &chat.mode
-            && chat.turns.last().is_some_and(|turn| editor_with(&turn.reply.content).lines() != editor.lines())
+            && chat.turns.last().is_some_and(|turn| editor_with(&turn.text_to_correct()).lines() != editor.lines())
         {
             let choices = vec![Choice::new('y', "drop it", DialogAction::CancelCorrection)];
             self.show_dialog(Dialog::message("Cancel the correction?", "In the editor, `enter` accepts it.", choices));
@@ -169,7 +169,7 @@ impl Update<'_> {
     fn begin_correction(&mut self) {
         let chat = &mut self.state.chat;
         let Some(turn) = chat.turns.last() else { return };
-        chat.mode = Mode::Correcting(Box::new(editor_with(&turn.reply.content)));
+        chat.mode = Mode::Correcting(Box::new(editor_with(&turn.text_to_correct())));
         if chat.is_replying() {
             self.stop_reply();
         }
@@ -178,7 +178,7 @@ impl Update<'_> {
     fn take_correction(&mut self, text: String) {
         let chat = &mut self.state.chat;
         let Some(turn) = chat.turns.last_mut() else { return };
-        turn.correct(text);
+        turn.correct(text, &chat.format);
         chat.mode = Mode::Reading;
 
         // `rejected` has the model's text if the user's differs from it. The user's reply is then complete, whatever
