@@ -208,7 +208,7 @@ impl Conversation {
         if let Mode::Correcting(editor) = &self.mode
             && let Some(last) = turns.last_mut()
         {
-            last.correct(editor.lines().join("\n"));
+            last.correct(editor.lines().join("\n"), &self.format);
         }
 
         let mut pairs = Vec::new();
