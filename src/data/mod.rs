@@ -40,7 +40,7 @@ pub use reply::{
 };
 pub use row::{
     Content, DataRow, Frame, MAX_LABEL_BYTES, MAX_LABELS, MessageForm, REASONING_KEYS, Record, describe_labels,
-    message, parse_messages, same_column_name, usual_role,
+    function_of, message, parse_messages, same_column_name, usual_role,
 };
 pub use source::{
     HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, TrainingFiles, fingerprint, first_record,

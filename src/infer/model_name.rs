@@ -50,7 +50,8 @@ fn is_named_after(folder: &Path, id: &str) -> bool {
 fn is_same_folder(a: &Path, b: &Path) -> bool {
     let have_same_name = file_name(a).eq_ignore_ascii_case(&file_name(b));
     // A folder that has been moved, or is on another machine, has only its name.
-    let (Ok(real_a), Ok(real_b)) = (a.canonicalize(), b.canonicalize()) else { return have_same_name };
+    let Ok(real_a) = a.canonicalize() else { return have_same_name };
+    let Ok(real_b) = b.canonicalize() else { return have_same_name };
     if real_a == real_b {
         return true;
     }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::format::Thought;
 use crate::{
-    data::row::{Record, message, parse_arguments},
+    data::row::{Record, function_of, message, parse_arguments},
     error::{Result, bail},
     text::clip,
 };
@@ -85,7 +85,7 @@ impl ToolCall {
 
         let mut calls = Vec::new();
         for item in list {
-            let function = item.get("function").unwrap_or(item);
+            let function = function_of(item);
             let Some(name) = function["name"].as_str() else { bail!("a tool call has no `name`") };
             let Value::Object(arguments) = parse_arguments(function["arguments"].clone())? else {
                 bail!("a tool call's `arguments` must be an object");

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::data::row::function_of;
+
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tool {
@@ -17,8 +19,7 @@ impl Tool {
     pub fn all_in(list: &Value) -> Vec<Self> {
         let mut tools = Vec::new();
         for item in list.as_array().into_iter().flatten() {
-            // OpenAI's layout has `function` around the rest.
-            let function = item.get("function").unwrap_or(item);
+            let function = function_of(item);
             let Some(name) = function["name"].as_str() else { continue };
             tools.push(Self {
                 name: name.into(),

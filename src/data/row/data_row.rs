@@ -5,7 +5,10 @@
 
 use serde_json::Value;
 
-use super::{cells::Record, messages::is_trained_reply};
+use super::{
+    cells::Record,
+    messages::{function_of, is_trained_reply},
+};
 use crate::random::Key;
 
 /// The longest value that may be a label.
@@ -175,7 +178,7 @@ fn hash_message(key: Key, message: &Record) -> Key {
     let mut key = key.named(text_of(message));
     if let Some(Value::Array(calls)) = message.get("tool_calls") {
         for call in calls {
-            let function = call.get("function").unwrap_or(call);
+            let function = function_of(call);
             key = key.named(&function["arguments"].to_string());
         }
     }

@@ -201,6 +201,11 @@ fn is_text_part(item: &Value) -> bool {
     is_text && fields.iter().all(|(key, value)| value.is_null() || PART_KEYS.contains(&key.as_str()))
 }
 
+/// The function of a tool or of a call. OpenAI's layout has `function` around it, and others have nothing.
+pub fn function_of(item: &Value) -> &Value {
+    item.get("function").unwrap_or(item)
+}
+
 /// Puts one bare function, or a list of them, in the layout of OpenAI's `tools` and `tool_calls`.
 pub fn wrap_functions(functions: Value) -> Value {
     let functions = match functions {

@@ -36,8 +36,8 @@ pub use labels::{
 };
 pub use message_form::{Frame, MessageForm};
 pub use messages::{
-    CONTENT_KEYS, REASONING_KEYS, arguments_mut, is_trained_reply, message, pair_as_messages, parse_arguments,
-    parse_messages, usual_role,
+    CONTENT_KEYS, REASONING_KEYS, arguments_mut, function_of, is_trained_reply, message, pair_as_messages,
+    parse_arguments, parse_messages, usual_role,
 };
 pub use preference_pair::{is_pair, read_pair};
 pub use prompt_content::{prompt_content, prompt_with_reference};

@@ -3,13 +3,12 @@
 use serde_json::Value;
 
 use super::reasoning::split_reasoning;
-use crate::data::row::{REASONING_KEYS, Record};
+use crate::data::row::{REASONING_KEYS, Record, function_of};
 
 /// Whether the rendered `text` lacks the name of one of these tools or tool calls.
 pub fn lacks_a_function(list: &Value, text: &str) -> bool {
     for item in list.as_array().into_iter().flatten() {
-        // OpenAI's layout has `function` around the name.
-        let function = item.get("function").unwrap_or(item);
+        let function = function_of(item);
         if function["name"].as_str().is_some_and(|name| !text.contains(name)) {
             return true;
         }

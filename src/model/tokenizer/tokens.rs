@@ -34,7 +34,7 @@ impl Tokenizer {
 
     /// The id of the special token that has this text, if there is one.
     pub fn special_id(&self, text: &str) -> Option<u32> {
-        self.inner.token_to_id(text).filter(|_| self.has_special(text))
+        if self.has_special(text) { self.inner.token_to_id(text) } else { None }
     }
 
     /// The bytes that an id adds to a text, which may be a part of a character. An id that has no token has none.

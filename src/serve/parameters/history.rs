@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::data::{Record, ToolCall};
+use crate::data::{Record, ToolCall, function_of};
 
 /// The one argument of a call whose own arguments are no JSON object.
 const MALFORMED_KEY: &str = "malformed_arguments";
@@ -39,8 +39,7 @@ fn tidy_reply(reply: &mut Value, names: &mut HashMap<String, String>) {
 
     let Some(Value::Array(calls)) = reply.get_mut("tool_calls") else { return };
     for given in calls.iter_mut().filter(|given| given.is_object()) {
-        // OpenAI's layout has `function` around the rest.
-        let function = given.get("function").unwrap_or(given);
+        let function = function_of(given);
         let name: String = function["name"].as_str().unwrap_or(UNNAMED).chars().take(MAX_NAME_LENGTH).collect();
         let id = given["id"].as_str().unwrap_or_default();
         names.insert(id.into(), name.clone());

@@ -92,7 +92,8 @@ impl ChatRenderer {
     fn span_of_calls(&self, conversation: &Conversation, index: usize, text: &str) -> Result<Option<Range<usize>>> {
         let mut renamed = conversation.messages[index].clone();
         let name = renamed.get_mut("tool_calls").and_then(|calls| calls.pointer_mut("/0/function/name"));
-        let (Some(name), Some(format)) = (name, &self.reply_format.calls) else { return Ok(None) };
+        let Some(name) = name else { return Ok(None) };
+        let Some(format) = &self.reply_format.calls else { return Ok(None) };
         *name = REPLY_PLACEHOLDER.into();
         let other = conversation.with_other_reply(index, conversation.messages.len() - 1, &renamed)?;
         let (before_name, from_name) = text.split_at(shared_start(text, &other).len());
