@@ -12,9 +12,11 @@
 //!
 //! A [`Corpus`] takes an experiment through all of them and holds what a run needs, with a [`DataWarning`] for whatever
 //! a user may not expect. `reply` goes the other way, from a model's text to its reasoning, content and tool calls.
+//! `general` has the built-in prompts.
 
 mod clock;
 mod corpus;
+pub mod general;
 mod noise;
 mod read;
 mod reading;

@@ -5,6 +5,7 @@ mod adapter_loading;
 mod cached_forward;
 mod constraint;
 mod decoder;
+mod divergence;
 mod model_name;
 mod probe;
 mod prompt_format;
@@ -17,6 +18,7 @@ pub use constraint::{CallRule, Constraint, ContentRule, ReplyRule};
 pub use decoder::{
     Finish, MAX_ROWS, Reply, ReplyStream, Request, Sampling, SharedDecoder, Update, generate_in_order, generate_one,
 };
+pub use divergence::TeacherStates;
 pub use model_name::is_same_model;
 pub use probe::{Assessment, Predictions, Probe};
 pub use prompt_format::{PromptFormat, template_file_of};

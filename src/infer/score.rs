@@ -12,7 +12,7 @@ use crate::{
     graph::{Context, Pause},
     model::Model,
     nn::Attached,
-    ops::Compute,
+    ops::{BatchIndices, Compute},
 };
 
 /// The temperature that leaves the logits as they are.
@@ -63,19 +63,25 @@ impl Runner {
         Self { model: model.clone(), attached: scales.attached(dropout), compute: None }
     }
 
+    /// A context with its adapters attached.
+    pub(super) fn context<'a>(&self) -> Result<Context<'a>> {
+        let compute = self.compute.as_ref().unwrap_or(self.model.compute()?);
+        Ok(Context::new(compute, None).attaching(self.attached.clone()))
+    }
+
+    /// The hidden states `[targets, width]` of the tokens that predict a batch's trained ones.
+    pub(super) fn trained_features(&self, indices: &BatchIndices, cx: &mut Context) -> Result<Tensor> {
+        let features = self.model.features(&indices.ids, cx)?.detach();
+        Ok(self.model.compute()?.backend.select_rows(&features, &indices.sources.rows)?)
+    }
+
     /// The loss of each trained token, in the order of the batch's targets. The logits are divided by `temperature`, and
     /// `pause` is called between layers.
     pub fn token_losses(&self, batch: &Batch, temperature: f64, pause: Pause) -> Result<Vec<f32>> {
         let model_compute = self.model.compute()?;
-        let layer_compute = self.compute.as_ref().unwrap_or(model_compute);
-        let mut cx = Context::new(layer_compute, None)
-            .packed(batch.packing.clone())
-            .attaching(self.attached.clone())
-            .pausing(pause);
-
         let indices = batch.upload(&model_compute.device)?;
-        let features = self.model.features(&indices.ids, &mut cx)?.detach();
-        let trained_features = model_compute.backend.select_rows(&features, &indices.sources.rows)?;
+        let mut cx = self.context()?.packed(batch.packing.clone()).pausing(pause);
+        let trained_features = self.trained_features(&indices, &mut cx)?;
 
         let mut token_losses = Vec::new();
         for chunk in self.model.chunks(batch.targets.len())? {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, bail};
 use loradeck_ops::{
-    Activation, CacheSlots, Direction, ExpertLayout, ExpertProduct, ExpertTerm, Heads, LoraExpansion, LoraGradient,
-    LoraProjection, LoraTerm, Noise, NormSpec, NormWeights, Packing, PickRule, Scan, ScanHeads, TopK, random::Key,
+    Activation, CacheSlots, Direction, Divergence, ExpertLayout, ExpertProduct, ExpertTerm, Heads, LoraExpansion,
+    LoraGradient, LoraProjection, LoraTerm, Noise, NormSpec, NormWeights, Packing, PickRule, Scan, ScanHeads, TopK,
+    random::Key,
 };
 
 use crate::inputs::Inputs;
@@ -37,6 +38,7 @@ pub fn prepare<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
         "activation" => activation(inputs),
         "convolution" => convolution(inputs),
         "cross_entropy" => cross_entropy(inputs),
+        "divergence" => divergence(inputs),
         other => bail!("there is no operation {other}"),
     }
 }
@@ -263,4 +265,12 @@ fn cross_entropy<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let logits = inputs.matrix(inputs.size("tokens"), inputs.size("width"))?;
     let targets = Tensor::new(vec![7u32; inputs.size("tokens")], &inputs.compute.device)?;
     Ok(operation(move || inputs.compute.backend.cross_entropy(logits.clone(), &targets, Some(1.0))))
+}
+
+/// The forward KL divergence, with its gradient.
+fn divergence<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
+    let backend = &inputs.compute.backend;
+    let logits = activations(inputs)?;
+    let teacher_logits = logits.copy()?;
+    Ok(operation(move || backend.divergence(logits.clone(), &teacher_logits, Divergence::FORWARD, Some(1.0))))
 }

@@ -231,3 +231,15 @@ INLINE float lane_max(float value) {
   }
   return value;
 }
+
+// Each thread gets the block's maximum or its sum, by way of `of_warps` in shared memory. The whole block must call it.
+template <bool IS_MAX, int WARPS>
+INLINE float block_reduce(float value, float (&of_warps)[WARPS]) {
+  value = IS_MAX ? lane_max(value) : lane_sum(value);
+  __syncthreads();
+  if (lane_index() == 0) of_warps[warp_index()] = value;
+  __syncthreads();
+  value = of_warps[0];
+  for (int warp = 1; warp < WARPS; warp++) value = IS_MAX ? fmaxf(value, of_warps[warp]) : value + of_warps[warp];
+  return value;
+}

@@ -42,15 +42,9 @@ INLINE void each_logit_vector(const Logits &logits, int width, Visit visit) {
 // A row's softmax is e^(logit − largest) / sum.
 struct Softmax {
   float largest, sum;
-};
 
-// Writes the row's loss. It ends with a barrier, after which no thread reads another thread's logits.
-template <class Logits>
-INLINE Softmax row_loss(const Logits &logits, int width, uint32_t target, const Out<float> &losses) {
-  size_t start = size_t(blockIdx.x) * width;
-  float target_logit = target < uint32_t(width) ? float(*logits.at(start + target, 1)) : NAN;
-  float largest = -INFINITY, sum = 0.0f;
-  each_logit_vector(logits, width, [&](Vector x, bool is_aligned, int column, int count) {
+  // Counts the first `count` logits of a vector too.
+  __device__ __forceinline__ void add(Vector x, int count) {
     float most = largest;
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) most = fmaxf(most, x[i] = i < count ? x[i] : -INFINITY);
@@ -58,9 +52,18 @@ INLINE Softmax row_loss(const Logits &logits, int width, uint32_t target, const 
     largest = most;
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) sum += relative_exp(x[i], largest);
-  });
+  }
+};
+
+// Writes the row's loss. It ends with a barrier, after which no thread reads another thread's logits.
+template <class Logits>
+INLINE Softmax row_loss(const Logits &logits, int width, uint32_t target, const Out<float> &losses) {
+  size_t start = size_t(blockIdx.x) * width;
+  float target_logit = target < uint32_t(width) ? float(*logits.at(start + target, 1)) : NAN;
+  Softmax own = {-INFINITY, 0.0f};
+  each_logit_vector(logits, width, [&](Vector x, bool, int, int count) { own.add(x, count); });
   auto &partials = shared_memory<LossPartials>();
-  float warp_largest = lane_max(largest), warp_sum = lane_sum(sum * relative_exp(largest, warp_largest));
+  float warp_largest = lane_max(own.largest), warp_sum = lane_sum(own.sum * relative_exp(own.largest, warp_largest));
   if (threadIdx.x % WARP == 0) {
     partials.largest[threadIdx.x / WARP] = warp_largest, partials.sums[threadIdx.x / WARP] = warp_sum;
   }

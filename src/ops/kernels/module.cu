@@ -9,6 +9,7 @@
 #include "attention_forward.cuh"
 #include "convolution.cuh"
 #include "decoding.cuh"
+#include "divergence.cuh"
 #include "dropout.cuh"
 #include "expert_factors.cuh"
 #include "experts.cuh"

@@ -27,17 +27,9 @@ struct Rule {
   uint32_t top_k, first_penalized, first_bias, first_allowed, end;
 };
 
-// Each thread gets the block's maximum or its sum.
 template <bool IS_MAX>
 INLINE float over_block(float value) {
-  auto &of_warps = shared_memory<PickSums>().of_warps;
-  value = IS_MAX ? lane_max(value) : lane_sum(value);
-  __syncthreads();
-  if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = value;
-  __syncthreads();
-  value = of_warps[0];
-  for (int warp = 1; warp < PICK_WARPS; warp++) value = IS_MAX ? fmaxf(value, of_warps[warp]) : value + of_warps[warp];
-  return value;
+  return block_reduce<IS_MAX>(value, shared_memory<PickSums>().of_warps);
 }
 
 // The better token has the larger key.

@@ -11,8 +11,8 @@
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::{
-    Activation, AdamStep, Angles, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, PickRule,
-    Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
+    Activation, AdamStep, Angles, CacheSlots, Divergence, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing,
+    PickRule, Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
     attention::AttentionOutput,
     cached_rows::{self, Taps},
     composed,
@@ -304,6 +304,7 @@ pub trait Backend: Send + Sync {
     /// The gradients of `gate` and of `up` in `f(gate)·up`.
     fn gated_backward(&self, f: Activation, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<[Tensor; 2]> {
         let d_gate = (dy * composed::derivative(f, &gate)? * up)?;
+        // This is f(gate)·dy, so `dy` takes the place that `up` has in the forward pass.
         let d_up = composed::activate(f, &gate, Some(dy))?;
         Ok([d_gate, d_up])
     }
@@ -312,6 +313,17 @@ pub trait Backend: Send + Sync {
     /// the gradient of `weight · Σ loss` by the logits, which it may write over them.
     fn cross_entropy(&self, logits: Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
         composed::cross_entropy(&logits, targets, weight)
+    }
+
+    /// As [`Self::cross_entropy`], for the divergence of each row's distribution from that of the teacher's logits.
+    fn divergence(
+        &self,
+        logits: Tensor,
+        teacher_logits: &Tensor,
+        divergence: Divergence,
+        weight: Option<f32>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        composed::divergence::divergence(&logits, teacher_logits, divergence, weight)
     }
 
     /// Σx² of each row of a matrix, as `[rows]` in f32.

@@ -22,6 +22,8 @@ pub enum Kernel {
     Attention512,
     Activation,
     CrossEntropy,
+    /// The loss against a teacher's logits.
+    Divergence,
     /// AdamW, and the sums over its buffers.
     Optimizer,
     /// Element-wise products, soft-capping, and gated activations of one projection.
@@ -38,7 +40,7 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    pub const ALL: [Self; 21] = [
+    pub const ALL: [Self; 22] = [
         Self::Matmul,
         Self::Dequantize,
         Self::Rows,
@@ -53,6 +55,7 @@ impl Kernel {
         Self::Attention512,
         Self::Activation,
         Self::CrossEntropy,
+        Self::Divergence,
         Self::Optimizer,
         Self::Gating,
         Self::Convolution,

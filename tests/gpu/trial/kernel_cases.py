@@ -39,6 +39,7 @@ CASES = [
     f"route tokens=4096 {ROUTED}",
     "cross_entropy tokens=1024 width=128256",
     "cross_entropy tokens=2048 width=50257",
+    "divergence tokens=1024 width=128256",
     *(
         f"matmul tokens={tokens} depth=4096 width=14336 {form}=1"
         for tokens in [1, 16]
@@ -166,6 +167,17 @@ def cross_entropy(tokens: int, width: int) -> Call:
     return lambda: torch.autograd.grad(functional.cross_entropy(logits.float(), targets), logits)
 
 
+def divergence(tokens: int, width: int) -> Call:
+    logits = random(tokens, width).requires_grad_()
+    teacher = random(tokens, width)
+
+    def loss() -> torch.Tensor:
+        log_probs = [functional.log_softmax(of_model.float(), -1) for of_model in [logits, teacher]]
+        return functional.kl_div(*log_probs, reduction="batchmean", log_target=True)
+
+    return lambda: torch.autograd.grad(loss(), logits)
+
+
 def decoding(rows: int, tokens: int, heads: int, key_heads: int, size: int) -> Call:
     qkv = [random(rows, heads, 1, size), random(rows, key_heads, tokens, size), random(rows, key_heads, tokens, size)]
     return lambda: functional.scaled_dot_product_attention(*qkv, enable_gqa=True)
@@ -189,7 +201,7 @@ def pick(rows: int, width: int, sampled: int = 0, top_k: int = 0, top_p: int = 0
 
 
 OPERATIONS = [attention, scan, experts, route, matmul, lora_project, lora_expand, lora_gradient, norm, activation]
-OPERATIONS += [convolution, cross_entropy, decoding, pick]
+OPERATIONS += [convolution, cross_entropy, divergence, decoding, pick]
 
 
 def calls_for(case: str) -> dict[str, Call]:

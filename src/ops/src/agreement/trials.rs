@@ -10,8 +10,8 @@ use candle_core::{Result, Tensor};
 
 use super::{inputs::Trial, outcome::Outcome};
 use crate::{
-    Activation, AdamStep, BatchIndices, Compute, Heads, Kernel, Moments, Noise, NormSpec, NormWeights, Packing, Rotary,
-    direction::Direction, random::Key,
+    Activation, AdamStep, BatchIndices, Compute, Divergence, Heads, Kernel, Moments, Noise, NormSpec, NormWeights,
+    Packing, Rotary, direction::Direction, random::Key,
 };
 
 /// Runs a kernel's trial. The same seed gives the same inputs on every device and in every type.
@@ -34,6 +34,7 @@ pub fn run(kernel: Kernel, compute: &Compute, seed: u64) -> Result<Vec<Outcome>>
             Kernel::Attention512 => trial.attention(256, 512, is_aligned),
             Kernel::Activation => trial.activation(is_aligned),
             Kernel::CrossEntropy => trial.cross_entropy(is_aligned),
+            Kernel::Divergence => trial.divergence(is_aligned),
             Kernel::Optimizer => trial.optimizer(is_aligned),
             Kernel::Gating => trial.gating(is_aligned),
             Kernel::Convolution => trial.convolution(is_aligned),
@@ -211,6 +212,25 @@ impl Trial<'_> {
             let (losses, gradient) = self.backend.cross_entropy(logits, &targets, Some(0.5))?;
             self.keep("loss", [losses])?;
             self.keep("loss backward", gradient)?;
+        }
+        Ok(())
+    }
+
+    fn divergence(&mut self, is_aligned: bool) -> Result<()> {
+        // The widest rows take a block's loop round twice.
+        for (beta, widths) in [(0.0, 4200..=5000), (1.0, 2..=134), (0.3, 600..=900)] {
+            let divergence = Divergence { beta };
+            let rows = self.between(2, 4);
+            let width = self.width(*widths.start(), *widths.end(), is_aligned);
+            let logits = self.scaled_matrix(rows, width, 4.0)?;
+            let teacher_logits = self.scaled_matrix(rows, width, 4.0)?;
+
+            let (losses, _) = self.backend.divergence(logits.clone(), &teacher_logits, divergence, None)?;
+            self.keep("divergence", [losses])?;
+
+            let (losses, gradient) = self.backend.divergence(logits, &teacher_logits, divergence, Some(0.5))?;
+            self.keep("divergence", [losses])?;
+            self.keep("divergence backward", gradient)?;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@
 mod activation;
 pub mod attention;
 pub mod convolution;
+pub mod divergence;
 pub mod experts;
 pub mod gating;
 pub mod lora;

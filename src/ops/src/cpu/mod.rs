@@ -9,6 +9,7 @@ mod blocks;
 mod by_rows;
 mod convolution;
 mod decoding;
+mod divergence;
 mod experts;
 mod heap;
 mod instructions;
@@ -41,8 +42,8 @@ pub use self::{
 };
 
 use crate::{
-    Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing,
-    PickRule, Picked, Routing, Scan, Selection,
+    Activation, AdamStep, Angles, Backend, CacheSlots, Divergence, Glu, Heads, Mask, Matrix, Moments, NormWeights,
+    Packing, PickRule, Picked, Routing, Scan, Selection,
     attention::AttentionOutput,
     cached_rows::{self, Taps},
     direction::Direction,
@@ -371,6 +372,31 @@ impl Backend for Cpu {
         };
         let logits = logits.contiguous()?;
         let losses = write(&logits, |logits| loss::differentiate(logits, width, &targets, weight))?;
+        Ok((tensor(losses, count)?, Some(logits)))
+    }
+
+    fn divergence(
+        &self,
+        logits: Tensor,
+        teacher_logits: &Tensor,
+        divergence: Divergence,
+        weight: Option<f32>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let (count, width) = logits.dims2()?;
+        if teacher_logits.shape() != logits.shape() || width == 0 {
+            bail!("the teacher's logits of {:?} do not fit those of [{count}, {width}]", teacher_logits.shape());
+        }
+
+        let Some(weight) = weight else {
+            let losses = read([&logits, teacher_logits], |[logits, teacher]| {
+                divergence::losses(logits, teacher, width, divergence)
+            })?;
+            return Ok((tensor(losses, count)?, None));
+        };
+        let logits = logits.contiguous()?;
+        let losses = read([teacher_logits], |[teacher]| {
+            write(&logits, |logits| divergence::differentiate(logits, teacher, width, divergence, weight))
+        })??;
         Ok((tensor(losses, count)?, Some(logits)))
     }
 

@@ -160,6 +160,30 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// log(1 + x) for x from 0 to 1, to one part in 10⁷.
+#[inline(always)]
+pub fn log_one_plus(x: f32) -> f32 {
+    // It is 2·atanh(z), whose series converges quickly since z is at most 1/3.
+    let z = x / (2.0 + x);
+    // Below this, z² would be subnormal, and the later terms do not count.
+    let s = if z < 1e-9 { 0.0 } else { z };
+    let s = s * s;
+    2.0 * z * (1.0 + s * (1.0 / 3.0 + s * (0.2 + s * (1.0 / 7.0 + s * (1.0 / 9.0 + s * (1.0 / 11.0 + s / 13.0))))))
+}
+
+/// log Σeˣ
+#[inline(always)]
+pub fn log_sum_exp(scores: &[f32]) -> f32 {
+    let maximum = max(scores);
+    let total = sum_pairs(
+        scores,
+        scores,
+        #[inline(always)]
+        |score, _| exp(score - maximum),
+    );
+    maximum + total.ln()
+}
+
 /// Replaces scores by `weight` times their softmax, and gives log Σeˣ.
 #[inline(always)]
 pub fn softmax(scores: &mut [f32], weight: f32) -> f32 {

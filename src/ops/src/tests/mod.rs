@@ -297,6 +297,28 @@ fn the_loss_matches_autograd() {
 }
 
 #[test]
+fn each_divergence_matches_autograd() {
+    let logits = Var::from_tensor(&random(1, &[3, 50])).unwrap();
+    let teacher_logits = random(2, &[3, 50]);
+    let p = candle_nn::ops::softmax(&logits, 1).unwrap();
+    let q = candle_nn::ops::softmax(&teacher_logits, 1).unwrap();
+    let kl = |a: &Tensor, b: &Tensor| (a * (a / b).unwrap().log().unwrap()).unwrap().sum_all().unwrap();
+    let mixture = ((&p * 0.7).unwrap() + (&q * 0.3).unwrap()).unwrap();
+    let jensen_shannon = ((kl(&q, &mixture) * 0.3).unwrap() + (kl(&p, &mixture) * 0.7).unwrap()).unwrap();
+
+    for (beta, sum) in [(0.0, kl(&q, &p)), (1.0, kl(&p, &q)), (0.3, jensen_shannon)] {
+        let autograd = sum.backward().unwrap();
+        for compute in both_backends() {
+            let copy = logits.detach().copy().unwrap();
+            let divergence = crate::Divergence { beta };
+            let (losses, gradient) = compute.backend.divergence(copy, &teacher_logits, divergence, Some(1.0)).unwrap();
+            assert!(difference(&sum, &losses.sum_all().unwrap()).unwrap() < 1e-5, "{beta}");
+            assert!(difference(autograd.get(&logits).unwrap(), &gradient.unwrap()).unwrap() < 1e-5, "{beta}");
+        }
+    }
+}
+
+#[test]
 fn plain_candle_code_between_operations_gets_its_gradients() {
     assert_agrees(
         &[&[1, 10], &[1, 10], &[4]],

@@ -17,8 +17,8 @@ use super::{
     state::Fused,
 };
 use crate::{
-    Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing,
-    PickRule, Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
+    Activation, AdamStep, Angles, Backend, CacheSlots, Divergence, Glu, Heads, Kernel, Mask, Matrix, Moments,
+    NormWeights, Packing, PickRule, Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
     attention::AttentionOutput,
     backend::Composed,
     composed,
@@ -379,6 +379,20 @@ impl Backend for Fused {
             self.launch_cross_entropy(&logits, targets, weight)
         } else {
             Composed.cross_entropy(logits, targets, weight)
+        }
+    }
+
+    fn divergence(
+        &self,
+        logits: Tensor,
+        teacher_logits: &Tensor,
+        divergence: Divergence,
+        weight: Option<f32>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        if self.runs(Kernel::Divergence, &logits) {
+            self.launch_divergence(&logits, teacher_logits, divergence, weight)
+        } else {
+            Composed.divergence(logits, teacher_logits, divergence, weight)
         }
     }
 
