@@ -88,7 +88,7 @@ fn figures_text(summary: &Summary) -> String {
     for figure in &summary.figures {
         match figure.measure {
             Measure::Loss => {}
-            Measure::ExactMatch | Measure::Chrf | Measure::Wer => general.push(figure_text(figure)),
+            Measure::ExactMatch | Measure::Chrf | Measure::Wer | Measure::Length => general.push(figure_text(figure)),
             _ => of_task.push(figure_text(figure)),
         }
     }
@@ -124,8 +124,12 @@ fn cuts_text(summary: &Summary, of_mix: &SetScores, has_base: bool) -> String {
 }
 
 fn figure_text(Figure { measure, value, .. }: &Figure) -> String {
-    // chrF runs from 0 to 100, so it needs fewer decimals.
-    let decimals = if *measure == Measure::Chrf { 2 } else { 3 };
+    let decimals = match measure {
+        Measure::Length => 1,
+        // It runs from 0 to 100.
+        Measure::Chrf => 2,
+        _ => 3,
+    };
     format!("{measure} {:.decimals$}", value.unwrap_or(f64::NAN))
 }
 

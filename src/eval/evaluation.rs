@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::{
     Criterion, Outcome,
-    generation::{EndedReply, Generated, Generation, REASONING_TOKENS, ReplyLimits},
+    generation::{EndedReply, Generated, Generation, OPEN_REPLY_TOKENS, REASONING_TOKENS, ReplyLimits},
     judged_loss,
     preference::PAIRS_IN_A_BATCH,
     rewards::ReplyToReward,
@@ -294,7 +294,8 @@ impl Evaluation {
     fn limits_for(&self, reference: &Reference) -> ReplyLimits {
         let mut limits = ReplyLimits::default();
         if self.scope.has_replies() {
-            limits.answer = reference.answer_limit();
+            let is_open = reference.is_absent(&self.set.encoder);
+            limits.answer = if is_open { OPEN_REPLY_TOKENS } else { reference.answer_limit() };
             limits.reasoning = self.reasoning_tokens;
         }
         if let Criterion::Rewards(rewards) = &self.criterion {

@@ -14,12 +14,17 @@ use crate::{
 /// By default, a reply may be longer by this many tokens of reasoning.
 pub const REASONING_TOKENS: usize = 4096;
 
+/// The most tokens of a reply to a prompt that has no reference.
+pub const OPEN_REPLY_TOKENS: usize = 128;
+
 /// A reply that a model has written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Generated {
     pub parts: ReplyParts,
     /// Whether it came to a limit before the model had ended it.
     pub is_cut: bool,
+    /// How many tokens it has, with its reasoning and without the one that ended it.
+    pub tokens: usize,
 }
 
 impl Generated {
@@ -41,7 +46,7 @@ impl Generated {
 
     /// A copy to be shown, in which no text is longer than this.
     pub fn clipped(&self, max_chars: usize) -> Self {
-        Self { parts: self.parts.clipped(max_chars), is_cut: self.is_cut }
+        Self { parts: self.parts.clipped(max_chars), ..*self }
     }
 }
 
@@ -123,9 +128,10 @@ impl Generation {
     }
 
     fn ended_by_decoder(&self, Reply { ids, parts, finish }: Reply, encoder: &Encoder) -> EndedReply {
+        let tokens = ids.len() - usize::from(encoder.ends_with_stop(&ids));
         let compared = match self.cut_at {
             Some(length) => self.first_tokens(length, encoder),
-            None => Generated { parts, is_cut: finish == Finish::Length },
+            None => Generated { parts, is_cut: finish == Finish::Length, tokens },
         };
         EndedReply { ids, compared }
     }
@@ -133,6 +139,6 @@ impl Generation {
     /// The reply as it would be with a limit of this `length`. A greedy reply begins the same, whatever its limit.
     fn first_tokens(&self, length: usize, encoder: &Encoder) -> Generated {
         let text = encoder.text_with_markers(&self.ids[..length]);
-        Generated { parts: self.reader.clone().read_whole(&text), is_cut: true }
+        Generated { parts: self.reader.clone().read_whole(&text), is_cut: true, tokens: length }
     }
 }

@@ -6,16 +6,20 @@
 //!    judges pairs by a `preference` objective, or replies by their `rewards`.
 //! 3. `metrics` turns those into figures with confidence intervals, and `table` lists them row by row.
 //!
+//! A [`Measurement`] reduces all that to a few [`Quantity`]s of a mix, on a sample of a set or on `general` prompts.
 //! `tuning` searches for the scales with the lowest loss.
 
 mod compared;
 mod criterion;
 mod evaluation;
 mod examples;
+mod general;
 mod generation;
+mod measurement;
 mod metrics;
 mod outcome;
 pub mod preference;
+mod quantity;
 pub mod rewards;
 mod scores;
 mod sets;
@@ -28,9 +32,12 @@ pub use compared::{Compared, Side};
 pub use criterion::{Criterion, LossKind};
 pub use evaluation::{Evaluation, Scope, spread};
 pub use examples::Examples;
-pub use generation::{Generated, REASONING_TOKENS};
+pub use general::{GENERAL_SET, GeneralPrompts};
+pub use generation::{Generated, OPEN_REPLY_TOKENS, REASONING_TOKENS};
+pub use measurement::{MeasuredSet, Measurement};
 pub use metrics::{Confusion, Figure, FigureCells, Judge, MIN_INTERVAL_ROWS, Measure, Summary, Tally};
 pub use outcome::{Outcome, judged_loss, total_loss};
+pub use quantity::{Direction, Observations, Observed, Quantity};
 pub use scores::SetScores;
 pub use sets::{CheckedSet, NamedSet, SetList, SetLoader, SetObjective, SetRole, reply_labels};
 pub use table::{Listing, Order, RejectedReply, ResultRow, RowFilter, Table};

@@ -30,7 +30,7 @@ fn calls(list: &[(&str, Value)]) -> ReplyParts {
 }
 
 fn ended(parts: ReplyParts) -> Generated {
-    Generated { parts, is_cut: false }
+    Generated { parts, is_cut: false, tokens: 1 }
 }
 
 fn reference_with(parts: ReplyParts) -> Reference {
@@ -87,6 +87,7 @@ fn json_gets_the_share_that_parses_and_each_field() {
     let summary = tally(&references, &replies).summary(None);
 
     assert_eq!(value(&summary, Measure::ValidJson), 2.0 / 3.0);
+    assert_eq!(value(&summary, Measure::FieldAccuracy), 3.0 / 5.0);
     assert_eq!(value(&summary, Measure::Field("n".into())), 2.0 / 3.0);
     assert_eq!(value(&summary, Measure::Field("at.city".into())), 0.5);
     assert!(Task::of(&references, std::iter::empty()).is_right(&ended(text(replies[0])), &text(references[0])));
@@ -117,7 +118,7 @@ fn calls_are_judged_by_their_tools_and_their_arguments_in_any_order() {
 
     let silent = tally_of_parts(&Task::Text, [(one_note, ended(text("")))]).summary(None);
     let names: Vec<_> = silent.figures.iter().map(|figure| figure.measure.to_string()).collect();
-    assert_eq!(names, ["loss", "call_accuracy", "tool_accuracy", "missed_calls", "exact_match"]);
+    assert_eq!(names, ["loss", "call_accuracy", "tool_accuracy", "missed_calls", "exact_match", "length"]);
     assert_eq!(value(&silent, Measure::ExactMatch), 0.0);
 }
 
@@ -138,12 +139,13 @@ fn a_thought_that_was_cut_is_counted_and_is_no_blank_answer() {
     let thought = ReplyParts { reasoning: "It is spam.".into(), ..ReplyParts::default() };
     let rows = [
         (text("spam"), ended(ReplyParts { content: "spam".into(), ..thought.clone() })),
-        (text(""), Generated { parts: thought, is_cut: true }),
+        (text(""), Generated { parts: thought, is_cut: true, tokens: 9 }),
     ];
     let summary = tally_of_parts(&Task::Labels(vec![String::new(), "spam".into()]), rows).summary(None);
 
     assert_eq!(value(&summary, Measure::Accuracy), 0.5);
     assert_eq!(value(&summary, Measure::ExactMatch), 0.5);
+    assert_eq!(value(&summary, Measure::Length), 5.0);
     assert_eq!(summary.cuts.judged.replies, 1);
     assert_eq!(summary.cuts.judged.in_reasoning, 1);
 }

@@ -150,7 +150,7 @@ fn eval_the_workbench_and_a_runs_own_evaluation_agree_on_every_metric() {
     assert_eq!(evaluated["confusion"]["labels"], json!(["billing", "returns", "shipping"]));
 
     let metrics: Vec<_> = evaluated["difference"].as_object().unwrap().keys().map(String::as_str).collect();
-    assert_eq!(metrics.len(), 7);
+    assert_eq!(metrics.len(), 8);
     assert_workbench_shows(&project, &evaluated, &metrics, "loss");
 
     for (config, flags) in [
@@ -172,7 +172,7 @@ fn assert_workbench_shows(project: &Project, evaluated: &Value, metrics: &[&str]
     terminal.press("c");
 
     for &metric in metrics {
-        let decimals = if metric == "chrf" { 1 } else { 3 };
+        let decimals = if matches!(metric, "chrf" | "length") { 1 } else { 3 };
         let shown = |figures: &Value| format!("{:.decimals$}", figures[metric].as_f64().unwrap());
         let is_compared = !evaluated["difference"][metric]["value"].is_null();
         let of_base = if is_compared { shown(&evaluated["base"]) } else { "-".into() };

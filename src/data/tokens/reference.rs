@@ -47,6 +47,11 @@ impl Reference {
         if self.goes_on { self.tokens } else { 2 * self.tokens + 16 }
     }
 
+    /// Whether it stands for the missing reply of a row that is only a prompt.
+    pub fn is_absent(&self, encoder: &Encoder) -> bool {
+        encoder.has_optional_replies && !self.has_calls() && self.parts.content.trim().is_empty()
+    }
+
     pub fn has_calls(&self) -> bool {
         !self.parts.tool_calls.is_empty()
     }

@@ -29,6 +29,7 @@ pub struct Counts {
     /// The number of replies, and how many of them are exact matches.
     replies: f64,
     exact: f64,
+    reply_tokens: f64,
     calls: CallCounts,
     /// This has only the replies whose reference has a text.
     text: TextCounts,
@@ -89,6 +90,7 @@ impl Counts {
     /// Counts what is measured of any reply, whatever the task.
     pub fn count_reply(&mut self, reply: &Generated, reference: &Reference) {
         self.replies += 1.0;
+        self.reply_tokens += reply.tokens as f64;
         self.exact += f64::from(is_exact_match(reply, &reference.parts));
         self.calls.count(&reply.parts.tool_calls, &reference.parts.tool_calls);
         if reference.has_text() {
@@ -139,6 +141,7 @@ impl Counts {
         self.correct_pairs += factor * other.correct_pairs;
         self.margin_sum += factor * other.margin_sum;
         self.replies += factor * other.replies;
+        self.reply_tokens += factor * other.reply_tokens;
         self.exact += factor * other.exact;
         self.valid += factor * other.valid;
         self.calls.add(&other.calls, factor);
@@ -174,6 +177,7 @@ impl Counts {
             measures.push(Measured { measure: Measure::Chrf, value: text.chrf });
             measures.push(Measured { measure: Measure::Wer, value: text.wer });
         }
+        measures.push(Measured { measure: Measure::Length, value: self.reply_tokens / self.replies });
         measures
     }
 
@@ -191,6 +195,11 @@ impl Counts {
             }
             Task::Json(fields) => {
                 measures.push(Measured { measure: Measure::ValidJson, value: valid_share });
+                if !fields.is_empty() {
+                    let right: f64 = self.parts.iter().map(|field| field.right).sum();
+                    let wanted: f64 = self.parts.iter().map(|field| field.wanted).sum();
+                    measures.push(Measured { measure: Measure::FieldAccuracy, value: right / wanted });
+                }
                 for (keys, part) in fields.iter().zip(&self.parts) {
                     let measure = Measure::Field(keys.join("."));
                     measures.push(Measured { measure, value: part.right / part.wanted });

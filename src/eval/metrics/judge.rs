@@ -3,8 +3,11 @@
 use super::{Tally, Task};
 use crate::{
     data::{LoadedSet, MAX_LABEL_BYTES, Reference},
-    eval::Outcome,
+    eval::{Outcome, spread},
 };
+
+/// The most rows that are read to tell the task of a sample.
+const ROWS_THAT_TELL_THE_TASK: usize = 1024;
 
 /// A set's references, and the kind of task that they are for.
 pub struct Judge {
@@ -17,10 +20,25 @@ impl Judge {
     /// `training_labels` is asked for the labels of the training rows that go with the references' contents, and only if
     /// those are short enough to be labels.
     pub fn new(set: &LoadedSet, training_labels: impl FnOnce(&[&str]) -> Vec<String>) -> Self {
-        let mut references = Vec::with_capacity(set.data.len());
-        for index in 0..set.data.len() {
-            references.push(set.data.references(index, &set.encoder));
-        }
+        Self::of_sequences(set, 0..set.data.len(), training_labels)
+    }
+
+    /// The judge of the sequences that have these indices in the set. Other rows of the set help to tell its task.
+    pub fn of_sample(set: &LoadedSet, sample: &[usize], training_labels: impl FnOnce(&[&str]) -> Vec<String>) -> Self {
+        let mut others = spread(set.data.len(), ROWS_THAT_TELL_THE_TASK);
+        others.retain(|index| !sample.contains(index));
+
+        let mut judge = Self::of_sequences(set, sample.iter().copied().chain(others), training_labels);
+        judge.references.truncate(sample.len());
+        judge
+    }
+
+    fn of_sequences(
+        set: &LoadedSet,
+        sequences: impl Iterator<Item = usize>,
+        training_labels: impl FnOnce(&[&str]) -> Vec<String>,
+    ) -> Self {
+        let references: Vec<_> = sequences.map(|index| set.data.references(index, &set.encoder)).collect();
 
         let with_text = references.iter().flatten().filter(|reference| reference.has_text());
         let texts: Vec<_> = with_text.map(|reference| reference.parts.content.as_str()).collect();

@@ -34,6 +34,8 @@ pub enum Measure {
     ExactMatch,
     Chrf,
     Wer,
+    /// The mean number of tokens in a reply. One that is cut counts only as far as its limit.
+    Length,
     Accuracy,
     /// The mean of each label's F1, over the labels that occur as a reference or a reply.
     MacroF1,
@@ -41,6 +43,8 @@ pub enum Measure {
     NoLabel,
     /// The share of replies that are a JSON object or array.
     ValidJson,
+    /// The share of right values, among all the JSON fields of the references.
+    FieldAccuracy,
     /// The share of right values, among the rows whose reference has the JSON field of this dotted name.
     Field(String),
 }
@@ -114,7 +118,7 @@ impl Measure {
     /// The most by which two of its values can differ.
     fn range(&self) -> f64 {
         match self {
-            Self::Loss | Self::PairMargin | Self::Wer => f64::INFINITY,
+            Self::Loss | Self::PairMargin | Self::Wer | Self::Length => f64::INFINITY,
             Self::RewardMargin | Self::ObjectiveLoss | Self::Reward => f64::INFINITY,
             Self::Chrf => 100.0,
             _ => 1.0,
@@ -123,7 +127,7 @@ impl Measure {
 
     /// A value with as many decimals as are useful.
     pub fn format(&self, value: f64) -> String {
-        if *self == Self::Chrf { format!("{value:.1}") } else { format!("{value:.3}") }
+        if matches!(self, Self::Chrf | Self::Length) { format!("{value:.1}") } else { format!("{value:.3}") }
     }
 
     /// A difference of two values, with a plus sign if it is above 0.
@@ -151,10 +155,12 @@ impl fmt::Display for Measure {
             Self::ExactMatch => "exact_match",
             Self::Chrf => "chrf",
             Self::Wer => "wer",
+            Self::Length => "length",
             Self::Accuracy => "accuracy",
             Self::MacroF1 => "macro_f1",
             Self::NoLabel => "no_label",
             Self::ValidJson => "valid_json",
+            Self::FieldAccuracy => "field_accuracy",
             Self::Field(name) => return write!(f, "field {name}"),
         })
     }
@@ -189,16 +195,24 @@ impl Figure {
         Some([low, high])
     }
 
-    /// Whether the model is better than the other, or `None` if chance could explain the difference.
-    pub fn is_better(&self) -> Option<bool> {
+    /// Whether its value is above the other's, or `None` if chance could explain the difference.
+    fn is_higher(&self) -> Option<bool> {
         let [low, high] = self.interval()?;
         if low > 0.0 {
-            Some(self.measure.rises())
+            Some(true)
         } else if high < 0.0 {
-            Some(!self.measure.rises())
+            Some(false)
         } else {
             None
         }
+    }
+
+    /// Whether the model is better than the other, or `None` if chance could explain the difference. No length is better.
+    pub fn is_better(&self) -> Option<bool> {
+        if self.measure == Measure::Length {
+            return None;
+        }
+        Some(self.is_higher()? == self.measure.rises())
     }
 
     pub fn cells(&self) -> FigureCells {
@@ -237,6 +251,12 @@ impl Figure {
     }
 
     fn verdict(&self) -> &'static str {
+        if self.measure == Measure::Length
+            && let Some(is_longer) = self.is_higher()
+        {
+            return if is_longer { "longer" } else { "shorter" };
+        }
+
         match self.is_better() {
             Some(true) => "better",
             Some(false) => "worse",

@@ -23,11 +23,12 @@ impl<'a> Attempt<'a> {
     pub fn new(problem: &'a Problem, prompt: &[u32], reply: &[u32], encoder: &'a Encoder) -> Self {
         let text = encoder.text_with_markers(reply);
         let parts = problem.reader_after(prompt, encoder).read_whole(&text);
+        let has_ended = encoder.ends_with_stop(reply);
 
         Self {
             problem,
             reference: problem.reference_parts(encoder),
-            reply: Generated { parts, is_cut: !encoder.ends_with_stop(reply) },
+            reply: Generated { parts, is_cut: !has_ended, tokens: reply.len() - usize::from(has_ended) },
             text,
             format: &encoder.reply_format,
             tokens: reply.len(),

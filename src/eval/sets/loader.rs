@@ -7,7 +7,7 @@ use crate::{
     cache::Cache,
     data::{self, Corpus, LoadedSet, SetSource, Split, Splits, Stats},
     error::{ErrorKind, Result, input_error},
-    eval::Judge,
+    eval::{Criterion, Judge, MeasuredSet, measurement::SampledRows},
     random::Key,
     report::Reporter,
     runs::{self, run_of},
@@ -145,21 +145,38 @@ impl SetLoader {
         list.sets = present;
     }
 
-    /// The judge of the replies on a set. A small set may lack some labels, or not look like labels at all. So the
-    /// labels are those of the first adapter's run whose labels include every reference, or else the experiment's.
+    /// The judge of the replies on a set.
     pub fn judge(&self, rows: &LoadedSet, list: &SetList, reporter: &dyn Reporter) -> Judge {
-        Judge::new(rows, |references| {
-            for (_, entry) in list.mix.applied() {
-                let stats = run_of(entry.path.as_ref()).and_then(|run| runs::training_stats(&run));
-                let labels = stats.as_ref().map(reply_labels).unwrap_or_default();
-                let is_label = |reference: &str| labels.iter().any(|label| label.trim() == reference.trim());
-                if references.iter().all(|reference| is_label(reference)) {
-                    return labels;
-                }
+        Judge::new(rows, |references| self.training_labels(references, list, reporter))
+    }
+
+    /// The sequences that have these indices in a set, for measuring mixes on them.
+    pub fn sample(
+        &self,
+        rows: &LoadedSet,
+        sequences: Vec<usize>,
+        criterion: Criterion,
+        list: &SetList,
+        reporter: &dyn Reporter,
+    ) -> MeasuredSet {
+        let judge = Judge::of_sample(rows, &sequences, |references| self.training_labels(references, list, reporter));
+        let batch_size = list.experiment.train.eval_batch_size.get();
+        MeasuredSet::Rows(SampledRows { set: rows.clone(), sequences, criterion, judge, batch_size }.into())
+    }
+
+    /// A small set may lack some labels, or not look like labels at all. So the labels are those of the first adapter's
+    /// run whose labels include every reference, or else the experiment's.
+    fn training_labels(&self, references: &[&str], list: &SetList, reporter: &dyn Reporter) -> Vec<String> {
+        for (_, entry) in list.mix.applied() {
+            let stats = run_of(entry.path.as_ref()).and_then(|run| runs::training_stats(&run));
+            let labels = stats.as_ref().map(reply_labels).unwrap_or_default();
+            let is_label = |reference: &str| labels.iter().any(|label| label.trim() == reference.trim());
+            if references.iter().all(|reference| is_label(reference)) {
+                return labels;
             }
-            // Rows that are given by a flag are scored even if the experiment's own cannot be read.
-            self.experiment_labels(list, reporter).unwrap_or_default()
-        })
+        }
+        // Rows that are given by a flag are scored even if the experiment's own cannot be read.
+        self.experiment_labels(list, reporter).unwrap_or_default()
     }
 
     fn experiment_labels(&self, list: &SetList, reporter: &dyn Reporter) -> Option<Vec<String>> {
