@@ -78,8 +78,8 @@ impl ExperimentArgs {
 pub struct MixArgs {
     #[command(flatten)]
     pub experiment_args: ExperimentArgs,
-    /// Take the adapters and their scales from this file, in place of the experiment's mix.yaml
-    #[arg(long, value_name = "FILE")]
+    /// Take the adapters and their scales from this named mix or file, in place of the experiment's mix.yaml
+    #[arg(long, value_name = "NAME_OR_FILE")]
     pub mix: Option<PathBuf>,
     /// Load an adapter: a folder, file, run, sweep, experiment or hub id [default: mix.yaml, else the newest run or sweep's winner]
     #[arg(long, value_name = "[NAME=]PATH")]

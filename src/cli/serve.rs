@@ -9,13 +9,13 @@ use crate::{
     error::Result,
     infer::SharedDecoder,
     serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
-    session::{Session, encoders_of_parts},
+    session::{Session, encoders_of_parts, load_served_mixes, stored_mixes},
 };
 
 /// The most lines of the log that may wait for stderr.
 const MAX_WAITING_LINES: usize = 4096;
 
-/// Serve the model over OpenAI's API: with all its adapters, with each, and with none
+/// Serve the model over OpenAI's API: with all its adapters, with each, with none, and with each named mix
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  loradeck serve mine --port 8000")]
 pub struct Args {
@@ -48,7 +48,8 @@ fn serve(options: Options, session: &Session, output: &Output) -> Result<()> {
     if adapted.has_new_modules() {
         base = base.with_untrained_modules(&session.experiment)?.into();
     }
-    let catalog = Catalog::new(&adapted, base, encoder, of_parts.into());
+    let named = load_served_mixes(&stored_mixes(&session.experiment), &adapted, &session.experiment, output);
+    let catalog = Catalog::new(&adapted, base, encoder, of_parts.into()).with_named_mixes(named.into());
     let models = catalog.names();
 
     let this_thread = std::thread::current();

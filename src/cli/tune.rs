@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use super::{args::MixArgs, eval::report_caveats, output::Output};
 use crate::{
-    config::Mix,
+    config::{Mix, MixName, root_of},
     error::{Result, bail, input_error},
     eval::{
-        Evaluation, RowLimits, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet, judged_loss,
-        load_tuning_sets, save_unless_worse,
+        Evaluation, RowLimits, SaveTarget, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet,
+        judged_loss, load_tuning_sets, save_unless_worse,
     },
     infer::{AdaptedModel, SharedDecoder},
     session::{NamedPath, Session},
@@ -44,6 +44,9 @@ pub struct Args {
     /// Write the result to mix.yaml, unless it is worse; the old file is kept as mix.yaml.bak
     #[arg(long)]
     save: bool,
+    /// Save the result as the mix of this name instead, which `--mix NAME` loads and the server offers
+    #[arg(long, value_name = "NAME", conflicts_with = "save")]
+    save_as: Option<String>,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
@@ -51,6 +54,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 }
 
 fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
+    let save_to = save_target(args, session)?;
     let sets = load_sets(args, &session.sets()?, output)?;
     for set in sets.iter().flat_map(TuningSet::checked_sets) {
         report_caveats(set, &session.mix, output);
@@ -72,13 +76,16 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
     for (set, &loss) in sets.iter().zip(&losses) {
         tuned.mix.losses.insert(set.name.clone(), loss);
     }
-    let is_saved = args.save && save_unless_worse(&tuned, &search, &adapted, &session.experiment, output)?;
+    let is_saved = match &save_to {
+        Some(target) => save_unless_worse(&tuned, &search, &adapted, target, output)?,
+        None => false,
+    };
 
     let mut text = format!("{}\n{tuned}\n", tuned.title());
     for (TuningSet { name, whole, .. }, loss) in sets.iter().zip(&losses) {
         text += &format!("{name}: the loss on all {} is {loss:.4}.\n", whole.rows.data.describe());
     }
-    if args.save && !is_saved {
+    if save_to.is_some() && !is_saved {
         text += "The mix was not saved, since this result is worse.\n";
     }
     text += "The search ended at\n";
@@ -95,6 +102,21 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
         "saved": is_saved,
     });
     output.result(&json, text)
+}
+
+/// The file of `--save` or `--save-as`.
+fn save_target(args: &Args, session: &Session) -> Result<Option<SaveTarget>> {
+    let experiment = &session.experiment;
+    if let Some(text) = &args.save_as {
+        let name = MixName::parse(text)?;
+        name.ensure_free_in(&session.mix)?;
+        let file = experiment.named_mixes().file(&name);
+        return Ok(Some(SaveTarget { root: root_of(&file).into(), file }));
+    }
+    if args.save {
+        return Ok(Some(SaveTarget { file: experiment.mix_file(), root: experiment.root.clone() }));
+    }
+    Ok(None)
 }
 
 /// Takes every step of the search, and shows the best mix so far.

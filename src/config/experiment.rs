@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
+    NamedMixes,
     load::{
         config_files::{ConfigFiles, GRAPH_FILE},
         layers::{Layers, Mistakes},
@@ -274,6 +275,11 @@ impl Experiment {
             Some(file) => file.with_extension("mix.yaml"),
             None => self.root.join("mix.yaml"),
         }
+    }
+
+    /// The mixes that are saved under a name, beside [`Self::mix_file`].
+    pub(crate) fn named_mixes(&self) -> NamedMixes {
+        NamedMixes::beside(self.mix_file())
     }
 
     /// Reads the mix from [`Self::mix_file`], if that exists.

@@ -10,6 +10,7 @@ mod experiment;
 mod hub_names;
 mod load;
 mod mix;
+mod named_mix;
 mod new_rows;
 mod schema;
 mod sweep_hash;
@@ -30,6 +31,7 @@ pub use load::{
     train_file::{find_here, root_of},
 };
 pub use mix::{Mix, MixEntry, ScaleSetting, Selector};
+pub use named_mix::{MixName, NamedMixes};
 pub use schema::{
     amount::{Amount, Interval},
     columns::{Columns, Piece, PromptTemplates},

@@ -335,7 +335,7 @@ impl DeviceThread {
             return;
         }
         if let Some(server) = &mut workspace.server {
-            server.offer(Some(loaded.catalog()));
+            server.offer(Some(loaded.catalog(shared)));
         }
         match view {
             Focus::Mixer => follow_mixer(jobs, workspace, loaded, state),

@@ -8,6 +8,7 @@ use super::{
     accepted::{Accepted, probes_of},
     jobs::results::chosen_set,
     protocol::{ChatFormat, Event, MixerState, RowProbe, views::AdapterView},
+    served_mixes::ServedMixes,
     shared::SharedState,
 };
 use crate::{
@@ -36,6 +37,8 @@ pub struct LoadedModel {
     /// The adapters that the viewers have been told of.
     published_registry: Option<Arc<Registry>>,
     row_probe: Option<ChosenRow>,
+    /// The named mixes, which are loaded when the server first needs them.
+    served_mixes: Option<ServedMixes>,
 }
 
 /// How the mix is prompted.
@@ -83,6 +86,7 @@ impl LoadedModel {
             has_failed_to_load: false,
             published_registry: None,
             row_probe: None,
+            served_mixes: None,
             accepted,
         }
     }
@@ -92,6 +96,7 @@ impl LoadedModel {
         self.prompts = Prompts::of_config(&accepted);
         self.accepted = accepted;
         self.has_failed_to_load = false;
+        self.served_mixes = None;
     }
 
     pub fn has_weights(&self) -> bool {
@@ -187,7 +192,11 @@ impl LoadedModel {
     }
 
     /// What the server offers. [`Self::prepare_base`] must have been called.
-    pub fn catalog(&mut self) -> Catalog {
+    pub fn catalog(&mut self, shared: &Arc<SharedState>) -> Catalog {
+        let known_mixes = self.served_mixes.take();
+        let served_mixes = ServedMixes::current(known_mixes, &self.adapted, &self.accepted.setup.experiment, shared);
+        let named = self.served_mixes.insert(served_mixes).loaded.clone();
+
         let base = self.base().model.clone();
         let Self { accepted, adapted, prompts, .. } = self;
         let has_every_adapter =
@@ -197,6 +206,7 @@ impl LoadedModel {
 
         let make = || encoders_of_parts(&adapted.mix, &accepted.setup.experiment, &adapted.model.tokenizer).into();
         Catalog::new(adapted, base, prompts.encoder.clone(), prompts.of_parts.get_or_insert_with(make).clone())
+            .with_named_mixes(named)
     }
 
     /// The format in which the mix's adapters were trained, with example prompts in it. This also frees the rows in

@@ -20,6 +20,7 @@ pub mod protocol;
 mod reporter;
 mod results_page;
 mod scheduler;
+mod served_mixes;
 mod shared;
 mod supervisor;
 #[cfg(test)]

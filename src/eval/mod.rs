@@ -41,4 +41,6 @@ pub use quantity::{Direction, Observations, Observed, Quantity};
 pub use scores::SetScores;
 pub use sets::{CheckedSet, NamedSet, SetList, SetLoader, SetObjective, SetRole, reply_labels};
 pub use table::{Listing, Order, RejectedReply, ResultRow, RowFilter, Table};
-pub use tuning::{RowLimits, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets, save_unless_worse};
+pub use tuning::{
+    RowLimits, SaveTarget, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets, save_unless_worse,
+};

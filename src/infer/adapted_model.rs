@@ -227,6 +227,26 @@ impl AdaptedModel {
         Ok(Runner::new(&self.model, &Scales::of(&registry_of(&needed, &loaded), &needed)?))
     }
 
+    /// The scales of another mix, over adapters of its own. One that this model has not loaded is taken from `others`, or
+    /// is read and added to those.
+    pub fn scales_of_other_mix(
+        &self,
+        mix: &Mix,
+        others: &mut HashMap<String, Arc<Adapter>>,
+        reporter: &dyn Reporter,
+    ) -> Result<Scales> {
+        for (name, path) in names_and_paths(mix) {
+            if let Some(loaded) = self.loaded.get(path) {
+                others.insert(path.into(), loaded.adapter.clone());
+            } else if !others.contains_key(path) {
+                others.insert(path.into(), load_adapter(&self.model, name, path, reporter)?.into());
+            }
+        }
+
+        let registry = Registry::new(names_and_paths(mix).map(|(name, path)| (name, &*others[path])));
+        Scales::of(&registry, mix)
+    }
+
     /// The loaded adapter that has this name in the mix.
     pub fn adapter(&self, name: &str) -> Option<&Arc<Adapter>> {
         let path = &self.mix.adapters.get(name)?.path;

@@ -1,9 +1,9 @@
-//! What the server offers at one moment: a model, and its adapters with their sliders and prompt formats.
+//! What the server offers at one moment: a model, and its mixes with their sliders and prompt formats.
 
 use std::{collections::HashMap, sync::Arc};
 
 use axum::http::StatusCode;
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 
 use super::api_error::ApiError;
 use crate::{
@@ -25,11 +25,18 @@ pub struct Catalog {
     model: Arc<Model>,
     /// The same model, but with any new modules of its graph untrained.
     base: Arc<Model>,
+    /// The mix that is offered as `mix`, and whose adapters are each offered alone.
+    main: ServedMix,
+    named: Arc<IndexMap<String, ServedMix>>,
+}
+
+/// A mix, with its loaded adapters and its prompt formats.
+pub struct ServedMix {
+    pub mix: Mix,
+    pub registry: Arc<Registry>,
     /// The encoder for the whole mix.
-    encoder: Arc<Encoder>,
-    of_parts: Arc<PartEncoders>,
-    mix: Mix,
-    registry: Arc<Registry>,
+    pub encoder: Arc<Encoder>,
+    pub of_parts: Arc<PartEncoders>,
 }
 
 /// The encoders for the parts of a mix when each is used alone. An error fails only the requests for that part.
@@ -51,20 +58,21 @@ pub(super) struct Chosen {
 impl Catalog {
     /// The adapted model as it is now. Its weights must be loaded.
     pub fn new(adapted: &AdaptedModel, base: Arc<Model>, encoder: Arc<Encoder>, of_parts: Arc<PartEncoders>) -> Self {
-        Self {
-            model: adapted.model.clone(),
-            base,
-            encoder,
-            of_parts,
-            mix: adapted.mix.clone(),
-            registry: adapted.scales.registry().clone(),
-        }
+        let main =
+            ServedMix { mix: adapted.mix.clone(), registry: adapted.scales.registry().clone(), encoder, of_parts };
+        Self { model: adapted.model.clone(), base, main, named: Arc::default() }
+    }
+
+    /// Also offers these mixes, each under its name.
+    pub fn with_named_mixes(self, named: Arc<IndexMap<String, ServedMix>>) -> Self {
+        Self { named, ..self }
     }
 
     /// The names that a request may give as its `model`.
     pub fn names(&self) -> Vec<String> {
         let mut names = IndexSet::from([MIX, BASE]);
-        names.extend(self.mix.adapters.keys().map(String::as_str));
+        names.extend(self.main.mix.adapters.keys().map(String::as_str));
+        names.extend(self.named.keys().map(String::as_str));
         names.into_iter().map(String::from).collect()
     }
 
@@ -87,19 +95,26 @@ impl Catalog {
         self.ensure_has(name)?;
         let invalid = |error| ApiError::invalid("scales", error);
 
-        let mut mix = self.mix_of(name);
+        // A named mix is used as a whole, as the main one is by the name `mix`.
+        let named = self.named.get(name);
+        let served = named.unwrap_or(&self.main);
+        let name = if named.is_some() { MIX } else { name };
+
+        let mut mix = served.mix_of(name);
         for setting in settings {
             let ScaleSetting { slider, value } = Selector::parse_setting(setting).map_err(invalid)?;
             mix.set(&slider, value).map_err(invalid)?;
         }
 
         let no_dropout = 0.0;
-        let attached = Scales::of(&self.registry, &mix).map_err(invalid)?.attached(no_dropout);
+        let attached = Scales::of(&served.registry, &mix).map_err(invalid)?.attached(no_dropout);
         let is_base = name == BASE && mix.active().next().is_none();
         let model = if is_base { &self.base } else { &self.model };
-        Ok(Chosen { model: model.clone(), attached, encoder: self.encoder_for(name, &mix)?, context: self.context() })
+        Ok(Chosen { model: model.clone(), attached, encoder: served.encoder_for(name, &mix)?, context: self.context() })
     }
+}
 
+impl ServedMix {
     /// The encoder for the model `name`, which a request's scales have made into `mix`.
     fn encoder_for(&self, name: &str, mix: &Mix) -> crate::Result<Arc<Encoder>> {
         let active: Vec<_> = mix.active().map(|(_, entry)| entry).collect();

@@ -18,6 +18,6 @@ mod response;
 mod routes;
 mod server;
 
-pub use catalog::{Catalog, PartEncoders};
+pub use catalog::{Catalog, PartEncoders, ServedMix};
 pub use listener::{API_KEY_VARIABLE, DEFAULT_PORT, LOOPBACK, Options};
 pub use server::Server;

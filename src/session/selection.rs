@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     adapter::file::{self, AdapterFiles},
-    config::{Experiment, Mix, MixEntry, ScaleSetting, Selector, Setting, Source, find_here},
+    config::{Experiment, Mix, MixEntry, MixName, NamedMixes, ScaleSetting, Selector, Setting, Source, find_here},
     error::{FileResult, Result, bail, input_error},
     files::{Repo, absolute},
     model::{Model, may_bring_vocabulary},
@@ -28,6 +28,7 @@ pub struct Choice {
     /// An experiment's folder or train file, or a mix.yaml.
     pub config: Option<PathBuf>,
     pub overrides: Vec<Setting>,
+    /// A mix's file, or the name under which one is saved.
     pub mix_file: Option<PathBuf>,
     pub adapters: Vec<NamedPath>,
     /// Each is as `--scale` takes it.
@@ -76,7 +77,7 @@ impl Selection {
     /// mix.yaml.
     pub fn resolve(choice: &Choice, reporter: &dyn Reporter) -> Result<Option<Self>> {
         let mut mix = match &choice.mix_file {
-            Some(file) => runs::with_winners(Mix::load(&absolute(file))?)?,
+            Some(given) => runs::with_winners(read_mix(given, choice, reporter)?)?,
             None => Mix::default(),
         };
         for adapter in &choice.adapters {
@@ -228,6 +229,22 @@ impl Selection {
         }
         Ok(())
     }
+}
+
+/// The mix in the file `given`. If there is no such file, it is the experiment's mix of that name.
+fn read_mix(given: &Path, choice: &Choice, reporter: &dyn Reporter) -> Result<Mix> {
+    let file = absolute(given);
+    let is_file = file.exists() && !file.is_dir();
+    let name = match MixName::parse(&given.to_string_lossy()) {
+        Ok(name) if !is_file => name,
+        _ => return Mix::load(&file),
+    };
+
+    let mixes = match find_experiment(choice, &Mix::default(), reporter)? {
+        Some(experiment) => experiment.named_mixes(),
+        None => NamedMixes::beside(absolute("mix.yaml")),
+    };
+    mixes.read(&name)
 }
 
 /// Whether a run was started after the mix was saved in `file`, is no longer training, and is not in the mix.

@@ -110,6 +110,10 @@ pub enum SliderAction {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MixAction {
     Save,
+    /// Save the mix under a name.
+    SaveAs,
+    /// Choose a named mix to put in the Mixer.
+    LoadNamed,
     Undo,
     Redo,
     /// Swap the mix with a second one that is kept for comparison.

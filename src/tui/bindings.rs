@@ -107,6 +107,8 @@ pub const BINDINGS: &[Binding] = {
         bind(MIXER, &[("A", Mix(MixAction::Tune { layers: true }))], "", "auto-tune a scale for each group of layers too"),
         bind(MIXER, &[("O", Mix(MixAction::AddSet))], "add set", "add an evaluation set, to score and tune on"),
         bind(MIXER, &[("W", Mix(MixAction::EditSets))], "", "change a set's weight in tuning, or remove it"),
+        bind(MIXER, &[("M", Mix(MixAction::SaveAs))], "", "save the mix under a name"),
+        bind(MIXER, &[("b", Mix(MixAction::LoadNamed))], "", "bring back a named mix"),
         bind(MIXER, &[("e", Mix(MixAction::Export))], "export", "export the mix"),
         bind(Only(View::Graph), &[("/", Filter)], "search", "search the graph"),
         bind(Only(View::Targets), &[("/", Filter)], "search", "search the targets"),

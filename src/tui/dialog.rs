@@ -8,7 +8,7 @@ use tui_input::Input;
 
 use super::action::{Action, ChatAction, View};
 use crate::{
-    config::Selector,
+    config::{MixName, Selector},
     engine::protocol::{Command, Scored},
     eval::Side,
     export::Format,
@@ -69,6 +69,8 @@ pub enum InputPurpose {
     Port,
     /// The weight of the set of this name.
     Weight(String),
+    /// The name under which to save the mix.
+    MixName,
     /// The grid to queue.
     Queue,
 }
@@ -138,6 +140,10 @@ pub enum DialogAction {
     /// Open this file in the editor, at this line.
     EditRow(PathBuf, usize),
     SaveMix,
+    /// Put the mix of this name in the Mixer.
+    LoadNamedMix(MixName),
+    /// Make the mix of this name the model for one side of the Results view.
+    ScoreNamedMix(Side, MixName),
     /// Do this in the Chat view, although it drops a correction.
     DropCorrection(ChatAction),
     /// Close the editor of a correction without taking its text.

@@ -15,7 +15,7 @@ use super::{
     theme::Theme,
 };
 use crate::{
-    config::{Experiment, Mix, Setting},
+    config::{Experiment, Mix, MixName, Setting},
     engine::{
         Incoming,
         protocol::{Command, Scored},
@@ -43,6 +43,10 @@ pub enum Message {
     ThemeLoaded(Result<Theme>),
     /// The answer to [`Effect::SaveMix`], with the mix that was written.
     MixSaved(Result<Mix>),
+    /// The answer to [`Effect::SaveNamedMix`], with where the mix that had the name is kept, if there was one.
+    NamedMixSaved(MixName, Option<PathBuf>),
+    /// The answer to [`Effect::ReadNamedMix`] for the Mixer.
+    NamedMixLoaded(Box<Mix>),
     /// The answer to [`Effect::AppendRow`], with the file's name and the row that was written.
     RowAppended(&'static str, Result<serde_json::Value>),
     /// An answer to [`Effect::ResolvePath`]: an absolute path or a hub id.
@@ -85,6 +89,12 @@ pub enum Effect {
     },
     /// Write this mix to the experiment's mix.yaml.
     SaveMix(Box<Mix>),
+    /// Save this mix under a name.
+    SaveNamedMix(MixName, Box<Mix>),
+    /// Show a picker of the experiment's named mixes.
+    PickNamedMix,
+    /// Read the mix of this name, for one side of the Results view or else for the Mixer.
+    ReadNamedMix(MixName, Option<Side>),
     /// Append a row to the file of this name in the experiment's folder.
     AppendRow(&'static str, serde_json::Value),
     /// Ask the worker to serve on this port, with the API key that the environment has, if any.

@@ -15,6 +15,7 @@ mod gpu;
 mod hub;
 mod identity;
 mod judged_parts;
+mod named_mixes;
 mod objectives;
 mod own_files;
 mod precision;

@@ -1,6 +1,7 @@
 //! Tests of the server, started by `serve` and from the workbench, each on a loopback port of its own.
 
 mod applications;
+mod named_mixes;
 
 use std::{
     fs::File,

@@ -11,5 +11,5 @@ mod sets;
 
 pub use job::{Tuning, TuningOptions};
 pub use result::TuneResult;
-pub use save::save_unless_worse;
+pub use save::{SaveTarget, save_unless_worse};
 pub use sets::{RowLimits, TuningSet, load_tuning_sets};

@@ -1,15 +1,24 @@
-//! Writes a tuned mix to mix.yaml, unless that would make the file worse.
+//! Writes a tuned mix to its file, unless that would make the file worse.
+
+use std::path::PathBuf;
 
 use super::{TuneResult, Tuning, result::WeightedMean};
 use crate::{
-    config::{Experiment, Mix},
+    config::{Mix, Source},
     error::Result,
     eval::judged_loss,
     infer::AdaptedModel,
     report::{Recorder, Reporter},
-    runs::saved_mix,
+    runs::with_winners,
     text::display_path,
 };
+
+/// Where a tuned mix is to be saved.
+pub struct SaveTarget {
+    pub file: PathBuf,
+    /// The folder from which the file's paths start.
+    pub root: PathBuf,
+}
 
 /// Writes the tuned mix, unless on the held-out rows it is worse than the mix that the search began with or than the one
 /// in the file. The file's other adapters stay in it, muted. Returns whether it was written.
@@ -17,12 +26,11 @@ pub fn save_unless_worse(
     tuned: &TuneResult,
     tuning: &Tuning,
     adapted: &AdaptedModel,
-    experiment: &Experiment,
+    SaveTarget { file, root }: &SaveTarget,
     reporter: &dyn Reporter,
 ) -> Result<bool> {
-    let file = experiment.mix_file();
-    let name = display_path(&file);
-    let saved = saved_mix(experiment).ok().flatten();
+    let name = display_path(file);
+    let saved = Source::read(file).and_then(|source| Mix::parse(&source, root)).and_then(with_winners).ok();
 
     let mut rival_losses = Vec::new();
     // A saved mix that can no longer be loaded is no better than any other.
@@ -43,7 +51,7 @@ pub fn save_unless_worse(
         Some(saved) => tuned.mix.keeping_adapters_of(saved),
         None => tuned.mix.clone(),
     };
-    match mix.save_with_backup(&file, &experiment.root)? {
+    match mix.save_with_backup(file, root)? {
         Some(backup) => reporter.note(&format!("wrote {name}; the old one is now {}", display_path(&backup))),
         None => reporter.note(&format!("wrote {name}")),
     }

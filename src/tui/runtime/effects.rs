@@ -7,7 +7,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use serde_json::Value;
 
 use super::{
-    dialogs, editor, paths,
+    dialogs, editor, named_mixes, paths,
     terminal::Screen,
     watcher::settings_files,
     workbench::{Wakeup, Workbench, local_worker_socket},
@@ -55,6 +55,9 @@ pub(super) fn execute(workbench: &mut Workbench, effect: Effect) -> io::Result<O
             }
         }
         Effect::SaveMix(mix) => Some(Message::MixSaved(save_mix(experiment, *mix))),
+        Effect::SaveNamedMix(name, mix) => Some(named_mixes::save(experiment, name, &mix)),
+        Effect::PickNamedMix => Some(Message::ShowDialog(named_mixes::picker(experiment))),
+        Effect::ReadNamedMix(name, side) => Some(named_mixes::read(experiment, &name, side)),
         Effect::AppendRow(file, row) => Some(Message::RowAppended(file, append_row(experiment, file, row))),
         Effect::Serve(port) => {
             start_server(workbench, port);
@@ -134,8 +137,14 @@ fn pick_checkpoint(
     experiment: &Experiment,
     run: Option<PathBuf>,
     path_use: PathUse,
-    leading_items: Vec<PickerItem>,
+    mut leading_items: Vec<PickerItem>,
 ) -> Message {
+    if let PathUse::Results(side) = path_use
+        && run.is_none()
+    {
+        leading_items.extend(named_mixes::items(experiment, Some(side)));
+    }
+
     let mut runs = match run {
         Some(folder) => match Record::read(&folder) {
             Ok(record) => vec![ListedRun { folder, record }],

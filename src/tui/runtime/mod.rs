@@ -8,6 +8,7 @@ pub(super) mod effects;
 mod event_loop;
 mod follower;
 mod input_decoder;
+mod named_mixes;
 mod paths;
 pub(super) mod terminal;
 mod watcher;

@@ -21,6 +21,8 @@ pub struct MixHistory {
     pub on_b: bool,
     /// What mix.yaml holds.
     pub saved: Option<Mix>,
+    /// The mix that was last saved under a name, or brought back by one.
+    pub named: Option<Mix>,
 }
 
 /// Which slider was moved, and when.

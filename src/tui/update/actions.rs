@@ -72,6 +72,8 @@ impl Update<'_> {
             DialogAction::Export(format) => self.effects.push(Effect::AskExportPath(format)),
             DialogAction::EditRow(file, line) => self.effects.push(Effect::EditRow(file, line)),
             DialogAction::SaveMix => self.save_mix(),
+            DialogAction::LoadNamedMix(name) => self.effects.push(Effect::ReadNamedMix(name, None)),
+            DialogAction::ScoreNamedMix(side, name) => self.effects.push(Effect::ReadNamedMix(name, Some(side))),
             DialogAction::DropCorrection(action) => self.do_chat_action(action),
             DialogAction::CancelCorrection => self.close_chat_editor(),
             DialogAction::DropConversationAndQuit => {

@@ -161,6 +161,7 @@ impl Update<'_> {
             InputPurpose::Export(format) => self.resolve_export_path(*format, text)?,
             InputPurpose::Port => self.serve_on_port(text)?,
             InputPurpose::Weight(set) => self.set_weight(set, text)?,
+            InputPurpose::MixName => self.save_mix_as(text)?,
             InputPurpose::Queue => self.enqueue(text)?,
             InputPurpose::Filter => {}
         }

@@ -26,6 +26,8 @@ impl Update<'_> {
         let has_no_adapter = self.state.mixer_state.mix.adapters.is_empty();
         match action {
             MixAction::Save => self.request_save(),
+            MixAction::SaveAs => self.show_dialog(Dialog::input(InputPurpose::MixName, "")),
+            MixAction::LoadNamed => self.effects.push(Effect::PickNamedMix),
             MixAction::Undo => self.undo(),
             MixAction::Redo => self.redo(),
             MixAction::SwapAB => self.swap_mixes(),
@@ -227,8 +229,12 @@ impl Update<'_> {
         self.show_dialog(Dialog::message("Replace the saved mix?", text, vec![replace]));
     }
 
-    /// Saves the mix with its loss on each set, as far as those are known.
     pub(super) fn save_mix(&mut self) {
+        self.effects.push(Effect::SaveMix(Box::new(self.mix_with_losses())));
+    }
+
+    /// The mix with its loss on each set, as far as those are known.
+    pub(super) fn mix_with_losses(&self) -> Mix {
         let mut mix = self.state.mixer_state.mix.clone();
         mix.losses.clear();
         for set in &self.state.worker.set_losses {
@@ -236,7 +242,7 @@ impl Update<'_> {
                 mix.losses.insert(set.name.clone(), loss);
             }
         }
-        self.effects.push(Effect::SaveMix(Box::new(mix)));
+        mix
     }
 }
 

@@ -15,6 +15,7 @@ mod input;
 mod lists;
 mod mixer;
 mod mouse;
+mod named_mixes;
 mod palette;
 mod paths;
 mod queue;
@@ -44,6 +45,8 @@ pub fn update(state: &mut State, message: Message, click_targets: &ClickTargets)
         Message::MixLoaded(loaded) => update.mix_loaded(loaded),
         Message::ThemeLoaded(loaded) => update.theme_loaded(loaded),
         Message::MixSaved(saved) => update.mix_saved(saved),
+        Message::NamedMixSaved(name, backup) => update.named_mix_saved(&name, backup),
+        Message::NamedMixLoaded(mix) => update.named_mix_loaded(*mix),
         Message::RowAppended(file, row) => update.row_appended(file, row),
         Message::ShowDialog(dialog) => update.show_dialog(dialog),
         Message::PathResolved(path_use, path) => update.use_path(path_use, path),

@@ -67,9 +67,10 @@ impl Update<'_> {
     pub(super) fn quit(&mut self) {
         let mix = &self.state.mixer_state.mix;
         let is_edited = !self.state.history.undo.is_empty();
+        let is_saved = self.state.is_mix_saved() || self.state.history.named.as_ref() == Some(mix);
 
         let mut message = None;
-        if is_edited && !mix.adapters.is_empty() && !self.state.is_mix_saved() {
+        if is_edited && !mix.adapters.is_empty() && !is_saved {
             let arguments = arguments_to_reopen(&self.state.experiment, mix);
             message = Some(format!("The mix was not saved. To have it back:\n  loradeck {arguments}"));
         }

@@ -130,6 +130,10 @@ impl<'a> Question<'a> {
                 title: format!("The weight of {set}"),
                 hint: "How much its loss counts in tuning. 0 leaves it out.",
             },
+            InputPurpose::MixName => Self {
+                title: "Save the mix as".into(),
+                hint: "A name, such as short. The server offers the mix as a model of that name.",
+            },
             InputPurpose::Queue => Self {
                 title: "Queue the config as it is, or type a grid".into(),
                 hint: "This would queue four runs: lora.r=8,32 learning_rate=1e-4,3e-4",
