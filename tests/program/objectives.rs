@@ -136,12 +136,68 @@ fn nothing_is_kept_that_a_stray_line_has_shifted() {
 fn a_stray_line_of_a_program_that_reads_ahead_keeps_only_the_last_checkpoint() {
     let project = project(COMMAND);
     // It answers a step's two questions together, and in step 4 with a line too many.
-    let answers = r"n=$((n + 1)); sleep 0.1; if [ $n = 4 ]; then printf '7\n1\n1\n'; else printf '1\n1\n'; fi";
+    let answers =
+        r"echo >> pairs; sleep 0.1; if [ $(wc -l < pairs) = 4 ]; then printf '7\n1\n1\n'; else printf '1\n1\n'; fi";
     project.write("reward.sh", format!("while read -r first && read -r second; do {answers}; done"));
 
     project.fails("train --run-dir run --set val_rows=0 --set save_steps=2", 1, "may have gone to the wrong replies");
     assert_eq!(project.record("run")["step"], 2);
     assert!(!project.path("run/checkpoint-3").exists());
+}
+
+/// A program that reads two questions at a time, and runs `on_start` first. Once it has given `$stray_at` pairs of answers
+/// in all, it stays one answer behind until its input ends, as it does after a stray line if its answers are slow enough.
+fn reading_ahead(on_start: &str) -> String {
+    format!(
+        r#"{on_start}
+        while read -r first && read -r second; do
+            echo >> pairs; sleep 0.05
+            if [ $(wc -l < pairs) = "$stray_at" ]; then is_behind=1; fi
+            if [ $is_behind ]; then printf '7\n7\n'; else printf '1\n1\n'; fi
+        done
+        if [ $is_behind ]; then sleep 0.7; echo 1; fi"#
+    )
+}
+
+#[test]
+fn a_line_that_is_hidden_until_the_programs_end_spoils_nothing_that_is_saved() {
+    // Steps 1 to 3 ask three pairs of questions, the evaluation two more, and so on.
+    for (stray_at, flags, saved_step) in [
+        (3, "--set val_rows=0 --set save_steps=2 --set save_total_limit=1", 2),
+        (3, "--set val_rows=0 --set save_steps=2 --stop-at 3", 2),
+        (5, "", 3),
+        (8, "", 3),
+    ] {
+        let project = project(COMMAND);
+        project.write("reward.sh", reading_ahead(&format!("stray_at={stray_at}")));
+        project.fails(&format!("train --run-dir run {flags}"), 1, "more lines than it was given replies");
+
+        let record = project.record("run");
+        let checkpoint = format!("checkpoint-{saved_step}");
+        let mut checkpoints = project.names("run");
+        checkpoints.retain(|name| name.starts_with("checkpoint"));
+        assert_eq!(record["step"], saved_step);
+        assert_eq!(checkpoints, [checkpoint.as_str()]);
+        assert_eq!(project.adapter_bytes("run/adapter"), project.adapter_bytes(&format!("run/{checkpoint}")));
+        assert!(project.rows("run", "eval_reward").iter().all(|row| row["eval_reward"] == 1.0));
+    }
+}
+
+#[test]
+fn only_a_program_that_reads_ahead_is_started_again_and_only_if_it_is_unchanged() {
+    let train = "train --run-dir run --set val_rows=0 --set save_steps=2";
+    let line_by_line = "echo >> starts; while read -r line; do echo 1; done".to_owned();
+    for (program, starts) in [(line_by_line, 1), (reading_ahead("echo >> starts"), 3)] {
+        let project = project(COMMAND);
+        project.write("reward.sh", program);
+        assert_eq!(project.json(train)["status"], "finished");
+        assert_eq!(project.read("starts").lines().count(), starts);
+    }
+
+    let project = project(COMMAND);
+    project.write("reward.sh", reading_ahead("echo >> reward.sh"));
+    project.fails(train, 1, "`reward.sh` has changed during the run");
+    assert_eq!(project.record("run")["step"], 2);
 }
 
 #[test]

@@ -7,17 +7,19 @@ use std::{path::PathBuf, process::Command, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{attempt::Attempt, dialogue::Dialogue, process::Process};
+use super::{attempt::Attempt, dialogue::Dialogue, digest::digest_program, process::Process};
 use crate::{
     config::Reward,
     error::{Error, ErrorKind, Result},
     graph::Pause,
+    runs::{RewardProgram, first_changed_file},
     text::{display_path, quote},
 };
 
 const DEFAULT_TIMEOUT_SECONDS: f64 = 60.0;
 
 pub struct RewardCommand {
+    reward: Reward,
     words: Vec<String>,
     directory: PathBuf,
     timeout: Duration,
@@ -26,17 +28,25 @@ pub struct RewardCommand {
     /// Once it has failed, it is not started again, and the run ends with this.
     failure: Option<Error>,
     has_misled: bool,
+    /// The program as it was when it was first started.
+    first_started: Option<RewardProgram>,
+    /// Whether it reads ahead, and has been ended to confirm its answers.
+    was_ended_early: bool,
 }
 
 impl RewardCommand {
-    pub fn new(Reward(settings): &Reward) -> Self {
+    pub fn new(reward: &Reward) -> Self {
+        let Reward(settings) = reward;
         Self {
+            reward: reward.clone(),
             words: settings.command.as_deref().and_then(shlex::split).unwrap_or_default(),
             directory: settings.directory.clone().unwrap_or(".".into()),
             timeout: Duration::from_secs_f64(settings.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS)),
             dialogue: None,
             failure: None,
             has_misled: false,
+            first_started: None,
+            was_ended_early: false,
         }
     }
 
@@ -58,14 +68,28 @@ impl RewardCommand {
         Ok(())
     }
 
-    /// Whether rewards that it has given may have been those of other replies, as far as that can be known by now.
-    pub fn has_misled(&mut self) -> bool {
-        if let Some(dialogue) = &mut self.dialogue
-            && let Err(error) = dialogue.ensure_silent()
-        {
-            self.note_failure(&error);
+    /// Fails if rewards that it has given may have been those of other replies. A program that reads ahead is ended to
+    /// find that out, and started again when it is next needed. `pause` cannot cancel this.
+    pub fn ensure_were_matched(&mut self, pause: Pause) -> Result<()> {
+        if self.has_misled {
+            return Err(Error::failure("after its line too many, recent rewards may have gone to the wrong replies"));
         }
-        self.has_misled
+        let Some(dialogue) = &mut self.dialogue else { return Ok(()) };
+
+        let reads_ahead = dialogue.reads_ahead();
+        let mut pause_without_stop = || pause().or(Ok(()));
+        let checked = if reads_ahead { dialogue.finish(&mut pause_without_stop) } else { dialogue.ensure_silent() };
+        if let Err(error) = checked {
+            // Any other failure has spoiled no reward, and is reported when the program is next needed.
+            self.note_failure(&error);
+            return if self.has_misled { Err(error) } else { Ok(()) };
+        }
+
+        if reads_ahead {
+            self.dialogue = None;
+            self.was_ended_early = true;
+        }
+        Ok(())
     }
 
     /// Ends the program for good, unless the work was only cancelled.
@@ -90,11 +114,26 @@ impl RewardCommand {
     fn start_and_ask(&mut self, attempts: &[Attempt], pause: Pause) -> Result<Vec<f64>> {
         let dialogue = match self.dialogue.take() {
             Some(dialogue) => dialogue,
-            None => Dialogue::new(self.start()?, self.timeout),
+            None => self.begin_dialogue()?,
         };
 
         let questions: Vec<_> = attempts.iter().map(question_about).collect();
         self.dialogue.insert(dialogue).ask(&questions, pause)
+    }
+
+    /// Starts the program. One that goes on from an early end must be the same, or the rewards would change unnoticed.
+    fn begin_dialogue(&mut self) -> Result<Dialogue> {
+        let program = digest_program(&self.reward)?;
+        if !self.was_ended_early {
+            self.first_started = program;
+            return Ok(Dialogue::new(self.start()?, self.timeout));
+        }
+
+        if let Some(file) = first_changed_file(self.first_started.as_slice(), program.as_slice()) {
+            let error = Error::failure(format!("its file {} has changed during the run", quote(file)));
+            return Err(error.note("A program that reads ahead is started again after each checkpoint and evaluation."));
+        }
+        Ok(Dialogue::reading_ahead(self.start()?, self.timeout))
     }
 
     fn start(&self) -> Result<Process> {

@@ -5,11 +5,13 @@
 //!
 //! - We send the `{` with which the next question will begin. A program that reads a line, answers it and reads again takes
 //!   that byte only when it has printed all else. Any line too many is in the pipe by then.
-//! - A program that reads ahead, as one behind `ssh` or with a pool of threads does, takes the byte at once. It shows itself
-//!   by taking the last question, which is held back, while earlier ones have no answer. It is listened to for longer than
-//!   any answer has taken. The last answer may be slower still, and only the program's end rules that out. So it must
-//!   also stay silent between batches, and its lines are counted once more when it ends. With a line too many that is
-//!   found so late, it has *misled* us, and no step since the last checkpoint may be saved.
+//! - A program that reads ahead, as one behind `ssh` or with a pool of threads does, would take the byte at once. It shows
+//!   itself by taking the last question, which is held back, while earlier ones have no answer. So that a quick program
+//!   shows that too, its first answers find the pipe full for a moment.
+//! - Such a program is listened to for longer than any answer has taken, and must stay silent between batches. But the last
+//!   answer may be slower still, and only the program's end rules that out. So before anything that rests on its answers is
+//!   saved, its input is ended and its lines are counted. With a line too many that is found so late, it has *misled* us,
+//!   and no step since the last checkpoint may be saved.
 
 use std::time::Duration;
 
@@ -26,10 +28,14 @@ use crate::{
 const OPENING: &str = "{";
 /// How long any program is listened to after a batch, since its output may pass through another process.
 const MIN_TIME_TO_LISTEN: Duration = Duration::from_millis(20);
+/// How long its first answers are blocked, to see whether it goes on reading without them.
+const TIME_TO_BLOCK: Duration = Duration::from_millis(100);
 /// How long it may take to end by itself once its stdin is closed.
 const TIME_TO_END: Duration = Duration::from_millis(500);
 /// The most that a slow program gets for that. Slurm by default waits only half a minute for us to end.
 const MAX_TIME_TO_END: Duration = Duration::from_secs(10);
+/// The least that a wait counts for, since it ends at once while the program keeps printing.
+const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
 /// What a batch is waiting for.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +63,8 @@ pub struct Dialogue {
     /// Whether the program has the opening of a question, and not the rest.
     has_opening: bool,
     reads_ahead: bool,
+    /// Whether its answers have been blocked once, to find that out.
+    has_been_blocked: bool,
     /// Whether the answers to any batch have been given out.
     has_given_answers: bool,
     has_misled: bool,
@@ -64,8 +72,6 @@ pub struct Dialogue {
     silence: Duration,
     /// The longest that we have waited for an answer of the batch.
     longest_silence: Duration,
-    /// How many answers it has printed since its input has ended, beyond the one that it then owed.
-    late_answers: isize,
 }
 
 impl Dialogue {
@@ -73,18 +79,26 @@ impl Dialogue {
         Self {
             process,
             timeout,
-            stage: Stage::Done,
+            // It begins with a batch of no questions, which is done when the program has started and waits for input.
+            stage: Stage::Answering,
             asked: 0,
             answers: Vec::new(),
             last_question: String::new(),
             has_opening: false,
             reads_ahead: false,
+            has_been_blocked: false,
             has_given_answers: false,
             has_misled: false,
             silence: Duration::ZERO,
             longest_silence: Duration::ZERO,
-            late_answers: 0,
         }
+    }
+
+    /// A dialogue with a program that has read ahead before, and has been started again.
+    pub fn reading_ahead(process: Process, timeout: Duration) -> Self {
+        let mut dialogue = Self::new(process, timeout);
+        dialogue.reads_ahead = true;
+        dialogue
     }
 
     /// An answer to each question, which is a JSON object. If `pause` cancels this, it can be called again.
@@ -95,6 +109,12 @@ impl Dialogue {
         // The answers to a batch that was cancelled are still to come.
         self.complete_batch(pause)?;
         self.ensure_silent()?;
+
+        // It takes two questions to see a program read ahead.
+        if !self.reads_ahead && !self.has_been_blocked && !others.is_empty() {
+            self.process.block_output().map_err(Error::failure)?;
+            self.has_been_blocked = true;
+        }
 
         for question in others {
             self.send(&line_after_opening(question));
@@ -112,7 +132,7 @@ impl Dialogue {
 
     /// Fails if the program has printed anything since its last batch was done.
     pub fn ensure_silent(&mut self) -> Result<()> {
-        let is_between_batches = self.stage == Stage::Done && self.has_opening;
+        let is_between_batches = self.stage == Stage::Done && self.asked > 0;
         if !is_between_batches {
             return Ok(());
         }
@@ -128,6 +148,11 @@ impl Dialogue {
     /// After a failure, whether answers that have been given out may have been those to other questions.
     pub fn has_misled(&self) -> bool {
         self.has_misled
+    }
+
+    /// Whether the program has been seen to read ahead, so that only [`Self::finish`] can confirm its answers.
+    pub fn reads_ahead(&self) -> bool {
+        self.reads_ahead
     }
 
     fn send(&mut self, line_after_opening: &str) {
@@ -161,7 +186,10 @@ impl Dialogue {
     fn next_stage(&mut self) -> Result<Option<Stage>> {
         // This is looked at first, so that all that the program has printed before it read is among the answers.
         let has_read_all = self.process.has_read_all();
-        self.take_answers()?;
+        let keeps_blocking = self.process.is_output_blocked() && !self.reads_ahead && self.silence < TIME_TO_BLOCK;
+        if !keeps_blocking {
+            self.take_answers()?;
+        }
         let missing = self.asked - self.answers.len();
 
         if self.process.has_closed_stdout() {
@@ -177,6 +205,7 @@ impl Dialogue {
                 self.reads_ahead |= missing > 1;
                 Ok(Some(Stage::Answering))
             }
+            Stage::Answering if missing == 0 && self.reads_ahead => Ok(Some(Stage::Listening)),
             Stage::Answering if missing == 0 => {
                 self.process.send(OPENING);
                 self.has_opening = true;
@@ -191,12 +220,13 @@ impl Dialogue {
 
     fn take_answers(&mut self) -> Result<()> {
         while let Some(line) = self.process.next_line() {
+            let answer = parse_answer(&line)?;
             if self.answers.len() == self.asked {
                 // The stray line of a program that reads ahead may have been in an earlier batch.
                 self.has_misled = self.has_given_answers && self.reads_ahead;
                 return Err(too_many_lines());
             }
-            self.answers.push(parse_answer(&line)?);
+            self.answers.push(answer);
             self.longest_silence = self.longest_silence.max(self.silence);
             self.silence = Duration::ZERO;
         }
@@ -210,19 +240,47 @@ impl Dialogue {
 
     /// Lets the program end. It fails if only now the program turns out to have printed a line too many.
     pub fn finish(&mut self, pause: Pause) -> Result<()> {
+        self.ensure_silent()?;
+        if self.reads_ahead {
+            return self.count_answers_to_end(pause);
+        }
+
         // The answers to a batch that was cancelled have not been used.
         if self.stage != Stage::Done {
             return Ok(());
         }
-        self.ensure_silent()?;
+        // This program's answers are known to be right, so what it prints at its end does not matter.
+        self.let_end(MAX_TIME_TO_END.min(TIME_TO_END + 2 * self.longest_silence), pause)
+    }
 
-        self.let_end(MAX_TIME_TO_END.min(TIME_TO_END + 2 * self.longest_silence), pause)?;
-        // Any other program's answers are known to be right, so what it prints at its end does not matter.
-        if self.reads_ahead && self.late_answers > 0 {
-            self.has_misled = self.has_given_answers;
-            return Err(self.process.with_stderr(too_many_lines()));
+    /// Ends the program's input, and fails if it goes on to print more answers than it owes. One that does not end is
+    /// waited for as long as an answer may take.
+    fn count_answers_to_end(&mut self, pause: Pause) -> Result<()> {
+        // A cancelled batch is counted too, since a line from before it may be among its answers.
+        if self.stage == Stage::ReadingFirst {
+            self.send(&self.last_question.clone());
         }
-        Ok(())
+        self.enter(Stage::Listening);
+
+        loop {
+            self.process.close_stdin_if_written();
+            // This is looked at first, so that all that the program has printed before its end is counted.
+            let has_ended = self.process.exit_status().is_some();
+            for answer in self.last_answers() {
+                if self.answers.len() == self.asked {
+                    self.has_misled = self.has_given_answers;
+                    return Err(self.process.with_stderr(too_many_lines()));
+                }
+                self.answers.push(answer);
+                self.silence = Duration::ZERO;
+            }
+
+            if has_ended || self.silence >= self.timeout {
+                return Ok(());
+            }
+            self.silence += self.process.wait().max(SHORTEST_WAIT);
+            pause()?;
+        }
     }
 
     /// Ends the program's input, and waits until it has ended too or `limit` has passed.
@@ -230,8 +288,6 @@ impl Dialogue {
         // Half a line would make the program fail, so it is asked the last question once more.
         if self.has_opening {
             self.send(&self.last_question.clone());
-            // The answer to that is owed, and brings the count back to 0.
-            self.late_answers = -1;
         }
 
         let mut waited = Duration::ZERO;
@@ -239,23 +295,22 @@ impl Dialogue {
         while !has_ended && waited < limit {
             self.process.close_stdin_if_written();
             has_ended = self.process.exit_status().is_some();
-            self.count_late_answers();
-            // A wait ends at once while the program keeps printing, so a least time for each limits the rounds.
-            waited += self.process.wait().max(Duration::from_millis(1));
+            // A full pipe would keep it from ending.
+            drop(self.last_answers());
+            waited += self.process.wait().max(SHORTEST_WAIT);
             pause()?;
         }
         Ok(())
     }
 
-    fn count_late_answers(&mut self) {
+    /// The new answers of a program that is ending. Any other line, such as a summary, shifts none and is passed over.
+    fn last_answers(&mut self) -> Vec<f64> {
         // A program may print without end.
         const MOST_LINES: usize = 1024;
 
-        for line in std::iter::from_fn(|| self.process.next_line()).take(MOST_LINES) {
-            if parse_answer(&line).is_ok() {
-                self.late_answers += 1;
-            }
-        }
+        let limit = self.asked + MOST_LINES;
+        let lines = std::iter::from_fn(|| self.process.next_line()).take(limit);
+        lines.filter_map(|line| parse_answer(&line).ok()).collect()
     }
 
     fn early_end(&mut self) -> Error {
@@ -267,7 +322,7 @@ impl Dialogue {
     }
 
     fn timed_out(&self, missing: usize) -> Error {
-        let what = if missing > 0 { "gave no answer" } else { "did not go on reading" };
+        let what = if missing > 0 { "gave no answer" } else { "did not read its input" };
         Error::failure(format!("it {what} in {} seconds", self.timeout.as_secs_f64()))
             .note("It must print and flush one line for each line that it reads. `timeout` gives it longer.")
     }
@@ -352,6 +407,16 @@ mod tests {
     }
 
     #[test]
+    fn a_quick_program_is_seen_to_read_ahead_only_if_it_does() {
+        const QUICK: &str = "while read -r line; do echo 1; done";
+        for (script, reads_ahead) in [(QUICK.into(), false), (format!("cat | {QUICK}"), true)] {
+            let mut dialogue = dialogue(&script, &[]);
+            assert_eq!(ask(&mut dialogue, &[1, 2]).unwrap(), [1.0, 1.0]);
+            assert_eq!(dialogue.reads_ahead(), reads_ahead, "{script}");
+        }
+    }
+
+    #[test]
     fn an_answer_that_comes_after_its_batch_is_not_taken_for_one_to_the_next() {
         let folder = tempfile::tempdir().unwrap();
         let gate = folder.path().join("gate");
@@ -371,8 +436,30 @@ mod tests {
     }
 
     #[test]
+    fn a_hidden_line_is_counted_at_the_end_even_after_a_cancelled_batch() {
+        // It takes both questions of a batch at once, and keeps the last answer back until its input has ended.
+        let script = r#"read -r first; read -r second; printf '0\n1\n'
+                        rest=$(sed 's/.*/3/'); $1; [ -z "$rest" ] || echo "$rest"; echo Goodbye"#;
+        for (late_answer, is_misleading) in [("true", false), ("echo 2", true)] {
+            for is_cancelled in [false, true] {
+                let mut dialogue = dialogue(script, &[late_answer]);
+                dialogue.reads_ahead = true;
+                assert_eq!(ask(&mut dialogue, &[1, 2]).unwrap(), [0.0, 1.0]);
+                if is_cancelled {
+                    let questions = [json!({"n": 3}), json!({"n": 4})];
+                    assert!(dialogue.ask(&questions, &mut || Err(Error::cancelled())).is_err());
+                }
+
+                assert_eq!(dialogue.finish(&mut || Ok(())).is_err(), is_misleading);
+                assert_eq!(dialogue.has_misled(), is_misleading);
+            }
+        }
+    }
+
+    #[test]
     fn a_cancelled_batch_shifts_no_later_answer() {
         let mut dialogue = dialogue(SLOW, &["true", "0"]);
+        assert_eq!(ask(&mut dialogue, &[4]).unwrap(), [4.0]);
         assert!(dialogue.ask(&[json!({"n": 1}), json!({"n": 2})], &mut || Err(Error::cancelled())).is_err());
         assert_eq!(ask(&mut dialogue, &[3]).unwrap(), [3.0]);
     }

@@ -26,15 +26,20 @@ const OUTPUT_OPTION_PARTS: [&str; 4] = ["log", "out", "output", "cache"];
 pub fn digest_programs(config: &TrainConfig) -> Result<Vec<RewardProgram>> {
     let mut programs = Vec::new();
     for reward in config.rewards.iter() {
-        let Some(command) = &reward.0.command else { continue };
-
-        let mut files = IndexMap::new();
-        for (name, path) in files_of_reward(reward) {
-            files.insert(name, digest([path])?);
-        }
-        programs.push(RewardProgram { command: command.clone(), files });
+        programs.extend(digest_program(reward)?);
     }
     Ok(programs)
+}
+
+/// A reward's program as it is now, unless the reward is built in.
+pub fn digest_program(reward: &Reward) -> Result<Option<RewardProgram>> {
+    let Some(command) = &reward.0.command else { return Ok(None) };
+
+    let mut files = IndexMap::new();
+    for (name, path) in files_of_reward(reward) {
+        files.insert(name, digest([path])?);
+    }
+    Ok(Some(RewardProgram { command: command.clone(), files }))
 }
 
 /// A hash of when the programs' files were written. Unlike their digests, it is quick however large they are.

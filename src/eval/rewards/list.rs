@@ -58,15 +58,12 @@ impl Rewards {
         Ok(by_attempt)
     }
 
-    /// Fails if rewards that have been given out may have been those of other replies.
-    pub fn ensure_were_matched(&mut self) -> Result<()> {
+    /// Fails if rewards that have been given out may have been those of other replies. It must be called before anything
+    /// that rests on them is saved.
+    pub fn ensure_were_matched(&mut self, pause: Pause) -> Result<()> {
         for NamedScorer { name, scorer } in &mut self.0 {
-            if let Scorer::Command(command) = scorer
-                && command.has_misled()
-            {
-                let error =
-                    Error::failure("after its line too many, recent rewards may have gone to the wrong replies");
-                return Err(within_reward(error, name));
+            if let Scorer::Command(command) = scorer {
+                command.ensure_were_matched(pause).map_err(|error| within_reward(error, name))?;
             }
         }
         Ok(())

@@ -4,7 +4,10 @@ use std::{
     collections::VecDeque,
     fs::File,
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
-    os::unix::fs::FileExt,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, OpenOptionsExt},
+    },
     process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio},
     time::{Duration, Instant},
 };
@@ -15,7 +18,7 @@ use rustix::{
 };
 
 use super::reaper::Reaper;
-use crate::error::Error;
+use crate::{error::Error, text::OPEN_FILES};
 
 /// The longest that one wait takes. Nothing wakes us when the program has read its input, so that is looked at so often.
 const TICK: Duration = Duration::from_millis(4);
@@ -35,6 +38,8 @@ pub struct Process {
     unwritten: VecDeque<u8>,
     /// It is `None` once the program has closed it.
     stdout: Option<BufReader<ChildStdout>>,
+    /// How many bytes in the pipe of its stdout are ours, and keep it from printing.
+    filler_bytes: u64,
     /// The beginning of a line that it is printing.
     line: Vec<u8>,
     stderr: File,
@@ -58,7 +63,7 @@ impl Process {
         }
 
         let stdout = stdout.map(BufReader::new);
-        Ok(Self { child, reaper, stdin, unwritten: VecDeque::new(), stdout, line: Vec::new(), stderr })
+        Ok(Self { child, reaper, stdin, unwritten: VecDeque::new(), stdout, filler_bytes: 0, line: Vec::new(), stderr })
     }
 
     /// Writes as much of `text` as fits. [`Self::wait`] writes the rest.
@@ -93,8 +98,30 @@ impl Process {
         }
     }
 
+    /// Fills the empty pipe of its stdout, so that it must wait to print until [`Self::next_line`] is called.
+    pub fn block_output(&mut self) -> io::Result<()> {
+        let Some(stdout) = &self.stdout else { return Ok(()) };
+        // This opens the pipe anew, so the program's own end of it stays blocking.
+        let path = format!("{OPEN_FILES}/{}", stdout.get_ref().as_raw_fd());
+        let mut pipe = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+
+        while let Ok(count) = pipe.write(&[0; libc::PIPE_BUF]) {
+            self.filler_bytes += count as u64;
+        }
+        Ok(())
+    }
+
+    pub fn is_output_blocked(&self) -> bool {
+        self.filler_bytes > 0
+    }
+
     /// The next line, if it has printed a whole one.
     pub fn next_line(&mut self) -> Option<Vec<u8>> {
+        if self.is_output_blocked() {
+            let mut filler = self.stdout.as_mut()?.take(self.filler_bytes);
+            self.filler_bytes -= io::copy(&mut filler, &mut io::sink()).ok()?;
+        }
+
         let room = MAX_LINE_BYTES - self.line.len();
         // What has come before the pipe is empty stays in `self.line`.
         let read = self.stdout.as_mut()?.take(room as u64).read_until(b'\n', &mut self.line);
@@ -118,7 +145,9 @@ impl Process {
     pub fn wait(&mut self) -> Duration {
         let start = Instant::now();
         let mut pipes = Vec::new();
-        if let Some(stdout) = &self.stdout {
+        if let Some(stdout) = &self.stdout
+            && !self.is_output_blocked()
+        {
             pipes.push(PollFd::new(stdout.get_ref(), PollFlags::IN));
         }
         if let Some(stdin) = &self.stdin

@@ -125,12 +125,14 @@ impl Objective for Grpo {
         let prompts: Vec<_> = (0..data.len()).collect();
         // Without a seed, the replies are greedy.
         let replies = sampler.sample(&prompts, None, &mut self.rewards, pause)?;
+        // These rewards may make a checkpoint the best.
+        ranks::agree(self.rewards.ensure_were_matched(pause))?;
         row.eval_reward = Some(mean_of(&replies, |reply| reply.reward(config)));
         Ok(())
     }
 
-    fn ensure_steps_were_sound(&mut self) -> Result<()> {
-        self.rewards.ensure_were_matched()
+    fn ensure_steps_were_sound(&mut self, pause: Pause) -> Result<()> {
+        self.rewards.ensure_were_matched(pause)
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -53,7 +53,7 @@ pub trait Objective {
     fn validate(&mut self, step: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()>;
 
     /// On rank 0, fails if the latest steps may have been trained on wrong rewards, and so must not be saved.
-    fn ensure_steps_were_sound(&mut self) -> Result<()> {
+    fn ensure_steps_were_sound(&mut self, _: Pause) -> Result<()> {
         Ok(())
     }
 

@@ -39,8 +39,12 @@ impl Trainer {
         if self.train_state.is_half_updated {
             return Err(Error::failure("the last optimiser step failed partway, so its weights cannot be saved"));
         }
-        // Steps that may have been trained on wrong rewards must not be saved either.
-        self.train_state.objective.ensure_steps_were_sound()?;
+        // Steps that may have been trained on wrong rewards must not be saved either. Viewers are served while that is
+        // found out.
+        self.train_state.objective.ensure_steps_were_sound(&mut || {
+            supervisor.between_layers();
+            Ok(())
+        })?;
 
         let config = &self.experiment.train;
         // If the check itself fails, as when memory has run out, the weights are saved all the same.
