@@ -108,10 +108,10 @@ pub mod with_mpi {
     }
 
     /// The process ids of a job's ranks. The one that `run` records as its worker comes last.
-    fn rank_pids(project: &Project, job: &Child) -> Vec<u32> {
+    fn rank_pids(project: &Project, job: &Child, run: &str) -> Vec<u32> {
         let found = Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap().stdout;
         let mut ranks: Vec<u32> = String::from_utf8(found).unwrap().lines().flat_map(str::parse).collect();
-        ranks.sort_by_key(|pid| project.record("run")["worker"]["pid"] == *pid);
+        ranks.sort_by_key(|pid| project.record(run)["worker"]["pid"] == *pid);
         ranks
     }
 
@@ -126,18 +126,37 @@ pub mod with_mpi {
 
         // A scheduler such as Slurm sends SIGTERM to every process.
         let mut job = resume_on_two_ranks(&project);
-        for pid in rank_pids(&project, &job) {
+        for pid in rank_pids(&project, &job, "run") {
             signal(pid, "TERM");
         }
         job.wait().unwrap();
         assert_eq!(project.record("run")["status"], "stopped");
 
         let mut job = resume_on_two_ranks(&project);
-        signal(rank_pids(&project, &job)[0], "KILL");
+        signal(rank_pids(&project, &job, "run")[0], "KILL");
         assert!(!until("the job's end", || job.try_wait().unwrap()).success());
 
         project.json("resume run");
         assert_same_numbers(&project, "run", "whole");
+    }
+
+    #[test]
+    fn a_killed_process_or_a_signalled_mpirun_loses_no_finished_step() {
+        let project = Project::new("max_steps: 1000000\nval_rows: 0\nsave_steps: null");
+        for run in ["killed", "signalled"] {
+            let mut command = mpirun(&project, 2, &format!("train --run-dir {run}"));
+            let mut job = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+            project.await_step(run, 3);
+            match run {
+                "killed" => signal(rank_pids(&project, &job, run)[0], "KILL"),
+                _ => signal(job.id(), "TERM"),
+            }
+            assert!(!until("the job's end", || job.try_wait().unwrap()).success());
+
+            let last_step = project.rows(run, "loss").pop().unwrap()["step"].clone();
+            assert_eq!(project.record(run)["step"], last_step, "{run}");
+            assert!(project.path(&format!("{run}/checkpoint-{last_step}")).exists(), "{run}");
+        }
     }
 
     /// The model is found in each rank's own folder, and in the second's, a token of step 3's prompt is not a number.

@@ -3,11 +3,17 @@
 //! MPI starts NCCL. After each stage of that, the ranks tell each other how it went, so that all go on or all fall back.
 //! `ranks::agree` does that: every rank calls it with its own result, and it fails on all if any has an error.
 
-use std::{cell::Cell, mem::ManuallyDrop, sync::mpsc, thread, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    mem::ManuallyDrop,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
 
 use candle_core::{Device, Tensor};
 
-use super::ranks;
+use super::{ranks, termination};
 use crate::{
     error::{Error, Result},
     ops::{
@@ -16,19 +22,22 @@ use crate::{
     },
 };
 
+/// How often a thread that waits for NCCL looks whether it should give up.
+const PAUSE: Duration = Duration::from_millis(50);
+
 /// How the ranks of a run sum their tensors.
 #[derive(Default)]
 pub struct AllReduce {
-    /// It lasts until the process ends, since another rank may still be receiving the last sum.
-    on_cards: Option<ManuallyDrop<Communicator>>,
+    /// Unless a sum is given up, it lasts until the process ends, since another rank may still be receiving the last.
+    on_cards: RefCell<Option<ManuallyDrop<Communicator>>>,
     /// Why ranks that have cards sum through the host all the same.
     pub warning: Option<String>,
     is_stuck: Cell<bool>,
 }
 
 /// How many ranks say yes.
-fn count_ranks(says_yes: bool) -> usize {
-    ranks::sum(&[f32::from(says_yes)])[0] as usize
+fn count_ranks(says_yes: bool) -> Result<usize> {
+    Ok(ranks::sum(vec![f32::from(says_yes)])?[0] as usize)
 }
 
 /// Rank 0's id, on every rank.
@@ -37,7 +46,7 @@ fn shared_id(nccl: &Nccl) -> Result<UniqueId> {
     let mut id = ranks::agree(local)?;
 
     // This sum is a broadcast, since every rank but 0 adds zeros.
-    let bytes_of_rank_0 = ranks::sum(&id.0.map(f32::from));
+    let bytes_of_rank_0 = ranks::sum(id.0.map(f32::from).to_vec())?;
     for (byte, received) in id.0.iter_mut().zip(bytes_of_rank_0) {
         *byte = received as u8;
     }
@@ -47,7 +56,6 @@ fn shared_id(nccl: &Nccl) -> Result<UniqueId> {
 /// Waits for `work` on every rank. NCCL blocks for ever when a peer has given up, so `work` gets a thread of its own,
 /// which is left behind as soon as any rank fails.
 fn run_on_every_rank<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    const PAUSE: Duration = Duration::from_millis(50);
     const TWO_MINUTES_OF_PAUSES: usize = 2400;
 
     let (sender, receiver) = mpsc::channel();
@@ -69,7 +77,7 @@ fn run_on_every_rank<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send 
         }
         ranks::agree(ok_so_far)?;
 
-        let all_have_finished = count_ranks(local_output.is_some()) == ranks::count();
+        let all_have_finished = count_ranks(local_output.is_some())? == ranks::count();
         if all_have_finished && let Some(output) = local_output {
             return Ok(output);
         }
@@ -89,7 +97,7 @@ fn start_nccl(device: &Device) -> Result<Communicator> {
     let rank = ranks::rank();
     let rank_count = ranks::count();
     let summand: Vec<f32> = (0..TEST_LENGTH).map(|index| ((index + 1) * (rank + 1) % MODULUS) as f32).collect();
-    let mpi_sum = ranks::sum(&summand);
+    let mpi_sum = ranks::sum(summand.clone())?;
     let buffer = ranks::agree(Tensor::new(summand, device).map_err(Error::from))?;
 
     // A tensor's clone shares its storage, and NCCL sums in place, so the thread's result appears in `buffer`.
@@ -102,32 +110,57 @@ fn start_nccl(device: &Device) -> Result<Communicator> {
     })?;
 
     let nccl_sum = ranks::agree(to_host(&buffer).map_err(Error::from))?;
-    if count_ranks(nccl_sum != mpi_sum) > 0 {
+    if count_ranks(nccl_sum != mpi_sum)? > 0 {
         return Err(Error::failure("its sum differs from MPI's"));
     }
     Ok(communicator)
 }
 
+/// Waits for the sum that has been queued on `device`. With a peer gone that never ends, and holds up the copy of a
+/// checkpoint too. So if the job is terminated meanwhile, another thread aborts the communicator, which ends the sum.
+fn wait_for_sum(device: &Device, communicator: &mut Option<ManuallyDrop<Communicator>>) -> Result<()> {
+    // Nothing is sent. The thread ends when the sender is dropped.
+    let (sender, receiver) = mpsc::channel::<()>();
+    let synchronized = thread::scope(|scope| {
+        scope.spawn(move || {
+            while receiver.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
+                if termination::has_begun() {
+                    // Dropping a communicator aborts it.
+                    drop(communicator.take().map(ManuallyDrop::into_inner));
+                }
+            }
+        });
+
+        let synchronized = device.synchronize();
+        drop(sender);
+        synchronized
+    });
+
+    // An aborted sum ends as any other does, but has no result.
+    termination::cancel_if_begun()?;
+    Ok(synchronized?)
+}
+
 impl AllReduce {
     /// Every rank must call it, with the device that it trains on.
-    pub fn connect(device: &Device) -> Self {
-        if ranks::count() == 1 || count_ranks(device.is_cuda()) < ranks::count() {
-            return Self::default();
+    pub fn connect(device: &Device) -> Result<Self> {
+        if ranks::count() == 1 || count_ranks(device.is_cuda())? < ranks::count() {
+            return Ok(Self::default());
         }
 
         match start_nccl(device) {
-            Ok(communicator) => Self { on_cards: Some(ManuallyDrop::new(communicator)), ..Self::default() },
+            Ok(communicator) => Ok(Self { on_cards: Some(ManuallyDrop::new(communicator)).into(), ..Self::default() }),
             Err(error) => {
                 let reason = error.headline();
                 let warning =
                     format!("NCCL cannot be used ({reason}), so gradients pass through the host, which is slower");
-                Self { warning: Some(warning), ..Self::default() }
+                Ok(Self { warning: Some(warning), ..Self::default() })
             }
         }
     }
 
-    /// Whether NCCL has failed on this rank in the middle of a sum. The others cannot be told, and wait until they are
-    /// aborted.
+    /// Whether NCCL has failed on this rank in the middle of a sum. The others cannot be told, and wait until the job
+    /// is terminated.
     pub fn is_stuck(&self) -> bool {
         self.is_stuck.get()
     }
@@ -137,19 +170,20 @@ impl AllReduce {
         if ranks::count() == 1 {
             return Ok(local);
         }
-        if let Some(communicator) = &self.on_cards {
+        let mut on_cards = self.on_cards.borrow_mut();
+        if let Some(communicator) = on_cards.as_ref() {
             // A card reports a fault only when it is waited for, and NCCL would wait for that card for ever.
             ranks::agree(local.device().synchronize().map_err(Error::from))?;
             // The flag stays set if either of the next two calls fails.
             self.is_stuck.set(true);
             communicator.all_reduce(&local)?;
-            local.device().synchronize()?;
+            wait_for_sum(local.device(), &mut on_cards)?;
             self.is_stuck.set(false);
             return Ok(local);
         }
 
         let on_host: Vec<f32> = ranks::agree(local.to_vec1().map_err(Error::from))?;
-        let sums = Tensor::new(ranks::sum(&on_host), local.device());
+        let sums = Tensor::new(ranks::sum(on_host)?, local.device());
         ranks::agree(sums.map_err(Error::from))
     }
 }

@@ -10,7 +10,7 @@ use super::ranks;
 use crate::{
     config::{Experiment, TrainConfig},
     data::{Corpus, CorpusOrigin, Dataset, Datasets, Encoder},
-    error::Result,
+    error::{ErrorKind, Result},
     model::{Model, device::Placement},
     ops::BackendKind,
     report::Silent,
@@ -62,10 +62,7 @@ pub fn send_plan(plan: &RunPlan) -> Result<()> {
         token_rows: plan.token_rows.clone(),
     };
     ranks::broadcast(&RankCommand::Begin(beginning.into()))?;
-    datasets.try_map(|data| {
-        ranks::broadcast_bytes(data.to_bytes()?);
-        Ok(())
-    })?;
+    datasets.try_map(|data| ranks::broadcast_bytes(data.to_bytes()?))?;
     Ok(())
 }
 
@@ -74,7 +71,7 @@ pub fn receive_plan(
     Beginning { experiment, origin, rows, has_bf16_products, token_rows }: Beginning,
 ) -> Result<RunPlan> {
     // One dataset arrives for each entry of `rows`, in the order in which they were sent.
-    let datasets = rows.try_map(|_| Dataset::from_bytes(&ranks::receive_bytes()).map(Arc::new))?;
+    let datasets = rows.try_map(|_| Dataset::from_bytes(&ranks::receive_bytes()?).map(Arc::new))?;
 
     let model = Arc::new(Model::plan(&experiment, &Silent)?);
     let adapter = RunPlan::plan_adapter(&experiment, &model, &Silent)?;
@@ -98,5 +95,9 @@ pub fn start_work(command: &RankCommand) -> Result<()> {
 
 /// Tells the other ranks that the run is over.
 pub fn dismiss() -> Result<()> {
-    ranks::broadcast(&RankCommand::End)
+    match ranks::broadcast(&RankCommand::End) {
+        // The job is being terminated, so `ranks::leave` aborts them.
+        Err(error) if error.kind() == ErrorKind::Cancelled => Ok(()),
+        sent => sent,
+    }
 }

@@ -1,13 +1,17 @@
 //! Data parallelism over MPI: each rank's share of the rows, sums, and broadcasts from rank 0.
 //!
 //! "Rank" here means an MPI process, not LoRA's rank. This is the only file that calls MPI. With a single rank, which
-//! is all that a build without the `mpi` feature supports, every collective returns its input.
+//! is all that a build without the `mpi` feature supports, every collective returns its input. With several, any of
+//! them may be cancelled by the job's `termination`.
 
 use std::sync::OnceLock;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::launcher::{STOP_SIGNALS, launched_ranks};
+use super::{
+    launcher::{STOP_SIGNALS, launched_ranks},
+    mpi_thread,
+};
 use crate::error::{Error, Result};
 
 /// This process's place among the ranks.
@@ -38,12 +42,12 @@ pub fn join() -> Result<()> {
         return Ok(());
     }
 
-    let opened = backend::open()?;
+    let opened = mpi_thread::run(backend::open)??;
     let topology = TOPOLOGY.get_or_init(|| opened);
     crate::model::device::prefer_gpu(topology.local_rank);
 
-    // A job scheduler signals every rank. Rank 0 then saves a checkpoint and needs the others until it releases them,
-    // so they ignore the signal.
+    // A job scheduler signals every rank. Rank 0 then saves a checkpoint, and the end of any other rank would have it
+    // killed, so they ignore the signal.
     if topology.rank > 0 {
         for signal in STOP_SIGNALS {
             ignore_signal(signal);
@@ -60,8 +64,18 @@ fn ignore_signal(signal: i32) {
 
 /// Shuts MPI down. With the exit status of a `failure` it aborts every rank, since the others would wait for ever.
 pub fn leave(failure: Option<u8>) {
-    if count() > 1 {
-        backend::close(failure);
+    /// The status that a shell gives a process which SIGTERM has ended.
+    const TERMINATED: u8 = 128 + libc::SIGTERM as u8;
+
+    if count() == 1 {
+        return;
+    }
+    // MPI's thread may be waiting in a collective for ever, so an abort does not go through it.
+    if let Some(status) = failure {
+        backend::abort(status);
+    } else if mpi_thread::run(backend::close).is_err() {
+        // The job is being terminated, and the other ranks have not been told to end.
+        backend::abort(TERMINATED);
     }
 }
 
@@ -78,8 +92,8 @@ pub fn per_rank_batch_size(batch_size: usize) -> usize {
 }
 
 /// The elementwise sum over all ranks.
-pub fn sum(local: &[f32]) -> Vec<f32> {
-    if count() == 1 { local.into() } else { backend::sum(local) }
+pub fn sum(local: Vec<f32>) -> Result<Vec<f32>> {
+    if count() == 1 { Ok(local) } else { mpi_thread::run(move || backend::sum(&local)) }
 }
 
 /// The elementwise sum over all ranks of `length` values, which pass as f32 if there are several ranks.
@@ -98,7 +112,7 @@ pub fn sum_or_fail(local: Result<Vec<f64>>, length: usize) -> Result<Vec<f64>> {
     }
     sent.resize(length, 0.0);
     sent.push(if local.is_err() { 1.0 } else { 0.0 });
-    let sums = backend::sum(&sent);
+    let sums = sum(sent)?;
 
     let failures = sums[length];
     if failures == 0.0 {
@@ -106,7 +120,7 @@ pub fn sum_or_fail(local: Result<Vec<f64>>, length: usize) -> Result<Vec<f64>> {
     }
 
     // Only when it has taken part in this too may a rank return its own error.
-    let first_failure = first_failure(local.as_ref().err());
+    let first_failure = first_failure(local.as_ref().err())?;
     local?;
     Err(first_failure)
 }
@@ -122,12 +136,12 @@ pub fn agree<T>(local: Result<T>) -> Result<T> {
 }
 
 /// The error of the first rank that has one. Every rank must call it, with its own if it has one.
-fn first_failure(own_error: Option<&Error>) -> Error {
+fn first_failure(own_error: Option<&Error>) -> Result<Error> {
     let own_json = own_error.and_then(|error| serde_json::to_vec(error).ok()).unwrap_or_default();
     // Each rank fills in the length of its own error, so that the sum has those of all ranks.
     let mut lengths = vec![0.0; count()];
     lengths[rank()] = own_json.len() as f32;
-    let lengths = backend::sum(&lengths);
+    let lengths = sum(lengths)?;
     let failed_rank = lengths.iter().position(|&length| length > 0.0).unwrap_or(0);
 
     // This sum is a broadcast, since the other ranks add zeros.
@@ -136,10 +150,10 @@ fn first_failure(own_error: Option<&Error>) -> Error {
         bytes.extend(own_json.into_iter().map(f32::from));
     }
     bytes.resize(lengths[failed_rank] as usize, 0.0);
-    let json: Vec<u8> = backend::sum(&bytes).into_iter().map(|byte| byte as u8).collect();
+    let json: Vec<u8> = sum(bytes)?.into_iter().map(|byte| byte as u8).collect();
 
     let error = serde_json::from_slice(&json).unwrap_or_else(|_| Error::failure("it has failed"));
-    error.within(format_args!("MPI rank {failed_rank}"))
+    Ok(error.within(format_args!("MPI rank {failed_rank}")))
 }
 
 /// Gives every rank all of `list_count` lists, each of which at most one rank has filled. The values must be exact in
@@ -181,25 +195,27 @@ pub fn gather<T: Copy>(
 /// On rank 0, sends a message to all other ranks, which must call [`receive`].
 pub fn broadcast(message: &impl Serialize) -> Result<()> {
     if count() > 1 {
-        broadcast_bytes(serde_json::to_vec(message).map_err(Error::failure)?);
+        broadcast_bytes(serde_json::to_vec(message).map_err(Error::failure)?)?;
     }
     Ok(())
 }
 
 /// On rank 0, sends bytes to all other ranks, which must call [`receive_bytes`].
-pub fn broadcast_bytes(mut bytes: Vec<u8>) {
-    backend::broadcast(&mut bytes);
+pub fn broadcast_bytes(mut bytes: Vec<u8>) -> Result<()> {
+    mpi_thread::run(move || backend::broadcast(&mut bytes))
 }
 
-pub fn receive_bytes() -> Vec<u8> {
-    let mut bytes = Vec::new();
-    backend::broadcast(&mut bytes);
-    bytes
+pub fn receive_bytes() -> Result<Vec<u8>> {
+    mpi_thread::run(|| {
+        let mut bytes = Vec::new();
+        backend::broadcast(&mut bytes);
+        bytes
+    })
 }
 
 /// On any rank but 0, waits for the next [`broadcast`].
 pub fn receive<T: DeserializeOwned>() -> Result<T> {
-    serde_json::from_slice(&receive_bytes())
+    serde_json::from_slice(&receive_bytes()?)
         .map_err(|error| Error::failure(format!("the MPI processes run different versions of loradeck: {error}")))
 }
 
@@ -215,7 +231,7 @@ mod backend {
     thread_local!(static UNIVERSE: RefCell<Option<Universe>> = const { RefCell::new(None) });
 
     pub fn open() -> Result<Topology> {
-        // Only the main thread, which is the one that trains, calls MPI.
+        // Only this thread calls MPI, except to abort.
         let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
             return Err(Error::failure("MPI has been started twice"));
         };
@@ -235,12 +251,13 @@ mod backend {
         Ok(topology)
     }
 
-    pub fn close(failure: Option<u8>) {
-        match failure {
-            Some(status) => SimpleCommunicator::world().abort(status.into()),
-            // Dropping the universe finalises MPI.
-            None => drop(UNIVERSE.take()),
-        }
+    pub fn close() {
+        // Dropping the universe finalises MPI.
+        drop(UNIVERSE.take());
+    }
+
+    pub fn abort(status: u8) {
+        SimpleCommunicator::world().abort(status.into());
     }
 
     pub fn sum(local: &[f32]) -> Vec<f32> {
@@ -275,7 +292,9 @@ mod backend {
         Err(error.note("Install with `cargo install --features mpi`, or launch one task."))
     }
 
-    pub fn close(_: Option<u8>) {}
+    pub fn close() {}
+
+    pub fn abort(_: u8) {}
 
     pub fn sum(local: &[f32]) -> Vec<f32> {
         local.into()

@@ -76,7 +76,7 @@ impl TrainState {
             optimizer,
             loss_scale: LossScale::default(),
             objective: objective::for_plan(&plan)?,
-            all_reduce: AllReduce::connect(&compute.device),
+            all_reduce: AllReduce::connect(&compute.device)?,
             order: None,
             last_good_sequence: None,
             is_half_updated: false,

@@ -10,6 +10,7 @@ use crate::{
     runs::metrics::MetricsRow,
     text::{display_path, list},
     train::{
+        distributed::termination,
         folder, ranks,
         step::{Diagnostics, StepResult},
     },
@@ -38,6 +39,10 @@ impl Trainer {
 
     /// Reports the start of training, and has the device keep the memory that one step frees for the next.
     fn begin(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        if ranks::count() > 1 {
+            termination::watch()?;
+        }
+
         self.journal.log(&format!("training from step {} on {}", self.position.step, self.record.device));
         if let Some(warning) = self.train_state.all_reduce.warning.take() {
             self.warn(warning, supervisor);
@@ -203,9 +208,9 @@ fn pause_between_layers(supervisor: &mut dyn Supervisor, paused: &mut Duration) 
     let wants_stop = supervisor.between_layers();
     *paused += start.elapsed();
 
-    // Ranks must agree on every step, so with several a stop waits for the step's end.
+    // Ranks must agree on every step, so with several a stop waits for the step's end, unless the job is terminated.
     if wants_stop && ranks::count() == 1 {
         return Err(Error::cancelled());
     }
-    Ok(())
+    termination::cancel_if_begun()
 }
