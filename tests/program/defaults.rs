@@ -185,6 +185,37 @@ fn a_run_that_could_not_learn_what_is_meant_is_refused() {
 }
 
 #[test]
+fn a_template_that_never_ends_a_reply_is_refused_unless_the_run_has_begun() {
+    let project =
+        project_on("models/llama", "data_dir: rows.jsonl\nval_rows: 0\nmax_steps: 2\nchat_template: own.jinja");
+    let write_template = |file: &str, ending: &str| {
+        project.write(file, "{% for m in messages %}{{ m.content }}END{% endfor %}".replace("END", ending));
+    };
+    project.write("rows.jsonl", json!({"prompt": "a", "completion": "1;".repeat(20)}).to_string());
+
+    write_template("own.jinja", "");
+    project.fails("train", 2, "write `{{ eos_token }}` after each reply");
+    project.json("check --set objective=grpo --set rewards=[length]");
+    write_template("own.jinja", "<|over|>");
+    project.fails("train", 2, "ends a reply with `<|over|>`, which is no stop token");
+    assert!(!project.json("check --set special_tokens=[<|over|>]")["warnings"].to_string().contains("stopping"));
+
+    write_template("own.jinja", "!{{ eos_token }}");
+    project.fails("train --set conversations=contents", 2, "`conversations: turns`");
+    // Rows that lose their stop token by a cut that was asked for are no fault of the template.
+    project.json("train --run-dir cut --set max_seq_length=12 --set long_rows=cut");
+
+    project.json("train --run-dir begun --stop-at 1");
+    write_template("own.jinja", "");
+    write_template("begun/config/chat_template.jinja", "");
+    assert_eq!(project.json("resume begun")["status"], "finished");
+
+    // A plain text has its EOS, and yet teaches nothing about the end of a reply.
+    project.write("rows.jsonl", json_lines([json!({"text": "a b"}), json!({"prompt": "a", "completion": "b"})]));
+    project.fails("train", 2, "writes no token after a reply");
+}
+
+#[test]
 fn a_run_is_used_on_its_own_model_unless_another_is_asked_for() {
     let project = Project::new("max_steps: 1\nval_rows: 2");
     project.json("train --run-dir runs/one");

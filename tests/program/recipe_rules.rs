@@ -96,7 +96,6 @@ fn each_tool_renders_a_conversation_once_with_its_own_system_prompt() {
             format!("{factory}\ntemplate: ministral\ndefault_system: S"),
             "<s>[INST]S\n\na[/INST][b$][INST]c[/INST][d$]".into(),
         ),
-        (format!("{factory}\ntemplate: empty"), "a[b]c[d]".into()),
     ]
     .into_iter()
     .enumerate()
@@ -107,10 +106,22 @@ fn each_tool_renders_a_conversation_once_with_its_own_system_prompt() {
         assert_eq!(keys(&report, "not_supported"), [""; 0], "{recipe}");
     }
 
+    let import_unchecked = |folder: &str, rest: &str| {
+        project.write("recipes/recipe.yaml", format!("{factory}\n{rest}"));
+        project.json(&format!("init {folder} --from recipes/recipe.yaml"))
+    };
+    // This template is followed too. With no stop token in the rows, `check` shows the row and then refuses it.
+    assert_eq!(keys(&import_unchecked("empty", "template: empty"), "not_supported"), [""; 0]);
+    let checked = project.command("check empty --json").output().unwrap();
+    assert_eq!(marked_row(&serde_json::from_slice(&checked.stdout).unwrap()), "a[b]c[d]");
+    assert!(stderr(&checked).contains("writes no token after a reply"));
+
     for (folder, rest) in [("unlisted", "template: vicuna"), ("lacking", "template: llama3"), ("none", "seed: 1")] {
-        let report = import(&project, folder, &format!("{factory}\n{rest}")).report;
-        assert_eq!(keys(&report, "not_supported"), ["template"], "{rest}");
+        assert_eq!(keys(&import_unchecked(folder, rest), "not_supported"), ["template"], "{rest}");
     }
+    project.json("check unlisted");
+    project.json("check none");
+    project.fails("check lacking", 2, "`<|eot_id|>`, which is no stop token");
 }
 
 #[test]
@@ -184,7 +195,7 @@ fn targets_reach_what_they_do_in_each_tool_and_its_router_loss_is_listed() {
     assert_eq!(listed, [""; 0]);
 
     let (_, listed) =
-        run("e", "qwen3moe", "model_name_or_path: model\ndataset: chat\ntemplate: empty\nmoe_aux_loss_coef: 0.1");
+        run("e", "qwen3moe", "model_name_or_path: model\ndataset: chat\ntemplate: qwen3\nmoe_aux_loss_coef: 0.1");
     assert_eq!(listed, ["lora_target", "moe_aux_loss_coef"]);
 }
 

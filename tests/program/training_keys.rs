@@ -79,8 +79,8 @@ fn chatml_is_built_in_unless_a_file_has_that_name() {
     project.write("data/train.jsonl", r#"{"prompt": "a", "completion": "b"}"#);
     assert_eq!(shown_row(&project), "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>");
 
-    project.write("chatml", "{% for message in messages %}{{ message.content }};{% endfor %}");
-    assert_eq!(shown_row(&project), "a;b;");
+    project.write("chatml", "{% for message in messages %}{{ message.content }};<|im_end|>{% endfor %}");
+    assert_eq!(shown_row(&project), "a;<|im_end|>b;<|im_end|>");
 }
 
 #[test]

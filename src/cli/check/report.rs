@@ -177,9 +177,7 @@ impl CheckReport {
         } else if self.learns_to_stop() {
             format!("it will learn to end a reply with {stop_token}")
         } else {
-            format!(
-                "IT WILL NOT LEARN TO STOP, since no row ends with {stop_token}; list a template's own end of turn in `special_tokens`"
-            )
+            format!("IT WILL NOT LEARN TO STOP, since no row ends with {stop_token}")
         }
     }
 

@@ -93,6 +93,8 @@ pub struct ChatRenderer {
     stop_texts: Vec<String>,
     /// What it writes between a prompt and the content of a plain reply, such as a channel's name or an empty thought.
     reply_header: String,
+    /// What it writes after the content of a plain reply that ends a conversation.
+    pub reply_ending: String,
     pub reply_format: Arc<ReplyFormat>,
     /// Whether a conversation is rendered for each reply, or only once.
     conversations: Conversations,
@@ -128,7 +130,7 @@ impl ChatRenderer {
         let template = ChatTemplate::new(source, tool_source, variables, now)?;
 
         let dialect = Dialect::of(&template, tokenizer);
-        let PlainReply { header, end_of_turn } = PlainReply::of(&template, &dialect, tokenizer)?;
+        let PlainReply { header, ending, end_of_turn } = PlainReply::of(&template, &dialect, tokenizer)?;
         let prober = Prober { template: &template, dialect: &dialect, tokenizer, end_of_turn: end_of_turn.as_ref() };
         let Findings { format, end_of_calls } = prober.find_format();
 
@@ -142,6 +144,7 @@ impl ChatRenderer {
             end_of_turn,
             end_of_calls,
             reply_header: header,
+            reply_ending: ending,
             reply_format: format.into(),
             conversations: config.conversations,
             is_thinking_on: config.template_args.get(ENABLE_THINKING).is_some_and(|is_on| is_on == true),
@@ -309,6 +312,7 @@ impl ChatRenderer {
 /// What a template writes around the content of a reply that has nothing else.
 struct PlainReply {
     header: String,
+    ending: String,
     /// The first special token after it, and the longest if several start there.
     end_of_turn: Option<SpecialToken>,
 }
@@ -330,6 +334,7 @@ impl PlainReply {
         let later_tokens = tokenizer.special_tokens().into_iter().filter(|token| after.contains(&token.text));
         Ok(Self {
             header: before.strip_prefix(&prompt).unwrap_or_default().into(),
+            ending: after.into(),
             end_of_turn: later_tokens.min_by_key(|end| (after.find(&end.text), Reverse(end.text.len()), end.id)),
         })
     }

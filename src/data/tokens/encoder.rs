@@ -160,6 +160,13 @@ impl Encoder {
         self.own_template.as_deref().or(self.tokenizer.template.as_deref())
     }
 
+    /// What the chat template writes after a reply, if that has no token at which generation would stop.
+    pub fn ending_without_stop(&self) -> Option<&str> {
+        let renderer = self.renderer.as_ref()?;
+        let has_stop = renderer.stop_ids().next().is_some();
+        if has_stop { None } else { Some(&renderer.reply_ending) }
+    }
+
     /// The token ids that ask the model for a reply to a user's message, with any `fields` that are given apart from it.
     pub fn prompt(&self, message: &str, fields: &Record) -> Result<Vec<u32>> {
         let text = self.form.fill(message, fields)?;

@@ -80,6 +80,9 @@ pub struct Stats {
     /// Rows in which a mark such as `weight: 0` leaves a reply out of the loss.
     #[serde(skip)]
     pub with_marked_replies: usize,
+    /// Those of the `unstopped` sequences that train no stop token at all, although their row is not cut.
+    #[serde(skip)]
+    pub whole_without_stop: usize,
 }
 
 impl Stats {
@@ -92,8 +95,14 @@ impl Stats {
             let mut last_two = (0..sequence.reply().end).rev().take(2);
             let is_stopped = last_two.any(|position| encoder.stops.contains(&sequence.id(position)));
             // The parts of a split text are meant to end with no stop token.
-            if !is_stopped && !encoded.is_split {
-                self.unstopped += 1;
+            if is_stopped || encoded.is_split {
+                continue;
+            }
+            self.unstopped += 1;
+
+            let trains_a_stop = sequence.trained().any(|position| encoder.stops.contains(&sequence.id(position)));
+            if !trains_a_stop && !encoded.cut {
+                self.whole_without_stop += 1;
             }
         }
         if let Some(rejected) = encoded.rejected()

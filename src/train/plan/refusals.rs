@@ -5,9 +5,9 @@
 
 use super::run_plan::RunPlan;
 use crate::{
-    config::TemplateChoice,
+    config::{Conversations, ObjectiveName, TemplateChoice},
     data::DataWarning,
-    error::{Result, input_error},
+    error::{Error, Result, input_error},
     text::{plural, quote},
 };
 
@@ -21,7 +21,7 @@ impl RunPlan {
     pub fn ensure_trains_as_meant(&self) -> Result<()> {
         self.ensure_replies_are_kept()?;
         self.ensure_no_mistake_in_columns()?;
-        self.ensure_chatml_can_stop()?;
+        self.ensure_replies_can_stop()?;
         self.ensure_no_token_is_a_byte()?;
         self.ensure_tokens_are_trained()
     }
@@ -82,18 +82,56 @@ impl RunPlan {
         Ok(())
     }
 
-    /// Refuses ChatML for a tokenizer that would spell its markers out, since no reply would then end.
-    fn ensure_chatml_can_stop(&self) -> Result<()> {
+    /// Refuses a chat template under which no reply is trained with a stop token, since the model would never end one.
+    /// Rows that have lost that token by being cut are a matter for `long_rows`.
+    fn ensure_replies_can_stop(&self) -> Result<()> {
+        let config = &self.experiment.train;
         let stats = &self.corpus.train.stats;
-        let is_chatml = self.experiment.train.chat_template == TemplateChoice::ChatMl;
-        let has_end_token = self.model.tokenizer.inner.token_to_id("<|im_end|>").is_some();
-        if is_chatml && !has_end_token && stats.unstopped == stats.sequences {
+        if stats.whole_without_stop == 0 {
+            return Ok(());
+        }
+
+        let ending = self.corpus.encoder.ending_without_stop();
+        if ending.is_some() && config.chat_template == TemplateChoice::ChatMl {
             let error =
                 input_error!("the tokenizer lacks ChatML's tokens, so the model would never learn to end a reply");
             return Err(error
                 .note("Add them with `special_tokens: [<|im_start|>, <|im_end|>]`.")
                 .at_key("chat_template"));
         }
+        // GRPO trains the model's own replies, which may end with its EOS whatever the template writes.
+        if config.objective == ObjectiveName::Grpo {
+            return Ok(());
+        }
+        if let Some(ending) = ending {
+            return Err(template_without_stop(ending.trim()));
+        }
+
+        // The template has a stop token, which is left out where other text stands between it and the content.
+        if config.conversations == Conversations::Contents && stats.unstopped == stats.sequences {
+            let error = input_error!(
+                "no reply's content is followed at once by {}, so the model would never learn to end a reply",
+                quote(&self.stop_token())
+            );
+            return Err(error.note("With `conversations: turns`, the whole turn is trained.").at_key("conversations"));
+        }
         Ok(())
     }
+}
+
+/// The error for a chat template that writes this `ending` after a reply, and no stop token.
+fn template_without_stop(ending: &str) -> Error {
+    const WRITE_EOS: &str = "write `{{ eos_token }}` after each reply, in a Jinja file that `chat_template` names";
+
+    let error = if ending.is_empty() {
+        input_error!("the chat template writes no token after a reply, so the model would never learn to end one")
+            .note(format_args!("To have one, {WRITE_EOS}."))
+    } else {
+        input_error!(
+            "the chat template ends a reply with {}, which is no stop token, so the model would never learn to end one",
+            quote(ending)
+        )
+        .note(format_args!("List the template's end of turn in `special_tokens`, or {WRITE_EOS}."))
+    };
+    error.at_key("chat_template")
 }
