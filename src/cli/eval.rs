@@ -1,4 +1,5 @@
 //! `loradeck eval`: computes a mix's loss on a dataset, and with `--generate` also the metrics of its replies.
+//! `--drift` adds what the mix does to general prompts.
 
 use std::path::PathBuf;
 
@@ -6,6 +7,7 @@ use serde_json::Value;
 
 use super::{
     args::MixArgs,
+    eval_general::general_report,
     eval_report::{Report, report},
     output::Output,
     reply_file::{REPLY_COLUMNS, reply_values},
@@ -17,8 +19,8 @@ use crate::{
     data::{Dataset, Record, Split},
     error::{ErrorKind, Result, bail},
     eval::{
-        CheckedSet, Criterion, Evaluation, Generated, Judge, NamedSet, Outcome, REASONING_TOKENS, Scope, SetList,
-        SetLoader, SetScores,
+        CheckedSet, Criterion, Evaluation, Generated, Judge, NamedSet, Outcome, Quantity, REASONING_TOKENS, Scope,
+        SetList, SetLoader, SetScores,
     },
     files::file_name,
     infer::LossSum,
@@ -40,15 +42,18 @@ pub struct Args {
     /// Which sheet to read, if --data is a workbook with several
     #[arg(long, value_name = "NAME", requires = "data")]
     sheet: Option<String>,
-    /// Also generate each reply, for exact_match, chrf and wer, and for the metrics of labels, JSON or tool calls
+    /// Also generate each reply, for exact_match, chrf, wer and length, and for the metrics of labels, JSON or tool calls
     #[arg(long)]
     generate: bool,
+    /// Also measure the drift from the base model, and the length of the replies, on built-in general prompts
+    #[arg(long)]
+    drift: bool,
     #[command(flatten)]
     schema_arg: SchemaArg,
     /// How many tokens longer a generated reply may be for its reasoning
     #[arg(long, value_name = "N", default_value_t = REASONING_TOKENS)]
     reasoning_tokens: usize,
-    /// For a GRPO run, generate no replies for their rewards, and start no reward program
+    /// Leave out the rewards of a GRPO run and `eval_rewards`, and start no reward program
     #[arg(long)]
     no_rewards: bool,
     /// Also score the base model, and give each difference with its confidence interval
@@ -72,11 +77,17 @@ pub fn run(mut args: Args, output: &Output) -> Result<()> {
 fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let list = session.sets()?;
     let mut loader = SetLoader::default();
-    let (named, set) = load_set(args, &list, &mut loader, output)?;
+    let Some((named, set)) = load_set(args, &list, &mut loader, output)? else {
+        let Report { json, text } = general_report(&session.load()?, &list, &general_quantities(args), output)?;
+        return output.result(&json, text);
+    };
     report_caveats(&set, &session.mix, output);
     let data = &set.rows.data;
 
     let mut criterion = list.objective_of(&named, data, output).criterion;
+    if args.generate {
+        criterion = list.with_eval_rewards(criterion, data);
+    }
     if args.no_rewards {
         criterion = criterion.without_rewards();
     }
@@ -102,6 +113,11 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
 
     let mut adapted = session.load()?;
     let of_mix = score(adapted.runner())?;
+    let mut general = None;
+    if args.drift {
+        output.clear_bar();
+        general = Some(general_report(&adapted, &list, &general_quantities(args), output)?);
+    }
     let mut of_base = None;
     if args.base {
         // An empty mix is the base model. It also gives any modules that a graph.yaml adds their initial values.
@@ -112,6 +128,11 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     // This ends any reward programs. The closure is for other work during the wait, and a command has none.
     criterion.finish(&mut || Ok(()))?;
     let Report { mut json, mut text } = report(data, &of_mix, of_base.as_ref());
+    if let Some(mut general) = general {
+        json["drift"] = general.json["drift"].take();
+        json["general"] = general.json["general"].take();
+        text += &format!("\n\n{}", general.text);
+    }
 
     if let Some(out_file) = out_file {
         let columns = added_columns(args, data, &criterion, &of_mix, of_base.as_ref());
@@ -131,21 +152,40 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     output.result(&json, text)
 }
 
-/// The set that `--data` names, or else the test or the validation split.
-fn load_set(args: &Args, list: &SetList, loader: &mut SetLoader, output: &Output) -> Result<(NamedSet, CheckedSet)> {
+fn general_quantities(args: &Args) -> Vec<Quantity> {
+    let mut quantities = vec![Quantity::Drift, Quantity::Length];
+    if !args.no_rewards {
+        quantities.push(Quantity::Reward);
+    }
+    quantities
+}
+
+/// The set that `--data` names, or else the test or the validation split. With none, only general prompts are measured.
+fn load_set(
+    args: &Args,
+    list: &SetList,
+    loader: &mut SetLoader,
+    output: &Output,
+) -> Result<Option<(NamedSet, CheckedSet)>> {
     if let Some(given) = &args.data {
         let mut set = list.find(given)?;
         set.source = set.source.and_then(|source| source.with_sheet(args.sheet.clone()));
         let loaded = loader.load(&set, list, output)?;
-        return Ok((set, loaded));
+        return Ok(Some((set, loaded)));
     }
 
     for split in [Split::Test, Split::Val] {
         if let Some(set) = list.split(split)
             && let Some(loaded) = loader.load_if_present(set, list, output)?
         {
-            return Ok((set.clone(), loaded));
+            return Ok(Some((set.clone(), loaded)));
         }
+    }
+
+    let has_no_data = list.split(Split::Train).is_none();
+    let needs_rows = args.out.is_some() || args.schema_arg.schema.is_some();
+    if (has_no_data || args.drift) && !needs_rows {
+        return Ok(None);
     }
     bail!("there is no test or val split to score: give `--data FILE`")
 }

@@ -120,6 +120,9 @@ fn cuts_text(summary: &Summary, of_mix: &SetScores, has_base: bool) -> String {
     } else if judged.in_reasoning + baseline.in_reasoning > 0 {
         text += ". `--reasoning-tokens` gives more room to reason.";
     }
+    if of_mix.rows.iter().any(|row| !row.replies.is_empty()) {
+        text += "\n`length` counts a cut reply only up to its limit";
+    }
     text
 }
 

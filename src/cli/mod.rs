@@ -11,6 +11,7 @@ mod demo;
 mod dispatch;
 mod doctor;
 mod eval;
+mod eval_general;
 mod eval_report;
 mod exit;
 mod export;

@@ -171,7 +171,8 @@ impl Experiment {
 
         self.map_paths(|key, path| {
             // A reward's command belongs to the experiment, wherever it is given.
-            let is_from_override = key != "rewards" && overrides.iter().any(|setting| setting.gives_path_at(key));
+            let is_reward = matches!(key, "rewards" | "eval_rewards");
+            let is_from_override = !is_reward && overrides.iter().any(|setting| setting.gives_path_at(key));
             let base = if is_from_override { Path::new(".") } else { &root };
 
             // A hub id stays as it is. With a seed file, `data_dir` is the folder that `prepare` writes, so it is no id.

@@ -8,8 +8,8 @@ use super::{
     shared::SharedState,
 };
 use crate::{
-    config::{Experiment, Mix},
-    data::{self, Dataset, Encoder},
+    config::{self, Experiment, Mix},
+    data::{self, Dataset, Encoder, general::measuring_prompts},
     error::Result,
     infer::Probe,
     report::Reporter,
@@ -42,8 +42,20 @@ pub fn probes_of(experiment: &Experiment, encoder: &Encoder, data: Option<&Datas
         && let Some(data) = data
     {
         probes = Probe::among(data);
+        for probe in &mut probes {
+            probe.drop_absent_reference(encoder);
+        }
     }
     Ok(probes)
+}
+
+/// The examples, or if there are none, the general prompts as if the user had typed them.
+pub fn or_general(probes: Vec<Probe>, encoder: &Encoder) -> Vec<Probe> {
+    if !probes.is_empty() {
+        return probes;
+    }
+    let typed = measuring_prompts().map(|text| config::Probe::Prompt(text.into()));
+    typed.filter_map(|prompt| Probe::given(&prompt, encoder).ok()).collect()
 }
 
 impl Accepted {
@@ -51,7 +63,7 @@ impl Accepted {
     pub fn new(setup: Setup) -> Result<Self> {
         let data = setup.plan.as_ref().map(|plan| plan.corpus.val.as_deref().unwrap_or(&plan.corpus.train));
         let encoder = Encoder::new(&setup.model.tokenizer, &setup.experiment.config_for_new_rows(), data::now())?;
-        let probes = probes_of(&setup.experiment, &encoder, data)?;
+        let probes = or_general(probes_of(&setup.experiment, &encoder, data)?, &encoder);
         Ok(Self { setup, probes, preloads_weights: true, is_for_runs: false })
     }
 

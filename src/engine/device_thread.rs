@@ -134,6 +134,7 @@ impl DeviceThread {
         for slot in Slot::OF_MODEL {
             self.jobs.cancel(slot);
         }
+        self.workspace.release_model();
         if let Some(server) = &mut self.workspace.server {
             // New requests get no model until the next one is offered.
             server.offer(None);
@@ -261,6 +262,7 @@ impl DeviceThread {
             for slot in Slot::OF_MIXER {
                 self.jobs.cancel(slot);
             }
+            set_losses::stop(&mut self.workspace);
         }
         if view != Focus::Targets {
             self.jobs.cancel(Slot::DeltaNorms);
@@ -358,7 +360,7 @@ fn paths_and_whether_applied(mix: &Mix) -> Vec<(String, bool)> {
 }
 
 fn follow_mixer(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &mut LoadedModel, state: &MixerState) {
-    set_losses::follow(jobs, loaded, state);
+    set_losses::follow(jobs, workspace, loaded, state);
 
     let reporter = workspace.shared.reporter(Event::Loading);
     match without_panic(|| loaded.chosen_probe(state, &mut workspace.sets, &reporter)) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tracing::info;
 
 use super::{
-    accepted::{Accepted, probes_of},
+    accepted::{Accepted, or_general, probes_of},
     jobs::results::chosen_set,
     protocol::{ChatFormat, Event, MixerState, RowProbe, views::AdapterView},
     served_mixes::ServedMixes,
@@ -233,8 +233,8 @@ impl LoadedModel {
             // The rows are as the config has them, but the user's own probes are messages.
             let mut prompts = Prompts { encoder, ..Prompts::of_config(&self.accepted) };
             let given = probes_of(&experiment, &prompts.encoder, None)?;
-            if !given.is_empty() {
-                prompts.probes = Some(given);
+            if !given.is_empty() || setup.plan.is_none() {
+                prompts.probes = Some(or_general(given, &prompts.encoder));
             }
             return Ok(prompts);
         }
@@ -242,10 +242,11 @@ impl LoadedModel {
         let mut rows = None;
         if setup.plan.is_some() || self.accepted.is_for_runs {
             sets.remove_absent(&mut list, reporter);
-            let first_set = chosen_set(&list, None)?;
-            rows = Some(sets.load(first_set, &list, reporter)?.rows.data);
+            if let Some(first_set) = list.sets.first() {
+                rows = Some(sets.load(first_set, &list, reporter)?.rows.data);
+            }
         }
-        let probes = probes_of(&experiment, &encoder, rows.as_deref())?;
+        let probes = or_general(probes_of(&experiment, &encoder, rows.as_deref())?, &encoder);
         Ok(Prompts { experiment, encoder, probes: Some(probes), ..Prompts::of_config(&self.accepted) })
     }
 

@@ -16,7 +16,9 @@ use super::{
     accepted::Accepted,
     device_thread::DeviceThread,
     jobs::Slot,
-    protocol::{self, Command, Event, Focus, MixerState, Notice, Preview, ResultsRequest, Scored, Severity, Task},
+    protocol::{
+        self, Command, Event, Focus, MixerState, Notice, Preview, ResultsRequest, Scored, SetFigures, Severity, Task,
+    },
     scheduler::Training,
     shared::SharedState,
     supervisor::RunSupervisor,
@@ -24,6 +26,7 @@ use super::{
 use crate::{
     adapter::file::WEIGHTS,
     config::{Experiment, Mix, MixEntry},
+    eval::Quantity,
     export::{self, Format},
     files::TensorFile,
     report::Silent,
@@ -98,8 +101,20 @@ impl Bench {
         self.finish_jobs();
 
         let scores = self.preview().scores.unwrap();
-        let set = self.latest(|event| if let Event::SetLosses(mut sets) = event { sets.pop() } else { None });
-        Figures { mix: [scores.loss.into(), set.mix.unwrap().loss], base: [scores.base_loss.into(), set.base.unwrap()] }
+        let set = self.sets().remove(0);
+        let [mix, base] = [set.mix, set.base].map(|figures| figures.values.value(Quantity::Loss).unwrap());
+        Figures { mix: [scores.loss.into(), mix], base: [scores.base_loss.into(), base] }
+    }
+
+    fn sets(&self) -> Vec<SetFigures> {
+        self.latest(|event| if let Event::SetFigures(sets) = event { Some(sets) } else { None })
+    }
+
+    /// Changes the Mixer's state as a key would.
+    fn edit_mixer(&self, edit: impl FnOnce(&mut MixerState)) {
+        let mut state = self.shared.inbox().mixer_state.clone();
+        edit(&mut state);
+        self.shared.receive(Command::MixerState(state.into()));
     }
 
     fn open_run(&self) -> Trainer {
@@ -152,6 +167,52 @@ fn a_slider_that_comes_back_computes_nothing_again() {
     bench.show_mixer(1.0);
     assert_eq!(bench.count_layers(), 0);
     assert_eq!(bench.preview(), first);
+}
+
+#[test]
+fn losses_come_before_drift_and_that_before_replies_which_go_on_through_other_keys() {
+    let mut bench = Bench::new(&[]);
+    bench.show_mixer(1.0);
+    let mut order = Vec::new();
+    for step in 1.. {
+        if !bench.device.work(Training::Absent, &mut || false) {
+            break;
+        }
+        // No reply would end if each of these began it again.
+        if step % 40 == 0 {
+            bench.edit_mixer(|state| state.author += 1);
+        }
+        assert!(step < 5000);
+        if step > 3 && !bench.device.jobs.is_running(Slot::Preview) && !bench.device.jobs.is_running(Slot::SetLosses) {
+            for quantity in bench.sets().into_iter().flat_map(|set| set.mix.measured) {
+                if !order.contains(&quantity) {
+                    order.push(quantity);
+                }
+            }
+        }
+    }
+    assert_eq!(order, [Quantity::Loss, Quantity::Drift, Quantity::Metric, Quantity::Length]);
+}
+
+#[test]
+fn a_reward_program_runs_only_when_asked_and_its_failure_spoils_no_other_figure() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = "touch started; while read -r line; do case $line in *autumn*) echo oops;; *) echo 2;; esac; done";
+    fs::write(folder.path().join("reward.sh"), script).unwrap();
+    let experiment = experiment_in(folder.path(), &case("models/llama"));
+    let rewards = "[{type: command, command: sh reward.sh, weight: 0.5}]";
+    let mut bench = Bench::of(&experiment.with("eval_rewards", rewards).unwrap());
+    bench.show_mix(Mix::default());
+    bench.finish_jobs();
+    assert!(bench.sets().iter().all(|set| set.awaits_program && set.mix.measured.contains(&Quantity::Length)));
+    assert!(!folder.path().join("started").exists());
+
+    bench.edit_mixer(|state| state.runs_programs = true);
+    bench.finish_jobs();
+    let [rows, general] = &bench.sets()[..] else { panic!() };
+    assert_eq!(rows.mix.values.value(Quantity::Reward), Some(1.0));
+    assert!(general.reward_failure.as_ref().unwrap().contains("oops"), "{general:?}");
+    assert!(general.failure.is_none() && general.mix.values.value(Quantity::Length).is_some());
 }
 
 #[test]

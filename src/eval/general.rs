@@ -3,20 +3,20 @@
 //! *Drift* is the mean KL(base ‖ mix) over the tokens of the base model's own greedy replies. Those replies and the base's
 //! hidden states along them are computed once, and serve every mix.
 
-use std::{cell::RefCell, ops::Range, sync::Arc};
+use std::{cell::RefCell, ops::Range, rc::Rc, sync::Arc};
 
 use super::{
     Observed, Quantity,
     generation::{EndedReply, Generation, OPEN_REPLY_TOKENS, ReplyLimits},
+    rewards::{Attempt, SetRewards},
 };
 use crate::{
     config::TrainConfig,
-    data::{self, Batch, Encoder, OwnedSequence, general::measuring_prompts},
+    data::{self, Batch, Content, Encoder, OwnedSequence, Problem, Record, general::measuring_prompts},
     error::{Result, bail},
     graph::Pause,
     infer::{LossSum, Request, Runner, Sampling, SharedDecoder, TeacherStates},
     ops::Divergence,
-    random::Key,
 };
 
 /// The name of the set of general prompts, unless the user has a set of that name.
@@ -30,6 +30,7 @@ pub struct GeneralPrompts {
     base: Runner,
     pub(super) encoder: Encoder,
     pub(super) prompts: Vec<GeneralPrompt>,
+    pub(super) rewards: Option<Rc<SetRewards>>,
     /// Every measurement goes on with these two where the last has stopped.
     base_replies: RefCell<GeneralReplies>,
     base_passes: RefCell<Vec<BasePass>>,
@@ -94,21 +95,34 @@ impl GeneralPrompts {
         }
 
         let base_replies = GeneralReplies::new(base.clone(), prompts.len()).into();
-        Ok(Self { base, encoder, prompts, base_replies, base_passes: RefCell::default() })
+        Ok(Self { base, encoder, prompts, rewards: None, base_replies, base_passes: RefCell::default() })
     }
 
-    /// Each prompt's text and tokens.
-    pub fn texts_and_tokens(&self) -> impl Iterator<Item = (&'static str, &[u32])> {
-        self.prompts.iter().map(|prompt| (prompt.text, prompt.ids.as_slice()))
+    /// Gives the prompts a reward, if there is one.
+    pub fn rewarded_by(self, rewards: Option<Rc<SetRewards>>) -> Self {
+        Self { rewards, ..self }
     }
 
-    /// A hash of the prompts' tokens.
-    pub fn version(&self) -> Key {
-        let mut version = Key::default();
-        for prompt in &self.prompts {
-            version = version.named(&format!("{:?}", prompt.ids));
+    /// The mean reward of some finished replies, if the prompts have a reward.
+    pub(super) fn reward(&self, replies: &GeneralReplies, pause: Pause) -> Result<Option<f64>> {
+        let Some(rewards) = &self.rewards else {
+            return Ok(None);
+        };
+
+        let mut problems = Vec::new();
+        for GeneralPrompt { text, .. } in &self.prompts {
+            let content = Content::Pair { system: None, prompt: (*text).into(), completion: String::new() };
+            let mut columns = Record::new();
+            columns.insert("prompt".into(), (*text).into());
+            problems.push(Problem::new(&content, columns));
         }
-        version
+
+        let mut attempts = Vec::new();
+        for (index, reply) in replies.ended().enumerate() {
+            attempts.push(Attempt::new(&problems[index], &self.prompts[index].ids, &reply.ids, &self.encoder));
+        }
+        let total: f64 = rewards.score_attempts(attempts, pause)?.iter().map(|rewarded| rewarded.reward).sum();
+        Ok(Some(total / problems.len() as f64))
     }
 
     /// Whether the base model's replies take places in the decoder.
@@ -271,7 +285,7 @@ mod tests {
     #[test]
     fn drift_is_the_divergence_along_the_replies_of_the_base_however_often_it_is_interrupted() {
         let mut adapted = adapted_llama();
-        let general = std::rc::Rc::new(two_prompts(&adapted, &[]));
+        let general = Rc::new(two_prompts(&adapted, &[]));
         let set = MeasuredSet::General(general.clone());
 
         let mut measurement = set.measure(adapted.runner(), &Quantity::ALL);
@@ -298,7 +312,7 @@ mod tests {
         let adapted = adapted_llama();
         let plain = two_prompts(&adapted, &["chat_template=chatml"]);
         let with_system = two_prompts(&adapted, &["chat_template=chatml", "system_prompt=Be brief."]);
-        assert_eq!(plain.version(), with_system.version());
-        assert_ne!(plain.version(), two_prompts(&adapted, &["chat_template=none"]).version());
+        assert_eq!(plain.prompts[0].ids, with_system.prompts[0].ids);
+        assert_ne!(plain.prompts[0].ids, two_prompts(&adapted, &["chat_template=none"]).prompts[0].ids);
     }
 }

@@ -9,6 +9,7 @@ use super::{
     Criterion, Evaluation, GeneralPrompts, Judge, Measure, Observations, Observed, Quantity, Scope,
     general::{DriftSum, GeneralReplies},
     metrics::Task,
+    rewards::SetRewards,
 };
 use crate::{
     data::{LoadedSet, Reference},
@@ -121,9 +122,24 @@ impl MeasuredSet {
             (_, Quantity::Length) | (Self::General(_), Quantity::Drift) => true,
             (Self::Rows(rows), Quantity::Loss) => rows.has_references(),
             (Self::Rows(rows), Quantity::Metric) => rows.metric().is_some(),
-            (Self::Rows(rows), Quantity::Reward) => rows.criterion.has_rewards(),
+            (_, Quantity::Reward) => self.rewards().is_some(),
             (Self::Rows(_), Quantity::Drift) | (Self::General(_), _) => false,
         }
+    }
+
+    fn rewards(&self) -> Option<&SetRewards> {
+        match self {
+            Self::Rows(rows) => match &rows.criterion {
+                Criterion::Rewards(rewards) => Some(rewards),
+                Criterion::Loss | Criterion::Preference(_) => None,
+            },
+            Self::General(general) => general.rewards.as_deref(),
+        }
+    }
+
+    /// Whether its reward needs a program of the user's.
+    pub fn has_program(&self) -> bool {
+        self.rewards().is_some_and(SetRewards::has_program)
     }
 
     /// All that can be measured on it.
@@ -148,6 +164,8 @@ impl MeasuredSet {
         let wants_replies = wanted.iter().any(|&quantity| self.needs_replies(quantity));
         let wants_others = wanted.iter().any(|&quantity| !self.needs_replies(quantity));
 
+        let wants_reward = wanted.contains(&Quantity::Reward);
+
         let mut stages = VecDeque::new();
         match self {
             Self::Rows(rows) => {
@@ -157,7 +175,6 @@ impl MeasuredSet {
                     stages.push_back(Stage::Losses { rows: rows.clone(), evaluation });
                 }
                 if wants_replies {
-                    let wants_reward = wanted.contains(&Quantity::Reward);
                     let criterion = if wants_reward { rows.criterion.clone() } else { Criterion::Loss };
                     let evaluation = rows.evaluation(&runner, Scope::Reply, &criterion);
                     stages.push_back(Stage::Replies { rows: rows.clone(), evaluation });
@@ -172,7 +189,7 @@ impl MeasuredSet {
                     if !general.is_base(&runner) {
                         replies = Some(GeneralReplies::new(runner.clone(), general.prompts.len()));
                     }
-                    stages.push_back(Stage::GeneralReplies { general: general.clone(), replies });
+                    stages.push_back(Stage::GeneralReplies { general: general.clone(), replies, wants_reward });
                 }
             }
         }
@@ -181,10 +198,7 @@ impl MeasuredSet {
 
     /// Ends any reward programs. It fails if their answers turn out not to be trusted.
     pub fn finish(&self, pause: Pause) -> Result<()> {
-        match self {
-            Self::Rows(rows) => rows.criterion.finish(pause),
-            Self::General(_) => Ok(()),
-        }
+        self.rewards().map_or(Ok(()), |rewards| rewards.finish(pause))
     }
 }
 
@@ -206,6 +220,7 @@ enum Stage {
     GeneralReplies {
         general: Rc<GeneralPrompts>,
         replies: Option<GeneralReplies>,
+        wants_reward: bool,
     },
 }
 
@@ -254,11 +269,14 @@ impl Measurement {
                 };
                 observations.insert_value(Quantity::Drift, Some(drift));
             }
-            Stage::GeneralReplies { general, replies } => {
+            Stage::GeneralReplies { general, replies, wants_reward } => {
                 let mut of_base = general.base_replies().borrow_mut();
                 let replies = replies.as_mut().unwrap_or(&mut of_base);
                 if !replies.is_finished() {
                     return replies.step(general, decoder, pause);
+                }
+                if *wants_reward {
+                    observations.insert_value(Quantity::Reward, general.reward(replies, pause)?);
                 }
                 observations.insert(replies.length());
             }

@@ -7,7 +7,7 @@ use candle_core::{D, DType, Tensor};
 use super::{Runner, SharedDecoder, cached_forward::common_length};
 use crate::{
     config,
-    data::{Content, Dataset, Encoder, Record, Sequence},
+    data::{Content, Dataset, Encoder, Record, Reference, Sequence},
     error::{Result, bail},
     graph::Pause,
 };
@@ -94,6 +94,16 @@ impl Probe {
             }
         }
         probes
+    }
+
+    /// Leaves it without a reference if that stands for the missing reply of a row that is only a prompt.
+    pub fn drop_absent_reference(&mut self, encoder: &Encoder) {
+        let parts = encoder.read_reply(&self.prompt, &self.whole_reference);
+        let reference = Reference { parts, ..Reference::default() };
+        if reference.is_absent(encoder) {
+            self.reference.clear();
+            self.whole_reference.clear();
+        }
     }
 
     /// Runs the model along `reference`, which must not be empty. It is the probe's own reference, or the

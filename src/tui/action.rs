@@ -117,7 +117,7 @@ pub enum MixAction {
     Undo,
     Redo,
     /// Swap the mix with a second one that is kept for comparison.
-    SwapAB,
+    Swap,
     Add,
     /// Move this far through the probes, which are the prompts on which the mix is previewed.
     Probe(isize),
@@ -127,6 +127,10 @@ pub enum MixAction {
         layers: bool,
     },
     Export,
+    /// Chart the next quantity that any set has.
+    NextCurve,
+    /// Let reward programs judge each mix, or stop them.
+    TogglePrograms,
     /// Add a set of rows on which the mix is scored and tuned.
     AddSet,
     /// Choose a set to weigh or to remove.

@@ -151,7 +151,7 @@ fn eval_the_workbench_and_a_runs_own_evaluation_agree_on_every_metric() {
 
     let metrics: Vec<_> = evaluated["difference"].as_object().unwrap().keys().map(String::as_str).collect();
     assert_eq!(metrics.len(), 8);
-    assert_workbench_shows(&project, &evaluated, &metrics, "loss");
+    assert_workbench_shows(&project, &evaluated, &metrics, &["loss", "accuracy"]);
 
     for (config, flags) in [
         ("objective: dpo", "--set beta=0.7"),
@@ -164,8 +164,8 @@ fn eval_the_workbench_and_a_runs_own_evaluation_agree_on_every_metric() {
     assert_agreement_on_rewards();
 }
 
-/// Asserts that Results shows these `metrics` as `eval --base` has `evaluated` them, and the Mixer the one named `in_mixer`.
-fn assert_workbench_shows(project: &Project, evaluated: &Value, metrics: &[&str], in_mixer: &str) {
+/// Asserts that Results shows these `metrics` as `eval --base` has `evaluated` them, and the Mixer those `in_mixer`.
+fn assert_workbench_shows(project: &Project, evaluated: &Value, metrics: &[&str], in_mixer: &[&str]) {
     let mut terminal = Terminal::open(project, "", &[]);
     let rows = evaluated["row_losses"].as_array().unwrap().len();
     terminal.press("9").sees(&format!("mix against base, {rows} rows"));
@@ -182,7 +182,10 @@ fn assert_workbench_shows(project: &Project, evaluated: &Value, metrics: &[&str]
             words.windows(3).any(|cells| cells == expected).then_some(())
         });
     }
-    terminal.press("2").sees(&format!("{:.3}", evaluated[in_mixer].as_f64().unwrap()));
+    terminal.press("2");
+    for &metric in in_mixer {
+        terminal.sees(&format!("→ {:.3}", evaluated[metric].as_f64().unwrap()));
+    }
 }
 
 /// The run is trained with `flags` that `eval` is not given, and its `init_adapter` is changed afterwards.
@@ -219,7 +222,7 @@ fn assert_agreement_on_pairs(config: &str, flags: &str) {
         let [run, data] = ["runs/one", "data/val.jsonl"].map(|name| project.path(name).display().to_string());
         let without_config = alone.json(&format!("eval --adapter {run} --data {data}"));
         assert_eq!(without_config["reward_margin"], evaluated["reward_margin"]);
-        assert_workbench_shows(&project, &evaluated, &metrics, "objective_loss");
+        assert_workbench_shows(&project, &evaluated, &metrics, &["objective_loss", "reward_accuracy"]);
     }
 }
 
@@ -247,7 +250,7 @@ fn assert_agreement_on_rewards() {
     // The reply that is compared with the reference is not cut at `max_completion_length`.
     let evaluated = project.json("eval --base --generate");
     assert_eq!(evaluated["chrf"], project.json("eval --generate --no-rewards")["chrf"]);
-    assert_workbench_shows(&project, &evaluated, &["reward", "chrf"], "loss");
+    assert_workbench_shows(&project, &evaluated, &["reward", "chrf"], &["loss"]);
 }
 
 #[test]
@@ -288,5 +291,23 @@ fn the_base_in_results_has_untrained_new_modules() {
 
     let evaluated = project.json("eval --base");
     assert_ne!(evaluated["base"]["loss"], project.json("eval --adapter a=runs/one --scale a=0")["loss"]);
-    assert_workbench_shows(&project, &evaluated, &["loss"], "loss");
+    assert_workbench_shows(&project, &evaluated, &["loss"], &["loss"]);
+}
+
+#[test]
+fn eval_measures_general_prompts_when_asked_or_when_there_are_no_rows() {
+    let project = Project::new("eval_rewards: [{type: regex, pattern: '^', weight: 3}]");
+    let adapter = "--adapter a=@adapters/llama-lora";
+    let with_rows = project.json(&format!("eval {adapter} --drift --generate"));
+    assert!(with_rows["drift"].as_f64() > Some(0.0) && with_rows["length"].as_f64() > Some(0.0));
+    assert_eq!([&with_rows["reward"], &with_rows["general"]["reward"]], [3.0, 3.0]);
+    assert!(project.json(&format!("eval {adapter}")).get("drift").is_none());
+
+    let alone = Project::empty().json(&format!("eval --model @models/llama {adapter}"));
+    assert_eq!(alone["drift"], with_rows["drift"]);
+    assert_eq!(alone["general"]["length"], with_rows["general"]["length"]);
+
+    let at_zero = Project::empty().json(&format!("eval --model @models/llama {adapter} --scale a=0"));
+    assert_eq!(at_zero["drift"], 0.0);
+    assert_eq!(at_zero["general"]["length"], alone["general"]["base"]["length"]);
 }

@@ -337,6 +337,11 @@ fn the_mixer_alone_adds_refuses_and_exports() {
     let project = Project::empty();
     let mut terminal = Terminal::open(&project, "--model @models/llama --adapter a=@adapters/llama-lora", &[]);
     terminal.sees("changes 14 modules");
+    terminal.sees("Why do leaves change colour");
+    terminal.finds("the drift", |screen| {
+        let line = screen.lines().find(|line| line.contains("A general"))?;
+        line.trim_end_matches(['│', ' ']).rsplit(' ').next()?.parse::<f64>().ok().filter(|drift| *drift > 0.0)
+    });
     terminal.press(&format!("o{}\r", case("adapters/qwen3-lora"))).sees("made for another");
     terminal.press(&format!("\ro{}\r", case("adapters/llama-ia3"))).sees("changes 6 modules");
     terminal.press("ihello\r").finds("a preview", losses);

@@ -71,6 +71,8 @@ impl TrainConfig {
     }
 
     pub(super) fn validate_objective(&self, rules: &mut Rules) {
+        validate_reward_list("eval_rewards", &self.eval_rewards, rules);
+
         // Every rule below depends on the objective, and would be judged against its default.
         if !rules.parsed_cleanly("objective") {
             return;
@@ -186,15 +188,19 @@ impl TrainConfig {
             rules.require(has_each, "reward_weights", "needs one weight for each of `rewards`");
         }
 
-        for (index, reward) in self.rewards.iter().enumerate() {
-            let key = format!("rewards.{index}");
-            let is_new = self.rewards[..index].iter().all(|earlier| earlier.name() != reward.name());
-            rules.require(is_new, &key, "has the name of an earlier reward: give it a `name`");
+        validate_reward_list("rewards", &self.rewards, rules);
+    }
+}
 
-            let Reward(settings) = reward;
-            settings.validate_kind(&key, rules);
-            settings.validate_values(&key, rules);
-        }
+fn validate_reward_list(list_key: &str, rewards: &[Reward], rules: &mut Rules) {
+    for (index, reward) in rewards.iter().enumerate() {
+        let key = format!("{list_key}.{index}");
+        let is_new = rewards[..index].iter().all(|earlier| earlier.name() != reward.name());
+        rules.require(is_new, &key, "has the name of an earlier reward: give it a `name`");
+
+        let Reward(settings) = reward;
+        settings.validate_kind(&key, rules);
+        settings.validate_values(&key, rules);
     }
 }
 

@@ -27,7 +27,7 @@ pub(super) struct CurvePoint {
     pub scale: f64,
     pub mix: Mix,
     /// The version of the model under that mix.
-    pub version: Key,
+    version: Key,
 }
 
 /// The points of the curve along the selected slider, if one is selected.
@@ -47,7 +47,7 @@ pub(super) fn curve_points(state: &MixerState, adapted: &AdaptedModel) -> Vec<Cu
 }
 
 /// The curve through those of the points whose losses are known and finite.
-pub(super) fn known_curve(state_hash: Key, points: &[CurvePoint], loss_at: impl Fn(Key) -> Option<f64>) -> Curve {
+fn known_curve(state_hash: Key, points: &[CurvePoint], loss_at: impl Fn(Key) -> Option<f64>) -> Curve {
     let mut curve = Curve { state_hash, points: Vec::new() };
     for point in points {
         if let Some(loss) = loss_at(point.version)

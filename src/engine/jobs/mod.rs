@@ -7,6 +7,7 @@
 pub mod chat;
 pub mod curve;
 pub mod delta_norms;
+mod mixer_sets;
 pub mod preview;
 mod probe_reply;
 pub mod requests;
@@ -65,7 +66,8 @@ pub struct Workspace {
     pub sets: SetLoader,
     previews: preview::Memory,
     curve_losses: curve::Losses,
-    set_losses: set_losses::Losses,
+    samples: mixer_sets::Samples,
+    set_figures: set_losses::Memory,
     delta_norms: delta_norms::Memory,
     /// The tokens of the last training sample, which are the draft for the next.
     sample_draft: Vec<u32>,
@@ -74,6 +76,12 @@ pub struct Workspace {
 }
 
 impl Workspace {
+    /// Drops all that would keep a model's weights in memory.
+    pub fn release_model(&mut self) {
+        self.samples = mixer_sets::Samples::default();
+        self.set_figures = set_losses::Memory::default();
+    }
+
     pub fn new(shared: Arc<SharedState>) -> Self {
         Self {
             shared,
@@ -82,7 +90,8 @@ impl Workspace {
             sets: SetLoader::default(),
             previews: preview::Memory::default(),
             curve_losses: curve::Losses::default(),
-            set_losses: set_losses::Losses::default(),
+            samples: mixer_sets::Samples::default(),
+            set_figures: set_losses::Memory::default(),
             delta_norms: delta_norms::Memory::default(),
             sample_draft: Vec::new(),
             chat: ChatReplies::default(),

@@ -18,6 +18,7 @@ use crate::{
         scheduler::{Job, JobStatus, Priority},
     },
     error::{Error, Result, bail},
+    eval::OPEN_REPLY_TOKENS,
     graph::Pause,
     infer::{Assessment, Predictions, Probe, Runner, SharedDecoder},
     random::Key,
@@ -142,7 +143,10 @@ impl Speaker {
             return Ok(whole.clone());
         }
 
-        let growing = self.reply.get_or_insert_with(|| ProbeReply::begin(probe, draft, &self.runner, encoder, decoder));
+        // With no reference, what a reply is like as a whole is all that there is to see.
+        let room = if probe.reference.is_empty() { OPEN_REPLY_TOKENS } else { 0 };
+        let begin = || ProbeReply::begin(probe, draft, &self.runner, encoder, decoder).with_room_for(room);
+        let growing = self.reply.get_or_insert_with(begin);
         growing.extend(decoder, pause)?;
         let so_far = growing.so_far.clone();
         if so_far.reply.done {

@@ -48,6 +48,8 @@ pub struct ProbeReply {
     stream: ReplyStream,
     pub so_far: ReplySoFar,
     limit: ContentLimit,
+    /// For how many tokens it is urgent.
+    urgent_tokens: usize,
 }
 
 impl ProbeReply {
@@ -74,13 +76,20 @@ impl ProbeReply {
                 reasoning_tokens: 0,
                 may_call: encoder.reply_format.calls.is_some(),
             },
+            urgent_tokens: max_content_tokens,
         }
     }
 
-    /// A reply is urgent only for as long as one without reasoning would take.
+    /// Lets the content have at least so many tokens.
+    pub fn with_room_for(mut self, tokens: usize) -> Self {
+        self.limit.max_tokens = self.limit.max_tokens.max(tokens);
+        self
+    }
+
+    /// A reply is urgent only for as long as a short one without reasoning would take.
     pub fn priority(&self) -> Priority {
         let ReplySoFar { ids, reply } = &self.so_far;
-        if ids.len() > self.limit.max_tokens && !reply.done { Priority::Lengthy } else { Priority::Urgent }
+        if ids.len() > self.urgent_tokens && !reply.done { Priority::Lengthy } else { Priority::Urgent }
     }
 
     /// Runs one forward pass, and adds the tokens that it gives.

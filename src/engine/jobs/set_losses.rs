@@ -1,4 +1,7 @@
-//! The Mixer's loss on a small sample of each set's rows: for the mix and the base model, and along the selected slider.
+//! The Mixer's figures on each set: for the mix and the base model, and along the selected slider.
+//!
+//! The quickest come first: the losses, the drift and a coarse curve. Then come the figures for which a mix must write
+//! replies, and last the rest of the curve.
 
 use std::{cell::OnceCell, rc::Rc};
 
@@ -6,220 +9,315 @@ use tracing::error;
 
 use super::{
     Jobs, Slot, Workspace,
-    curve::{CurvePoint, curve_points, known_curve},
+    curve::{CurvePoint, curve_points},
+    mixer_sets::{MixerSet, Sample, SetChoice},
 };
 use crate::{
     cache::Cache,
-    config::{Experiment, Mix},
-    data::Split,
+    config::Mix,
     engine::{
         loaded_model::LoadedModel,
-        protocol::{Event, MixLoss, MixerState, SetLoss},
+        protocol::{Event, MixFigures, MixerState, ScaleFigures, SetFigures, charted_quantity},
         scheduler::{Job, JobStatus, Priority},
     },
-    error::{Error, Result},
-    eval::{CheckedSet, Evaluation, Scope, SetList, SetObjective, SetRole, spread},
+    error::{Error, ErrorKind, Result},
+    eval::{Measurement, Observed, Quantity},
     graph::Pause,
-    infer::AdaptedModel,
-    model::Model,
+    infer::{AdaptedModel, Runner},
     random::Key,
-    report::Silent,
 };
 
-/// The losses that are known, by the versions of the set and of the model.
-pub type Losses = Cache<f64, 4096>;
+/// How many of a curve's first points give it a shape.
+const COARSE_POINTS: usize = 4;
 
-/// How many rows of each set the Mixer scores and tunes on.
-/// They are scored for each new position of a slider, so they are few, and fewest on the slower CPU.
-pub fn sample_rows(model: &Model) -> usize {
-    let is_on_gpu = model.compute().is_ok_and(|compute| !compute.device.is_cpu());
-    if is_on_gpu { 128 } else { 16 }
+/// What outlives the jobs.
+#[derive(Default)]
+pub struct Memory {
+    /// By the versions of the set and of the model, and by the quantity. `None` is a value that is not finite.
+    values: Cache<Option<Observed>, 16384>,
+    /// Why a set's reward has failed, by the set's version.
+    reward_failures: Cache<String>,
+    /// Whether the last state asked for reward programs.
+    runs_programs: bool,
+    /// A key that leaves the mix as it is starts new jobs, which go on with this.
+    under_way: Option<UnderWay>,
 }
 
-/// A set that the Mixer shows.
-struct MixerSet {
-    name: String,
-    /// Its rows, or why they cannot be read.
-    rows: Result<CheckedSet>,
-    objective: SetObjective,
-}
-
-impl MixerSet {
-    /// The key of the loss on these rows of a model with this version.
-    fn key_of_loss(&self, rows: &CheckedSet, model_version: Key) -> Key {
-        model_version.with(rows.version.0).with(self.objective.version.0)
-    }
+struct UnderWay {
+    key: Key,
+    measurement: Measurement,
 }
 
 /// What the two jobs that [`follow`] starts both show.
 struct Panel {
     adapted: AdaptedModel,
-    base: AdaptedModel,
-    experiment: Experiment,
+    choice: SetChoice,
     state: MixerState,
     points: Vec<CurvePoint>,
     /// They are read at the first step, so that the preview does not wait for them.
     sets: OnceCell<Vec<MixerSet>>,
 }
 
-/// The evaluation of one mix on one set.
-struct Scoring {
-    key: Key,
-    evaluation: Evaluation,
+/// Some quantities that are to be measured of one mix, on every set that has them.
+struct Wish {
+    mix: Mix,
+    quantities: Vec<Quantity>,
 }
 
-/// Scores some mixes on every set.
-struct SetLossesJob {
+/// The quantities that are not known yet of one mix on one set.
+struct Missing<'a> {
+    mix: &'a Mix,
+    sample: &'a Sample,
+    /// The versions of the set and of the model.
+    key: Key,
+    quantities: Vec<Quantity>,
+}
+
+/// Which of the two jobs it is. The example's curve is computed between them.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Losses,
+    Rest,
+}
+
+struct SetFiguresJob {
     panel: Rc<Panel>,
-    mixes: Vec<Mix>,
-    scoring: Option<Scoring>,
-    /// Whether the losses that were known at its start have been shown. Only that first step is urgent.
+    part: Part,
+    /// They are listed once the sets have been read.
+    wishes: Option<Vec<Wish>>,
+    /// Whether the figures that were known at its start have been shown. Only that first step is urgent.
     has_shown_known: bool,
 }
 
-/// Starts two jobs for the Mixer's `state`. One scores the mixes along the selected slider, and the other the current
-/// mix and the base model.
-pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState) {
-    let panel = Rc::new(Panel {
-        adapted: loaded.adapted.clone(),
-        base: loaded.base().clone(),
+/// Starts the jobs that measure the sets for the Mixer's `state`.
+pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, state: &MixerState) {
+    let memory = &mut workspace.set_figures;
+    if memory.runs_programs && !state.runs_programs {
+        memory.under_way = None;
+        memory.reward_failures = Cache::default();
+        workspace.samples.forget_programs();
+    }
+    memory.runs_programs = state.runs_programs;
+
+    let encoder = &loaded.prompts.encoder;
+    let choice = SetChoice {
         experiment: loaded.prompts.experiment.clone(),
-        state: state.clone(),
-        points: curve_points(state, &loaded.adapted),
-        sets: OnceCell::new(),
-    });
+        mix: state.mix.clone(),
+        base: loaded.base().clone(),
+        template_version: Key::default().named(&format!("{:?} {:?}", encoder.template_source(), encoder.template_args)),
+    };
+    let points = curve_points(state, &loaded.adapted);
+    let panel =
+        Rc::new(Panel { adapted: loaded.adapted.clone(), choice, state: state.clone(), points, sets: OnceCell::new() });
 
-    // Both jobs publish the whole panel, so only the second has to show what is known already.
-    let along_slider = panel.points.iter().map(|point| point.mix.clone()).collect();
-    jobs.start(
-        Slot::SetCurves,
-        SetLossesJob { panel: panel.clone(), mixes: along_slider, scoring: None, has_shown_known: true },
-    );
+    // Both jobs publish the whole panel, so only the first has to show what is known already.
+    let rest = SetFiguresJob { panel: panel.clone(), part: Part::Rest, wishes: None, has_shown_known: true };
+    jobs.start(Slot::SetCurves, rest);
+    jobs.start(Slot::SetLosses, SetFiguresJob { panel, part: Part::Losses, wishes: None, has_shown_known: false });
+}
 
-    let mix_and_base = vec![state.mix.clone(), Mix::default()];
-    jobs.start(Slot::SetLosses, SetLossesJob { panel, mixes: mix_and_base, scoring: None, has_shown_known: false });
+/// Takes the Mixer's unfinished replies out of the decoder, where they would slow those of another view.
+pub fn stop(workspace: &mut Workspace) {
+    workspace.set_figures.under_way = None;
+    workspace.samples.stop_writing();
+}
+
+impl Memory {
+    fn figures(&self, sample: &Sample, model_version: Key) -> MixFigures {
+        let key = model_version.with(sample.version.0);
+        let mut figures = MixFigures::default();
+        for quantity in sample.set.quantities() {
+            let Some(known) = self.values.get(key.named(quantity.name())) else { continue };
+            figures.measured.push(quantity);
+            if let Some(observed) = known {
+                figures.values.insert(*observed);
+            }
+        }
+        figures
+    }
 }
 
 impl Panel {
-    /// The model that computes a mix. An empty one stands for the base model.
-    fn model_for(&self, mix: &Mix) -> &AdaptedModel {
-        if mix.adapters.is_empty() { &self.base } else { &self.adapted }
+    /// Whether a mix is the base model. With every slider at 0 it is, unless it brings weights for new modules.
+    fn is_base(&self, mix: &Mix) -> bool {
+        mix.adapters.is_empty() || (mix.active().next().is_none() && !self.adapted.has_new_modules())
     }
 
-    /// The sets by which mixes are judged. An experiment with no validation rows shows its training rows in their place.
-    fn read_sets(&self, workspace: &mut Workspace) -> Vec<MixerSet> {
-        let reporter = workspace.shared.reporter_for_sets();
-        let mut list = SetList::new(&self.experiment, &self.adapted.model.tokenizer, &self.state.mix);
-        workspace.sets.keep_only(&list);
-        workspace.sets.remove_absent(&mut list, &reporter);
+    fn version_at(&self, mix: &Mix) -> Key {
+        if self.is_base(mix) { self.choice.base.base_version() } else { self.adapted.version_at(mix) }
+    }
 
-        let mut shown = list.for_judging_mixes();
-        if list.split(Split::Val).is_none() {
-            shown.extend(list.sets.iter().filter(|set| set.role == SetRole::Split(Split::Train)).cloned());
+    fn runner_at(&self, mix: &Mix) -> Result<Runner> {
+        if self.is_base(mix) { Ok(self.choice.base.base_runner()) } else { self.adapted.runner_at(mix) }
+    }
+
+    fn awaits_program(&self, sample: &Sample) -> bool {
+        sample.set.has_program() && !self.state.runs_programs
+    }
+
+    /// What a job measures, in its order.
+    fn wishes(&self, part: Part, charted: Quantity) -> Vec<Wish> {
+        let of_mix_and_base = |quantities: &[Quantity]| {
+            [self.state.mix.clone(), Mix::default()].map(|mix| Wish { mix, quantities: quantities.into() })
+        };
+        if part == Part::Losses {
+            return of_mix_and_base(&[Quantity::Loss]).into();
         }
 
-        let mut sets = Vec::new();
-        for set in shown {
-            let rows = workspace.sets.load(&set, &list, &reporter);
-            let mut objective = match &rows {
-                Ok(checked) => list.objective_of(&set, &checked.rows.data, &Silent),
-                Err(_) => SetObjective::default(),
-            };
-            // Rewards would need whole replies and the user's program for each move of a slider.
-            objective.criterion = objective.criterion.without_rewards();
-            sets.push(MixerSet { name: set.name, rows, objective });
+        let mut curve = Vec::new();
+        for point in &self.points {
+            curve.push(Wish { mix: point.mix.clone(), quantities: vec![charted] });
         }
-        sets
+        let is_quick = matches!(charted, Quantity::Loss | Quantity::Drift);
+        let early_points = if is_quick { COARSE_POINTS.min(curve.len()) } else { 0 };
+
+        let mut wishes = Vec::from(of_mix_and_base(&[Quantity::Drift]));
+        wishes.extend(curve.drain(..early_points));
+        wishes.extend(of_mix_and_base(&[Quantity::Length]));
+        wishes.extend(of_mix_and_base(&[Quantity::Metric, Quantity::Reward]));
+        wishes.extend(curve);
+        wishes
+    }
+
+    /// The first thing that is wished for and is not known.
+    fn first_missing<'a>(&self, wishes: &'a [Wish], sets: &'a [MixerSet], memory: &Memory) -> Option<Missing<'a>> {
+        for wish in wishes {
+            let model_version = self.version_at(&wish.mix);
+            for sample in sets.iter().flat_map(|set| &set.sample) {
+                let mut unknown = sample.set.quantities();
+                let measured = memory.figures(sample, model_version).measured;
+                unknown.retain(|quantity| !measured.contains(quantity));
+                if self.awaits_program(sample) || memory.reward_failures.get(sample.version).is_some() {
+                    unknown.retain(|&quantity| quantity != Quantity::Reward);
+                }
+                let Some(&wished) = wish.quantities.iter().find(|quantity| unknown.contains(quantity)) else {
+                    continue;
+                };
+
+                // The same pass gives the others of its kind.
+                unknown.retain(|&quantity| sample.set.needs_replies(quantity) == sample.set.needs_replies(wished));
+                let key = model_version.with(sample.version.0);
+                return Some(Missing { mix: &wish.mix, sample, key, quantities: unknown });
+            }
+        }
+        None
+    }
+
+    fn figures(&self, sets: &[MixerSet], memory: &Memory) -> Vec<SetFigures> {
+        sets.iter().map(|set| self.figures_of(set, memory)).collect()
+    }
+
+    fn figures_of(&self, set: &MixerSet, memory: &Memory) -> SetFigures {
+        let named = SetFigures { name: set.name.clone(), is_general: set.is_general, ..SetFigures::default() };
+        let sample = match &set.sample {
+            Ok(sample) => sample,
+            Err(error) => return SetFigures { failure: Some(error.headline()), ..named },
+        };
+
+        let mut curve = Vec::new();
+        for point in &self.points {
+            let values = memory.figures(sample, self.version_at(&point.mix)).values;
+            curve.push(ScaleFigures { scale: point.scale, values });
+        }
+        curve.sort_by(|a, b| a.scale.total_cmp(&b.scale));
+
+        SetFigures {
+            rows: sample.set.rows(),
+            quantities: sample.set.quantities(),
+            metric: sample.set.metric(),
+            base: memory.figures(sample, self.version_at(&Mix::default())),
+            mix: memory.figures(sample, self.version_at(&self.state.mix)),
+            mix_hash: self.state.mix_hash(),
+            curve,
+            curve_hash: self.state.curve_hash().unwrap_or_default(),
+            is_trained_on: sample.is_trained_on,
+            awaits_program: self.awaits_program(sample),
+            reward_failure: memory.reward_failures.get(sample.version).cloned(),
+            ..named
+        }
     }
 
     fn publish(&self, sets: &[MixerSet], workspace: &Workspace) {
-        let views = sets.iter().map(|set| self.view_of(set, &workspace.set_losses)).collect();
-        workspace.shared.publish(Event::SetLosses(views));
+        workspace.shared.publish(Event::SetFigures(self.figures(sets, &workspace.set_figures)));
     }
 
-    fn view_of(&self, set: &MixerSet, losses: &Losses) -> SetLoss {
-        let name = set.name.clone();
-        let checked = match &set.rows {
-            Ok(checked) => checked,
-            Err(error) => return SetLoss { name, failure: Some(error.headline()), ..SetLoss::default() },
+    /// Takes a step of the measurement of what is `missing`, and says whether that has ended it.
+    fn step_towards(&self, missing: &Missing, workspace: &mut Workspace, pause: Pause) -> Result<bool> {
+        let memory = &mut workspace.set_figures;
+        let key = missing.key.named(&format!("{:?}", missing.quantities));
+        let under_way = match memory.under_way.take() {
+            Some(under_way) if under_way.key == key => under_way,
+            _ => {
+                let measurement = missing.sample.set.measure(self.runner_at(missing.mix)?, &missing.quantities);
+                UnderWay { key, measurement }
+            }
         };
 
-        let loss_at =
-            |version: Key| losses.get(set.key_of_loss(checked, version)).copied().filter(|loss| loss.is_finite());
-        let of_mix = loss_at(self.model_for(&self.state.mix).version_at(&self.state.mix));
-        SetLoss {
-            name,
-            rows: checked.rows.data.len().min(sample_rows(&self.adapted.model)),
-            base: loss_at(self.base.version_at(&Mix::default())),
-            mix: of_mix.map(|loss| MixLoss { mix_hash: self.state.mix_hash(), loss }),
-            curve: known_curve(self.state.curve_hash().unwrap_or_default(), &self.points, loss_at),
-            is_trained_on: checked.is_trained_on(),
-            failure: None,
+        let measurement = &mut memory.under_way.insert(under_way).measurement;
+        measurement.step(&mut workspace.decoder, pause)?;
+        if !measurement.is_finished() {
+            return Ok(false);
         }
+        if missing.quantities.contains(&Quantity::Reward) {
+            missing.sample.set.finish(pause)?;
+        }
+
+        for &quantity in &missing.quantities {
+            memory.values.insert(missing.key.named(quantity.name()), measurement.observations().get(quantity));
+        }
+        memory.under_way = None;
+        Ok(true)
     }
 }
 
-impl SetLossesJob {
-    /// The evaluation of the first loss that is not known.
-    fn next_scoring(&self, sets: &[MixerSet], losses: &Losses) -> Result<Option<Scoring>> {
-        for mix in &self.mixes {
-            let adapted = self.panel.model_for(mix);
-            for set in sets {
-                let Ok(checked) = &set.rows else { continue };
-                let key = set.key_of_loss(checked, adapted.version_at(mix));
-                if losses.get(key).is_some() {
-                    continue;
-                }
-
-                let sequences = spread(checked.rows.data.len(), sample_rows(&adapted.model));
-                let batch_size = self.panel.experiment.train.eval_batch_size.get();
-                let runner = adapted.runner_at(mix)?;
-                let evaluation = Evaluation::of_sequences(runner, &checked.rows, sequences, Scope::Loss, batch_size)
-                    .judged_by(&set.objective.criterion);
-                return Ok(Some(Scoring { key, evaluation }));
-            }
-        }
-        Ok(None)
-    }
-}
-
-impl Job<Workspace> for SetLossesJob {
+impl Job<Workspace> for SetFiguresJob {
     fn priority(&self) -> Priority {
         if self.has_shown_known { Priority::Idle } else { Priority::Urgent }
     }
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
-        let panel = self.panel.clone();
-        let sets = panel.sets.get_or_init(|| panel.read_sets(workspace));
+        let panel = &self.panel;
+        let sets = panel.sets.get_or_init(|| panel.choice.read(workspace));
         if !self.has_shown_known {
             self.has_shown_known = true;
             panel.publish(sets, workspace);
             return Ok(JobStatus::Unfinished);
         }
 
-        if self.scoring.is_none() {
-            self.scoring = self.next_scoring(sets, &workspace.set_losses)?;
-        }
-        let Some(Scoring { key, evaluation }) = &mut self.scoring else {
+        let wishes = self.wishes.get_or_insert_with(|| {
+            let charted = charted_quantity(panel.state.charted, &panel.figures(sets, &workspace.set_figures));
+            panel.wishes(self.part, charted)
+        });
+        let Some(missing) = panel.first_missing(wishes, sets, &workspace.set_figures) else {
+            if self.part == Part::Rest {
+                workspace.set_figures.under_way = None;
+            }
             return Ok(JobStatus::Finished);
         };
 
-        evaluation.step(&mut workspace.decoder, pause)?;
-        if evaluation.is_finished() {
-            workspace.set_losses.insert(*key, evaluation.mean_loss());
-            self.scoring = None;
-            panel.publish(sets, workspace);
+        match panel.step_towards(&missing, workspace, pause) {
+            Ok(false) => {}
+            Ok(true) => panel.publish(sets, workspace),
+            // The set's other figures are measured without the reward.
+            Err(error) if error.kind() != ErrorKind::Cancelled && missing.quantities.contains(&Quantity::Reward) => {
+                error!("a reward failed: {error}");
+                workspace.set_figures.reward_failures.insert(missing.sample.version, error.headline());
+                panel.publish(sets, workspace);
+            }
+            Err(error) => return Err(error),
         }
         Ok(JobStatus::Unfinished)
     }
 
     fn fail(&mut self, workspace: &mut Workspace, error: Error) {
-        error!("the loss on a set failed: {error}");
+        error!("measuring a set failed: {error}");
+        stop(workspace);
 
-        let mut views = Vec::new();
-        for set in self.panel.sets.get().into_iter().flatten() {
-            views.push(SetLoss { name: set.name.clone(), failure: Some(error.headline()), ..SetLoss::default() });
+        let sets = self.panel.sets.get().map_or(&[][..], Vec::as_slice);
+        let mut figures = self.panel.figures(sets, &workspace.set_figures);
+        for set in &mut figures {
+            set.failure.get_or_insert(error.headline());
         }
-        workspace.shared.publish(Event::SetLosses(views));
+        workspace.shared.publish(Event::SetFigures(figures));
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each works on a snapshot of the mix, so a run goes on training meanwhile. Its result arrives as a notice.
 
-use super::{Jobs, Slot, Workspace, set_losses::sample_rows};
+use super::{Jobs, Slot, Workspace, mixer_sets::sample_rows};
 use crate::{
     config::Mix,
     engine::{

@@ -5,9 +5,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     chat::{ChatFormat, ChatReplies},
     mixer_state::MixerState,
-    preview::{Curve, Preview, Sample, SetLoss},
+    preview::{Curve, Preview, Sample},
     results::ResultsPage,
     run::RunView,
+    sets::SetFigures,
     views::{AdapterView, DataView, ModelView},
 };
 use crate::{
@@ -49,8 +50,8 @@ pub enum Event {
     DeltaNorms(Vec<(String, Vec<f32>)>),
     Preview(Box<Preview>),
     Curve(Curve),
-    /// The loss on each of the sets on which the mix is judged.
-    SetLosses(Vec<SetLoss>),
+    /// The figures of each of the sets on which the mix is judged.
+    SetFigures(Vec<SetFigures>),
     Results(Box<ResultsPage>),
     /// The progress of the active run, or the outcome of the last one.
     Run(Box<RunView>),

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{Mix, Selector},
+    eval::Quantity,
     random::Key,
 };
 
@@ -20,6 +21,10 @@ pub struct MixerState {
     pub row: Option<RowProbe>,
     /// The selected slider, along which the loss curve is computed.
     pub slider: Option<Selector>,
+    /// What the sets' curves along that slider are of.
+    pub charted: Quantity,
+    /// Whether the user has asked for the rewards that programs give.
+    pub runs_programs: bool,
     pub focus: Focus,
     /// The id of the viewer that set this state, so that it can ignore its own echo. 0 stands for the worker.
     pub author: u64,

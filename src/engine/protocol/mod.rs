@@ -14,6 +14,7 @@ mod mixer_state;
 mod preview;
 mod results;
 mod run;
+mod sets;
 pub mod views;
 mod wire;
 
@@ -21,9 +22,10 @@ pub use chat::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest};
 pub use command::{Command, Launch, Task};
 pub use event::{Event, Notice, Severity};
 pub use mixer_state::{Focus, MixerState, RowProbe, hash_of_mix};
-pub use preview::{Curve, MixLoss, Preview, ProbeScores, Reply, Sample, SetLoss};
+pub use preview::{Curve, Preview, ProbeScores, Reply, Sample};
 pub use results::{Comparison, PAGE_ROWS, ResultsPage, ResultsRequest, Scored};
 pub use run::{Phase, RunView, checkpoint_steps};
+pub use sets::{MixFigures, ScaleFigures, SetFigures, charted_quantity};
 pub use wire::{Hello, VERSION, parse};
 
 // Events carry these types, so a viewer imports them from here and does not depend on `train`.

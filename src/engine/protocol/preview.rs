@@ -58,29 +58,6 @@ pub struct Curve {
     pub points: Vec<(f64, f64)>,
 }
 
-/// The loss on a sample of one set's rows, for the mix and along the selected slider.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SetLoss {
-    pub name: String,
-    /// How many rows the sample has.
-    pub rows: usize,
-    pub base: Option<f64>,
-    pub mix: Option<MixLoss>,
-    pub curve: Curve,
-    /// Whether an adapter of the mix was trained on some of the set's rows.
-    pub is_trained_on: bool,
-    /// Why the set could not be read.
-    pub failure: Option<String>,
-}
-
-/// One mix's loss on a set.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct MixLoss {
-    /// The `MixerState::mix_hash` of the mix.
-    pub mix_hash: Key,
-    pub loss: f64,
-}
-
 /// The reply to the first probe from the adapter in training, alone and at scale 1.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {

@@ -42,6 +42,11 @@ impl SetRewards {
         self.config.max_completion_length.get()
     }
 
+    /// Whether a program of the user's gives any of them.
+    pub fn has_program(&self) -> bool {
+        self.config.rewards.iter().any(|reward| reward.0.command.is_some())
+    }
+
     pub fn score(&self, set: &LoadedSet, replies: &[ReplyToReward], pause: Pause) -> Result<Vec<Rewarded>> {
         let mut problems = self.problems.borrow_mut();
         if problems.is_empty() {
@@ -56,6 +61,10 @@ impl SetRewards {
             let within_limit = &ids[..ids.len().min(self.reply_limit())];
             attempts.push(Attempt::new(problem, prompt, within_limit, &set.encoder));
         }
+        self.score_attempts(attempts, pause)
+    }
+
+    pub fn score_attempts(&self, attempts: Vec<Attempt>, pause: Pause) -> Result<Vec<Rewarded>> {
         let scores = self.rewards.borrow_mut().score(&attempts, pause)?;
 
         let mut rewarded = Vec::with_capacity(attempts.len());

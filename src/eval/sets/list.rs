@@ -97,6 +97,10 @@ impl SetList {
         Self { experiment: experiment.clone(), tokenizer: tokenizer.clone(), mix: mix.clone(), sets }
     }
 
+    pub fn experiment(&self) -> &Experiment {
+        &self.experiment
+    }
+
     /// A key for what depends on a set of this version, and on which adapters are applied.
     pub fn key_with_adapters(&self, version: Key) -> Key {
         let mut key = version;
@@ -236,7 +240,8 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
             continue;
         }
         let Ok(other) = runs::portable_experiment(&run) else { continue };
-        if known_tasks.iter().any(|known| is_same_task(known, &other.train)) {
+        // One that has no data was trained on general prompts.
+        if other.train.data_dir.is_none() || known_tasks.iter().any(|known| is_same_task(known, &other.train)) {
             continue;
         }
 

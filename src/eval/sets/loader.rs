@@ -160,6 +160,7 @@ impl SetLoader {
         reporter: &dyn Reporter,
     ) -> MeasuredSet {
         let judge = Judge::of_sample(rows, &sequences, |references| self.training_labels(references, list, reporter));
+        let criterion = list.with_eval_rewards(criterion, &rows.data);
         let batch_size = list.experiment.train.eval_batch_size.get();
         MeasuredSet::Rows(SampledRows { set: rows.clone(), sequences, criterion, judge, batch_size }.into())
     }

@@ -168,7 +168,7 @@ impl SetList {
     }
 }
 
-fn is_stored_in_a_run(experiment: &Experiment) -> bool {
+pub(super) fn is_stored_in_a_run(experiment: &Experiment) -> bool {
     let mut folders = experiment.train_file().into_iter().flat_map(Path::ancestors);
     folders.any(|folder| Record::stored(folder).is_ok())
 }

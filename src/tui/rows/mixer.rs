@@ -34,8 +34,11 @@ impl MixerRow {
 pub fn rows(state: &State) -> Vec<MixerRow> {
     let list = state.list_of(View::Mixer);
     let mut rows = Vec::new();
-    for (index, (name, entry)) in state.mixer_state.mix.adapters.iter().enumerate() {
-        let tree_row = TreeRow::branch(0, name.clone(), Fold::open_if_first(index), list).with_slider(name, None);
+    let adapters = &state.mixer_state.mix.adapters;
+    // Several adapters begin folded, so that the slider of each is in view.
+    let fold = if adapters.len() == 1 { Fold::Open } else { Fold::Closed };
+    for (name, entry) in adapters {
+        let tree_row = TreeRow::branch(0, name.clone(), fold, list).with_slider(name, None);
         let is_open = tree_row.is_open();
         rows.push(MixerRow { status: status(state, entry), ..MixerRow::new(tree_row, name.clone()) });
         if !is_open {

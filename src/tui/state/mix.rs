@@ -5,20 +5,21 @@ use std::time::Instant;
 use super::State;
 use crate::{
     config::{Mix, Selector},
-    engine::protocol::SetLoss,
+    engine::protocol::{MixFigures, Preview, SetFigures, charted_quantity},
+    eval::Quantity,
 };
 
-/// The other versions of the mix: those for undo and redo, the A/B alternative, and the saved one.
+/// The other versions of the mix: those for undo and redo, the one to compare with, and the saved one.
 #[derive(Default)]
 pub struct MixHistory {
     pub undo: Vec<Mix>,
     pub redo: Vec<Mix>,
     /// Moves of one slider in quick succession are undone together.
     pub last_move: Option<SliderMove>,
-    /// Whichever of the mixes A and B is not in use. It is `None` until they are first swapped.
+    /// Whichever of the mixes 1 and 2 is not in use. It is `None` until they are first swapped.
     pub other: Option<Mix>,
-    /// The mix in use is B.
-    pub on_b: bool,
+    /// The mix in use is mix 2.
+    pub is_on_second: bool,
     /// What mix.yaml holds.
     pub saved: Option<Mix>,
     /// The mix that was last saved under a name, or brought back by one.
@@ -41,8 +42,30 @@ impl State {
     }
 
     /// The present mix's loss on a set, once that has been computed.
-    pub fn mix_loss(&self, set: &SetLoss) -> Option<f64> {
-        let scored = set.mix?;
-        if scored.mix_hash == self.mixer_state.mix_hash() { Some(scored.loss) } else { None }
+    pub fn mix_loss(&self, set: &SetFigures) -> Option<f64> {
+        self.figures_of_mix(set)?.values.value(Quantity::Loss)
+    }
+
+    /// A set's figures of the mix, unless they are those of an earlier one.
+    pub fn figures_of_mix<'a>(&self, set: &'a SetFigures) -> Option<&'a MixFigures> {
+        if set.mix_hash == self.mixer_state.mix_hash() { Some(&set.mix) } else { None }
+    }
+
+    /// The quantities that any of the Mixer's sets has.
+    pub fn measured_quantities(&self) -> Vec<Quantity> {
+        let is_measured = |quantity: &Quantity| self.worker.sets.iter().any(|set| set.quantities.contains(quantity));
+        Quantity::ALL.into_iter().filter(is_measured).collect()
+    }
+
+    /// What the Mixer's curves are of.
+    pub fn charted_quantity(&self) -> Quantity {
+        charted_quantity(self.mixer_state.charted, &self.worker.sets)
+    }
+
+    /// The preview, if it is that of the present mix and prompt.
+    pub fn current_preview(&self) -> Option<&Preview> {
+        let preview = self.worker.preview.as_ref()?;
+        let is_current = self.worker.ready && preview.state_hash == self.mixer_state.state_hash();
+        is_current.then_some(preview)
     }
 }

@@ -5,7 +5,7 @@ use crate::{
     config::Experiment,
     engine::{
         protocol::{
-            ChatFormat, Curve, GroupView, Launch, Notice, Preview, ResultsPage, RunView, Sample, SetLoss,
+            ChatFormat, Curve, GroupView, Launch, Notice, Preview, ResultsPage, RunView, Sample, SetFigures,
             StepDiagnostics,
         },
         views::{AdapterView, DataView, ModelView},
@@ -67,7 +67,8 @@ pub struct WorkerState {
     pub preview: Option<Preview>,
     /// The loss as a function of the selected slider.
     pub curve: Curve,
-    pub set_losses: Vec<SetLoss>,
+    /// The figures of the Mixer's sets.
+    pub sets: Vec<SetFigures>,
     pub results: Option<ResultsPage>,
     pub run: Option<RunView>,
     /// The config that the run is using, with the live edits that it has taken.

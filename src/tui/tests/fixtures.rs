@@ -15,9 +15,13 @@ use crate::{
     data::ReplyParts,
     engine::{
         Incoming,
-        protocol::{ChatReplies, Curve, Event, Phase, Preview, ProbeScores, Reply, RunView, Sample, StepDiagnostics},
+        protocol::{
+            ChatReplies, Curve, Event, MixFigures, Phase, Preview, ProbeScores, Reply, RunView, Sample, ScaleFigures,
+            SetFigures, StepDiagnostics,
+        },
         views::{AdapterView, DataView, ModelView},
     },
+    eval::{Measure, Observed, Quantity},
     files::read_json,
     random::Key,
     runs::{ListedRun, Record, metrics::MetricsRow},
@@ -256,6 +260,53 @@ fn add_preview(state: &mut State) {
     };
     receive(state, Event::Preview(preview.into()));
     receive(state, Event::Curve(curve));
+    let sets = vec![validation_figures(state), general_figures(state)];
+    receive(state, Event::SetFigures(sets));
+}
+
+/// Figures with these values, of which a length above 90 is cut.
+fn mix_figures(values: &[(Quantity, f64)]) -> MixFigures {
+    let mut figures = MixFigures::default();
+    for &(quantity, value) in values {
+        figures.values.insert(Observed { quantity, value, cut_replies: usize::from(value > 90.0) });
+        figures.measured.push(quantity);
+    }
+    figures
+}
+
+/// A set whose figures `at` each scale are known, with the present mix's at 0.8.
+fn set_figures(state: &State, name: &str, at: impl Fn(f64) -> MixFigures) -> SetFigures {
+    SetFigures {
+        name: name.into(),
+        rows: 16,
+        quantities: at(0.0).measured,
+        base: at(0.0),
+        mix: at(0.8),
+        mix_hash: state.mixer_state.mix_hash(),
+        curve: [-1.0, 0.0, 0.5, 0.8, 1.0, 2.0].map(|scale| ScaleFigures { scale, values: at(scale).values }).into(),
+        curve_hash: state.mixer_state.curve_hash().unwrap(),
+        ..SetFigures::default()
+    }
+}
+
+fn validation_figures(state: &State) -> SetFigures {
+    let at = |scale: f64| {
+        let distance = (1.0 - scale / 0.8).abs();
+        mix_figures(&[
+            (Quantity::Loss, 0.24 + 1.84 * distance * distance),
+            (Quantity::Metric, (0.875 - 0.75 * distance).max(0.0)),
+            (Quantity::Length, 3.0 + 15.0 * distance),
+        ])
+    };
+    SetFigures { metric: Some(Measure::Accuracy), ..set_figures(state, "val", at) }
+}
+
+fn general_figures(state: &State) -> SetFigures {
+    let at = |scale: f64| {
+        let length = (92.0 - 60.0 * scale).clamp(10.0, 128.0);
+        mix_figures(&[(Quantity::Length, length), (Quantity::Drift, 0.64 * scale * scale)])
+    };
+    SetFigures { is_general: true, ..set_figures(state, "general", at) }
 }
 
 /// Goes to the Runs view, lists the run and an earlier one, marks the first and selects the second.

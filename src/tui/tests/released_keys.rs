@@ -20,7 +20,7 @@ fn every_released_key_keeps_its_action() {
         ]),
         (&[View::Mixer], &[
             ("i", Mix(MixAction::Prompt)), ("[", Mix(MixAction::Probe(-1))), ("]", Mix(MixAction::Probe(1))),
-            ("o", Mix(MixAction::Add)), ("d", Slider(SliderAction::Remove)), ("f", Mix(MixAction::SwapAB)),
+            ("o", Mix(MixAction::Add)), ("d", Slider(SliderAction::Remove)), ("f", Mix(MixAction::Swap)),
             ("a", Mix(MixAction::Tune { layers: false })), ("A", Mix(MixAction::Tune { layers: true })), ("e", Mix(MixAction::Export)),
         ]),
         (&[View::Graph, View::Targets], &[("/", Filter), ("enter", ToggleExpanded)]),

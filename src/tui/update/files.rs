@@ -8,6 +8,7 @@ use super::{config::live_settings, context::Update};
 use crate::{
     config::{Experiment, Mix, changes},
     error::Result,
+    eval::Quantity,
     text::{display_path, list},
     tui::{
         Theme,
@@ -82,8 +83,9 @@ impl Update<'_> {
             }
         };
 
-        let sets = &self.state.worker.set_losses;
-        let lacks_loss = sets.iter().any(|set| set.failure.is_none() && !mix.losses.contains_key(&set.name));
+        let sets = &self.state.worker.sets;
+        let lacks_loss =
+            sets.iter().any(|set| set.quantities.contains(&Quantity::Loss) && !mix.losses.contains_key(&set.name));
         let remark = if lacks_loss { ", without the losses that are not shown yet" } else { "" };
         let file = display_path(&self.state.experiment.mix_file());
 

@@ -30,11 +30,13 @@ impl Update<'_> {
             MixAction::LoadNamed => self.effects.push(Effect::PickNamedMix),
             MixAction::Undo => self.undo(),
             MixAction::Redo => self.redo(),
-            MixAction::SwapAB => self.swap_mixes(),
+            MixAction::Swap => self.swap_mixes(),
             MixAction::Add => {
                 self.effects.push(Effect::PickCheckpoint { run: None, path_use: PathUse::Adapter, first: Vec::new() });
             }
             MixAction::AddSet => self.show_dialog(Dialog::picker("Add a set", Vec::new(), Some(PathUse::Set))),
+            MixAction::NextCurve => self.chart_next_quantity(),
+            MixAction::TogglePrograms => self.toggle_programs(),
             MixAction::EditSets => self.pick_set(),
             MixAction::Probe(by) => self.cycle_probe(by),
             MixAction::Prompt => self.show_dialog(Dialog::input(InputPurpose::Prompt, "")),
@@ -112,7 +114,7 @@ impl Update<'_> {
         self.state.history.undo.push(earlier);
     }
 
-    /// Switches between the mixes A and B. B begins as what was last saved, or else as a copy of A.
+    /// Switches between the mixes 1 and 2. Mix 2 begins as what was last saved, or else as a copy of mix 1.
     fn swap_mixes(&mut self) {
         let history = &mut self.state.history;
         let other = match history.other.take() {
@@ -125,7 +127,7 @@ impl Update<'_> {
 
         let set_aside = self.switch_to_mix(other);
         self.state.history.other = Some(set_aside);
-        self.state.history.on_b = !self.state.history.on_b;
+        self.state.history.is_on_second = !self.state.history.is_on_second;
     }
 
     /// Puts another version of the mix in use, and returns the one that was.
@@ -237,7 +239,7 @@ impl Update<'_> {
     pub(super) fn mix_with_losses(&self) -> Mix {
         let mut mix = self.state.mixer_state.mix.clone();
         mix.losses.clear();
-        for set in &self.state.worker.set_losses {
+        for set in &self.state.worker.sets {
             if let Some(loss) = self.state.mix_loss(set) {
                 mix.losses.insert(set.name.clone(), loss);
             }
@@ -273,7 +275,7 @@ fn toggle_solo(mix: &mut Mix, adapter: &str) {
     }
 }
 
-/// Whether the adapter at `path` is in the present mix, or in one that undo, redo or the A/B swap would bring back.
+/// Whether the adapter at `path` is in the present mix, or in one that undo, redo or the swap would bring back.
 fn has_been_in_mix(state: &State, path: &str) -> bool {
     let has_adapter = |mix: &Mix| mix.adapters.values().any(|entry| entry.path == path);
     has_adapter(&state.mixer_state.mix)

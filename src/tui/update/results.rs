@@ -178,7 +178,7 @@ fn mix_choices(history: &MixHistory, side: Side) -> Vec<PickerItem> {
         items.push(model_item(side, saved, "what mix.yaml has"));
     }
     if let Some(mix) = &history.other {
-        let name = if history.on_b { "mix A" } else { "mix B" };
+        let name = if history.is_on_second { "mix 1" } else { "mix 2" };
         let other = Scored::Other(name.into(), mix.clone().into());
         items.push(model_item(side, other, "the Mixer's other mix"));
     }

@@ -18,8 +18,10 @@ impl Update<'_> {
             return;
         }
 
-        let scored_sets = &self.state.worker.set_losses;
-        let is_taken = |name: &str| mix.sets.contains_key(name) || scored_sets.iter().any(|set| set.name == name);
+        let scored_sets = &self.state.worker.sets;
+        let is_taken = |name: &str| {
+            mix.sets.contains_key(name) || scored_sets.iter().any(|set| set.name == name && !set.is_general)
+        };
         let name = EvalSet::name_for(&path, is_taken);
         self.change_mix(|mix| {
             mix.sets.insert(name, EvalSet::Path(path));
@@ -37,7 +39,7 @@ impl Update<'_> {
     pub(super) fn pick_set(&mut self) {
         let mix = &self.state.mixer_state.mix;
         let mut items = Vec::new();
-        for set in &self.state.worker.set_losses {
+        for set in self.state.worker.sets.iter().filter(|set| !set.is_general) {
             items.push(PickerItem {
                 label: format!("change the weight of {}", set.name),
                 detail: format!("now {}", mix.weight(&set.name)),
@@ -52,6 +54,26 @@ impl Update<'_> {
             self.state.show_toast("there is no set yet: press O to add one");
         } else {
             self.show_dialog(Dialog::picker("Sets", items, None));
+        }
+    }
+
+    pub(super) fn chart_next_quantity(&mut self) {
+        let quantities = self.state.measured_quantities();
+        let charted = self.state.charted_quantity();
+        if let Some(place) = quantities.iter().position(|&quantity| quantity == charted) {
+            self.state.mixer_state.charted = quantities[(place + 1) % quantities.len()];
+        }
+    }
+
+    pub(super) fn toggle_programs(&mut self) {
+        if self.state.mixer_state.runs_programs {
+            self.state.mixer_state.runs_programs = false;
+            self.state.show_toast("reward programs no longer run");
+        } else if self.state.worker.sets.iter().any(|set| set.awaits_program) {
+            self.state.mixer_state.runs_programs = true;
+            self.state.show_toast("reward programs now judge each mix: press P to stop them");
+        } else {
+            self.state.show_toast("no set has a reward program: name one in eval_rewards");
         }
     }
 

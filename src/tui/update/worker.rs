@@ -44,7 +44,7 @@ impl Update<'_> {
             Event::DeltaNorms(sizes) => worker.sizes = sizes,
             Event::Preview(preview) => worker.preview = Some(*preview),
             Event::Curve(curve) => worker.curve = curve,
-            Event::SetLosses(sets) => worker.set_losses = sets,
+            Event::SetFigures(sets) => worker.sets = sets,
             Event::Results(page) => self.handle_results_page(*page),
             Event::Run(run) => self.handle_run(*run),
             Event::RunConfig { experiment, steps_per_epoch } => {

@@ -1,11 +1,11 @@
-//! Draws the Mixer view: the adapters' sliders and the sets' losses at the left, and the mix's preview at the right.
+//! Draws the Mixer view: the sliders over their curves at the left, the preview at the right, and the sets below.
 
 use ratatui::layout::{
     Constraint::{Fill, Length},
     Layout, Rect,
 };
 
-use super::{preview, sets};
+use super::{preview, scale_curves, sets};
 use crate::{
     text::{list, plural},
     tui::{
@@ -13,21 +13,49 @@ use crate::{
         state::State,
         theme::Role,
         widget::{
-            Painter, Spans, block_glyph, row, slider,
+            Painter, Spans, below, block_glyph, row, slider,
             text::{fit, width},
         },
     },
 };
 
-pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
-    let left_width = (area.width * 2 / 5).clamp(38, 72);
-    let sets_height = sets::height(state).min(area.height / 2);
-    let [left, right] = Layout::horizontal([Length(left_width), Fill(1)]).areas(area);
-    let [upper, lower] = Layout::vertical([Fill(1), Length(sets_height)]).areas(left);
+/// The lines of a pane's border.
+const BORDER_HEIGHT: u16 = 2;
+/// The curves get this many lines, unless the adapters' own sliders need them.
+const MIN_CURVES_HEIGHT: u16 = 8;
+/// The lines of an adapter's details. They give way until the list has `MIN_LIST_HEIGHT` lines, or all its rows.
+const DETAILS_HEIGHT: u16 = 3;
+const MIN_LIST_HEIGHT: usize = 6;
 
-    sliders(painter, upper, state);
-    sets::draw(painter, lower, state);
+pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
+    let left_width = (area.width / 20 * 9).clamp(38, 72);
+    let sets_height = sets::height(state).min(area.height * 2 / 5);
+    let [upper, sets_area] = Layout::vertical([Fill(1), Length(sets_height)]).areas(area);
+    let [left, right] = Layout::horizontal([Length(left_width), Fill(1)]).areas(upper);
+    let sliders_height = sliders_height(state, left.height);
+    let [sliders_area, curves_area] = Layout::vertical([Length(sliders_height), Fill(1)]).areas(left);
+
+    sliders(painter, sliders_area, state);
+    scale_curves::draw(painter, curves_area, state);
     preview::draw(painter, right, state);
+    sets::draw(painter, sets_area, state);
+}
+
+/// How many of the left column's lines the sliders get. The curves have the rest.
+fn sliders_height(state: &State, column_height: u16) -> u16 {
+    let adapters = state.mixer_state.mix.adapters.len();
+    if adapters == 0 {
+        return column_height;
+    }
+
+    let lines_for = |rows: usize| rows.min(column_height.into()) as u16 + BORDER_HEIGHT;
+    let wanted = lines_for(rows(state).len()) + DETAILS_HEIGHT;
+    let beside_curves = column_height.saturating_sub(MIN_CURVES_HEIGHT.max(column_height / 5 * 2));
+    let height = wanted.min(beside_curves).max(lines_for(adapters));
+
+    // A chart needs a line for its curves and one for its axis.
+    let has_room_for_curves = height + BORDER_HEIGHT + 2 <= column_height;
+    if has_room_for_curves { height } else { column_height }
 }
 
 /// Draws the tree of sliders, and under it the details of the selected adapter.
@@ -39,8 +67,9 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
         return;
     }
 
-    // The last three lines are kept for the details.
-    let list_area = Rect { height: inside.height.saturating_sub(3), ..inside };
+    let details_height = inside.height.saturating_sub(rows.len().min(MIN_LIST_HEIGHT) as u16).min(DETAILS_HEIGHT);
+    let adapters = state.mixer_state.mix.adapters.len().min(inside.height.into()) as u16;
+    let list_area = Rect { height: (inside.height - details_height).max(adapters), ..inside };
     // The names and the numbers keep 32 cells, and the track gets the rest, within limits.
     let track_width = slider::track_width(inside.width.saturating_sub(32).clamp(10, 37));
     let cursor = state.list().cursor;
@@ -51,15 +80,15 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
     if let Some(selected) = rows.get(cursor)
         && let Some(adapter) = &selected.tree_row.adapter
     {
-        adapter_details(painter, inside, state, adapter);
+        adapter_details(painter, below(inside, list_area.height.into()), state, adapter);
     }
 }
 
-/// Says which of the mixes A and B is in use, and whether it is saved.
+/// Says which of the mixes 1 and 2 is in use, and whether it is saved.
 fn mix_note(painter: &Painter, state: &State) -> Spans {
     let mut note = Vec::new();
     if state.history.other.is_some() {
-        let name = if state.history.on_b { "mix B" } else { "mix A" };
+        let name = if state.history.is_on_second { "mix 2" } else { "mix 1" };
         note.push(painter.span(Role::Accent, name));
     }
     if !state.mixer_state.mix.adapters.is_empty() {
@@ -130,12 +159,9 @@ fn level_bars(levels: &[f64], width: usize) -> String {
     format!("{bars:<width$}")
 }
 
-/// Draws, on the last three lines of `area`, where an adapter is from and how many of its targets were set.
+/// Draws where an adapter is from and how many of its targets were set.
 fn adapter_details(painter: &mut Painter, area: Rect, state: &State, adapter: &str) {
-    let height = usize::from(area.height);
-    let origin_line = row(area, height.saturating_sub(3));
-    let count_line = row(area, height.saturating_sub(2));
-    let kinds_line = row(area, height.saturating_sub(1));
+    let [origin_line, count_line, kinds_line] = [0, 1, 2].map(|index| row(area, index));
 
     if let Some(entry) = state.mixer_state.mix.adapters.get(adapter) {
         painter.text(origin_line, Role::Quiet, format_args!("from {}", entry.origin()));

@@ -18,6 +18,7 @@ mod queue;
 mod reply;
 mod results;
 mod runs;
+mod scale_curves;
 mod sets;
 mod small_charts;
 mod targets;

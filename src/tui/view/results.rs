@@ -144,7 +144,7 @@ fn warnings(state: &State, page: &ResultsPage) -> Vec<String> {
     if judged.replies + baseline.replies > 0 {
         let names = state.results.comparison.models.map(Scored::name);
         warnings.push(format!(
-            "Replies cut at their limit: {baseline} of {}, {judged} of {}.",
+            "Replies cut at their limit: {baseline} of {}, {judged} of {}. Lengths stop there.",
             names.baseline, names.judged
         ));
     }

@@ -52,6 +52,15 @@ impl Plot {
         let points = series.points().into_iter().map(|(x, y)| Point { x, y }).collect();
         Self { points, role, mark }
     }
+
+    /// The points that get a character, each with that.
+    fn marks(&self) -> Vec<(Point, char)> {
+        match self.mark {
+            Mark::None => Vec::new(),
+            Mark::Points(sign) => self.points.iter().map(|&point| (point, sign)).collect(),
+            Mark::End(sign) => self.points.last().map(|&point| (point, sign)).into_iter().collect(),
+        }
+    }
 }
 
 /// The character that marks a curve, so that curves can be told apart without colour.
@@ -106,26 +115,52 @@ const BRAILLE_BITS: [[u8; 2]; 4] = [[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0
 impl Chart {
     /// Draws the chart, or nothing if the area is too small, there are no points, or a value is infinite.
     pub fn draw(&self, painter: &mut Painter, area: Rect) {
-        if area.width < LABEL_WIDTH + 4 || area.height < 2 {
-            return;
+        let Some(canvas) = self.draw_axes(painter, area) else { return };
+        for plot in self.lines() {
+            canvas.draw_lines(painter, &[plot]);
         }
-        let Some(y_range) = self.y_range() else { return };
+        // The marks are drawn after all the lines, so that no line hides one.
+        for plot in &self.plots {
+            for (point, sign) in plot.marks() {
+                painter.text(canvas.cell_of(point), plot.role, sign);
+            }
+        }
+    }
+
+    /// Draws it so that no curve hides another. Lines that share cells take turns in their colours, and a mark whose cell
+    /// is taken goes beside it.
+    pub fn draw_interleaved(&self, painter: &mut Painter, area: Rect) {
+        let Some(canvas) = self.draw_axes(painter, area) else { return };
+        canvas.draw_lines(painter, &self.lines().collect::<Vec<_>>());
+
+        let mut taken = Vec::new();
+        for plot in &self.plots {
+            for (point, sign) in plot.marks() {
+                let cell = canvas.free_cell_near(point, &taken);
+                painter.text(cell, plot.role, sign);
+                taken.push(cell);
+            }
+        }
+    }
+
+    fn lines(&self) -> impl Iterator<Item = &Plot> {
+        self.plots.iter().filter(|plot| !matches!(plot.mark, Mark::Points(_)))
+    }
+
+    /// Draws the axes and gives the area within them, unless nothing can be drawn.
+    fn draw_axes(&self, painter: &mut Painter, area: Rect) -> Option<Canvas> {
+        if area.width < LABEL_WIDTH + 4 || area.height < 2 {
+            return None;
+        }
+        let y_range = self.y_range()?;
         let plot_area =
             Rect { x: area.x + LABEL_WIDTH, y: area.y, width: area.width - LABEL_WIDTH, height: area.height - 1 };
         let label_area = Rect { x: area.x, width: LABEL_WIDTH - 1, ..plot_area };
         let canvas = Canvas { area: plot_area, x_range: self.x_range, y_range };
 
         draw_y_labels(painter, label_area, y_range);
-        for plot in &self.plots {
-            if !matches!(plot.mark, Mark::Points(_)) {
-                canvas.draw_line(painter, plot);
-            }
-        }
-        // The marks are drawn after all the lines, so that no line hides one.
-        for plot in &self.plots {
-            canvas.draw_marks(painter, plot);
-        }
         self.draw_x_axis(painter, &canvas);
+        Some(canvas)
     }
 
     /// The range of the y axis, or `None` if there are no points or a value is infinite.
@@ -238,44 +273,54 @@ impl Canvas {
         Rect { x: (axis.x + column).min(rightmost), width, ..axis }
     }
 
-    fn draw_line(&self, painter: &mut Painter, plot: &Plot) {
+    /// For each cell, the bits of those of its 2 by 4 dots that a plot's line goes through.
+    fn dots_of_line(&self, plot: &Plot) -> Vec<u8> {
         let columns = usize::from(self.area.width);
         let corners: Vec<_> = plot.points.iter().map(|&point| self.dot_of(point)).collect();
 
-        // Each cell holds the bits of its 2 by 4 dots.
-        let mut cells = vec![0u8; columns * usize::from(self.area.height)];
+        let mut cells = vec![0; columns * usize::from(self.area.height)];
         for Dot { x, y } in line_through(&corners) {
             let cell_index = y / 4 * columns + x / 2;
             cells[cell_index] |= BRAILLE_BITS[y % 4][x % 2];
         }
+        cells
+    }
 
-        for (index, &bits) in cells.iter().enumerate() {
-            if bits != 0 {
-                let braille = char::from_u32(EMPTY_BRAILLE + u32::from(bits)).unwrap_or(' ');
-                painter.text(self.cell(index % columns, index / columns), plot.role, braille);
+    /// Draws lines together. A cell has the dots of all that pass through it, and the colour of one of them.
+    fn draw_lines(&self, painter: &mut Painter, plots: &[&Plot]) {
+        let columns = usize::from(self.area.width);
+        let dots: Vec<_> = plots.iter().map(|plot| self.dots_of_line(plot)).collect();
+
+        for index in 0..columns * usize::from(self.area.height) {
+            let mut bits = 0;
+            let mut roles = Vec::new();
+            for (plot, dots) in plots.iter().zip(&dots) {
+                if dots[index] != 0 {
+                    bits |= dots[index];
+                    roles.push(plot.role);
+                }
             }
+            if roles.is_empty() {
+                continue;
+            }
+
+            let column = index % columns;
+            let braille = char::from_u32(EMPTY_BRAILLE + u32::from(bits)).unwrap_or(' ');
+            painter.text(self.cell(column, index / columns), roles[column % roles.len()], braille);
         }
     }
 
-    fn draw_marks(&self, painter: &mut Painter, plot: &Plot) {
-        match plot.mark {
-            Mark::None => {}
-            Mark::Points(sign) => {
-                for &point in &plot.points {
-                    self.draw_sign(painter, point, plot.role, sign);
-                }
-            }
-            Mark::End(sign) => {
-                if let Some(&point) = plot.points.last() {
-                    self.draw_sign(painter, point, plot.role, sign);
-                }
-            }
-        }
-    }
-
-    fn draw_sign(&self, painter: &mut Painter, point: Point, role: Role, sign: char) {
+    fn cell_of(&self, point: Point) -> Rect {
         let dot = self.dot_of(point);
-        painter.text(self.cell(dot.x / 2, dot.y / 4), role, sign);
+        self.cell(dot.x / 2, dot.y / 4)
+    }
+
+    /// The cell of a point, or the nearest on its line that is not `taken`.
+    fn free_cell_near(&self, point: Point, taken: &[Rect]) -> Rect {
+        let wanted = self.cell_of(point);
+        let on_line = (self.area.left()..self.area.right()).rev().map(|x| Rect { x, ..wanted });
+        let free = on_line.filter(|cell| !taken.contains(cell));
+        free.min_by_key(|cell| cell.x.abs_diff(wanted.x)).unwrap_or(wanted)
     }
 }
 
