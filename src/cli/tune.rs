@@ -1,6 +1,6 @@
-//! `loradeck tune`: searches for the adapter scales with the lowest loss, and prints them as `--scale` flags.
+//! `loradeck tune`: searches for the best adapter scales, and prints them as `--scale` flags.
 //!
-//! The search uses a limited number of rows, so the best mix is then scored on all of them.
+//! The search uses a limited number of rows. With no goal, the best mix's loss is then computed on all of them.
 
 use std::num::NonZeroUsize;
 
@@ -11,33 +11,38 @@ use crate::{
     config::{Mix, MixName, root_of},
     error::{Result, bail, input_error},
     eval::{
-        Evaluation, RowLimits, SaveTarget, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet,
-        judged_loss, load_tuning_sets, save_unless_worse,
+        Evaluation, Goal, LossReport, SaveTarget, Scope, SetList, SetLoader, TuneReport, TuneResult, Tuning,
+        TuningOptions, TuningSet, judged_loss, load_tuning_sets, save_unless_worse,
     },
     infer::{AdaptedModel, SharedDecoder},
     session::{NamedPath, Session},
     text::{duration, one_line, quote, shell_word},
 };
 
-/// Search for the adapters' scales that give the lowest loss
+/// Search for the adapters' scales that give the lowest loss, or that meet a goal
 #[derive(clap::Args)]
 #[command(
     after_help = "It reports on rows that it did not search on: a set's test split, or else every fifth row.\n\n\
-    Example:\n  loradeck tune mine --adapter runs/one --adapter ../tickets/runs/two --data val --data ../tickets --weight tickets=2"
+    Examples:\n  loradeck tune mine --adapter runs/one --adapter ../tickets/runs/two --data val --data ../tickets --weight tickets=2\n  \
+    loradeck tune mine --goal 'min length, keep 95% of metric' --save-as short"
 )]
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,
+    /// What to search for, such as 'max accuracy, drift <= 0.1': a `min X` or `max X`, and limits `X <= N`, `X >= N` or
+    /// `keep N% of X`. X is [SET.]loss, metric, length, reward or drift [default: the lowest loss]
+    #[arg(long)]
+    goal: Option<String>,
     /// A set to search on: a file, an experiment, a split or a set's name. It may be given several times [default: the
     /// val split, the sets of the config and the mix, and the experiments that trained the adapters]
     #[arg(long, value_name = "[NAME=]PATH")]
     data: Vec<String>,
-    /// How much a set's loss counts in the mean; the default is 1
+    /// How much a set counts in the mean; the default is 1
     #[arg(long, value_name = "NAME=WEIGHT")]
     weight: Vec<String>,
-    /// Search on at most this many rows of each set
-    #[arg(long, value_name = "N", default_value = "128")]
-    rows: NonZeroUsize,
+    /// Search on at most this many rows of each set [default: 32, or 128 on a GPU]
+    #[arg(long, value_name = "N")]
+    rows: Option<NonZeroUsize>,
     /// Also search a factor for each of N groups of layers
     #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "3")]
     layers: Option<NonZeroUsize>,
@@ -50,12 +55,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    args.mix_args.in_session(output, |session| tune(&args, session, output))
+    let goal = args.goal.as_deref().map(str::parse::<Goal>).transpose().map_err(|error| error.within("--goal"))?;
+    let options = TuningOptions { goal, rows: args.rows.map(usize::from), layer_groups: args.layers.map(usize::from) };
+    args.mix_args.in_session(output, |session| tune(&args, options, session, output))
 }
 
-fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
+fn tune(args: &Args, options: TuningOptions, session: &Session, output: &Output) -> Result<()> {
     let save_to = save_target(args, session)?;
-    let sets = load_sets(args, &session.sets()?, output)?;
+    let list = session.sets()?;
+    let mut loader = SetLoader::default();
+    let sets = load_sets(args, &list, &mut loader, output)?;
     for set in sets.iter().flat_map(TuningSet::checked_sets) {
         report_caveats(set, &session.mix, output);
     }
@@ -63,45 +72,43 @@ fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
 
     let mut adapted = session.load_to_tune()?;
     adapted.apply(&starting_mix, output)?;
-    let batch_size = session.experiment.train.eval_batch_size.get();
-    let options = TuningOptions { batch_size, layer_groups: args.layers.map(usize::from) };
-    let mut search = Tuning::new(adapted.clone(), sets.clone(), options)?;
+    let mut search = Tuning::new(adapted.clone(), sets.clone(), options, &loader, &list)?;
     let mut tuned = run_to_end(&mut search, output)?;
+    tuned.warn(output);
 
-    tuned.warn_of_small_sets(output);
+    let mut text = format!("{}\n{tuned}\n", tuned.title());
+    let mut json = match &tuned.report {
+        TuneReport::Goal(report) => json!({"figures": report.figures}),
+        TuneReport::Losses(report) => {
+            adapted.apply(&tuned.mix, output)?;
+            for set in sets.iter().filter(|set| report.sets.iter().any(|reported| reported.name == set.name)) {
+                let loss = loss_on_all_rows(&adapted, set, session.experiment.train.eval_batch_size.get(), output)?;
+                text += &format!("{}: the loss on all {} is {loss:.4}.\n", set.name, set.whole.rows.data.describe());
+                // It goes into the mix before that is saved, since mix.yaml keeps a record of the losses.
+                tuned.mix.losses.insert(set.name.clone(), loss);
+            }
+            losses_json(report, &tuned.mix)
+        }
+    };
 
-    adapted.apply(&tuned.mix, output)?;
-    let losses = losses_on_all_rows(&adapted, &sets, batch_size, output)?;
-    // They go into the mix before it is saved, since mix.yaml keeps a record of them.
-    for (set, &loss) in sets.iter().zip(&losses) {
-        tuned.mix.losses.insert(set.name.clone(), loss);
-    }
     let is_saved = match &save_to {
         Some(target) => save_unless_worse(&tuned, &search, &adapted, target, output)?,
         None => false,
     };
-
-    let mut text = format!("{}\n{tuned}\n", tuned.title());
-    for (TuningSet { name, whole, .. }, loss) in sets.iter().zip(&losses) {
-        text += &format!("{name}: the loss on all {} is {loss:.4}.\n", whole.rows.data.describe());
-    }
     if save_to.is_some() && !is_saved {
         text += "The mix was not saved, since this result is worse.\n";
     }
-    text += "The search ended at\n";
-    for scale in tuned.mix.settings() {
-        text += &format!("  --scale {}", shell_word(&scale));
-    }
+    text += &format!("The search ended at\n  {}", scale_flags(&tuned.mix));
 
-    let json = json!({
-        "loss": tuned.mean_of(|set| tuned.mix.losses[&set.name]),
-        "scales": tuned.mix.settings(),
-        "held_out": {"rows": tuned.held_out_rows(), "before": tuned.before(), "after": tuned.after()},
-        "sets": sets_json(&tuned, &losses),
-        "trials": tuned.trials,
-        "saved": is_saved,
-    });
+    json["scales"] = tuned.mix.settings().into();
+    json["trials"] = tuned.trials.into();
+    json["saved"] = is_saved.into();
     output.result(&json, text)
+}
+
+fn scale_flags(mix: &Mix) -> String {
+    let flags: Vec<_> = mix.settings().iter().map(|scale| format!("--scale {}", shell_word(scale))).collect();
+    flags.join(" ")
 }
 
 /// The file of `--save` or `--save-as`.
@@ -119,60 +126,61 @@ fn save_target(args: &Args, session: &Session) -> Result<Option<SaveTarget>> {
     Ok(None)
 }
 
-/// Takes every step of the search, and shows the best mix so far.
+/// Takes every step of the search. Each best mix gets a line, so that the last is in view if the command is stopped.
 fn run_to_end(search: &mut Tuning, output: &Output) -> Result<TuneResult> {
     let bar = output.bar("tuning", "{pos} trials");
     let mut decoder = SharedDecoder::default();
     let mut never_pause = || Ok(());
+    let mut shown = None;
     loop {
         if let Some(result) = search.step(&mut decoder, &mut never_pause)? {
             return Ok(result);
         }
 
-        let best = one_line(&search.best().settings().join(" "));
+        if let Some(best) = search.best()
+            && shown.as_ref() != Some(best)
+            && let Some(figures) = search.best_figures()
+        {
+            output.note(one_line(&format!("best so far: {}  ({figures})", scale_flags(best))));
+            shown = Some(best.clone());
+        }
         bar.set_position(search.trials() as u64);
-        match search.time_left() {
-            Some(time) => bar.set_message(format!("about {} left  {best}", duration(time))),
-            None => bar.set_message(best),
+        if let Some(time) = search.time_left() {
+            bar.set_message(format!("about {} left", duration(time)));
         }
     }
 }
 
-/// The model's loss on the whole of each set, in the order of `sets`.
-fn losses_on_all_rows(
-    adapted: &AdaptedModel,
-    sets: &[TuningSet],
-    batch_size: usize,
-    output: &Output,
-) -> Result<Vec<f64>> {
-    let mut losses = Vec::new();
-    for set in sets {
-        let evaluation = Evaluation::new(adapted.runner(), &set.whole.rows, Scope::Loss, batch_size);
-        let outcomes = evaluation.judged_by(set.criterion()).run_to_end(output)?;
-        // This ends any reward programs that have judged the set.
-        let mut never_pause = || Ok(());
-        set.criterion().finish(&mut never_pause)?;
-        losses.push(judged_loss(&outcomes));
-    }
-    Ok(losses)
+/// The model's loss on the whole of a set.
+fn loss_on_all_rows(adapted: &AdaptedModel, set: &TuningSet, batch_size: usize, output: &Output) -> Result<f64> {
+    let evaluation = Evaluation::new(adapted.runner(), &set.whole.rows, Scope::Loss, batch_size);
+    let outcomes = evaluation.judged_by(set.criterion()).run_to_end(output)?;
+
+    // This ends any reward programs that have judged the set.
+    let mut never_pause = || Ok(());
+    set.criterion().finish(&mut never_pause)?;
+    Ok(judged_loss(&outcomes))
 }
 
-/// Each set's figures from the search, with its loss on all rows added.
-fn sets_json(tuned: &TuneResult, losses: &[f64]) -> Value {
-    let mut sets = json!(tuned.sets);
-    for (index, &loss) in losses.iter().enumerate() {
-        sets[index]["loss"] = loss.into();
+/// The figures of a search with no goal. The tuned `mix` has each set's loss on all its rows.
+fn losses_json(report: &LossReport, mix: &Mix) -> Value {
+    let mut sets = json!(report.sets);
+    for (index, set) in report.sets.iter().enumerate() {
+        sets[index]["loss"] = mix.losses[&set.name].into();
     }
-    sets
+    json!({
+        "loss": report.mean_of(|set| mix.losses[&set.name]),
+        "held_out": {"rows": report.held_out_rows(), "before": report.before(), "after": report.after()},
+        "sets": sets,
+    })
 }
 
 /// The sets that `--data` names, or else those that the Mixer tunes on.
-fn load_sets(args: &Args, list: &SetList, output: &Output) -> Result<Vec<TuningSet>> {
-    let limits = RowLimits { searched: args.rows.get(), held_out: args.rows.get() };
-    let mut loader = SetLoader::default();
+fn load_sets(args: &Args, list: &SetList, loader: &mut SetLoader, output: &Output) -> Result<Vec<TuningSet>> {
     if args.data.is_empty() {
-        let sets = load_tuning_sets(list, &mut loader, limits, output)?;
-        if sets.is_empty() {
+        let sets = load_tuning_sets(list, loader, output)?;
+        // A goal may need only the general prompts.
+        if sets.is_empty() && args.goal.is_none() {
             bail!("there is no val split to search on: give `--data FILE`");
         }
         return Ok(sets);
@@ -189,7 +197,7 @@ fn load_sets(args: &Args, list: &SetList, output: &Output) -> Result<Vec<TuningS
             bail!("two sets are named {}; `--data NAME=PATH` gives one another name", quote(&set.name));
         }
 
-        let Some(loaded) = TuningSet::load(&set, list, &mut loader, limits, output)? else {
+        let Some(loaded) = TuningSet::load(&set, list, loader, output)? else {
             bail!("there are no {} rows to search on", set.name);
         };
         sets.push(loaded);

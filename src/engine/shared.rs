@@ -89,6 +89,8 @@ pub struct Inbox {
     /// The task that waits for the device thread.
     pub task: Option<Task>,
     pub running_task: Option<Task>,
+    /// Where the running task has last put the sliders.
+    tuned_mix: Option<Mix>,
     /// Whether the running task is to be dropped.
     pub task_is_cancelled: bool,
     /// The conversation whose last reply follows the mix.
@@ -262,6 +264,7 @@ impl SharedState {
                 return false;
             }
             inbox.mixer_state.mix = tuned.clone();
+            inbox.tuned_mix = Some(tuned.clone());
             self.publish_as_worker(&mut inbox.mixer_state);
             true
         })
@@ -277,6 +280,7 @@ impl SharedState {
 
         inbox.running_task = inbox.task.take();
         inbox.task_is_cancelled = false;
+        inbox.tuned_mix = None;
         inbox.running_task.clone()
     }
 
@@ -337,6 +341,11 @@ impl Inbox {
     /// Whether the planner has a config to work on.
     pub fn awaits_planner(&self) -> bool {
         self.configure.is_some() || self.is_planning
+    }
+
+    /// Whether tuning is running, and was the last to move the sliders.
+    pub fn shows_tuned_mix(&self) -> bool {
+        matches!(self.running_task, Some(Task::Tune { .. })) && self.tuned_mix.as_ref() == Some(&self.mixer_state.mix)
     }
 
     /// Takes a viewer's mixer state. Changing the mix by hand cancels tuning, which would undo the change.

@@ -257,7 +257,7 @@ fn a_request_to_the_server_does_not_interrupt_a_preview() {
 fn a_run_trains_and_hears_a_stop_while_its_adapter_is_tuned() {
     let mut bench = Bench::new(&["max_steps=100000", "train_batch_size=1", "eval_batch_size=1"]);
     let trainer = bench.open_run();
-    bench.shared.receive(Command::Task(Task::Tune { layers: true }));
+    bench.shared.receive(Command::Task(Task::Tune { layers: true, goal: None }));
 
     let (listener, events) = mpsc::channel();
     let shared = bench.shared.clone();
@@ -303,7 +303,7 @@ fn an_export_has_the_weights_of_its_start_while_the_run_trains_on() {
 fn moving_a_slider_by_hand_cancels_tuning_and_keeps_the_move() {
     let mut bench = Bench::new(&[]);
     bench.show_mixer(1.0);
-    bench.shared.receive(Command::Task(Task::Tune { layers: false }));
+    bench.shared.receive(Command::Task(Task::Tune { layers: false, goal: None }));
     while !bench.device.jobs.is_running(Slot::Task) {
         assert!(bench.device.work(Training::Absent, &mut || false));
     }
@@ -312,6 +312,27 @@ fn moving_a_slider_by_hand_cancels_tuning_and_keeps_the_move() {
     bench.finish_jobs();
     assert_eq!(bench.last_notice().text, "cancelled");
     assert_eq!(bench.shared.inbox().mixer_state.mix.settings(), ["a=0.123"]);
+}
+
+#[test]
+fn cancelled_tuning_leaves_its_best_mix_and_a_limit_that_none_meets_leaves_the_first() {
+    let mut bench = Bench::new(&[]);
+    let settings = |bench: &Bench| bench.shared.inbox().mixer_state.mix.settings();
+    bench.show_mixer(1.93);
+    bench.shared.receive(Command::Task(Task::Tune { layers: false, goal: Some("loss <= 0".into()) }));
+    bench.finish_jobs();
+    assert!(bench.last_notice().text.contains("meets the limits"), "{}", bench.last_notice().text);
+    assert_eq!(settings(&bench), ["a=1.93"]);
+
+    bench.shared.receive(Command::Task(Task::Tune { layers: false, goal: None }));
+    while settings(&bench) == ["a=1.93"] {
+        assert!(bench.device.work(Training::Absent, &mut || false));
+    }
+    let best = settings(&bench);
+    bench.shared.receive(Command::CancelTask);
+    bench.finish_jobs();
+    assert!(bench.last_notice().text.contains("best mix so far"), "{}", bench.last_notice().text);
+    assert_eq!(settings(&bench), best);
 }
 
 #[test]

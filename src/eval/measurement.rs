@@ -176,7 +176,9 @@ impl MeasuredSet {
                 }
                 if wants_replies {
                     let criterion = if wants_reward { rows.criterion.clone() } else { Criterion::Loss };
-                    let evaluation = rows.evaluation(&runner, Scope::Reply, &criterion);
+                    // A reply that is only rewarded ends at `max_completion_length`, however long its reasoning is.
+                    let scope = if wanted == [Quantity::Reward] { Scope::Loss } else { Scope::Reply };
+                    let evaluation = rows.evaluation(&runner, scope, &criterion);
                     stages.push_back(Stage::Replies { rows: rows.clone(), evaluation });
                 }
             }

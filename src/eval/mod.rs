@@ -7,7 +7,7 @@
 //! 3. `metrics` turns those into figures with confidence intervals, and `table` lists them row by row.
 //!
 //! A [`Measurement`] reduces all that to a few [`Quantity`]s of a mix, on a sample of a set or on `general` prompts.
-//! `tuning` searches for the scales with the lowest loss.
+//! `tuning` searches for the scales with the lowest loss, or for those that a goal asks for.
 
 mod compared;
 mod criterion;
@@ -42,5 +42,6 @@ pub use scores::SetScores;
 pub use sets::{CheckedSet, NamedSet, SetList, SetLoader, SetObjective, SetRole, reply_labels};
 pub use table::{Listing, Order, RejectedReply, ResultRow, RowFilter, Table};
 pub use tuning::{
-    RowLimits, SaveTarget, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets, save_unless_worse,
+    Goal, LossReport, SaveTarget, TuneReport, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets,
+    save_unless_worse,
 };

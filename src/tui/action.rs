@@ -126,6 +126,8 @@ pub enum MixAction {
     Tune {
         layers: bool,
     },
+    /// Ask for a goal and its limits, and search for the scales that meet it.
+    TuneToGoal,
     Export,
     /// Chart the next quantity that any set has.
     NextCurve,

@@ -107,6 +107,7 @@ pub const BINDINGS: &[Binding] = {
         bind(MIXER, &[("A", Mix(MixAction::Tune { layers: true }))], "", "auto-tune a scale for each group of layers too"),
         bind(MIXER, &[("c", Mix(MixAction::NextCurve))], "", "chart the next figure: loss, metric, length or others"),
         bind(MIXER, &[("P", Mix(MixAction::TogglePrograms))], "", "run the reward programs, or stop running them"),
+        bind(MIXER, &[("T", Mix(MixAction::TuneToGoal))], "", "auto-tune to a goal, within limits"),
         bind(MIXER, &[("O", Mix(MixAction::AddSet))], "add set", "add an evaluation set, to score and tune on"),
         bind(MIXER, &[("W", Mix(MixAction::EditSets))], "", "change a set's weight in tuning, or remove it"),
         bind(MIXER, &[("M", Mix(MixAction::SaveAs))], "", "save the mix under a name"),

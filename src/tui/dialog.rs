@@ -71,6 +71,8 @@ pub enum InputPurpose {
     Weight(String),
     /// The name under which to save the mix.
     MixName,
+    /// The goal to tune to.
+    Goal,
     /// The grid to queue.
     Queue,
 }

@@ -40,5 +40,6 @@ mod sweeps;
 mod terminal;
 mod tokenizers;
 mod training_keys;
+mod tuning_goals;
 mod vocabulary;
 mod workbench;

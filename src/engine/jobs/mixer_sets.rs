@@ -16,7 +16,7 @@ use crate::{
     report::Silent,
 };
 
-/// How many rows of each set the Mixer scores and tunes on.
+/// How many rows of each set the Mixer scores.
 /// They are scored for each new position of a slider, so they are few, and fewest on the slower CPU.
 pub fn sample_rows(model: &Model) -> usize {
     let is_on_gpu = model.compute().is_ok_and(|compute| !compute.device.is_cpu());

@@ -2,7 +2,7 @@
 //!
 //! Each works on a snapshot of the mix, so a run goes on training meanwhile. Its result arrives as a notice.
 
-use super::{Jobs, Slot, Workspace, mixer_sets::sample_rows};
+use super::{Jobs, Slot, Workspace};
 use crate::{
     config::Mix,
     engine::{
@@ -13,7 +13,7 @@ use crate::{
         shared::SharedState,
     },
     error::{Error, Result, bail, without_panic},
-    eval::{RowLimits, SetList, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets},
+    eval::{Goal, SetList, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets},
     export::Export,
     graph::Pause,
     infer::{AdaptedModel, SharedDecoder},
@@ -66,7 +66,8 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel) 
 pub fn cancel_if_asked(jobs: &mut Jobs, shared: &SharedState) {
     if jobs.is_running(Slot::Task) && shared.inbox().task_is_cancelled {
         jobs.cancel(Slot::Task);
-        shared.inform("cancelled");
+        let shows_tuned_mix = shared.inbox().shows_tuned_mix();
+        shared.inform(if shows_tuned_mix { "stopped at the best mix so far; press u to undo" } else { "cancelled" });
         shared.end_task();
     }
 }
@@ -75,9 +76,11 @@ impl TaskJob {
     fn new(task: Task, workspace: &mut Workspace, loaded: &LoadedModel) -> Result<Self> {
         let snapshot = loaded.adapted.snapshot()?;
         let work = match task {
-            Task::Tune { layers } => {
+            Task::Tune { layers, goal } => {
                 let layer_groups = if layers { Some(LAYER_GROUPS) } else { None };
-                Work::Tune(TuneTask::new(&snapshot, layer_groups, workspace, loaded)?.into())
+                let goal = goal.as_deref().map(str::parse::<Goal>).transpose()?;
+                let options = TuningOptions { goal, rows: None, layer_groups };
+                Work::Tune(TuneTask::new(&snapshot, options, workspace, loaded)?.into())
             }
             Task::Export(request) => {
                 Work::Export(Export::new(snapshot.clone(), loaded.prompts.encoder.clone(), request)?.into())
@@ -127,20 +130,18 @@ impl Job<Workspace> for TaskJob {
 impl TuneTask {
     fn new(
         snapshot: &AdaptedModel,
-        layer_groups: Option<usize>,
+        options: TuningOptions,
         workspace: &mut Workspace,
         loaded: &LoadedModel,
     ) -> Result<Self> {
         let experiment = &loaded.prompts.experiment;
         let list = SetList::new(experiment, &snapshot.model.tokenizer, &snapshot.mix);
-        // The rows to report on are scored only twice, so there can be more of them.
-        let searched = sample_rows(&snapshot.model);
-        let limits = RowLimits { searched, held_out: 4 * searched };
 
         let reporter = workspace.shared.reporter(Event::Loading);
         let loading_messages = Recorder::new(&reporter);
-        let sets = load_tuning_sets(&list, &mut workspace.sets, limits, &loading_messages)?;
-        if sets.is_empty() {
+        let sets = load_tuning_sets(&list, &mut workspace.sets, &loading_messages)?;
+        // A goal may need only the general prompts.
+        if sets.is_empty() && options.goal.is_none() {
             bail!("tuning needs rows that were not trained on: press O to add a set");
         }
 
@@ -151,12 +152,11 @@ impl TuneTask {
             rows.report_caveats(&snapshot.mix, &warnings);
         }
 
-        let options = TuningOptions { batch_size: experiment.train.eval_batch_size.get(), layer_groups };
-        let tuning = Tuning::new(snapshot.clone(), sets, options)?;
+        let tuning = Tuning::new(snapshot.clone(), sets, options, &workspace.sets, &list)?;
         Ok(Self { tuning, shown: snapshot.mix.clone(), warnings })
     }
 
-    /// Scores a batch, and moves the sliders on every viewer's screen if a better mix has been found.
+    /// Takes a pass, and moves the sliders on every viewer's screen if a better mix has been found.
     fn step(
         &mut self,
         snapshot: &AdaptedModel,
@@ -169,9 +169,12 @@ impl TuneTask {
         let result = self.tuning.step(decoder, pause)?;
 
         // The sliders decide whose new modules are in use, so on a model that has any they move only at the end.
-        let shows_better_mix = !snapshot.has_new_modules() && *self.tuning.best() != self.shown;
-        if shows_better_mix || result.is_some() {
-            self.shown = self.tuning.best().clone();
+        let may_move = !snapshot.has_new_modules() || result.is_some();
+        if may_move
+            && let Some(best) = self.tuning.best()
+            && (*best != self.shown || result.is_some())
+        {
+            self.shown = best.clone();
             let have_moved = shared.move_sliders(&self.shown);
             if !have_moved {
                 shared.inform("tuning is cancelled, since the mix has changed");
@@ -187,20 +190,23 @@ impl TuneTask {
     }
 
     fn describe_progress(&self) -> String {
-        let trials = plural(self.tuning.trials(), "trial");
-        match self.tuning.time_left() {
-            Some(time) => format!("tuning, {trials}, about {} left", duration(time)),
-            None => format!("tuning, {trials}"),
+        let mut text = "tuning".to_owned();
+        if let Some(time) = self.tuning.time_left() {
+            text += &format!(", about {} left", duration(time));
+        }
+        match self.tuning.best_figures() {
+            Some(figures) => format!("{text}: {figures}"),
+            None => format!("{text}: {}", plural(self.tuning.trials(), "trial")),
         }
     }
 
     fn summary(&self, result: &TuneResult) -> String {
-        result.warn_of_small_sets(&self.warnings);
+        result.warn(&self.warnings);
 
         let mut text = result.to_string();
         for warning in self.warnings.texts() {
             text += &format!("\nWarning: {}.", warning.trim_end_matches('.'));
         }
-        text + "\nThe sliders are now at these scales. Close this, and press `u` to undo that or `w` to save them."
+        text + "\nThe sliders are now at these scales. Close this, and press `u` to undo that, `w` to save them or `M` to name them."
     }
 }

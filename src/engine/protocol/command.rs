@@ -61,8 +61,9 @@ pub enum Launch {
 /// A long job on the current mix. It can be cancelled, and its result arrives as a notice.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
-    /// Searches for the scales with the lowest loss: one for each adapter, and with `layers` for groups of layers too.
-    Tune { layers: bool },
+    /// Searches for the scales that meet a `goal`, which is as the user wrote it, or else for those with the lowest loss.
+    /// There is one for each adapter, and with `layers` for groups of layers too.
+    Tune { layers: bool, goal: Option<String> },
     /// Writes the mix as an adapter or a merged model.
     Export(export::Request),
 }

@@ -4,18 +4,30 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::{GoalReport, sets::warn_if_too_few_rows};
 use crate::{config::Mix, eval::LossKind, report::Reporter, text::plural};
-
-/// With fewer rows than this to search on or to report on, a set's figures are mostly chance.
-const MIN_ROWS: usize = 16;
 
 /// The best mix that a search found. `Display` gives a summary for the user.
 #[derive(Clone, Debug)]
 pub struct TuneResult {
     pub mix: Mix,
-    pub sets: Vec<SetChange>,
-    /// How many different mixes were scored.
+    /// How many different mixes were measured.
     pub trials: usize,
+    pub report: TuneReport,
+}
+
+/// How the mix does on the held-out rows.
+#[derive(Clone, Debug)]
+pub enum TuneReport {
+    /// That of a search with no goal.
+    Losses(LossReport),
+    Goal(GoalReport),
+}
+
+/// How each set's held-out loss has changed.
+#[derive(Clone, Debug)]
+pub struct LossReport {
+    pub sets: Vec<SetChange>,
 }
 
 /// How one set's held-out loss has changed.
@@ -58,6 +70,29 @@ impl TuneResult {
         format!("tuned in {} trials", self.trials)
     }
 
+    /// Warns of what makes the result less sure, such as a set with too few rows.
+    pub fn warn(&self, reporter: &dyn Reporter) {
+        match &self.report {
+            TuneReport::Goal(report) => report.warn(reporter),
+            TuneReport::Losses(report) => {
+                for set in report.sets.iter().filter(|set| set.weight > 0.0) {
+                    warn_if_too_few_rows(&set.name, set.searched_rows, set.rows, reporter);
+                }
+            }
+        }
+    }
+}
+
+impl fmt::Display for TuneResult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.report {
+            TuneReport::Losses(report) => write!(f, "{report}"),
+            TuneReport::Goal(report) => write!(f, "{report}"),
+        }
+    }
+}
+
+impl LossReport {
     /// The weighted mean of a loss that each set has.
     pub fn mean_of(&self, loss_of: impl Fn(&SetChange) -> f64) -> f64 {
         let mut mean = WeightedMean::default();
@@ -72,7 +107,7 @@ impl TuneResult {
         self.mean_of(|set| set.before)
     }
 
-    /// The held-out loss of `mix`.
+    /// The held-out loss of the tuned mix.
     pub fn after(&self) -> f64 {
         self.mean_of(|set| set.after)
     }
@@ -80,21 +115,9 @@ impl TuneResult {
     pub fn held_out_rows(&self) -> usize {
         self.sets.iter().map(|set| set.rows).sum()
     }
-
-    /// Warns of each set that has too few rows.
-    pub fn warn_of_small_sets(&self, reporter: &dyn Reporter) {
-        for SetChange { name, weight, searched_rows, rows, .. } in &self.sets {
-            if *weight > 0.0 && *rows.min(searched_rows) < MIN_ROWS {
-                reporter.warn(&format!(
-                    "{name} has too few rows to trust: {searched_rows} to search on and {rows} to report on, and each \
-                     should be {MIN_ROWS} or more"
-                ));
-            }
-        }
-    }
 }
 
-impl fmt::Display for TuneResult {
+impl fmt::Display for LossReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let has_several_sets = self.sets.len() > 1;
         let rows = plural(self.held_out_rows(), "row");

@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::{TuneResult, Tuning, result::WeightedMean};
+use super::{LossReport, TuneReport, TuneResult, Tuning};
 use crate::{
     config::{Mix, Source},
     error::Result,
-    eval::judged_loss,
     infer::AdaptedModel,
     report::{Recorder, Reporter},
     runs::with_winners,
@@ -20,8 +19,8 @@ pub struct SaveTarget {
     pub root: PathBuf,
 }
 
-/// Writes the tuned mix, unless on the held-out rows it is worse than the mix that the search began with or than the one
-/// in the file. The file's other adapters stay in it, muted. Returns whether it was written.
+/// Writes the tuned mix, unless on the held-out rows it is worse than the mix that the search began with, or with no
+/// goal than the one in the file. The file's other adapters stay in it, muted. Returns whether it was written.
 pub fn save_unless_worse(
     tuned: &TuneResult,
     tuning: &Tuning,
@@ -32,18 +31,14 @@ pub fn save_unless_worse(
     let name = display_path(file);
     let saved = Source::read(file).and_then(|source| Mix::parse(&source, root)).and_then(with_winners).ok();
 
-    let mut rival_losses = Vec::new();
-    // A saved mix that can no longer be loaded is no better than any other.
-    if let Some(saved) = &saved
-        && let Ok(loss) = held_out_loss(saved, tuned, tuning, adapted, reporter)
-    {
-        rival_losses.push(loss);
-    }
-    rival_losses.push(tuned.before());
-
-    let loss = tuned.after();
-    if let Some(better_loss) = rival_losses.into_iter().find(|&rival| rival < loss || loss.is_nan()) {
-        reporter.note(&format!("{name} is not written, since the result is worse: {loss:.4} against {better_loss:.4}"));
+    let objection = match &tuned.report {
+        TuneReport::Goal(report) if report.is_worse => Some("worse".to_owned()),
+        TuneReport::Goal(_) => None,
+        TuneReport::Losses(report) => lower_loss(report, saved.as_ref(), tuning, adapted, reporter)
+            .map(|lower| format!("worse: {:.4} against {lower:.4}", report.after())),
+    };
+    if let Some(objection) = objection {
+        reporter.note(&format!("{name} is not written, since the result is {objection}"));
         return Ok(false);
     }
 
@@ -58,22 +53,26 @@ pub fn save_unless_worse(
     Ok(true)
 }
 
-/// The loss of another mix on the held-out rows, with the weights that the search had.
-fn held_out_loss(
-    mix: &Mix,
-    tuned: &TuneResult,
+/// The held-out loss of the saved mix or of the starting one, if that is lower than the tuned mix's.
+fn lower_loss(
+    report: &LossReport,
+    saved: Option<&Mix>,
     tuning: &Tuning,
     adapted: &AdaptedModel,
     reporter: &dyn Reporter,
-) -> Result<f64> {
+) -> Option<f64> {
+    let mut rival_losses = Vec::new();
     let mut other = adapted.clone();
-    // The user has not asked for its adapters, so their warnings are not shown.
-    other.apply(mix, &Recorder::new(reporter))?;
-
-    let mut mean = WeightedMean::default();
-    for (set, evaluation) in tuned.sets.iter().zip(tuning.held_out_evaluations(&other.runner())) {
-        let outcomes = evaluation.run_to_end(reporter)?;
-        mean.add(set.weight, judged_loss(&outcomes));
+    // A saved mix that can no longer be loaded is no better than any other. The user has not asked for its adapters, so
+    // their warnings are not shown.
+    if let Some(saved) = saved
+        && other.apply(saved, &Recorder::new(reporter)).is_ok()
+        && let Ok(loss) = tuning.held_out_loss(&other.runner(), reporter)
+    {
+        rival_losses.push(loss);
     }
-    Ok(mean.value())
+    rival_losses.push(report.before());
+
+    let loss = report.after();
+    rival_losses.into_iter().find(|&rival| rival < loss || loss.is_nan())
 }

@@ -1,37 +1,43 @@
 //! Decides which mix to try next.
 //!
-//! The loss along a slider may have several local minima, so the search starts on a coarse grid: the full grid for one
-//! or two adapters, and one adapter at a time for more. From the best point, a pattern search roughly halves its step
-//! whenever no neighbour is better.
+//! A figure may have several local minima along a slider, so the search starts on a coarse grid: the full grid for two
+//! adapters where trials are cheap, and otherwise one adapter at a time. From the best point, a pattern search roughly
+//! halves its step whenever no neighbour is better.
 //!
-//! The search computes no loss. It is run from its beginning after every trial, looks up the losses that are known, and
-//! stops at the first mix that has none. So it can be written as plain loops, and still be taken a step at a time.
+//! The search measures nothing. It is run from its beginning after every measurement, looks up the values that are known,
+//! and stops at the first that is not. So it can be written as plain loops, and still be taken a step at a time.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 
+use super::{
+    ledger::{Ledger, Lookup, Need, Point, Rows, Stop},
+    plan::Plan,
+    race::Race,
+};
 use crate::{
     config::{Mix, Selector},
-    error::{Error, Result, bail},
+    error::{Result, bail},
     infer::AdaptedModel,
 };
 
 /// The scales that each adapter is first tried at.
 const GRID_SCALES: [f64; 5] = [0.0, 0.5, 1.0, 1.5, -0.5];
+/// How many of the full grid's points get more than a glance.
+const GRID_LEADERS: usize = 3;
 /// The step sizes of the pattern search, in order.
-const STEP_SIZES: [f64; 5] = [0.25, 0.125, 0.06, 0.03, 0.01];
+const STEP_SIZES: [f64; 3] = [0.25, 0.125, 0.06];
+/// Each of these follows only if the step size before it has found a better mix.
+const FINE_STEP_SIZES: [f64; 2] = [0.03, 0.01];
 /// The step sizes for groups of layers.
 const GROUP_STEP_SIZES: [f64; 2] = [0.25, 0.125];
 /// The most rounds at one step size. A round tries every direction once.
 const MAX_ROUNDS_PER_STEP_SIZE: usize = 12;
-/// A round that lowers the loss by less than this share is the last at its step size.
-const MIN_GAIN: f64 = 1e-4;
-/// About how many rounds a step size takes, for estimating the time left.
-const USUAL_ROUNDS: f64 = 1.5;
+/// Where a step changes the loss by less than this share times its square, a few rows cannot tell which way is down.
+const FLAT_CURVATURE: f64 = 0.3;
 /// With more knobs than this, they are not also turned in pairs.
 const MAX_KNOBS_FOR_DIAGONALS: usize = 3;
-
-/// The loss of each mix that has been tried, by its [`Mix::settings`].
-pub type KnownLosses = HashMap<Vec<String>, f64>;
+/// About how much a search costs for each knob, in measurements of a mix on all searched rows. It estimates the time left.
+const USUAL_COST_PER_KNOB: usize = 6;
 
 /// Sliders that always have the same value: one adapter's, or those of a group of its layers.
 type Knob = Vec<Selector>;
@@ -50,31 +56,34 @@ struct Direction {
 
 /// The knobs of a search, and the mix at which it starts.
 pub struct Search {
-    start: Mix,
-    adapters: Vec<Knob>,
-    layer_groups: Vec<Knob>,
+    pub start: Point,
+    pub adapters: Vec<Knob>,
+    pub layer_groups: Vec<Knob>,
+    /// Once so many passes are spent for each knob, the mix is refined no further.
+    pub passes_per_knob: Option<usize>,
 }
 
 /// How far a search has come.
 pub struct SearchState {
-    pub best: Mix,
-    /// The mix whose loss is needed next, or `None` once the search has ended.
-    pub next: Option<Mix>,
-    /// About how many trials are still to come.
-    pub trials_left: f64,
-}
-
-/// Why a walk through the search has stopped before its end.
-enum Stop {
-    NeedsLoss(Box<Mix>),
-    Failed(Error),
+    pub best: Point,
+    /// Whether the best mix is known to meet the limits.
+    pub meets_limits: bool,
+    /// For each limit, the mix that it is compared with, and the value that must not be passed.
+    pub references: Vec<Point>,
+    pub thresholds: Vec<f64>,
+    /// What must be measured next. It is empty once the search has ended.
+    pub needs: Vec<Need>,
+    /// How many different mixes have been measured, and about how many passes that has taken.
+    pub trials: usize,
+    pub passes: usize,
 }
 
 impl Search {
     /// A search of the sliders of the applied adapters. With `layer_groups`, each adapter's layers are divided into that
     /// many groups, and a factor is also searched for each group.
-    pub fn new(adapted: &AdaptedModel, layer_groups: Option<usize>) -> Result<Self> {
-        let mut search = Self { start: adapted.mix.clone(), adapters: Vec::new(), layer_groups: Vec::new() };
+    pub fn new(adapted: &AdaptedModel, layer_groups: Option<usize>, passes_per_knob: Option<usize>) -> Result<Self> {
+        let start = Point::new(adapted.mix.clone());
+        let mut search = Self { start, adapters: Vec::new(), layer_groups: Vec::new(), passes_per_knob };
         for (name, _) in adapted.mix.applied() {
             let layers = layer_sliders(adapted, name);
             if layers.is_empty() {
@@ -94,28 +103,52 @@ impl Search {
         Ok(search)
     }
 
-    /// Where the search stands when these losses are known.
-    pub fn state(&self, losses: &KnownLosses) -> Result<SearchState> {
-        let expected_trials = grid(&self.adapters).len() as f64
-            + STEP_SIZES.len() as f64 * usual_trials(&self.adapters)
-            + GROUP_STEP_SIZES.len() as f64 * usual_trials(&self.layer_groups);
-        let mut walk = Walk {
-            losses,
-            best: self.start.clone(),
-            best_loss: f64::INFINITY,
-            tried: HashSet::new(),
-            stage_end: 0.0,
-            later_trials: expected_trials,
-        };
-
-        let next = match walk.through(self) {
-            Ok(()) => None,
-            Err(Stop::NeedsLoss(mix)) => Some(*mix),
+    /// Where the search stands when the ledger's values are known.
+    pub fn state(&self, plan: &Plan, ledger: &Ledger) -> Result<SearchState> {
+        let race = Race::new(plan, Lookup::new(ledger), self.start.clone());
+        let is_cheap = plan.limits.is_empty() && plan.readings().all(|reading| reading.passes_per_row == 1);
+        let mut walk = Walk { race, is_cheap, max_passes: usize::MAX };
+        let needs = match walk.through(self) {
+            Ok(()) => Vec::new(),
+            Err(Stop::Needs(needs)) => needs,
             Err(Stop::Failed(error)) => return Err(error),
         };
-        let left_in_stage = (walk.stage_end - walk.tried.len() as f64).max(0.0);
-        let trials_left = if next.is_some() { left_in_stage + walk.later_trials } else { 0.0 };
-        Ok(SearchState { best: walk.best, next, trials_left })
+
+        let Race { best, shortfall, references, thresholds, lookup, .. } = walk.race;
+        let meets_limits = shortfall == 0.0;
+        Ok(SearchState {
+            best,
+            meets_limits,
+            references,
+            thresholds,
+            needs,
+            trials: lookup.trials(),
+            passes: lookup.passes,
+        })
+    }
+
+    /// About how many passes the whole search takes.
+    pub fn usual_passes(&self, plan: &Plan) -> usize {
+        let knobs = self.adapters.len() + self.layer_groups.len();
+        let usual = USUAL_COST_PER_KNOB * knobs * plan.passes(Rows::Searched);
+        usual.min(self.max_passes(knobs))
+    }
+
+    fn max_passes(&self, knobs: usize) -> usize {
+        self.passes_per_knob.map_or(usize::MAX, |passes| passes.saturating_mul(knobs))
+    }
+
+    /// A mix for each adapter, which has it at 1 and the others at 0.
+    fn each_alone(&self) -> Result<Vec<Point>, Stop> {
+        let mut points = Vec::new();
+        for alone in &self.adapters {
+            let mut moves = Vec::new();
+            for knob in &self.adapters {
+                moves.push(Move { knob, value: if knob == alone { 1.0 } else { 0.0 } });
+            }
+            points.push(moved(&self.start.mix, &moves)?);
+        }
+        Ok(points)
     }
 }
 
@@ -136,26 +169,6 @@ fn layer_sliders(adapted: &AdaptedModel, name: &str) -> Vec<Selector> {
     globs.into_values().map(|glob| Selector { adapter: name.into(), glob: Some(glob) }).collect()
 }
 
-/// The trials of the coarse grid: every pair of values for two adapters, and otherwise each value for one at a time.
-fn grid(knobs: &[Knob]) -> Vec<Vec<Move<'_>>> {
-    let mut trials = Vec::new();
-    if let [first, second] = knobs {
-        for of_first in GRID_SCALES {
-            for of_second in GRID_SCALES {
-                trials.push(vec![Move { knob: first, value: of_first }, Move { knob: second, value: of_second }]);
-            }
-        }
-        return trials;
-    }
-
-    for knob in knobs {
-        for value in GRID_SCALES {
-            trials.push(vec![Move { knob, value }]);
-        }
-    }
-    trials
-}
-
 /// The directions of a pattern search over this many knobs.
 fn directions(count: usize) -> Vec<Direction> {
     let mut directions: Vec<_> = (0..count).map(|up| Direction { up, down: None }).collect();
@@ -171,101 +184,123 @@ fn directions(count: usize) -> Vec<Direction> {
     directions
 }
 
-/// About how many trials a pattern search takes at one step size. A round tries each direction both ways.
-fn usual_trials(knobs: &[Knob]) -> f64 {
-    USUAL_ROUNDS * 2.0 * directions(knobs.len()).len() as f64
+/// A mix with these moves, rounded to three decimals.
+fn moved(mix: &Mix, moves: &[Move]) -> Result<Point, Stop> {
+    let mut mix = mix.clone();
+    for Move { knob, value } in moves {
+        // Adding 0.0 turns -0.0 into 0.0.
+        let rounded = (value * 1000.0).round() / 1000.0 + 0.0;
+        for slider in *knob {
+            mix.set(slider, rounded).map_err(Stop::Failed)?;
+        }
+    }
+    Ok(Point::new(mix))
 }
 
 /// One walk through the search.
 struct Walk<'a> {
-    losses: &'a KnownLosses,
-    best: Mix,
-    best_loss: f64,
-    tried: HashSet<Vec<String>>,
-    /// About how many trials there will have been when the grid or the present step size is done.
-    stage_end: f64,
-    /// About how many follow that.
-    later_trials: f64,
+    race: Race<'a>,
+    /// Whether a trial is only a forward pass over each row.
+    is_cheap: bool,
+    /// No round of the pattern search begins once so many passes are spent.
+    max_passes: usize,
 }
 
 impl Walk<'_> {
     fn through(&mut self, search: &Search) -> Result<(), Stop> {
-        let grid = grid(&search.adapters);
-        self.begin_stage(grid.len() as f64);
-        // The first trial is the starting mix as it is.
-        self.try_moves(&[])?;
-        for moves in &grid {
-            self.try_moves(moves)?;
+        self.race.begin(&search.each_alone()?)?;
+
+        match search.adapters.as_slice() {
+            [first, second] if self.is_cheap => self.try_full_grid(first, second)?,
+            knobs => self.try_each_knob(knobs)?,
         }
 
+        // However much the grid has cost, it is too coarse to end on.
+        self.max_passes = search.max_passes(search.adapters.len()).max(self.race.lookup.passes + 1);
+        let mut has_gained = false;
         for step in STEP_SIZES {
-            self.descend(&search.adapters, step)?;
+            has_gained = self.descend(&search.adapters, step)?;
         }
+        for step in FINE_STEP_SIZES {
+            if has_gained {
+                has_gained = self.descend(&search.adapters, step)?;
+            }
+        }
+
+        self.max_passes = self.race.lookup.passes.saturating_add(search.max_passes(search.layer_groups.len()));
         for step in GROUP_STEP_SIZES {
             self.descend(&search.layer_groups, step)?;
         }
         Ok(())
     }
 
-    fn begin_stage(&mut self, expected_trials: f64) {
-        self.stage_end = self.tried.len() as f64 + expected_trials;
-        self.later_trials = (self.later_trials - expected_trials).max(0.0);
+    /// Glances at every pair of values, and tries the most promising.
+    fn try_full_grid(&mut self, first: &Knob, second: &Knob) -> Result<(), Stop> {
+        let mut glanced = Vec::new();
+        for of_first in GRID_SCALES {
+            for of_second in GRID_SCALES {
+                let moves = [Move { knob: first, value: of_first }, Move { knob: second, value: of_second }];
+                let point = moved(&self.race.best.mix, &moves)?;
+                glanced.push((self.race.aim_of(&point, Rows::Glance)?, point));
+            }
+        }
+
+        glanced.sort_by(|(aim, _), (other_aim, _)| aim.total_cmp(other_aim));
+        for (_, point) in glanced.into_iter().take(GRID_LEADERS) {
+            self.race.challenge(point)?;
+        }
+        Ok(())
     }
 
-    /// Turns the knobs up or down by `step` for as long as that lowers the loss.
-    fn descend(&mut self, knobs: &[Knob], step: f64) -> Result<(), Stop> {
-        self.begin_stage(usual_trials(knobs));
+    fn try_each_knob(&mut self, knobs: &[Knob]) -> Result<(), Stop> {
+        for knob in knobs {
+            for value in GRID_SCALES {
+                self.try_moves(&[Move { knob, value }])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Turns the knobs up or down by `step` for as long as that gives a better mix. Returns whether it has given any.
+    fn descend(&mut self, knobs: &[Knob], step: f64) -> Result<bool, Stop> {
+        if self.is_cheap {
+            self.race.leniency = FLAT_CURVATURE * step * step;
+        }
+
+        let first_best = self.race.best.key.clone();
         for _ in 0..MAX_ROUNDS_PER_STEP_SIZE {
-            let loss_before = self.best_loss;
+            if self.race.lookup.passes >= self.max_passes {
+                break;
+            }
+
+            let best_before = self.race.best.key.clone();
             for direction in directions(knobs.len()) {
                 let is_better = self.try_moves(&self.moves_along(&direction, knobs, step))?;
                 if !is_better {
                     self.try_moves(&self.moves_along(&direction, knobs, -step))?;
                 }
             }
-
-            // The loss of rewards may be negative.
-            let has_gained_too_little = self.best_loss >= loss_before * (1.0 - MIN_GAIN.copysign(loss_before));
-            if has_gained_too_little {
+            if self.race.best.key == best_before {
                 break;
             }
         }
-        Ok(())
+        Ok(self.race.best.key != first_best)
     }
 
     fn moves_along<'k>(&self, direction: &Direction, knobs: &'k [Knob], step: f64) -> Vec<Move<'k>> {
         // All of a knob's sliders have the value of its first.
-        let moved = |knob: &'k Knob, step: f64| Move { knob, value: self.best.value(&knob[0]) + step };
+        let turned = |knob: &'k Knob, step: f64| Move { knob, value: self.race.best.mix.value(&knob[0]) + step };
 
-        let mut moves = vec![moved(&knobs[direction.up], step)];
+        let mut moves = vec![turned(&knobs[direction.up], step)];
         if let Some(down) = direction.down {
-            moves.push(moved(&knobs[down], -step));
+            moves.push(turned(&knobs[down], -step));
         }
         moves
     }
 
-    /// Tries the best mix with these moves, rounded to three decimals. Returns whether that is now the best mix.
+    /// Tries the best mix with these moves. Returns whether that is now the best mix.
     fn try_moves(&mut self, moves: &[Move]) -> Result<bool, Stop> {
-        let mut mix = self.best.clone();
-        for Move { knob, value } in moves {
-            // Adding 0.0 turns -0.0 into 0.0.
-            let rounded = (value * 1000.0).round() / 1000.0 + 0.0;
-            for slider in *knob {
-                mix.set(slider, rounded).map_err(Stop::Failed)?;
-            }
-        }
-
-        let settings = mix.settings();
-        let Some(&loss) = self.losses.get(&settings) else {
-            return Err(Stop::NeedsLoss(mix.into()));
-        };
-        self.tried.insert(settings);
-
-        let is_better = loss < self.best_loss;
-        if is_better {
-            self.best = mix;
-            self.best_loss = loss;
-        }
-        Ok(is_better)
+        let point = moved(&self.race.best.mix, moves)?;
+        self.race.challenge(point)
     }
 }

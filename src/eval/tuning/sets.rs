@@ -3,19 +3,14 @@
 use crate::{
     data::{LoadedSet, Split},
     error::{ErrorKind, Result, bail},
-    eval::{CheckedSet, Criterion, NamedSet, SetList, SetLoader, SetRole, spread},
+    eval::{CheckedSet, Criterion, NamedSet, SetList, SetLoader, SetRole},
     report::{Reporter, Silent},
 };
 
 /// Without a test split, one row in this many is held out.
 const HELD_OUT_EVERY: usize = 5;
-
-/// The most sequences of each set that are used.
-#[derive(Clone, Copy)]
-pub struct RowLimits {
-    pub searched: usize,
-    pub held_out: usize,
-}
+/// With fewer rows than this to search on or to report on, a set's figures are mostly chance.
+const MIN_ROWS: usize = 16;
 
 /// Some of a set's sequences.
 #[derive(Clone)]
@@ -26,9 +21,7 @@ pub struct SomeRows {
 }
 
 impl SomeRows {
-    /// At most `limit` of the `candidates`, evenly spaced.
-    fn spread_over(set: &LoadedSet, criterion: &Criterion, candidates: &[usize], limit: usize) -> Self {
-        let sequences = spread(candidates.len(), limit).into_iter().map(|index| candidates[index]).collect();
+    fn new(set: &LoadedSet, criterion: &Criterion, sequences: Vec<usize>) -> Self {
         Self { set: set.clone(), sequences, criterion: criterion.clone() }
     }
 }
@@ -60,7 +53,6 @@ impl TuningSet {
         set: &NamedSet,
         list: &SetList,
         loader: &mut SetLoader,
-        limits: RowLimits,
         reporter: &dyn Reporter,
     ) -> Result<Option<Self>> {
         let Some(whole) = loader.load_if_present(set, list, reporter)? else {
@@ -83,8 +75,8 @@ impl TuningSet {
         if let Some(test) = &test {
             let test_criterion = list.objective_of(set, &test.rows.data, &Silent).criterion;
             let of_test: Vec<_> = (0..test.rows.data.len()).collect();
-            searched = SomeRows::spread_over(&whole.rows, &criterion, &all, limits.searched);
-            held_out = SomeRows::spread_over(&test.rows, &test_criterion, &of_test, limits.held_out);
+            searched = SomeRows::new(&whole.rows, &criterion, all);
+            held_out = SomeRows::new(&test.rows, &test_criterion, of_test);
         } else {
             // The last row of each group is held out. A set that does not fill one group gives its second row.
             let rows: Vec<_> = data.rows_in_use().collect();
@@ -92,8 +84,8 @@ impl TuningSet {
             let place_of = |sequence: usize| rows.partition_point(|&row| row < data.row_of(sequence));
             let is_held_out = |sequence: &usize| place_of(*sequence) % HELD_OUT_EVERY == place_in_group;
             let (held, others): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held_out);
-            searched = SomeRows::spread_over(&whole.rows, &criterion, &others, limits.searched);
-            held_out = SomeRows::spread_over(&whole.rows, &criterion, &held, limits.held_out);
+            searched = SomeRows::new(&whole.rows, &criterion, others);
+            held_out = SomeRows::new(&whole.rows, &criterion, held);
         }
 
         let name = set.name.clone();
@@ -106,16 +98,11 @@ impl TuningSet {
 
 /// Loads the sets on which a mix is tuned by default, of which there may be none. A set that the user has named must be
 /// usable. One that an adapter or a source has brought is left out if it is not, with a warning.
-pub fn load_tuning_sets(
-    list: &SetList,
-    loader: &mut SetLoader,
-    limits: RowLimits,
-    reporter: &dyn Reporter,
-) -> Result<Vec<TuningSet>> {
+pub fn load_tuning_sets(list: &SetList, loader: &mut SetLoader, reporter: &dyn Reporter) -> Result<Vec<TuningSet>> {
     let mut sets = Vec::new();
     for set in list.for_judging_mixes() {
         let is_required = matches!(set.role, SetRole::Named | SetRole::Split(Split::Val));
-        match TuningSet::load(&set, list, loader, limits, reporter) {
+        match TuningSet::load(&set, list, loader, reporter) {
             Ok(Some(loaded)) => sets.push(loaded),
             Ok(None) => {}
             Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
@@ -124,4 +111,13 @@ pub fn load_tuning_sets(
         }
     }
     Ok(sets)
+}
+
+pub(super) fn warn_if_too_few_rows(set: &str, searched_rows: usize, held_out_rows: usize, reporter: &dyn Reporter) {
+    if searched_rows.min(held_out_rows) < MIN_ROWS {
+        reporter.warn(&format!(
+            "{set} has too few rows to trust: {searched_rows} to search on and {held_out_rows} to report on, and each \
+             should be {MIN_ROWS} or more"
+        ));
+    }
 }

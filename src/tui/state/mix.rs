@@ -24,6 +24,8 @@ pub struct MixHistory {
     pub saved: Option<Mix>,
     /// The mix that was last saved under a name, or brought back by one.
     pub named: Option<Mix>,
+    /// The goal that the mix was last tuned to, as it was typed.
+    pub goal: String,
 }
 
 /// Which slider was moved, and when.

@@ -162,6 +162,7 @@ impl Update<'_> {
             InputPurpose::Port => self.serve_on_port(text)?,
             InputPurpose::Weight(set) => self.set_weight(set, text)?,
             InputPurpose::MixName => self.save_mix_as(text)?,
+            InputPurpose::Goal => self.tune_to_goal(text)?,
             InputPurpose::Queue => self.enqueue(text)?,
             InputPurpose::Filter => {}
         }

@@ -7,6 +7,7 @@ use crate::{
     config::{Mix, Selector},
     engine::protocol::{Command, Task},
     error::{Result, input_error},
+    eval::Goal,
     text::{list, quote},
     tui::{
         action::{MixAction, SliderAction},
@@ -40,16 +41,26 @@ impl Update<'_> {
             MixAction::EditSets => self.pick_set(),
             MixAction::Probe(by) => self.cycle_probe(by),
             MixAction::Prompt => self.show_dialog(Dialog::input(InputPurpose::Prompt, "")),
-            MixAction::Tune { .. } | MixAction::Export if has_no_adapter => {
+            MixAction::Tune { .. } | MixAction::TuneToGoal | MixAction::Export if has_no_adapter => {
                 self.state.show_toast("there is no adapter yet: press t to train one, or o to add one");
             }
-            MixAction::Tune { layers } => {
-                // The tuned mix arrives later from the worker, so the step that undoes it is saved now.
-                self.push_undo();
-                self.send(Command::Task(Task::Tune { layers }));
-            }
+            MixAction::Tune { layers } => self.start_tuning(Task::Tune { layers, goal: None }),
+            MixAction::TuneToGoal => self.show_dialog(Dialog::input(InputPurpose::Goal, &self.state.history.goal)),
             MixAction::Export => self.pick_export_format(),
         }
+    }
+
+    fn start_tuning(&mut self, task: Task) {
+        // The tuned mix arrives later from the worker, so the step that undoes it is saved now.
+        self.push_undo();
+        self.send(Command::Task(task));
+    }
+
+    pub(super) fn tune_to_goal(&mut self, text: &str) -> Result<()> {
+        text.parse::<Goal>()?;
+        self.state.history.goal = text.into();
+        self.start_tuning(Task::Tune { layers: false, goal: Some(text.into()) });
+        Ok(())
     }
 
     pub(super) fn handle_slider_action(&mut self, action: SliderAction) {

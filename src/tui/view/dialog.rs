@@ -134,6 +134,10 @@ impl<'a> Question<'a> {
                 title: "Save the mix as".into(),
                 hint: "A name, such as short. The server offers the mix as a model of that name.",
             },
+            InputPurpose::Goal => Self {
+                title: "Tune to a goal of loss, metric, length, reward or drift".into(),
+                hint: "min length, keep 95% of metric   or   max metric, drift <= 0.1",
+            },
             InputPurpose::Queue => Self {
                 title: "Queue the config as it is, or type a grid".into(),
                 hint: "This would queue four runs: lora.r=8,32 learning_rate=1e-4,3e-4",
