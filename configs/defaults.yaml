@@ -7,7 +7,7 @@
 base_model: null
 # The data's language code. It goes on the model card, and picks the word lists with which inject.yaml adds noise to clean sentences.
 language: en
-# The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
+# The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`.
 data_dir: null
 # The most tokens in a row, with its prompt and its reply together. `null` fits the data, up to the model's context and the memory.
 max_seq_length: null
@@ -88,9 +88,9 @@ train_unlearned_tokens: true
 
 ## train.yaml: the objective
 
-# The training method: `sft` (supervised fine-tuning), `dpo`, `orpo` or `simpo` (on chosen and rejected replies), or `grpo` (on rewards).
+# The training method: `sft` (on replies), `dpo`, `orpo` or `simpo` (on pairs), `grpo` (on rewards), `distill` (on a teacher) or `slider`.
 objective: sft
-# TRL's beta: the KL penalty for dpo and grpo, the odds-ratio weight for orpo, the reward scale for simpo. `null` is 0.1, or 0 for grpo.
+# TRL's beta: the KL penalty (dpo, grpo), odds-ratio weight (orpo), reward scale (simpo) or reverse KL's share. `null` is 0.1 on pairs, else 0.
 beta: null
 # The variant of the loss, as in TRL: `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
 loss_type: null
@@ -100,6 +100,19 @@ reference_model: initial
 simpo_gamma: 0.5
 # Turn all dropout off during training. `null` does so for dpo, orpo and simpo, as TRL does.
 disable_dropout: null
+# Add this weight of drift from the base model on general prompts to any objective. 1 is usual, and 0 turns it off.
+keep: 0.0
+# A file of the prompts on which `keep` measures drift. `null` uses the built-in ones.
+keep_prompts: null
+
+## train.yaml: teachers
+
+# What `distill` learns from: any of `{model, adapters, system_prompt}`. What it leaves out is the student's own.
+teacher: null
+# The sentences of a slider from words, as `{more: …, less: …}`, for its scales of 1 and -1. `less` is optional.
+slider: null
+# For a row with only a prompt, the student samples the reply, and not the teacher.
+on_policy: false
 
 ## train.yaml: grpo
 
@@ -109,13 +122,13 @@ rewards: []
 reward_weights: []
 # How many replies GRPO samples for each prompt. `train_batch_size` counts these replies, and not prompts.
 num_generations: 8
-# The most tokens in a reply that GRPO samples.
+# The most tokens in a reply that GRPO samples, or that is written for `distill` or `slider`.
 max_completion_length: 512
-# GRPO's sampling temperature. The probabilities in its loss use the same temperature.
+# The sampling temperature of GRPO and `on_policy`. The probabilities in GRPO's loss use the same temperature.
 temperature: 1.0
-# GRPO samples only from the likeliest tokens that together have this probability (nucleus sampling).
+# Sample only from the likeliest tokens that together have this probability (nucleus sampling).
 top_p: 1.0
-# GRPO samples only from this many of the likeliest tokens. 0 means no limit.
+# Sample only from this many of the likeliest tokens. 0 means no limit.
 top_k: 0
 # How many optimiser steps GRPO takes on each batch of sampled replies.
 num_iterations: 1

@@ -4,6 +4,7 @@
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 data_dir: data # made from seed.txt, as data.yaml and inject.yaml say
 system_prompt: Clean up the dictated text.
+keep: 1.0 # Its replies to anything else stay those of the base model.
 
 lora:
   r: 16

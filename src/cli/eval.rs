@@ -233,6 +233,9 @@ fn added_columns(
             Criterion::Preference(_) => {
                 columns.push(column("reward_margin", &|outcome| outcome.verdict.map(|verdict| verdict.margin).into()));
             }
+            Criterion::Teacher(_) => {
+                columns.push(column("divergence", &|outcome| outcome.divergence.and_then(LossSum::mean).into()));
+            }
             Criterion::Rewards(_) => columns.push(column("reward", &|outcome| outcome.reward().into())),
         }
         if args.generate {

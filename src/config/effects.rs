@@ -37,10 +37,15 @@ pub fn may_sway_figures(key: &str) -> bool {
 }
 
 /// Whether all that this key changes shows in the tokenised rows.
-pub fn acts_only_through_tokens(key: &str) -> bool {
+pub fn acts_only_through_tokens(key: &str, config: &TrainConfig) -> bool {
+    // A source may have a teacher of its own.
+    if key == "data_dir" && config.objective.has_teacher() {
+        return false;
+    }
+
     let Some(key) = KEYS.get(key) else { return false };
     let properties = &key.properties;
-    properties.changes_tokens && !properties.changes_weights && !properties.sways.contains(&Aspect::Objective)
+    properties.changes_tokens && !properties.changes_weights && !properties.changes_loss
 }
 
 /// What a dotted key needs in order to have an effect, if this config lacks that.
@@ -61,6 +66,8 @@ fn is_met(needs: Needs, config: &TrainConfig) -> bool {
         Needs::Nothing => true,
         Needs::Impossible => false,
         Needs::Grpo => is_grpo,
+        Needs::WrittenReplies => config.objective.writes_replies(),
+        Needs::Sampling => is_grpo || config.on_policy,
         Needs::ReusedReplies => is_grpo && config.num_iterations.get() > 1,
         Needs::Simpo => config.objective == ObjectiveName::Simpo,
         Needs::InitialReference => config.needs_reference() && config.init_adapter.is_some(),

@@ -20,7 +20,7 @@ use super::{
     mix::Mix,
     schema::{
         data_source::DataDir,
-        declare::{ConfigStruct, File},
+        declare::{ConfigStruct, File, HoldsPath},
         graph::{Step, steps},
         keys::{DataConfig, InjectConfig, TrainConfig, takes_hub_id},
         rules::Rules,
@@ -34,6 +34,8 @@ use crate::{
 };
 
 const DATA_DIR_RULE: &str = "is required: a folder or a file of rows";
+/// The key that [`Experiment::map_paths`] gives for the paths in a source's teacher.
+const SOURCE_TEACHER: &str = "data_dir.teacher";
 
 /// Everything that a run needs to know.
 ///
@@ -170,16 +172,20 @@ impl Experiment {
         let has_seed_file = self.data.seed_path.is_some();
 
         self.map_paths(|key, path| {
-            // A reward's command belongs to the experiment, wherever it is given.
-            let is_reward = matches!(key, "rewards" | "eval_rewards");
-            let is_from_override = !is_reward && overrides.iter().any(|setting| setting.gives_path_at(key));
+            let is_from_override = match key {
+                // A reward's command belongs to the experiment, wherever it is given.
+                "rewards" | "eval_rewards" => false,
+                "teacher" => overrides.iter().any(|setting| setting.gives_teacher(path)),
+                SOURCE_TEACHER => overrides.iter().any(|setting| setting.gives_path_at("data_dir")),
+                _ => overrides.iter().any(|setting| setting.gives_path_at(key)),
+            };
             let base = if is_from_override { Path::new(".") } else { &root };
 
             // A hub id stays as it is. With a seed file, `data_dir` is the folder that `prepare` writes, so it is no id.
             if key == "data_dir" && !has_seed_file && is_dataset_id(base, path) {
                 return path.into();
             }
-            if takes_hub_id(key) {
+            if takes_hub_id(key) || key == SOURCE_TEACHER {
                 return Repo::resolve(base, &path.to_string_lossy()).into();
             }
             resolve(base, path)
@@ -190,9 +196,10 @@ impl Experiment {
     fn resolve_paths_in_overrides(&mut self) {
         let settings = Value::from(self.settings());
         for setting in &mut self.overrides {
-            // Any text may be a path, and these two keys also have paths inside lists and mappings. Taking the loaded
+            // Any text may be a path, and these keys also have paths inside lists and mappings. Taking the loaded
             // value changes nothing for one that is no path.
-            let may_hold_paths = setting.value.is_string() || setting.covers("eval_sets") || setting.covers("data_dir");
+            let has_inner_paths = ["eval_sets", "data_dir", "teacher"].iter().any(|key| setting.covers(key));
+            let may_hold_paths = setting.value.is_string() || has_inner_paths;
             if may_hold_paths && let Some(resolved) = value_at(&settings, &setting.key) {
                 setting.value = resolved.clone();
             }
@@ -205,9 +212,16 @@ impl Experiment {
         self.train.map_paths("", &change);
         self.data.map_paths("", &change);
         self.inject.map_paths("", &change);
+
+        // A source's teacher names models, and not data sets as the rest of `data_dir` does.
+        if let Some(DataDir::Sources(sources)) = &mut self.train.data_dir {
+            for source in sources {
+                source.teacher.map_path(&|path| change(SOURCE_TEACHER, path));
+            }
+        }
     }
 
-    /// `data_dir`, which only an experiment without a train file can lack.
+    /// `data_dir`, which an experiment can lack if it has no train file, or trains on the general prompts.
     pub(crate) fn data_dir(&self) -> Result<&DataDir> {
         self.train.data_dir.as_ref().ok_or_else(|| input_error!("`data_dir` {DATA_DIR_RULE}").at_key("data_dir"))
     }
@@ -306,15 +320,14 @@ impl Experiment {
         files
     }
 
-    /// The template file and the seed file, where there are any.
+    /// The template file, the seed file and the file of `keep_prompts`, where there are any.
     pub(crate) fn inputs(&self) -> Vec<PathBuf> {
         let mut files = Vec::new();
         if let TemplateChoice::File(template) = &self.train.chat_template {
             files.push(template.clone());
         }
-        if let Some(seed) = &self.data.seed_path {
-            files.push(seed.clone());
-        }
+        files.extend(self.data.seed_path.clone());
+        files.extend(self.train.keep_prompts.clone());
         files
     }
 
@@ -365,7 +378,7 @@ fn validate_across_files(
     let has_model = train.base_model.is_some() || sources.graph.is_some();
     rules.require(has_model, "base_model", "is required: a hub id or a folder");
 
-    if sources.train.is_some() {
+    if sources.train.is_some() && !train.trains_on_general_prompts() {
         rules.require(train.data_dir.is_some(), "data_dir", DATA_DIR_RULE);
     }
 

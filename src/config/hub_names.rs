@@ -25,6 +25,16 @@ impl Experiment {
         names
     }
 
+    /// The names of its teachers' models and adapters that are on the hub. Only training and judging open those.
+    pub(crate) fn teacher_hub_names(&self) -> Vec<HubName> {
+        let mut names = Vec::new();
+        for teacher in self.train.teachers_of_sources() {
+            names.extend(teacher.model.and_then(|name| HubName::new(HubKind::Model, &name)));
+            names.extend(teacher.adapters.values().filter_map(|entry| HubName::new(HubKind::Adapter, &entry.path)));
+        }
+        names
+    }
+
     /// A copy that is held to no commit.
     pub(crate) fn at_no_commits(&self) -> Self {
         let mut copy = self.clone();
@@ -32,7 +42,7 @@ impl Experiment {
         copy
     }
 
-    /// Its config, with the model, the tokenizer and the initial adapter at the commits to which they are held.
+    /// Its config, with the model, the tokenizer, the initial adapter and the teachers at the commits to which they are held.
     pub(crate) fn train_at_commits(&self) -> TrainConfig {
         let mut config = self.train.clone();
         for (kind, name) in [
@@ -42,6 +52,15 @@ impl Experiment {
         ] {
             if let Some(name) = name {
                 *name = self.commits.apply(kind, name);
+            }
+        }
+
+        for teacher in config.teachers_mut() {
+            if let Some(name) = &mut teacher.model {
+                *name = self.commits.apply(HubKind::Model, name);
+            }
+            for entry in teacher.adapters.values_mut() {
+                entry.path = self.commits.apply(HubKind::Adapter, &entry.path);
             }
         }
         config

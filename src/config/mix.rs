@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     load::{deserialize::limit_errors, source::Source, train_file::root_of},
-    schema::{declare::HoldsPath, eval_set::EvalSets, names::first_free_name, rules::Rules},
+    schema::{declare::HoldsPath, eval_set::EvalSets, mix_entry::MixEntry, names::first_free_name, rules::Rules},
 };
 use crate::{
     error::{Error, FileResult, Result, bail, input_error},
-    files::{Repo, Staged, backup_path, file_name, resolve, write_atomic},
+    files::{Repo, Staged, backup_path, resolve, write_atomic},
     text::quote,
 };
 
@@ -40,30 +40,6 @@ pub struct Mix {
     /// The mix's loss on each set when it was saved. It is only a record.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub losses: IndexMap<String, f64>,
-}
-
-/// One adapter of the mix, with its scales.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename = "Channel")]
-pub struct MixEntry {
-    /// A folder, file, run or hub id.
-    pub path: String,
-    /// The adapter's slider.
-    #[serde(default = "one")]
-    pub scale: f64,
-    /// Silences it, and keeps its sliders.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub muted: bool,
-    /// Silences every adapter that is not solo.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub solo: bool,
-    /// More factors, for the targets whose path matches each glob.
-    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
-    pub scales: IndexMap<String, f64>,
-}
-
-fn one() -> f64 {
-    1.0
 }
 
 /// Names one scale in a mix: an adapter's overall scale, or the factor for its target modules that match a glob.
@@ -105,19 +81,6 @@ impl fmt::Display for Selector {
             write!(f, ":{glob}")?;
         }
         Ok(())
-    }
-}
-
-impl MixEntry {
-    /// The last component of the path that is not `adapter` or `adapter_…`, such as the name of the run.
-    pub fn origin(&self) -> String {
-        let mut names = Path::new(&self.path).ancestors().map(file_name);
-        names.find(|name| name != "adapter" && !name.starts_with("adapter_")).unwrap_or_default()
-    }
-
-    /// The adapter at `path`, at scale 1.
-    pub fn new(path: impl Into<String>) -> Self {
-        Self { path: path.into(), scale: 1.0, muted: false, solo: false, scales: IndexMap::new() }
     }
 }
 

@@ -30,7 +30,7 @@ pub use load::{
     source::Source,
     train_file::{find_here, root_of},
 };
-pub use mix::{Mix, MixEntry, ScaleSetting, Selector};
+pub use mix::{Mix, ScaleSetting, Selector};
 pub use named_mix::{MixName, NamedMixes};
 pub use schema::{
     amount::{Amount, Interval},
@@ -43,9 +43,11 @@ pub use schema::{
     graph::{Loop, Map, MergeOp, Part, Ready, Start, Step, steps},
     keys::{self, InjectConfig, Lora, TrainConfig, default_text, description},
     metric::Metric,
+    mix_entry::MixEntry,
     names::spelled,
     objective::{LossType, ObjectiveName, Reward, RewardKind, ScaleRewards},
     reference::schema,
+    teaching::{SliderSentences, TaughtSide, Teacher, TeacherPrompt},
     train::{
         BadRows, Bias, Conversations, DeviceChoice, LongRows, Probe, Quantize, Scheduler, TargetModules, TemplateChoice,
     },

@@ -15,7 +15,7 @@ impl TrainConfig {
     }
 
     /// The sources in `data_dir`. Without that key, there is one that has no settings of its own.
-    fn sources(&self) -> Vec<DataSource> {
+    pub(super) fn sources(&self) -> Vec<DataSource> {
         match &self.data_dir {
             Some(data_dir) => data_dir.sources(),
             None => vec![DataSource::default()],

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{
     reading::Reading,
-    source::{FileVersion, HashedSplits, LoadedSet, SetSource, Split, Splits, data_file_versions},
+    source::{FileVersion, HashedSplits, LoadedSet, SetSource, Split, Splits, data_file_versions, load_keep_rows},
     tokens::{Dataset, Encoder, RowDigests},
     warning::{DataWarning, RowCount},
 };
@@ -32,6 +32,8 @@ pub struct Corpus {
     pub source_sets: Vec<LoadedSet>,
     /// The rows of the config's `eval_sets`.
     pub eval_sets: Vec<LoadedSet>,
+    /// The general rows on which `keep` holds the model to its base.
+    pub keep: Option<Arc<Dataset>>,
     pub origin: CorpusOrigin,
     /// What a user may not expect of the data.
     pub warnings: Vec<DataWarning>,
@@ -62,6 +64,8 @@ pub struct Datasets<T> {
     pub val: Option<T>,
     pub source_sets: IndexMap<String, T>,
     pub eval_sets: IndexMap<String, T>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep: Option<T>,
 }
 
 impl<T> Datasets<T> {
@@ -74,6 +78,7 @@ impl<T> Datasets<T> {
             val: self.val.as_ref().map(&convert),
             source_sets: convert_sets(&self.source_sets),
             eval_sets: convert_sets(&self.eval_sets),
+            keep: self.keep.as_ref().map(&convert),
         }
     }
 
@@ -90,7 +95,8 @@ impl<T> Datasets<T> {
         for (name, value) in &self.eval_sets {
             eval_sets.insert(name.clone(), convert(value)?);
         }
-        Ok(Datasets { train, val, source_sets, eval_sets })
+        let keep = self.keep.as_ref().map(&mut convert).transpose()?;
+        Ok(Datasets { train, val, source_sets, eval_sets, keep })
     }
 }
 
@@ -172,7 +178,7 @@ impl Corpus {
         splits.ensure_unchanged()?;
 
         let prepared = open_prepared_files(&splits)?;
-        let warnings = source_warnings(&splits, &train)?;
+        let warnings = source_warnings(&splits, &train);
         let source_sets = source_sets(&splits, val.by_source, &encoder)?;
 
         // `splits` holds the lock on the prepared folder. A set that names this same experiment needs that lock too.
@@ -182,8 +188,11 @@ impl Corpus {
             eval_sets.push(load_eval_set(name, set, experiment, &encoder, reporter)?);
         }
 
+        let keep = load_keep_rows(&experiment.train, &encoder, reporter)?.map(Arc::new);
+
         let mut corpus = Self {
             encoder,
+            keep,
             train: Arc::new(train),
             val: val.whole.map(Arc::new),
             source_sets,
@@ -208,6 +217,7 @@ impl Corpus {
         let mut corpus = Self {
             train: datasets.train,
             val: datasets.val,
+            keep: datasets.keep,
             source_sets: datasets.source_sets.into_iter().map(named).collect(),
             eval_sets: datasets.eval_sets.into_iter().map(named).collect(),
             encoder,
@@ -250,6 +260,10 @@ impl Corpus {
     fn warn_of_rows(&mut self) {
         self.warnings.extend(self.train.stats.data_warnings("train"));
 
+        if let Some(keep) = &self.keep {
+            self.warnings.extend(keep.stats.data_warnings("keep"));
+        }
+
         let trained_ids = self.train.sorted_row_ids();
         if let Some(val) = &self.val {
             self.warnings.extend(held_out_warnings(Split::Val.name(), val, &trained_ids));
@@ -266,6 +280,7 @@ impl Corpus {
             val: self.val.clone(),
             source_sets: self.source_sets.iter().map(named).collect(),
             eval_sets: self.eval_sets.iter().map(named).collect(),
+            keep: self.keep.clone(),
         }
     }
 
@@ -294,6 +309,10 @@ impl Corpus {
         }
         datasets.extend(self.sets().map(|set| set.data.as_ref()));
         datasets.into_iter()
+    }
+
+    pub fn train_set(&self) -> LoadedSet {
+        LoadedSet { name: Split::Train.name().into(), data: self.train.clone(), encoder: self.encoder.clone() }
     }
 
     /// One of its splits as a named set. It has no test split.
@@ -329,15 +348,15 @@ fn open_prepared_files(splits: &Splits) -> Result<IndexMap<String, File>> {
 }
 
 /// The warnings about the sources' files, and about each of several sources that gives no training row.
-fn source_warnings(splits: &Splits, train: &Dataset) -> Result<Vec<DataWarning>> {
+fn source_warnings(splits: &Splits, train: &Dataset) -> Vec<DataWarning> {
     let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
-    for (index, name) in splits.experiment.data_dir()?.source_set_names().into_iter().enumerate() {
+    for (index, name) in splits.source_set_names.iter().enumerate() {
         let is_used = train.sources.iter().any(|part| part.index == index && part.in_an_epoch > 0);
         if !is_used {
-            warnings.push(DataWarning::UnusedSource(name));
+            warnings.push(DataWarning::UnusedSource(name.clone()));
         }
     }
-    Ok(warnings)
+    warnings
 }
 
 /// Makes a named set of each source's validation rows.
@@ -346,7 +365,7 @@ fn source_sets(
     by_source: Vec<Option<Dataset>>,
     usual_encoder: &Arc<Encoder>,
 ) -> Result<Vec<LoadedSet>> {
-    let names = splits.experiment.data_dir()?.source_set_names();
+    let names = splits.source_set_names.clone();
     let mut sets = Vec::new();
     for (index, (name, data)) in names.into_iter().zip(by_source).enumerate() {
         let Some(data) = data else { continue };

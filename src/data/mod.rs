@@ -50,6 +50,7 @@ pub use source::{
 };
 pub use template::{CHATML, ENABLE_THINKING, TemplateInput, is_thinking_off_by_default, split_reasoning};
 pub use tokens::{
-    Batch, Dataset, Encoder, OwnedSequence, Problem, Reference, RowDigests, Sample, Sequence, Sides, Stats, TextRun,
+    Batch, Dataset, Encoder, Lesson, OwnedSequence, Problem, Reference, RowDigests, Sample, Sequence, Sides, Stats,
+    TextRun,
 };
 pub use warning::DataWarning;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use serde::Serialize;
 
-use super::{preference::Preference, rewards::SetRewards};
+use super::{preference::Preference, rewards::SetRewards, teaching::TeacherJudge};
 use crate::{error::Result, graph::Pause};
 
 /// The objective by which the rows of one set are judged. Clones share the reference model's scores and the reward programs.
@@ -15,6 +15,7 @@ pub enum Criterion {
     Loss,
     Preference(Rc<Preference>),
     Rewards(Rc<SetRewards>),
+    Teacher(Rc<TeacherJudge>),
 }
 
 /// What the loss is by which mixes are compared on a set.
@@ -24,6 +25,7 @@ pub enum LossKind {
     CrossEntropy,
     ObjectiveLoss,
     NegativeReward,
+    Divergence,
 }
 
 impl Criterion {
@@ -32,6 +34,7 @@ impl Criterion {
             Self::Loss => LossKind::CrossEntropy,
             Self::Preference(_) => LossKind::ObjectiveLoss,
             Self::Rewards(_) => LossKind::NegativeReward,
+            Self::Teacher(_) => LossKind::Divergence,
         }
     }
 
@@ -48,7 +51,7 @@ impl Criterion {
     pub fn finish(&self, pause: Pause) -> Result<()> {
         match self {
             Self::Rewards(rewards) => rewards.finish(pause),
-            Self::Loss | Self::Preference(_) => Ok(()),
+            Self::Loss | Self::Preference(_) | Self::Teacher(_) => Ok(()),
         }
     }
 }

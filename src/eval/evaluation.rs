@@ -11,9 +11,10 @@ use super::{
     judged_loss,
     preference::PAIRS_IN_A_BATCH,
     rewards::ReplyToReward,
+    teaching::SEQUENCES_IN_A_BATCH,
 };
 use crate::{
-    data::{LoadedSet, Reference},
+    data::{Lesson, LoadedSet, Reference},
     error::Result,
     graph::Pause,
     infer::{Constraint, MAX_ROWS, Request, Runner, Sampling, SharedDecoder},
@@ -132,6 +133,7 @@ impl Evaluation {
             Criterion::Loss => {}
             // The size is fixed because a figure's last bits depend on what shares its batch.
             Criterion::Preference(_) => self.batch_size = PAIRS_IN_A_BATCH,
+            Criterion::Teacher(_) => self.batch_size = SEQUENCES_IN_A_BATCH,
             // Rewards need replies, even in a scope that has marked every place as needing none.
             Criterion::Rewards(_) => self.requested = 0,
         }
@@ -239,6 +241,13 @@ impl Evaluation {
                 outcome.loss = Some(pair.replies.chosen);
                 outcome.rejected_loss = Some(pair.replies.rejected);
                 outcome.verdict = Some(pair.verdict());
+            }
+        } else if let Criterion::Teacher(judge) = &self.criterion {
+            // A mix is judged as it stands, so a slider's second side is left out.
+            let lessons: Vec<_> = sequences.iter().map(|&sequence| Lesson { sequence, side: 0 }).collect();
+            for (outcome, score) in outcomes.iter_mut().zip(judge.judge(&self.runner, &self.set, &lessons, pause)?) {
+                outcome.loss = Some(score.loss);
+                outcome.divergence = Some(score.divergence);
             }
         } else if has_pairs && self.scope != Scope::Loss {
             for (outcome, pair) in outcomes.iter_mut().zip(self.runner.pair_losses(data, sequences, pause)?) {

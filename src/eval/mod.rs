@@ -3,7 +3,7 @@
 //!
 //! 1. `sets` says which sets there are, loads them, and notices rows that an adapter was trained on.
 //! 2. An [`Evaluation`] computes a model's losses and replies on one set, a step at a time. With a [`Criterion`], it also
-//!    judges pairs by a `preference` objective, or replies by their `rewards`.
+//!    judges pairs by a `preference` objective, replies by their `rewards`, or a student by its `teaching`.
 //! 3. `metrics` turns those into figures with confidence intervals, and `table` lists them row by row.
 //!
 //! A [`Measurement`] reduces all that to a few [`Quantity`]s of a mix, on a sample of a set or on `general` prompts.
@@ -24,6 +24,7 @@ pub mod rewards;
 mod scores;
 mod sets;
 mod table;
+pub mod teaching;
 #[cfg(test)]
 mod tests;
 mod tuning;

@@ -11,6 +11,8 @@ pub struct Outcome {
     pub rejected_loss: Option<LossSum>,
     /// What a preference objective makes of that pair.
     pub verdict: Option<PairVerdict>,
+    /// Its divergence from its teacher.
+    pub divergence: Option<LossSum>,
     /// A reply for each of the sequence's references. There is none until there are all.
     pub replies: Vec<Generated>,
     /// Its reply is the last of those, but cut at `max_completion_length` and not by the reference's length.

@@ -44,6 +44,13 @@ impl TeacherStates {
     }
 }
 
+/// A student's figures for each trained token of a batch.
+pub struct TokenComparison {
+    /// Its cross-entropy.
+    pub losses: Vec<f32>,
+    pub divergences: Vec<f32>,
+}
+
 impl Runner {
     /// Runs its layers on a batch, as a teacher.
     pub fn teacher_states(&self, batch: &Batch, pause: Pause) -> Result<TeacherStates> {
@@ -61,19 +68,39 @@ impl Runner {
         divergence: Divergence,
         pause: Pause,
     ) -> Result<Vec<f32>> {
+        Ok(self.compare(batch, teacher, divergence, pause)?.divergences)
+    }
+
+    /// The same, with each token's cross-entropy.
+    pub fn compare(
+        &self,
+        batch: &Batch,
+        teacher: &TeacherStates,
+        divergence: Divergence,
+        pause: Pause,
+    ) -> Result<TokenComparison> {
         let compute = self.model.compute()?;
         let indices = batch.upload(&compute.device)?;
         let mut cx = self.context()?.packed(batch.packing.clone()).pausing(pause);
         let features = self.trained_features(&indices, &mut cx)?;
 
+        let mut losses = Vec::new();
         let mut divergences = Vec::new();
+        let no_gradient = None;
         for chunk in self.model.chunks(batch.targets.len())? {
             cx.pause()?;
             let logits = self.model.logits(&features.narrow(0, chunk.start, chunk.len())?, &mut cx)?;
+            let targets = indices.targets.narrow(0, chunk.start, chunk.len())?;
+            let (of_chunk, _) = compute.backend.cross_entropy(logits.clone(), &targets, no_gradient)?;
+            losses.push(of_chunk);
+
             let teacher_logits = teacher.logits(&chunk, self.model.vocabulary())?;
-            let (of_chunk, _no_gradient) = compute.backend.divergence(logits, &teacher_logits, divergence, None)?;
+            let (of_chunk, _) = compute.backend.divergence(logits, &teacher_logits, divergence, no_gradient)?;
             divergences.push(of_chunk);
         }
-        Ok(Tensor::cat(&divergences, 0)?.to_vec1()?)
+        Ok(TokenComparison {
+            losses: Tensor::cat(&losses, 0)?.to_vec1()?,
+            divergences: Tensor::cat(&divergences, 0)?.to_vec1()?,
+        })
     }
 }

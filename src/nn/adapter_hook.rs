@@ -147,6 +147,15 @@ impl Attached {
         self.by_path.entry(path.clone()).or_default().push(active);
     }
 
+    /// The same deltas with each scale multiplied by `factor`, which is not 0.
+    pub fn scaled(&self, factor: f32) -> Arc<Self> {
+        let mut by_path = self.by_path.clone();
+        for active in by_path.values_mut().flatten() {
+            active.scaling.scale *= factor;
+        }
+        Arc::new(Self { by_path, allows_untrained_tokens: self.allows_untrained_tokens })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.by_path.is_empty()
     }

@@ -82,7 +82,7 @@ impl Reviewed {
         let mut rows = Value::Null;
         if let Some(survey) = &self.survey {
             // The rows themselves stand for these keys, so two values that give the same tokens count as equal.
-            settings.retain(|key, _| !acts_only_through_tokens(key));
+            settings.retain(|key, _| !acts_only_through_tokens(key, &experiment.train));
             rows = survey.deciding_rows(&experiment.train.metric_for_best_model);
         }
         sha256(json!([settings, rows]).to_string().as_bytes())

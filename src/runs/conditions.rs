@@ -46,6 +46,7 @@ impl fmt::Display for Unlike {
             Self::In(Aspect::Tokens) => "their losses are of different tokens",
             Self::In(Aspect::Prompts) => "their losses count different tokens of the prompts",
             Self::In(Aspect::Reference) => "each is measured against another reference model",
+            Self::In(Aspect::Teacher) => "each is measured against another teacher",
             Self::In(Aspect::Reward | Aspect::LengthReward) => "they have different rewards",
             Self::In(Aspect::TrainingLoss) => {
                 "they have no validation rows, and their last training losses are of other batches or settings"
@@ -158,7 +159,7 @@ impl<'a> Conditions<'a> {
 
     /// All that this run's value of a figure depends on, besides how good its adapter is.
     fn aspects_of(&self, criterion: &Criterion) -> Vec<Aspect> {
-        use Aspect::{LengthReward, LossScale, Objective, Prompts, Reference, Rows, Tokens};
+        use Aspect::{LengthReward, LossScale, Objective, Prompts, Reference, Rows, Teacher, Tokens};
 
         let objective = self.objective();
         // These are the aspects of the objective's loss.
@@ -166,6 +167,7 @@ impl<'a> Conditions<'a> {
             ObjectiveName::Dpo => vec![Objective, Rows, Tokens, Reference, LossScale],
             ObjectiveName::Orpo => vec![Objective, Rows, Tokens, Prompts, LossScale],
             ObjectiveName::Simpo => vec![Objective, Rows, Tokens, LossScale],
+            ObjectiveName::Distill | ObjectiveName::Slider => vec![Objective, Rows, Tokens, Teacher, LossScale],
             _ => [vec![Objective], self.aspects_of_cross_entropy()].concat(),
         };
         // These decide which reply of a pair is preferred. ORPO and SimPO prefer the same, whatever their `beta`.
@@ -177,6 +179,12 @@ impl<'a> Conditions<'a> {
         match criterion {
             Criterion::TrainingLoss => [vec![Aspect::TrainingLoss], loss].concat(),
             Criterion::Evaluation(Metric::Loss) => loss,
+            // A source's own validation rows are judged by its teacher.
+            Criterion::Evaluation(Metric::SetLoss(set))
+                if objective.has_teacher() && self.setting("eval_sets")[set].is_null() =>
+            {
+                loss
+            }
             Criterion::Evaluation(Metric::SetLoss(_)) => self.aspects_of_cross_entropy(),
             Criterion::Evaluation(Metric::RewardAccuracy) => preference,
             Criterion::Evaluation(Metric::RewardMargin) => [preference, vec![LossScale]].concat(),
@@ -214,6 +222,12 @@ impl<'a> Conditions<'a> {
             (Aspect::Tokens, None) => keys.any(|key| self.differs_at(other, key) && self.is_set_in_both(other, key)),
             (Aspect::Reference, _) if self.has_base_as_reference() && other.has_base_as_reference() => {
                 self.differs_at(other, "base_model")
+            }
+            // A teacher that names no model is on the student's base.
+            (Aspect::Teacher, _)
+                if self.setting("teacher")["model"].is_null() && self.differs_at(other, "base_model") =>
+            {
+                true
             }
             _ => keys.any(|key| self.differs_at(other, key)),
         }

@@ -1,4 +1,4 @@
-//! The figures that a step of preference or reward training logs besides its loss.
+//! The figures that a step logs besides its loss.
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,9 @@ pub struct ObjectiveFigures {
     /// The mean KL divergence of a token from the reference model.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kl: Option<f64>,
+    /// The mean KL divergence from the base on the general rows of `keep`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drift: Option<f64>,
     /// The mean of each reward before weighting, by its name.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub rewards: IndexMap<String, f64>,
@@ -41,6 +44,7 @@ impl ObjectiveFigures {
             ("completion_length", self.completion_length),
             ("frac_reward_zero_std", self.frac_reward_zero_std),
             ("kl", self.kl),
+            ("drift", self.drift),
         ];
 
         let mut figures = Vec::new();
@@ -63,6 +67,7 @@ impl ObjectiveFigures {
         add_if_finite(&mut self.completion_length, other.completion_length, factor);
         add_if_finite(&mut self.frac_reward_zero_std, other.frac_reward_zero_std, factor);
         add_if_finite(&mut self.kl, other.kl, factor);
+        add_if_finite(&mut self.drift, other.drift, factor);
 
         for (name, term) in other.rewards {
             if term.is_finite() {

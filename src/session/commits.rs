@@ -20,7 +20,7 @@ pub fn at_newest_commits(
 ) -> Result<Experiment> {
     let mut held = runs::starting_from_winner(experiment)?;
     // The names are reversed so that the model's comes after the initial adapter's, which may decide its commit.
-    for name in held.hub_names().iter().rev() {
+    for name in [held.teacher_hub_names(), held.hub_names()].concat().iter().rev() {
         if held.commits.get(name).is_some() {
             continue;
         }
@@ -84,6 +84,15 @@ pub(super) fn mark_downloaded(experiment: &Experiment, is_loaded: impl Fn(HubKin
         if is_loaded(name.kind)
             && let Some(commit) = experiment.commits.get(&name)
         {
+            name.mark_downloaded(commit);
+        }
+    }
+}
+
+/// Tells the cache that the files of the experiment's teachers are downloaded.
+pub(super) fn mark_teachers_downloaded(experiment: &Experiment) {
+    for name in experiment.teacher_hub_names() {
+        if let Some(commit) = experiment.commits.get(&name) {
             name.mark_downloaded(commit);
         }
     }

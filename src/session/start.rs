@@ -12,7 +12,7 @@ use std::{
 
 use super::{
     Setup,
-    commits::{at_newest_commits, mark_downloaded},
+    commits::{at_newest_commits, mark_downloaded, mark_teachers_downloaded},
     load_weights,
 };
 use crate::{
@@ -79,6 +79,7 @@ impl<'a> RunStart<'a> {
 
     /// Does one step, and tells the user and the log what it has reported, even if it fails.
     fn reporting<T>(&self, step: impl FnOnce(&dyn Reporter) -> Result<T>) -> Result<T> {
+        // A recorder passes progress on at once, and holds notes and warnings back until they are replayed.
         let messages = Recorder::new(self.reporter);
         let result = step(&messages);
         messages.replay(self.reporter);
@@ -123,13 +124,17 @@ impl<'a> RunStart<'a> {
     }
 
     pub fn load_weights(&self, plan: &RunPlan) -> Result<()> {
-        self.reporting(|reporter| load_weights(&plan.model, &plan.experiment, &plan.placement, reporter))
+        self.reporting(|reporter| {
+            load_weights(&plan.model, &plan.experiment, &plan.placement, reporter)?;
+            plan.teachers.bind(&plan.model, reporter)
+        })
     }
 
     /// Opens the run for training. `socket` is where viewers can reach this process.
     pub fn open(self, plan: RunPlan, socket: Option<&Path>) -> Result<Trainer> {
         // By now the files of every kind of repository have been loaded.
         mark_downloaded(&plan.experiment, |_| true);
+        mark_teachers_downloaded(&plan.experiment);
         let lock = self.lock.clone();
         let trainer = self.reporting(|reporter| match &self.request {
             RunRequest::New { .. } => Trainer::start(plan, lock, socket, reporter),

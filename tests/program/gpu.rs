@@ -124,6 +124,12 @@ fn the_fused_kernels_give_the_numbers_of_preference_training() {
 }
 
 #[test]
+fn the_fused_kernels_give_the_numbers_of_distillation() {
+    let flags = "--device cuda --set bf16=false";
+    Checker { cases: crate::reference::TEACHERS, variables: &ON_GPU, flags, tolerance: 1e-4 }.check_all();
+}
+
+#[test]
 fn grpo_samples_and_trains_on_a_gpu_as_on_a_cpu() {
     let project = crate::objectives::project(&format!("{}\nbf16: false", crate::objectives::GRPO)).with(&ON_GPU);
     project.json("train --device cuda --run-dir gpu");

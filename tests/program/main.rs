@@ -37,6 +37,7 @@ mod slurm;
 mod sources;
 mod support;
 mod sweeps;
+mod teachers;
 mod terminal;
 mod tokenizers;
 mod training_keys;

@@ -52,12 +52,14 @@ pub mod with_mpi {
     }
 
     #[test]
-    fn preferences_and_rewards_give_the_same_numbers_in_two_processes() {
-        for (config, keys) in [
-            (crate::objectives::dpo(), ["loss", "grad_norm", "eval_loss"]),
-            (crate::objectives::GRPO.into(), ["reward", "grad_norm", "eval_reward"]),
+    fn each_objective_gives_the_same_numbers_in_two_processes() {
+        use crate::{objectives, teachers};
+        for (project, keys) in [
+            (objectives::project(&objectives::dpo()), ["loss", "grad_norm", "eval_loss"]),
+            (objectives::project(objectives::GRPO), ["reward", "grad_norm", "eval_reward"]),
+            (teachers::project(teachers::SLIDER), ["loss", "grad_norm", "eval_loss"]),
+            (teachers::project(teachers::KEEP), ["loss", "grad_norm", "eval_loss"]),
         ] {
-            let project = crate::objectives::project(&config);
             project.json("train --run-dir 1");
             json_of(&mut mpirun(&project, 2, "train --run-dir 2"));
             for key in keys {

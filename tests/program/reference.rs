@@ -26,6 +26,8 @@ pub const OPTIONS: Cases = Cases { name: "cases", count: 87 };
 pub const FAMILIES: Cases = Cases { name: "families", count: 148 };
 /// DPO, ORPO and SimPO, whose numbers are TRL's, and trained embeddings.
 pub const OBJECTIVES: Cases = Cases { name: "objectives", count: 17 };
+/// Distillation and sliders from words, with TRL's divergence.
+pub const TEACHERS: Cases = Cases { name: "teachers", count: 8 };
 /// Data, templates and tokenizers as other tools write them. These cases are written by no generator.
 const INPUTS: Cases = Cases { name: "inputs", count: 22 };
 
@@ -197,7 +199,7 @@ impl Checker<'_> {
 
 #[test]
 fn the_cpu_backend_gives_the_reference_numbers() {
-    for cases in [OPTIONS, FAMILIES, OBJECTIVES] {
+    for cases in [OPTIONS, FAMILIES, OBJECTIVES, TEACHERS] {
         Checker { cases, variables: &[], flags: "", tolerance: 1e-4 }.check_all();
     }
 }
@@ -209,7 +211,7 @@ fn other_tools_inputs_are_read_as_the_reference_has_them() {
 
 #[test]
 fn the_composed_backend_gives_the_reference_numbers() {
-    for cases in [OPTIONS, FAMILIES, OBJECTIVES] {
+    for cases in [OPTIONS, FAMILIES, OBJECTIVES, TEACHERS] {
         Checker { cases, variables: &COMPOSED, flags: "", tolerance: 1e-4 }.check_all();
     }
 }

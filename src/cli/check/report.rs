@@ -174,6 +174,11 @@ impl CheckReport {
         let stop_token = self.plan.stop_token();
         if config.objective == ObjectiveName::Grpo {
             format!("a sampled reply ends at {stop_token}, or after {} tokens", config.max_completion_length)
+        } else if config.objective.has_teacher() {
+            format!(
+                "a reply that a model writes ends at {stop_token}, or after {} tokens",
+                config.max_completion_length
+            )
         } else if self.learns_to_stop() {
             format!("it will learn to end a reply with {stop_token}")
         } else {
@@ -186,7 +191,7 @@ impl CheckReport {
         if let Some(path) = &config.init_adapter {
             facts.add("starts as", display_path(path.as_ref()));
         }
-        if config.objective != ObjectiveName::Sft {
+        if config.objective != ObjectiveName::Sft || config.keeps_base() {
             facts.add("objective", describe_objective(config));
         }
 
@@ -247,6 +252,9 @@ fn describe_objective(config: &TrainConfig) -> String {
     for (index, reward) in config.rewards.iter().enumerate() {
         text += &format!(", {} × {}", config.reward_weight(index), reward.name());
     }
+    if config.keeps_base() {
+        text += &format!(", and {} × drift", config.keep);
+    }
     text
 }
 
@@ -254,7 +262,7 @@ fn describe_objective(config: &TrainConfig) -> String {
 fn describe_step(config: &TrainConfig) -> String {
     let rows = config.rows_in_a_step();
     match config.objective {
-        ObjectiveName::Sft => plural(rows, "row"),
+        ObjectiveName::Sft | ObjectiveName::Distill | ObjectiveName::Slider => plural(rows, "row"),
         ObjectiveName::Grpo => {
             let replies = config.num_generations;
             format!("{} with {replies} replies", plural(rows / replies, "prompt"))

@@ -13,7 +13,7 @@ use super::{
     source::{Locator, Source},
 };
 use crate::{
-    config::schema::{declare::File, keys::KEYS, retired::is_retired, rules::Rules},
+    config::schema::{declare::File, keys::KEYS, retired::is_retired, rules::Rules, teaching::defaults_of_objective},
     error::{Error, ErrorLocation, Result, input_error},
     text::quote,
 };
@@ -152,21 +152,15 @@ impl<'a> Layers<'a> {
     /// A wrong value is replaced by its default, so that the rules can still be checked on the rest. Returns `None` if
     /// the file cannot be read at all.
     pub fn read<T: DeserializeOwned>(&self, file: File, mistakes: &mut Mistakes) -> Option<T> {
-        let defaults = mistakes.value_or_record(file.defaults())?;
+        let mut defaults = mistakes.value_or_record(file.defaults())?;
         let mut given = mistakes.value_or_record(self.given_in(file))?;
 
         self.check_misplaced_keys(file, &given, mistakes);
         given.retain(|key, _| other_home(key, file).is_none() && !is_retired(key));
 
-        let mut values = defaults.clone();
-        // A group of keys, such as `lora`, is merged. A mapping that is one key's value, such as `splits`, is replaced.
-        let is_group_of_keys = |name: &str| !KEYS.contains_key(name);
-        merge(&mut values, given, &is_group_of_keys);
-        for setting in self.overrides {
-            if File::of(&setting.key) == Some(file) {
-                apply_setting(setting, &mut values);
-            }
-        }
+        // The objective is known only once the layers are merged, and may bring defaults of its own.
+        defaults.extend(defaults_of_objective(&self.over_defaults(file, defaults.clone(), given.clone())));
+        let values = self.over_defaults(file, defaults.clone(), given);
 
         let mut errors = Vec::new();
         let config = deserialize_leniently(values.into(), &defaults.into(), &mut errors);
@@ -176,6 +170,24 @@ impl<'a> Layers<'a> {
             mistakes.errors.push(self.locate_one(error, Some(file)));
         }
         config
+    }
+
+    /// Puts the values that are `given` in a file over its defaults, and each `--set` over those.
+    fn over_defaults(
+        &self,
+        file: File,
+        mut values: Map<String, Value>,
+        given: Map<String, Value>,
+    ) -> Map<String, Value> {
+        // A group of keys, such as `lora`, is merged. A mapping that is one key's value, such as `splits`, is replaced.
+        let is_group_of_keys = |name: &str| !KEYS.contains_key(name);
+        merge(&mut values, given, &is_group_of_keys);
+        for setting in self.overrides {
+            if File::of(&setting.key) == Some(file) {
+                apply_setting(setting, &mut values);
+            }
+        }
+        values
     }
 
     /// Adds an error for each key that is `given` in `file`, but belongs in another.

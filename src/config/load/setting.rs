@@ -68,6 +68,19 @@ impl Setting {
         let gives_only_other_settings = self.key == key && self.value.is_object() && self.value.get("path").is_none();
         self.covers(&format!("{key}.path")) && !gives_only_other_settings
     }
+
+    /// Whether it gives `teacher` this model or adapter. The file may give it others.
+    pub(in crate::config) fn gives_teacher(&self, path: &std::path::Path) -> bool {
+        self.covers("teacher") && path.to_str().is_some_and(|path| holds_text(&self.value, path))
+    }
+}
+
+/// Whether a value is this text, or a mapping that has it at any depth.
+fn holds_text(value: &Value, text: &str) -> bool {
+    match value {
+        Value::Object(entries) => entries.values().any(|entry| holds_text(entry, text)),
+        _ => value == text,
+    }
 }
 
 /// Formats a setting's value as a user would type it: text without quotes, and a small number as `2e-4`.

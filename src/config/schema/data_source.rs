@@ -17,6 +17,7 @@ use super::{
     eval_set::{EvalSet, EvalSets, given},
     rules::Rules,
     shape::Shapes,
+    teaching::Teacher,
 };
 use crate::text::{display_path, list};
 
@@ -59,6 +60,9 @@ pub struct DataSource {
     /// The source's own system prompt, or `null` for none.
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "given")]
     pub system_prompt: Option<Option<String>>,
+    /// The source's own teacher, in place of the config's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub teacher: Option<Teacher>,
     /// Take only the first N rows of its training files, before any are set aside for validation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rows: Option<NonZeroUsize>,

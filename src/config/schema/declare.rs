@@ -67,6 +67,8 @@ pub struct Properties {
     pub starter: Option<u8>,
     /// The tokenised rows depend on it.
     pub changes_tokens: bool,
+    /// Besides the tokens, it changes what is computed from them.
+    pub changes_loss: bool,
     /// The base model's weights in memory depend on it.
     pub changes_weights: bool,
     /// Runs that differ in it may differ in these, and so have figures that cannot be compared.
@@ -81,6 +83,8 @@ pub struct Properties {
     pub path: bool,
     /// Its value is a path, which is made absolute, or the id of a repository on the model hub, which is left as it is.
     pub path_or_hub_id: bool,
+    /// Its value is a mapping that may hold several of those.
+    pub model_paths: bool,
     /// Its value is a path, the id of a data set on the hub, or a list of items that each hold one of those.
     pub data_paths: bool,
     /// Its value is a mapping, and each entry holds a path that is made absolute.
@@ -196,6 +200,7 @@ macro_rules! config_struct {
 
     (@path path, $field:expr, $name:ident, $change:ident) => { $field.map_path(&|path| $change(&$name, path)) };
     (@path path_or_hub_id, $($arguments:tt)*) => { config_struct!(@path path, $($arguments)*) };
+    (@path model_paths, $($arguments:tt)*) => { config_struct!(@path path, $($arguments)*) };
     (@path data_paths, $($arguments:tt)*) => { config_struct!(@path path, $($arguments)*) };
     (@path named_paths, $field:expr, $name:ident, $change:ident) => {
         for (entry, value) in &mut $field {

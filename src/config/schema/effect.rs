@@ -16,6 +16,8 @@ pub enum Aspect {
     Prompts,
     /// The model from which DPO measures its gain.
     Reference,
+    /// What a divergence is measured from, and on which replies.
+    Teacher,
     /// What a reply's reward is.
     Reward,
     /// The scale of the `length` reward.
@@ -32,6 +34,10 @@ pub enum Needs {
     /// It changes only speed, memory or what is logged and kept.
     Impossible,
     Grpo,
+    /// A model writes replies during training.
+    WrittenReplies,
+    /// The model in training samples them.
+    Sampling,
     /// GRPO takes several steps on the same replies.
     ReusedReplies,
     Simpo,
@@ -56,6 +62,8 @@ impl Needs {
             Self::Nothing => "its values all mean the same",
             Self::Impossible => "it does not change what a run learns",
             Self::Grpo => "it is only for `objective: grpo`",
+            Self::WrittenReplies => "it is only for `objective: grpo`, distill or slider",
+            Self::Sampling => "it is only for `objective: grpo`, or `on_policy`",
             Self::ReusedReplies => "it is only for `objective: grpo` with `num_iterations` above 1",
             Self::Simpo => "it is only for `objective: simpo`",
             Self::InitialReference => "it needs `init_adapter`, and an objective with a reference model",

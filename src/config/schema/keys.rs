@@ -40,6 +40,7 @@ use super::{
     eval_set::EvalSets,
     metric::Metric,
     objective::{LossType, ObjectiveName, Reward, ScaleRewards},
+    teaching::{SliderSentences, Teacher},
     train::{
         BadRows, Bias, Conversations, DeviceChoice, LongRows, Probe, Quantize, ReferenceModel, Scheduler,
         TargetModules, TemplateChoice,
@@ -55,8 +56,8 @@ config_struct! {
         base_model: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights, sways([Aspect::Tokens, Aspect::Reference]);
         /// The data's language code. It goes on the model card, and picks the word lists with which inject.yaml adds noise to clean sentences.
         language: String = "en", changes_tokens;
-        /// The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
-        data_dir: Option<DataDir> = "null", data_paths, changes_tokens, sways([Aspect::Rows]);
+        /// The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`.
+        data_dir: Option<DataDir> = "null", data_paths, changes_tokens, sways([Aspect::Rows, Aspect::Teacher]);
         /// The most tokens in a row, with its prompt and its reply together. `null` fits the data, up to the model's context and the memory.
         max_seq_length: Option<usize> = "null", changes_tokens, model_card(7), sways([Aspect::Tokens]);
         /// For a row over `max_seq_length`: `cut` its end, `drop` it, `split` plain text, or `shorten` prompt and reply. `null` allows only a few.
@@ -78,7 +79,7 @@ config_struct! {
         /// More data sets to evaluate on, as `{NAME: PATH}`. The loss on each is logged as `eval_NAME_loss`.
         eval_sets: EvalSets = "{}", named_paths, changes_tokens, resumable(5);
         /// The system message for rows that have none of their own.
-        system_prompt: Option<String> = "null", free_text, changes_tokens, model_card(10), starter(1), sways([Aspect::Prompts]);
+        system_prompt: Option<String> = "null", free_text, changes_tokens, model_card(10), starter(1), sways([Aspect::Prompts, Aspect::Teacher]);
         /// The chat template: `auto` (the model's own), `chatml`, `none` (prompt and reply are joined as they are), or the path of a Jinja file.
         #[schemars(with = "String")]
         chat_template: TemplateChoice = "auto", path, changes_tokens, sways([Aspect::Tokens, Aspect::Prompts]);
@@ -107,9 +108,9 @@ config_struct! {
         train_unlearned_tokens: bool = "true", needs(Needs::NewAdapter);
 
         #[section = "the objective"]
-        /// The training method: `sft` (supervised fine-tuning), `dpo`, `orpo` or `simpo` (on chosen and rejected replies), or `grpo` (on rewards).
-        objective: ObjectiveName = "sft", changes_tokens, sways([Aspect::Objective]);
-        /// TRL's beta: the KL penalty for dpo and grpo, the odds-ratio weight for orpo, the reward scale for simpo. `null` is 0.1, or 0 for grpo.
+        /// The training method: `sft` (on replies), `dpo`, `orpo` or `simpo` (on pairs), `grpo` (on rewards), `distill` (on a teacher) or `slider`.
+        objective: ObjectiveName = "sft", changes_tokens, changes_loss, sways([Aspect::Objective]);
+        /// TRL's beta: the KL penalty (dpo, grpo), odds-ratio weight (orpo), reward scale (simpo) or reverse KL's share. `null` is 0.1 on pairs, else 0.
         beta: Option<f64> = "null", sways([Aspect::LossScale]);
         /// The variant of the loss, as in TRL: `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
         loss_type: Option<LossType> = "null", sways([Aspect::LossScale]);
@@ -119,6 +120,18 @@ config_struct! {
         simpo_gamma: f64 = "0.5", sways([Aspect::LossScale]), needs(Needs::Simpo);
         /// Turn all dropout off during training. `null` does so for dpo, orpo and simpo, as TRL does.
         disable_dropout: Option<bool> = "null", sways([Aspect::TrainingLoss]);
+        /// Add this weight of drift from the base model on general prompts to any objective. 1 is usual, and 0 turns it off.
+        keep: f64 = "0.0", changes_tokens, changes_loss, sways([Aspect::TrainingLoss]);
+        /// A file of the prompts on which `keep` measures drift. `null` uses the built-in ones.
+        keep_prompts: Option<PathBuf> = "null", path, changes_tokens, changes_loss, sways([Aspect::TrainingLoss]);
+
+        #[section = "teachers"]
+        /// What `distill` learns from: any of `{model, adapters, system_prompt}`. What it leaves out is the student's own.
+        teacher: Option<Teacher> = "null", model_paths, changes_tokens, changes_loss, sways([Aspect::Teacher]);
+        /// The sentences of a slider from words, as `{more: …, less: …}`, for its scales of 1 and -1. `less` is optional.
+        slider: Option<SliderSentences> = "null", changes_tokens, changes_loss, sways([Aspect::Teacher]);
+        /// For a row with only a prompt, the student samples the reply, and not the teacher.
+        on_policy: bool = "false", sways([Aspect::TrainingLoss]);
 
         #[section = "grpo"]
         /// GRPO's reward functions, such as `[exact_match, {type: length, weight: 0.5}]`. Their weighted sum is a reply's reward.
@@ -127,14 +140,14 @@ config_struct! {
         reward_weights: Vec<f64> = "[]", timing(Live), sways([Aspect::Reward]), needs(Needs::Grpo);
         /// How many replies GRPO samples for each prompt. `train_batch_size` counts these replies, and not prompts.
         num_generations: usize = "8", needs(Needs::Grpo);
-        /// The most tokens in a reply that GRPO samples.
-        max_completion_length: NonZeroUsize = "512", sways([Aspect::LengthReward]), needs(Needs::Grpo);
-        /// GRPO's sampling temperature. The probabilities in its loss use the same temperature.
-        temperature: f64 = "1.0", needs(Needs::Grpo);
-        /// GRPO samples only from the likeliest tokens that together have this probability (nucleus sampling).
-        top_p: f64 = "1.0", needs(Needs::Grpo);
-        /// GRPO samples only from this many of the likeliest tokens. 0 means no limit.
-        top_k: usize = "0", needs(Needs::Grpo);
+        /// The most tokens in a reply that GRPO samples, or that is written for `distill` or `slider`.
+        max_completion_length: NonZeroUsize = "512", sways([Aspect::LengthReward, Aspect::Teacher]), needs(Needs::WrittenReplies);
+        /// The sampling temperature of GRPO and `on_policy`. The probabilities in GRPO's loss use the same temperature.
+        temperature: f64 = "1.0", needs(Needs::Sampling);
+        /// Sample only from the likeliest tokens that together have this probability (nucleus sampling).
+        top_p: f64 = "1.0", needs(Needs::Sampling);
+        /// Sample only from this many of the likeliest tokens. 0 means no limit.
+        top_k: usize = "0", needs(Needs::Sampling);
         /// How many optimiser steps GRPO takes on each batch of sampled replies.
         num_iterations: NonZeroUsize = "1", needs(Needs::Grpo);
         /// GRPO clips a token's probability ratio below at 1 - `epsilon`, as PPO does. It matters only if `num_iterations` is above 1.
@@ -389,7 +402,7 @@ pub fn holds_path(key: &str) -> bool {
 
 /// Whether this key's value may be a hub id in place of a path.
 pub(in crate::config) fn takes_hub_id(key: &str) -> bool {
-    KEYS.get(key).is_some_and(|key| key.properties.path_or_hub_id)
+    KEYS.get(key).is_some_and(|key| key.properties.path_or_hub_id || key.properties.model_paths)
 }
 
 impl Timing {

@@ -19,6 +19,8 @@ pub enum ObjectiveName {
     Orpo,
     Simpo,
     Grpo,
+    Distill,
+    Slider,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -86,9 +88,19 @@ pub struct RewardSettings {
 pub struct Reward(pub RewardSettings);
 
 impl ObjectiveName {
-    /// The value of `beta: null`. For GRPO, beta weighs the KL penalty, so by default there is none.
+    /// The value of `beta: null`. GRPO then has no KL penalty, and a teacher's divergence is the forward KL.
     pub fn default_beta(self) -> f64 {
-        if self == Self::Grpo { 0.0 } else { 0.1 }
+        if self == Self::Grpo || self.has_teacher() { 0.0 } else { 0.1 }
+    }
+
+    /// Whether it trains towards a teacher's next-token distribution.
+    pub fn has_teacher(self) -> bool {
+        matches!(self, Self::Distill | Self::Slider)
+    }
+
+    /// Whether a model writes replies during training, so that a row may have only a prompt.
+    pub fn writes_replies(self) -> bool {
+        self == Self::Grpo || self.has_teacher()
     }
 
     /// Whether it trains on pairs of a chosen and a rejected reply.

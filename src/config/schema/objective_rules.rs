@@ -34,7 +34,7 @@ impl TrainConfig {
         match self.objective {
             ObjectiveName::Dpo => true,
             ObjectiveName::Grpo => self.beta() > 0.0,
-            ObjectiveName::Sft | ObjectiveName::Orpo | ObjectiveName::Simpo => false,
+            _ => false,
         }
     }
 
@@ -81,11 +81,18 @@ impl TrainConfig {
         self.validate_loss_type(rules);
         self.validate_beta(rules);
         self.validate_metric(rules);
+        self.validate_teaching(rules);
 
         let names_pair_columns = self.columns.as_ref().is_some_and(|columns| columns.chosen.is_some());
         if names_pair_columns && !self.objective.takes_pairs() {
             rules.refuse("columns", "names pairs, which need `objective: dpo`, orpo or simpo");
         }
+
+        rules.require(
+            self.max_completion_length.get() <= MAX_COMPLETION_LENGTH,
+            "max_completion_length",
+            format_args!("is at most {MAX_COMPLETION_LENGTH}"),
+        );
 
         if self.objective != ObjectiveName::Grpo {
             rules.require(self.rewards.is_empty(), "rewards", "needs `objective: grpo`");
@@ -117,6 +124,11 @@ impl TrainConfig {
     fn validate_beta(&self, rules: &mut Rules) {
         if self.beta.is_some() && self.objective == ObjectiveName::Sft {
             rules.refuse("beta", "needs an `objective` other than sft");
+        }
+
+        if self.objective.has_teacher() {
+            let rule = "must be from 0, the forward KL divergence, to 1, the reverse";
+            return rules.require((0.0..=1.0).contains(&self.beta()), "beta", rule);
         }
 
         // In these two, beta weighs a term that is added to the loss. In dpo and simpo it scales the margin that is
@@ -162,11 +174,6 @@ impl TrainConfig {
             format_args!("gives more than {MAX_REPLIES} replies in a step"),
         );
 
-        rules.require(
-            self.max_completion_length.get() <= MAX_COMPLETION_LENGTH,
-            "max_completion_length",
-            format_args!("is at most {MAX_COMPLETION_LENGTH}"),
-        );
         rules.require(
             self.temperature > 0.0,
             "temperature",

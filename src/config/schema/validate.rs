@@ -87,7 +87,7 @@ impl TrainConfig {
 
     /// Checks `columns`, and the sources in `data_dir` with their columns.
     fn validate_columns(&self, rules: &mut Rules) {
-        let replies = if self.objective == ObjectiveName::Grpo { Replies::Optional } else { Replies::Required };
+        let replies = if self.objective.writes_replies() { Replies::Optional } else { Replies::Required };
         if let Some(columns) = &self.columns {
             columns.validate("columns", replies, rules);
         }

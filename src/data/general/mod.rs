@@ -14,6 +14,8 @@ use crate::{
 
 const FOR_TRAINING: &str = include_str!("training.txt");
 const FOR_MEASURING: &str = include_str!("measuring.txt");
+/// The file in [`folder`] that has the prompts for training.
+pub(super) const TRAINING_FILE: &str = "train.jsonl";
 
 /// The prompts on which nothing is trained.
 pub fn measuring_prompts() -> impl Iterator<Item = &'static str> {
@@ -26,7 +28,7 @@ pub(super) fn folder() -> Result<PathBuf> {
     let version = sha256([FOR_TRAINING, FOR_MEASURING].concat().as_bytes());
     let folder = cache_home().join(format!("loradeck/general-prompts-{}", &version[..8]));
 
-    for (name, prompts) in [("train.jsonl", FOR_TRAINING), ("val.jsonl", FOR_MEASURING)] {
+    for (name, prompts) in [(TRAINING_FILE, FOR_TRAINING), ("val.jsonl", FOR_MEASURING)] {
         let rows: String = prompts.lines().map(|prompt| format!("{}\n", json!({"prompt": prompt}))).collect();
         let file = folder.join(name);
         if !std::fs::read_to_string(&file).is_ok_and(|written| written == rows) {

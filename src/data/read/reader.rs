@@ -26,7 +26,7 @@ use crate::{
     config::{BadRows, Columns, ObjectiveName, TrainConfig},
     data::row::{
         Content, DataRow, Record, Wanted, is_pair, optional_columns, prompt_with_reference, read_pair,
-        with_built_columns, with_label_studio_columns,
+        row_with_optional_reply, with_built_columns, with_label_studio_columns,
     },
     error::{Error, FileResult, Result, bail, input_error},
     files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
@@ -115,7 +115,9 @@ impl Reader {
         let is_grpo = self.objective == ObjectiveName::Grpo;
         let record = match raw {
             RawRow::Record(record) => record,
-            RawRow::Line(_) if is_grpo => return prompt_with_reference(&raw.columns(), line, columns),
+            RawRow::Line(_) if self.objective.writes_replies() => {
+                return prompt_with_reference(&raw.columns(), line, columns);
+            }
             RawRow::Line(text) => return Ok(DataRow::new(Content::Text(text), line)),
         };
 
@@ -124,6 +126,8 @@ impl Reader {
         let record = with_built_columns(record, columns)?;
         let row = if is_grpo {
             prompt_with_reference(&record, line, columns)?
+        } else if self.objective.has_teacher() {
+            row_with_optional_reply(record, line, columns)?
         } else if self.objective.takes_pairs() && is_pair(&record, columns) {
             read_pair(record, line, columns)?
         } else {
@@ -140,7 +144,7 @@ impl Reader {
         convert: impl Fn(RawRow, usize, &str) -> Result<T>,
         on_row: &mut dyn FnMut(Result<T>, f64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        // Only SFT needs a column of completions. A preference pair has its two sides instead, and GRPO has no replies.
+        // Only SFT needs a column of completions. A preference pair has its two sides instead, and a model writes the others' replies.
         let needs_completions = replies == Replies::ByObjective && self.objective == ObjectiveName::Sft;
         let wanted = Wanted { columns: self.columns.as_ref(), are_prompts_enough: !needs_completions };
         let fraction_read = Cell::new(0.0);

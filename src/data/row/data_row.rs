@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     cells::Record,
-    messages::{function_of, is_trained_reply},
+    messages::{function_of, is_trained_reply, message, starts_with_system_message},
 };
 use crate::random::Key;
 
@@ -79,6 +79,46 @@ impl Content {
             Self::Chat { messages, .. } => {
                 let last = messages.iter().rfind(|message| message["role"] == "assistant");
                 last.map_or("", text_of)
+            }
+        }
+    }
+
+    /// The row's own system message.
+    pub fn system_prompt(&self) -> Option<&str> {
+        match self {
+            Self::Pair { system, .. } => system.as_deref(),
+            Self::Chat { messages, .. } if starts_with_system_message(messages) => Some(text_of(&messages[0])),
+            Self::Chat { .. } | Self::Text(_) => None,
+        }
+    }
+
+    /// The same row with another system message, or with none. A plain text can have none.
+    pub fn with_system_prompt(&self, system_prompt: Option<String>) -> Option<Self> {
+        let mut changed = self.clone();
+        match &mut changed {
+            Self::Text(_) => return None,
+            Self::Pair { system, .. } => *system = system_prompt,
+            Self::Chat { messages, first_trained, .. } => {
+                if starts_with_system_message(messages) {
+                    messages.remove(0);
+                    *first_trained = first_trained.saturating_sub(1);
+                }
+                if let Some(system_prompt) = system_prompt {
+                    messages.insert(0, message("system", &system_prompt));
+                    *first_trained += 1;
+                }
+            }
+        }
+        Some(changed)
+    }
+
+    /// Whether it ends with a reply that is trained and blank.
+    pub fn lacks_last_reply(&self) -> bool {
+        match self {
+            Self::Text(_) => false,
+            Self::Pair { completion, .. } => completion.trim().is_empty(),
+            Self::Chat { messages, .. } => {
+                messages.last().is_some_and(|last| is_trained_reply(last) && says_nothing(last))
             }
         }
     }

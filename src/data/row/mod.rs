@@ -40,6 +40,6 @@ pub use messages::{
     parse_arguments, parse_messages, usual_role,
 };
 pub use preference_pair::{is_pair, read_pair};
-pub use prompt_content::{prompt_content, prompt_with_reference};
+pub use prompt_content::{prompt_content, prompt_with_reference, row_with_optional_reply};
 pub use prompt_template::{has_template_columns, optional_columns, with_built_columns};
 pub use python_literal::{parse_marked_start, parse_python, parse_python_start};

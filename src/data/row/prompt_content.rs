@@ -103,6 +103,30 @@ pub fn prompt_with_reference(record: &Record, line: usize, columns: Option<&Colu
     Ok(DataRow::new(content, line))
 }
 
+/// Reads a row for a teacher. One that has only a prompt gets a blank reply, in whose place a model writes one.
+///
+/// A lone text is taken for a prompt, unless the config's `columns` names it as a text.
+pub fn row_with_optional_reply(record: Record, line: usize, columns: Option<&Columns>) -> Result<DataRow> {
+    let is_whole_row = match format_of(&record, columns)? {
+        RowFormat::Chat(_) => true,
+        RowFormat::Alpaca => filled_cell(&record, "output").is_some(),
+        RowFormat::Pair { completion, .. } => filled_cell(&record, completion).is_some(),
+        RowFormat::Text(_) => columns.is_some_and(|columns| columns.text.is_some()),
+    };
+    let mut row = if is_whole_row {
+        DataRow::from_record(record, line, columns)?
+    } else {
+        DataRow::new(prompt_content(&record, line, columns)?, line)
+    };
+
+    if let Content::Chat { messages, .. } = &mut row.content
+        && messages.last().is_some_and(|last| last["role"] != "assistant")
+    {
+        messages.push(message("assistant", ""));
+    }
+    Ok(row)
+}
+
 /// The right reply, from the config's completion column or else from the first of the usual ones that has a value.
 fn reference_of(record: &Record, columns: Option<&Columns>) -> Option<Record> {
     let named = columns.and_then(|columns| columns.completion.as_deref());

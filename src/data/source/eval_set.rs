@@ -250,8 +250,7 @@ impl SetSource {
     /// The columns by which one of the set's files is scored on its labels, if it is.
     fn label_columns(&self, file: &Path, sheet: Option<&str>, reporter: &dyn Reporter) -> Result<Option<Columns>> {
         // A literal reading takes the rows as they are, and so looks for no labels.
-        let may_have_labels =
-            self.reading == Reading::Careful && self.experiment.train.objective != ObjectiveName::Grpo;
+        let may_have_labels = self.reading == Reading::Careful && !self.experiment.train.objective.writes_replies();
         match &self.read_like {
             Some(experiment) if may_have_labels => columns_for_set(file, sheet, experiment, reporter),
             _ => Ok(None),
@@ -312,7 +311,7 @@ fn replace_data(experiment: &mut Experiment, path: &Path) {
     config.val_rows = None;
     config.val_size = None;
     // A set is scored by its loss, for which it needs replies.
-    if config.objective == ObjectiveName::Grpo {
+    if config.objective.writes_replies() {
         config.objective = ObjectiveName::Sft;
     }
 }

@@ -172,10 +172,20 @@ impl Splits<'_> {
         Some(Weight { repeats, key: Key(self.experiment.data.random_seed).named("weight") })
     }
 
-    /// The encoder of a source that has a system prompt of its own.
+    /// The encoder of a source that has a system prompt or a teacher of its own.
     pub(in crate::data) fn source_encoder(&self, source: usize, usual: &Encoder) -> Result<Option<Encoder>> {
-        let Some(system_prompt) = self.sources[source].settings.system_prompt.clone() else { return Ok(None) };
-        let config = TrainConfig { system_prompt, ..self.experiment.train.clone() };
+        let settings = &self.sources[source].settings;
+        if settings.system_prompt.is_none() && settings.teacher.is_none() {
+            return Ok(None);
+        }
+
+        let mut config = self.experiment.train.clone();
+        if let Some(system_prompt) = &settings.system_prompt {
+            config.system_prompt.clone_from(system_prompt);
+        }
+        if settings.teacher.is_some() {
+            config.teacher.clone_from(&settings.teacher);
+        }
         usual.for_config(&config).map(Some)
     }
 }

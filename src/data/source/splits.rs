@@ -19,6 +19,7 @@ use super::{
 use crate::{
     config::{Amount, DataDir, DataSource, Experiment, ObjectiveName},
     data::{
+        general,
         noise::{PreparedFolder, prepare},
         read::Reader,
         reading::Reading,
@@ -49,6 +50,8 @@ pub struct TrainingFiles<'a> {
 /// The files of an experiment's splits, which have been found but not yet loaded.
 pub struct Splits<'a> {
     pub experiment: &'a Experiment,
+    /// As [`DataDir::source_set_names`] gives them.
+    pub source_set_names: Vec<String>,
     pub(super) sources: Vec<FoundSource>,
     /// The stamp of each file from before it was first read.
     stamps: IndexMap<PathBuf, Option<FileStamp>>,
@@ -69,9 +72,14 @@ impl<'a> Splits<'a> {
     /// Finds the splits as [`Self::find`] does, for either way of reading them.
     /// A careful reading trains the labels that a file has beside its texts, and a literal one takes rows as they are.
     pub fn find_for(reading: Reading, experiment: &'a Experiment, reporter: &dyn Reporter) -> Result<Self> {
-        let data_dir = experiment.data_dir()?;
+        let data_dir = if experiment.train.trains_on_general_prompts() {
+            DataDir::Path(general::folder()?)
+        } else {
+            experiment.data_dir()?.clone()
+        };
         let mut splits = Self {
             experiment,
+            source_set_names: data_dir.source_set_names(),
             sources: Vec::new(),
             stamps: IndexMap::new(),
             _lock: None,
@@ -89,7 +97,7 @@ impl<'a> Splits<'a> {
         }
 
         for (index, settings) in data_dir.sources().into_iter().enumerate() {
-            splits.add_source(settings, reporter).map_err(|error| error.at_key(source_key(data_dir, index)))?;
+            splits.add_source(settings, reporter).map_err(|error| error.at_key(source_key(&data_dir, index)))?;
         }
         // The stamps are taken before the first reading of the files.
         splits.stamps = splits.files().map(|file| (file.clone(), FileStamp::of(file))).collect();

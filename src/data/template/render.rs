@@ -21,7 +21,7 @@ use super::{
     thinking::ENABLE_THINKING,
 };
 use crate::{
-    config::{Conversations, ObjectiveName, TemplateChoice, TrainConfig},
+    config::{Conversations, TemplateChoice, TrainConfig},
     data::{
         reply::ReplyFormat,
         row::{REASONING_KEYS, Record, RowIssue, is_trained_reply, message, pair_as_messages},
@@ -148,7 +148,7 @@ impl ChatRenderer {
             reply_format: format.into(),
             conversations: config.conversations,
             is_thinking_on: config.template_args.get(ENABLE_THINKING).is_some_and(|is_on| is_on == true),
-            has_optional_replies: config.objective == ObjectiveName::Grpo,
+            has_optional_replies: config.objective.writes_replies(),
         }))
     }
 

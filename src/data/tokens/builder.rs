@@ -100,6 +100,12 @@ impl DatasetBuilder {
         for sequence in encoded.sequences() {
             data.push_sequence(sequence, row_index);
         }
+        for prompt in encoded.teacher_prompts.iter().flatten() {
+            data.lessons.push_prompt(prompt);
+        }
+        if encoded.is_unanswered && !encoded.sequences.is_empty() {
+            data.lessons.unanswered.push(data.sequence_ends.len() as u32 - 1);
+        }
         if let Some(rejected) = encoded.rejected() {
             data.push_rejected(rejected);
         }

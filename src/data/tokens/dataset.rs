@@ -14,7 +14,8 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::{
-    problem::Problem, reference::WholeReply, row_tools::RowTools, sample::Sample, sequence::Sequence, stats::Stats,
+    lesson::StoredLessons, problem::Problem, reference::WholeReply, row_tools::RowTools, sample::Sample,
+    sequence::Sequence, stats::Stats,
 };
 use crate::{
     config::Reward,
@@ -46,6 +47,8 @@ pub struct Dataset {
     /// sides.
     pub(super) rejected_tokens: Vec<u32>,
     pub(super) rejected_ends: Vec<u64>,
+    /// What a teacher needs of each sequence. It is empty if the objective has no teacher.
+    pub(super) lessons: StoredLessons,
     /// The replies that have been cut, by the index in `sequence_ends` of the sequence that has their start.
     pub(super) whole_replies: BTreeMap<usize, WholeReply>,
     /// The tools that each row offers.
@@ -94,7 +97,7 @@ pub struct Sides<'a> {
 }
 
 /// Where the sequence with this index lies in a buffer whose sequences end at `ends`.
-fn span(ends: &[u64], index: usize) -> Range<usize> {
+pub(super) fn span(ends: &[u64], index: usize) -> Range<usize> {
     let start = if index == 0 { 0 } else { ends[index - 1] };
     start as usize..ends[index] as usize
 }
@@ -179,6 +182,9 @@ impl Dataset {
             if let Some(rejected) = self.rejected(index) {
                 hash_sequence(rejected, hash);
             }
+        }
+        if !self.lessons.prompt_tokens.is_empty() {
+            hash_sequence(Sequence(&self.lessons.prompt_tokens), hash);
         }
     }
 

@@ -34,6 +34,10 @@ pub struct EncodedRow {
     pub(super) sequences: Vec<Vec<u32>>,
     /// For a preference pair, which has one sequence, the rejected side's.
     pub(super) rejected: Option<Vec<u32>>,
+    /// For each sequence, each side's teacher's prompt. An empty one stands for the student's own.
+    pub(super) teacher_prompts: Vec<Vec<Vec<u32>>>,
+    /// Whether the last sequence ends with a blank reply, in whose place a model is to write one.
+    pub(super) is_unanswered: bool,
     /// The replies that have been cut, by the index of the sequence that has their start.
     pub(super) whole_replies: BTreeMap<usize, WholeReply>,
     /// Whether the row was truncated at `max_seq_length`.
@@ -71,6 +75,7 @@ impl Encoder {
         if encoded.cut && self.long_rows == Some(LongRows::Drop) {
             return Ok(EncodedRow { is_too_long: true, ..EncodedRow::default() });
         }
+        self.add_lessons(&row.content, &mut encoded)?;
         Ok(encoded)
     }
 

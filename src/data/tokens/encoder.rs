@@ -12,7 +12,7 @@ use super::{
     sequence::TRAINED,
 };
 use crate::{
-    config::{LongRows, ObjectiveName, TemplateChoice, TrainConfig},
+    config::{LongRows, ObjectiveName, TaughtSide, TeacherPrompt, TemplateChoice, TrainConfig},
     data::{
         reading::Reading,
         reply::{ReplyFormat, ReplyParts, ReplyReader},
@@ -42,6 +42,10 @@ pub struct Encoder {
     pub template_args: serde_json::Map<String, serde_json::Value>,
     /// Whether a row may have no reply, as in reward training.
     pub(super) has_optional_replies: bool,
+    /// The sides on which each row is taught, if the objective has a teacher.
+    pub(super) taught_sides: Vec<TaughtSide>,
+    /// If a teacher has another system prompt, an encoder that adds none of its own, and that cuts only at the context.
+    pub(super) teacher_encoder: Option<Box<Encoder>>,
     /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
     /// The form into which a user's messages are put. A row's prompt has been made before it comes here.
@@ -94,6 +98,12 @@ impl Encoder {
             return Err(error.at_key("system_prompt"));
         }
 
+        let taught_sides = config.taught_sides();
+        let mut teacher_encoder = None;
+        if taught_sides.iter().any(|side| side.prompt != TeacherPrompt::Same) {
+            teacher_encoder = Some(Box::new(Self::for_teacher_prompts(tokenizer, config, now)?));
+        }
+
         let reply_format = match &renderer {
             Some(renderer) => renderer.reply_format.clone(),
             None => ReplyFormat::without_template(tokenizer).into(),
@@ -117,7 +127,9 @@ impl Encoder {
             own_template,
             own_template_file,
             template_args: config.template_args.clone(),
-            has_optional_replies: config.objective == ObjectiveName::Grpo,
+            has_optional_replies: config.objective.writes_replies(),
+            taught_sides,
+            teacher_encoder,
             system_prompt: config.system_prompt.clone(),
             form: MessageForm::of_config(config),
             max_seq_length: config.max_seq_length.unwrap_or(context),
@@ -130,6 +142,27 @@ impl Encoder {
             now,
             stops: stops.into_iter().collect(),
         })
+    }
+
+    fn for_teacher_prompts(tokenizer: &Arc<Tokenizer>, config: &TrainConfig, now: DateTime) -> Result<Self> {
+        let plain = TrainConfig {
+            teacher: None,
+            slider: None,
+            system_prompt: None,
+            max_seq_length: None,
+            long_rows: None,
+            ..config.clone()
+        };
+        let encoder = Self::build(tokenizer, &plain, now)?;
+        if !encoder.has_template() {
+            bail!("a slider's sentence or a teacher's system prompt needs a chat template, and there is none");
+        }
+        Ok(encoder)
+    }
+
+    /// Whether a row's own reply is not trained, but is the reference that rewards compare sampled replies with.
+    pub(super) fn has_reference_replies(&self) -> bool {
+        self.has_optional_replies && self.taught_sides.is_empty()
     }
 
     /// An encoder for `config`, with this one's tokenizer, time, limit and reading.

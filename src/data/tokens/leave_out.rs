@@ -76,6 +76,13 @@ impl Dataset {
             self.whole_replies.insert(self.len(), whole.clone());
         }
 
+        if other.is_unanswered(index) {
+            self.lessons.unanswered.push(self.len() as u32);
+        }
+        for lesson in other.lessons_of(&[index]) {
+            self.lessons.push_prompt(other.teacher_prompt(lesson));
+        }
+
         let sequence = other.sequence(index);
         self.push_sequence(sequence, other.row_of(index));
         self.stats.count_sequence(sequence);

@@ -6,7 +6,8 @@
 //! `sample` of each of its first rows. A run keeps a dataset in the form of `stored`, `source_rows` finds its text
 //! again, and `batch` packs its sequences. For scoring, `reference` gives the right replies, `row_tools` the
 //! tools by which they are read, `problem` a row as rewards see it, and `leave_out` removes the rows that were trained
-//! on. `inline_thought` finds the form in which a model's own reasoning can be trained again.
+//! on. `inline_thought` finds the form in which a model's own reasoning can be trained again, and `lesson` adds what a
+//! teacher needs.
 
 mod batch;
 mod builder;
@@ -17,6 +18,7 @@ mod encoded_row;
 mod encoder;
 mod inline_thought;
 mod leave_out;
+mod lesson;
 mod load;
 mod problem;
 mod reference;
@@ -33,6 +35,7 @@ pub use builder::DatasetBuilder;
 pub use dataset::{Dataset, Sides};
 pub use digests::RowDigests;
 pub use encoder::Encoder;
+pub use lesson::Lesson;
 pub use load::{SourceLoader, Weight};
 pub use problem::Problem;
 pub use reference::Reference;

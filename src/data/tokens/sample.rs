@@ -90,7 +90,7 @@ impl Sample {
             sequence: last_sequence,
             runs,
             is_pair: encoded.rejected.is_some(),
-            is_reference: encoder.has_optional_replies,
+            is_reference: encoder.has_reference_replies(),
             tokens: encoded.sequences().map(Sequence::len).sum(),
             cut: encoded.cut,
             source,

@@ -65,6 +65,24 @@ impl<'a> Sequence<'a> {
         }
     }
 
+    /// The ids before its first trained token.
+    pub fn first_prompt(self) -> Vec<u32> {
+        let end = self.trained().next().unwrap_or(self.len());
+        Self(&self.0[..end]).ids()
+    }
+
+    pub(super) fn to_owned(self) -> OwnedSequence {
+        OwnedSequence(self.0.into())
+    }
+
+    /// A copy that ends with these trained tokens in place of its last reply.
+    pub(super) fn with_last_reply(self, reply: &[u32]) -> OwnedSequence {
+        let start = self.replies().last().map_or(self.len(), |last| last.start);
+        let mut tokens = self.0[..start].to_vec();
+        tokens.extend(reply.iter().map(|id| id | TRAINED));
+        OwnedSequence(tokens)
+    }
+
     /// The positions of each of its replies, in order.
     pub(super) fn replies(self) -> Vec<Range<usize>> {
         let mut replies: Vec<Range<usize>> = Vec::new();
@@ -84,12 +102,18 @@ impl<'a> Sequence<'a> {
 }
 
 /// A sequence that is in no dataset.
+#[derive(Clone)]
 pub struct OwnedSequence(Vec<u32>);
 
 impl OwnedSequence {
     /// A prompt, which must not be empty, and the trained tokens after it.
     pub fn new(prompt: &[u32], trained: &[u32]) -> Self {
         Self(prompt.iter().copied().chain(trained.iter().map(|id| id | TRAINED)).collect())
+    }
+
+    /// A copy that has `start`, which is not trained, in place of its first `count` tokens.
+    pub(super) fn with_start(&self, count: usize, start: &[u32]) -> Self {
+        Self([start, &self.0[count..]].concat())
     }
 
     pub fn as_sequence(&self) -> Sequence<'_> {

@@ -116,7 +116,7 @@ impl Stats {
             self.cut += 1;
         }
         // A plain text has no reply, and one that is only a reference for rewards is not trained.
-        let has_trained_reply = !matches!(row.content, Content::Text(_)) && !encoder.has_optional_replies;
+        let has_trained_reply = !matches!(row.content, Content::Text(_)) && !encoder.has_reference_replies();
         // A cut row that has no sequence left counts in any case, since all of it is lost.
         if encoded.cut && (has_trained_reply || encoded.sequences.is_empty()) {
             self.lost_replies += 1;

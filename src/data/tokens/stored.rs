@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     dataset::{Dataset, SourcePart},
+    lesson::StoredLessons,
     reference::WholeReply,
     row_tools::RowTools,
     sample::Sample,
@@ -27,6 +28,7 @@ use crate::{
 
 const DESCRIPTION: &str = "description";
 const ROW_IDS: &str = "row_ids";
+const TEACHER_PROMPT_ENDS: &str = "teacher_prompt_ends";
 
 /// All of a dataset that is not a long list.
 #[derive(Serialize, Deserialize)]
@@ -80,6 +82,18 @@ fn values<T: Pod>(file: &SafeTensors, name: &str) -> Result<Vec<T>> {
     Ok(pod_collect_to_vec(tensor.data()))
 }
 
+/// Only the dataset of an objective with a teacher has these tensors.
+fn read_lessons(file: &SafeTensors) -> Result<StoredLessons> {
+    if !file.names().contains(&TEACHER_PROMPT_ENDS) {
+        return Ok(StoredLessons::default());
+    }
+    Ok(StoredLessons {
+        prompt_tokens: values(file, "teacher_prompt_tokens")?,
+        prompt_ends: values(file, TEACHER_PROMPT_ENDS)?,
+        unanswered: values(file, "unanswered")?,
+    })
+}
+
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_slice(json).map_err(Error::failure)
 }
@@ -103,7 +117,7 @@ impl Dataset {
         let description = serde_json::to_vec(&description).map_err(Error::failure)?;
         let problems = serde_json::to_vec(&self.problems).map_err(Error::failure)?;
 
-        let tensors = [
+        let mut tensors = vec![
             (DESCRIPTION, view(Dtype::U8, &description)?),
             ("problems", view(Dtype::U8, &problems)?),
             ("tokens", view(Dtype::U32, &self.tokens)?),
@@ -116,6 +130,11 @@ impl Dataset {
             ("skipped", view(Dtype::U32, &self.skipped)?),
             (ROW_IDS, view(Dtype::I64, &self.row_ids)?),
         ];
+        if self.side_count() > 0 {
+            tensors.push(("teacher_prompt_tokens", view(Dtype::U32, &self.lessons.prompt_tokens)?));
+            tensors.push((TEACHER_PROMPT_ENDS, view(Dtype::I64, &self.lessons.prompt_ends)?));
+            tensors.push(("unanswered", view(Dtype::U32, &self.lessons.unanswered)?));
+        }
         safetensors::serialize(tensors, None).map_err(Error::failure)
     }
 
@@ -144,6 +163,7 @@ impl Dataset {
             rejected_tokens: values(&file, "rejected_tokens")?,
             rejected_ends: values(&file, "rejected_ends")?,
             weighted: if weighted.is_empty() { None } else { Some(weighted) },
+            lessons: read_lessons(&file)?,
             lines: values(&file, "lines")?,
             skipped: values(&file, "skipped")?,
             row_ids: values(&file, ROW_IDS)?,

@@ -1,4 +1,4 @@
-//! The counts from which the figures of preference and reward training are computed, under the names that a run logs.
+//! The counts from which the figures of preference training, reward training and distillation are computed, under the names that a run logs.
 
 use super::{counts::Measured, summary::Measure};
 use crate::eval::Outcome;
@@ -18,6 +18,9 @@ pub struct ObjectiveCounts {
     /// The number of rewarded replies.
     replies: f64,
     reward_sum: f64,
+    /// The number of tokens that have been compared with a teacher.
+    taught_tokens: f64,
+    divergence_sum: f64,
 }
 
 impl ObjectiveCounts {
@@ -30,6 +33,10 @@ impl ObjectiveCounts {
             self.pair_loss_sum += verdict.loss;
             self.nll_sum += verdict.nll.sum;
             self.nll_tokens += verdict.nll.tokens as f64;
+        }
+        if let Some(divergence) = outcome.divergence {
+            self.taught_tokens += divergence.tokens as f64;
+            self.divergence_sum += divergence.sum;
         }
         if let Some(rewarded) = &outcome.rewarded {
             self.replies += 1.0;
@@ -48,6 +55,8 @@ impl ObjectiveCounts {
         self.nll_tokens += factor * other.nll_tokens;
         self.replies += factor * other.replies;
         self.reward_sum += factor * other.reward_sum;
+        self.taught_tokens += factor * other.taught_tokens;
+        self.divergence_sum += factor * other.divergence_sum;
     }
 
     /// Whether these are the counts of DPO's reference model itself, which prefers neither side of any pair.
@@ -55,13 +64,16 @@ impl ObjectiveCounts {
         self.tied == self.pairs
     }
 
-    /// What the objective lowers: its loss on the pairs, or the negative of the mean reward.
+    /// What the objective lowers: its loss on the pairs, the negative of the mean reward, or the divergence.
     pub fn loss(&self) -> Option<f64> {
         if self.pairs > 0.0 {
             return Some(self.loss_on_pairs());
         }
         if self.replies > 0.0 {
             return Some(-self.reward_sum / self.replies);
+        }
+        if self.taught_tokens > 0.0 {
+            return Some(self.divergence_sum / self.taught_tokens);
         }
         None
     }
@@ -81,6 +93,10 @@ impl ObjectiveCounts {
         }
         if total.replies > 0.0 {
             measures.push(Measured { measure: Measure::Reward, value: self.reward_sum / self.replies });
+        }
+        if total.taught_tokens > 0.0 {
+            measures
+                .push(Measured { measure: Measure::ObjectiveLoss, value: self.divergence_sum / self.taught_tokens });
         }
         measures
     }

@@ -14,7 +14,7 @@ pub enum Measure {
     RewardAccuracy,
     /// The mean over pairs of the chosen reply's implicit reward less the rejected one's.
     RewardMargin,
-    /// The loss of the pairs' objective, which a run logs as `eval_loss`.
+    /// The loss of the pairs' objective, or the divergence from a teacher, which a run logs as `eval_loss`.
     ObjectiveLoss,
     /// The mean weighted reward of the replies.
     Reward,

@@ -24,7 +24,7 @@ fn formula_of(objective: ObjectiveName) -> Option<Formula> {
         ObjectiveName::Dpo => Some(dpo::loss),
         ObjectiveName::Orpo => Some(orpo::loss),
         ObjectiveName::Simpo => Some(simpo::loss),
-        ObjectiveName::Sft | ObjectiveName::Grpo => None,
+        _ => None,
     }
 }
 

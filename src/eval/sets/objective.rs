@@ -16,6 +16,7 @@ use crate::{
         Criterion,
         preference::Preference,
         rewards::{SetRewards, programs_version},
+        teaching::TeacherJudge,
     },
     random::Key,
     report::Reporter,
@@ -60,6 +61,8 @@ impl SetList {
         let has_pairs = data.rejected(0).is_some();
         let found = if has_pairs {
             self.preference_for(source.experiment())
+        } else if data.side_count() > 0 {
+            self.teacher_for(source.experiment())
         } else {
             self.rewards_for(source.experiment(), data)
         };
@@ -82,6 +85,19 @@ impl SetList {
             return Ok(None);
         };
         Ok(Some(SetObjective { criterion: Criterion::Preference(Rc::new(preference)), version: version_of(config)? }))
+    }
+
+    /// The rows have been read with the prompts of their experiment's teachers, so those judge them, whichever run the
+    /// adapter is from. Only the settings of the divergence are the run's.
+    fn teacher_for(&self, of_set: &Experiment) -> Result<Option<SetObjective>> {
+        let mut config = of_set.train_at_commits();
+        if let Some(run) = self.training_runs(of_set, ObjectiveName::has_teacher)?.iter().find(|run| run.is_of_set) {
+            config.beta = run.experiment.train.beta;
+            config.max_completion_length = run.experiment.train.max_completion_length;
+        }
+
+        let version = version_of(&config)?.named(&format!("{:?}", config.teachers_of_sources()));
+        Ok(Some(SetObjective { criterion: Criterion::Teacher(Rc::new(TeacherJudge::new(&config))), version }))
     }
 
     fn rewards_for(&self, of_set: &Experiment, data: &Dataset) -> Result<Option<SetObjective>> {

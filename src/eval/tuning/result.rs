@@ -141,6 +141,7 @@ impl fmt::Display for LossReport {
             match loss_kind {
                 LossKind::CrossEntropy => {}
                 LossKind::ObjectiveLoss => write!(f, "\nThe loss on {name} is that of its preference objective.")?,
+                LossKind::Divergence => write!(f, "\nThe loss on {name} is the divergence from its teacher.")?,
                 LossKind::NegativeReward => write!(f, "\nThe loss on {name} is the negative of its mean reward.")?,
             }
         }

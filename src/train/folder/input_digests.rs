@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde_json::json;
 
 use crate::{
-    config::{Experiment, TemplateChoice},
+    config::{Experiment, Teacher, TemplateChoice},
     data::set_files,
     error::Result,
     eval::rewards::digest_programs,
@@ -41,6 +41,8 @@ pub fn input_digests(experiment: &Experiment) -> IndexMap<String, String> {
         ("tokenizer", model_files(config.tokenizer.as_deref())),
         ("init_adapter", model_files(config.init_adapter.as_deref())),
         ("eval_sets", config.eval_sets.values().flat_map(set_files).collect()),
+        ("teacher", config.teachers_of_sources().iter().flat_map(teacher_files).collect()),
+        ("keep_prompts", config.keep_prompts.iter().cloned().collect()),
     ];
     if let TemplateChoice::File(template) = &config.chat_template {
         files_by_key.push(("chat_template", vec![template.clone()]));
@@ -63,6 +65,14 @@ pub fn input_digests(experiment: &Experiment) -> IndexMap<String, String> {
         digests.insert("rewards".into(), sha256(json!(programs).to_string().as_bytes()));
     }
     digests
+}
+
+fn teacher_files(teacher: &Teacher) -> Vec<PathBuf> {
+    let mut files = model_files(teacher.model.as_deref());
+    for entry in teacher.adapters.values() {
+        files.extend(model_files(Some(&entry.path)));
+    }
+    files
 }
 
 /// The files of a model, an adapter or a run's adapter. A hub id has none.

@@ -22,7 +22,7 @@ use crate::{
     nn::Attached,
     random::Key,
     runs::metrics::MetricsRow,
-    train::{plan::RunPlan, ranks, step::TokenWeights},
+    train::{plan::RunPlan, ranks, step::PassLoss},
 };
 
 pub struct Grpo {
@@ -194,7 +194,7 @@ impl Scoring<'_> {
         for places in batches_of_this_rank(self.config, trained) {
             let batch = batch_of(plan, self.replies, places);
             let mut weigh = |losses: &[f32]| self.add_batch(&batch, places, losses);
-            pass(&batch, TokenWeights::Computed { temperature, weigh: &mut weigh })?;
+            pass(&batch, PassLoss::Computed { temperature, weigh: &mut weigh })?;
         }
         Ok(self.sums)
     }

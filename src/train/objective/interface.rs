@@ -8,7 +8,7 @@ use crate::{
     graph::Pause,
     infer::Runner,
     runs::{ObjectiveFigures, metrics::MetricsRow},
-    train::{plan::RunPlan, step::TokenWeights},
+    train::{plan::RunPlan, step::PassLoss},
 };
 
 /// The step that is being trained.
@@ -25,7 +25,7 @@ pub struct Step<'a> {
 }
 
 /// Runs a batch forward and backward, and adds to the step's gradient.
-pub type Pass<'a> = &'a mut dyn FnMut(&Batch, TokenWeights) -> Result<()>;
+pub type Pass<'a> = &'a mut dyn FnMut(&Batch, PassLoss) -> Result<()>;
 
 /// What a step's passes have given, over all ranks.
 #[derive(Default)]

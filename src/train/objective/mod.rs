@@ -6,12 +6,16 @@
 //!   [`crate::eval::preference`].
 //! - `grpo_step` trains on the replies that `rollout` samples and rewards. Its formulas are in `grpo`, and what it
 //!   reports is in `grpo_figures`.
+//! - `distill` trains towards a teacher, and `keep` adds the drift from the base to any objective. Both run a `course`.
 //! - `validation` scores a set of rows during a run.
 
+mod course;
+mod distill;
 mod grpo;
 mod grpo_figures;
 mod grpo_step;
 mod interface;
+mod keep;
 mod pair_reference;
 mod pair_scoring;
 mod pairs;
@@ -21,7 +25,9 @@ mod sft;
 mod tests;
 mod validation;
 
+pub use course::WRITTEN_TOGETHER;
 pub use interface::{Objective, Step, StepFigures};
+pub use keep::{KEPT_REPLY_TOKENS, Keep, kept_rows_in_a_step};
 pub use rollout::{GroupView, ReplyView, Rollout};
 pub use validation::{judge_replies, mean_loss};
 
@@ -36,6 +42,9 @@ pub fn for_plan(plan: &RunPlan) -> Result<Box<dyn Objective>> {
     }
     if config.objective == ObjectiveName::Grpo {
         return Ok(Box::new(grpo_step::Grpo::new(plan)?));
+    }
+    if config.objective.has_teacher() {
+        return Ok(Box::new(distill::Distill::new(plan)?));
     }
     Ok(Box::new(sft::Supervised))
 }

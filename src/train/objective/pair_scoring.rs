@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     eval::preference::{Formula, PairVerdict, ReferenceScores, ScoredPair, nll_positions, pair_batch},
     model::Model,
-    train::{ranks, step::TokenWeights},
+    train::{ranks, step::PassLoss},
 };
 
 /// Means over the pairs of a step or of the validation split. Until the ranks are summed, it holds one rank's terms.
@@ -72,7 +72,7 @@ impl<'a> Scoring<'a> {
                 let scored = ScoredPair::all(formula, self.config, self.data, pairs, &by_sequence, reference);
                 self.count_and_weigh(pairs, &scored)
             };
-            pass(&batch, TokenWeights::Computed { temperature: 1.0, weigh: &mut weigh })?;
+            pass(&batch, PassLoss::Computed { temperature: 1.0, weigh: &mut weigh })?;
         }
         Ok(self.means)
     }

@@ -76,10 +76,7 @@ impl SampledReply {
 
 /// The prompt of one of a dataset's sequences, which is all before its first trained token.
 pub fn prompt_ids(data: &Dataset, index: usize) -> Vec<u32> {
-    let sequence = data.sequence(index);
-    let mut ids = sequence.ids();
-    ids.truncate(sequence.trained().next().unwrap_or(ids.len()));
-    ids
+    data.sequence(index).first_prompt()
 }
 
 /// What replies are sampled from.

@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     graph::Pause,
     runs::metrics::MetricsRow,
-    train::{ranks, step::TokenWeights},
+    train::{ranks, step::PassLoss},
 };
 
 pub struct Supervised;
@@ -26,7 +26,7 @@ impl Objective for Supervised {
         for rows in ranks::share(step.rows).chunks(batch_size) {
             let sequences = rows.iter().map(|&index| data.sequence(index));
             let batch = Batch::new(sequences, step.plan.model.rope_switch_length);
-            pass(&batch, TokenWeights::MeanOf(trained_tokens))?;
+            pass(&batch, PassLoss::MeanOf(trained_tokens))?;
         }
         Ok(StepFigures { trained_tokens, tokens, ..StepFigures::default() })
     }

@@ -163,6 +163,14 @@ impl RunPlan {
                 input_error!("`metric_for_best_model: {metric}` needs tool calls, and no validation row has one");
             return Err(error.at_key("metric_for_best_model"));
         }
+
+        if metric.needs_replies()
+            && let Some(val) = &self.corpus.val
+            && (0..val.len()).all(|index| val.is_unanswered(index))
+        {
+            let error = input_error!("`metric_for_best_model: {metric}` needs replies, and no validation row has one");
+            return Err(error.at_key("metric_for_best_model"));
+        }
         Ok(())
     }
 
@@ -175,6 +183,13 @@ impl RunPlan {
                 "`objective: {objective}` needs a frozen reference model, which a graph.yaml with new modules does not have"
             );
             return Err(error.note("orpo, simpo, and grpo with `beta: 0` need none.").at_key("objective"));
+        }
+
+        if !self.model.new_parameters().is_empty() && (config.keeps_base() || self.teachers.shares_base()) {
+            let key = if config.keeps_base() { "keep" } else { "objective" };
+            let error =
+                input_error!("`{key}` needs the frozen base, which a graph.yaml with new modules does not have");
+            return Err(error.note("`objective: distill` can train those with a `teacher.model`.").at_key(key));
         }
 
         self.check_rows(&self.corpus.train)?;

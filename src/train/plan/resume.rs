@@ -9,7 +9,7 @@ use super::{
     run_plan::{PlanParts, RunPlan},
 };
 use crate::{
-    config::{Change, Experiment, ObjectiveName, Setting, Timing, changes, flatten, keys},
+    config::{Change, Experiment, Setting, Timing, changes, flatten, keys},
     data::Encoder,
     error::{Result, bail, input_error},
     eval::rewards::digest_programs,
@@ -18,6 +18,7 @@ use crate::{
     report::Reporter,
     runs::{self, Record, START_AGAIN, first_changed_file},
     text::{display_path, list, quote, shell_word},
+    train::folder::input_digests,
 };
 
 /// The plan that resumes `run` with these overrides.
@@ -48,6 +49,7 @@ pub fn plan_to_resume(run: &Path, overrides: &[Setting], reporter: &dyn Reporter
 
     let mut plan = RunPlan::from_parts(PlanParts { experiment, model, adapter, corpus, placement })?;
     ensure_same_reply_tokens(&record, &plan)?;
+    ensure_same_teachers(&record, &plan)?;
     plan.set_token_rows(record.fitted.token_rows)?;
     Ok(RunPlan { bf16_products, ..plan })
 }
@@ -57,7 +59,7 @@ impl RunPlan {
     /// else of the model's tokenizer and chat template matters once it has begun.
     pub(in crate::train) fn reply_tokens_hash(&self) -> Option<String> {
         let config = &self.experiment.train;
-        if config.objective != ObjectiveName::Grpo && !config.metric_for_best_model.needs_replies() {
+        if !config.objective.writes_replies() && !config.keeps_base() && !config.metric_for_best_model.needs_replies() {
             return None;
         }
 
@@ -80,6 +82,17 @@ fn ensure_same_reply_tokens(record: &Record, plan: &RunPlan) -> Result<()> {
         "the vocabulary or the stop tokens of {model} have changed since this run began, so it cannot go on"
     )
     .note(format_args!("Put back its tokenizer, chat template and generation_config.json, {START_AGAIN}")))
+}
+
+/// Refuses a plan whose teachers on this machine have other files than when the run began.
+fn ensure_same_teachers(record: &Record, plan: &RunPlan) -> Result<()> {
+    let Some(stored) = record.inputs.get("teacher") else { return Ok(()) };
+    if input_digests(&plan.experiment).get("teacher") == Some(stored) {
+        return Ok(());
+    }
+
+    Err(input_error!("a teacher's model or adapter has changed since this run began, so it cannot go on")
+        .note(format_args!("Put its files back, {START_AGAIN}")))
 }
 
 /// Refuses changes with which the run would no longer be the same run.

@@ -13,6 +13,7 @@ use crate::{
     config::{Experiment, Interval},
     data::Corpus,
     error::{Result, bail},
+    eval::teaching::Teachers,
     infer::Runner,
     model::{Model, device::Placement},
     nn::Attached,
@@ -34,6 +35,9 @@ pub struct RunPlan {
     pub adapter: Arc<Adapter>,
     /// The ids of the tokens whose rows the adapter trains, because the base model has not learned them.
     pub token_rows: Vec<u32>,
+    pub teachers: Teachers,
+    /// The number of values in the teachers' adapters.
+    pub teacher_adapter_values: usize,
 }
 
 /// What a plan is made of.
@@ -49,7 +53,20 @@ impl RunPlan {
     /// Builds a plan from parts that are already loaded, and checks that they fit together.
     pub fn from_parts(PlanParts { experiment, model, adapter, corpus, placement }: PlanParts) -> Result<Self> {
         let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, None);
-        let plan = Self { experiment, model, corpus, placement, bf16_products, adapter, token_rows: Vec::new() };
+        let teachers = Teachers::plan(&experiment.train_at_commits(), &model)?;
+        let teacher_adapter_values = teachers.check_adapters(&model).map_err(|error| error.at_key("teacher"))?;
+
+        let plan = Self {
+            experiment,
+            model,
+            corpus,
+            placement,
+            bf16_products,
+            adapter,
+            token_rows: Vec::new(),
+            teachers,
+            teacher_adapter_values,
+        };
         plan.check_parts()?;
         Ok(plan)
     }

@@ -6,20 +6,21 @@ use candle_core::{DType, Tensor};
 
 use super::{
     diagnostics::Diagnostics,
-    forward_backward::{PassRecord, forward_backward},
+    forward_backward::{PassLoss, PassRecord, forward_backward},
     optimizer::Optimizer,
     pass_setup::PassSetup,
     state::TrainState,
 };
 use crate::{
     config::TrainConfig,
+    data::Batch,
     error::{Result, without_panic},
     graph::Pause,
     ops::{Compute, Noise, to_host},
     random::Key,
     train::{
         distributed::{AllReduce, ranks},
-        objective::{Objective, Step, StepFigures},
+        objective::{Keep, Objective, Step, StepFigures},
     },
 };
 
@@ -57,9 +58,13 @@ impl TrainState {
         let compute = self.plan.model.compute()?;
         let step = Step { plan: &self.plan, config, done, rows, policy: self.runner() };
         self.objective.prepare(&step, pause)?;
+        if let Some(keep) = &mut self.keep {
+            keep.prepare(&step, pause)?;
+        }
 
         let accumulator = Accumulator {
             step: &step,
+            keep: self.keep.as_ref(),
             setup: PassSetup { plan: &self.plan, adapter: &self.adapter, scales: &self.scales },
             noise: Arc::new(Noise::new(Key(config.seed).named("dropout").with(done as u64))),
             optimizer: &self.optimizer,
@@ -81,6 +86,7 @@ impl TrainState {
 /// What stays the same when a step's passes are repeated with a smaller scale.
 struct Accumulator<'a> {
     step: &'a Step<'a>,
+    keep: Option<&'a Keep>,
     setup: PassSetup<'a>,
     noise: Arc<Noise>,
     optimizer: &'a Optimizer,
@@ -98,14 +104,17 @@ impl Accumulator<'_> {
             Diagnostics::Collect => PassRecord::for_diagnostics(&self.compute.device),
             Diagnostics::Skip => PassRecord::default(),
         };
-        let passed = objective.run_passes(self.step, &mut |batch, weights| {
+        let mut pass = |batch: &Batch, loss: PassLoss| {
             // A context borrows its pause for as long as it lives, so each pass gets a new one.
             let mut pause = || pause();
-            let cx = self.setup.context(self.step.config, &self.noise)?.pausing(&mut pause);
+            let cx = self.setup.context(self.step.config, &self.noise, loss.scale())?.pausing(&mut pause);
             let options = self.setup.options(scale);
-            without_panic(|| forward_backward(options, batch, weights, cx, &mut gradients.sums, &mut record))
-        });
-        let figures = ranks::agree(passed)?;
+            without_panic(|| forward_backward(options, batch, loss, cx, &mut gradients.sums, &mut record))
+        };
+        let mut figures = ranks::agree(objective.run_passes(self.step, &mut pass))?;
+        if let Some(keep) = self.keep {
+            figures.figures.drift = Some(keep.run_passes(self.step, &mut pass)?);
+        }
 
         let local_loss_sum = ranks::agree(self.sum_of_losses(&record))?;
         let local_gradient = ranks::agree(self.optimizer.flat_gradient(&mut gradients))?;
@@ -117,7 +126,10 @@ impl Accumulator<'_> {
         let sum_of_squares = f64::from(on_host[1]);
 
         // An objective gives no loss of its own if that is the mean cross-entropy of the trained tokens.
-        let loss = figures.loss.unwrap_or(loss_sum / figures.trained_tokens as f64);
+        let mut loss = figures.loss.unwrap_or(loss_sum / figures.trained_tokens as f64);
+        if let Some(drift) = figures.figures.drift {
+            loss += self.step.config.keep * drift;
+        }
         let grad_norm = sum_of_squares.sqrt() / scale;
         Ok(Accumulated { gradient, scale, loss, grad_norm, record, figures })
     }

@@ -1,4 +1,5 @@
-//! The forward and backward pass of one batch, for a loss that is a weighted sum of its tokens' cross-entropies.
+//! The forward and backward pass of one batch, for a loss that is a weighted sum of its tokens' cross-entropies, or of
+//! their divergences from a teacher.
 //!
 //! The output head runs only on the trained tokens, one chunk at a time, and each chunk's backward pass follows its
 //! forward pass at once. The `[tokens, vocabulary]` logits of a whole batch therefore never exist.
@@ -15,8 +16,9 @@ use crate::{
     data::Batch,
     error::Result,
     graph::{Context, Observation, Stopwatch},
+    infer::{LossSum, Runner, TeacherStates},
     model::Model,
-    ops::{BatchIndices, Gradients, to_host},
+    ops::{BatchIndices, Divergence, Gradients, to_host},
 };
 
 /// What the passes of a step produce besides gradients.
@@ -49,15 +51,48 @@ impl PassRecord {
     }
 }
 
-/// How much each trained token's cross-entropy counts in the gradient.
-pub enum TokenWeights<'a> {
-    /// Each counts by one over this number.
+/// The loss whose gradient a pass adds.
+pub enum PassLoss<'a> {
+    /// The sum of the trained tokens' cross-entropies, over this number.
     MeanOf(usize),
+    /// A weighted sum of those cross-entropies.
     Computed {
         /// What the logits are divided by.
         temperature: f64,
         /// Gives each token's weight, from all the tokens' cross-entropies.
         weigh: &'a mut dyn FnMut(&[f32]) -> Vec<f64>,
+    },
+    Divergence(TaughtPass<'a>),
+}
+
+/// A pass whose loss is the trained tokens' divergence from a teacher.
+pub struct TaughtPass<'a> {
+    pub teacher: &'a Runner,
+    /// The same trained tokens, after the teacher's own prompts.
+    pub teacher_batch: &'a Batch,
+    pub divergence: Divergence,
+    /// The scale of the adapter in training.
+    pub scale: f32,
+    /// How much each token's divergence counts.
+    pub token_weight: f64,
+    /// The tokens' unweighted divergences are added to this.
+    pub sum: &'a mut f64,
+}
+
+impl PassLoss<'_> {
+    /// The scale of the adapter in training.
+    pub fn scale(&self) -> f32 {
+        if let Self::Divergence(taught) = self { taught.scale } else { 1.0 }
+    }
+}
+
+/// What the logits of the trained tokens are compared with.
+enum Target<'a> {
+    /// The tokens' ids.
+    Tokens(&'a Tensor),
+    Teacher {
+        states: TeacherStates,
+        divergence: Divergence,
     },
 }
 
@@ -91,7 +126,7 @@ fn trained_features(model: &Model, indices: &BatchIndices, cx: &mut Context) -> 
 struct Head<'a> {
     model: &'a Model,
     features: Tensor,
-    targets: &'a Tensor,
+    target: Target<'a>,
     temperature: f64,
 }
 
@@ -109,7 +144,7 @@ impl Head<'_> {
         // By the chain rule, dividing the logits by the temperature divides their gradient by it too.
         let tempered_weight = weight.map(|weight| (weight / self.temperature) as f32);
         let mut feature_gradients = Vec::new();
-        for chunk in self.model.chunks(self.targets.elem_count())? {
+        for chunk in self.model.chunks(self.features.dim(0)?)? {
             cx.pause()?;
             // The chunk becomes a leaf variable, so the head's backward pass ends there and leaves its gradient.
             let features = Var::from_tensor(&rows_in(&self.features, &chunk)?)?;
@@ -117,8 +152,14 @@ impl Head<'_> {
             let logits = self.model.logits(&features, &mut head_cx)?;
 
             let tempered = self.temper(&logits)?;
-            let targets = rows_in(self.targets, &chunk)?;
-            let (chunk_losses, d_logits) = cx.compute().backend.cross_entropy(tempered, &targets, tempered_weight)?;
+            let backend = &cx.compute().backend;
+            let (chunk_losses, d_logits) = match &self.target {
+                Target::Tokens(ids) => backend.cross_entropy(tempered, &rows_in(ids, &chunk)?, tempered_weight)?,
+                Target::Teacher { states, divergence } => {
+                    let teacher_logits = states.logits(&chunk, self.model.vocabulary())?;
+                    backend.divergence(tempered, &teacher_logits, *divergence, tempered_weight)?
+                }
+            };
 
             if let Some(mut d_logits) = d_logits {
                 if let Some(factors) = factors {
@@ -156,7 +197,7 @@ impl Head<'_> {
     ) -> Result<Option<Tensor>> {
         // Each token's weight is applied in two parts: `1 / tokens` in the head, and the rest as that token's factor.
         // The first keeps the head's gradients as small as those of a mean, so that fp16 holds them.
-        let tokens = self.targets.elem_count() as f64;
+        let tokens = self.features.dim(0)? as f64;
         let mean_weight = options.loss_scale / tokens;
 
         // A trained head's own gradient cannot be scaled afterwards, so its first run gives only the losses.
@@ -177,12 +218,11 @@ impl Head<'_> {
     }
 }
 
-/// Adds the gradient of the batch's weighted cross-entropies to `gradients`, and for a mean the unweighted ones to
-/// `record`.
+/// Adds the gradient of the batch's loss to `gradients`, and for a mean its tokens' cross-entropies to `record`.
 pub fn forward_backward(
     options: PassOptions,
     batch: &Batch,
-    weights: TokenWeights,
+    loss: PassLoss,
     cx: Context,
     gradients: &mut Gradients,
     record: &mut PassRecord,
@@ -190,18 +230,33 @@ pub fn forward_backward(
     let model = options.model;
     let mut cx = cx.packed(batch.packing.clone()).timed(record.stopwatch.clone());
     let indices = batch.upload(&cx.compute().device)?;
+
+    // The teacher goes first, so that its layers' activations are freed before the student's are kept.
+    let mut target = Target::Tokens(&indices.targets);
+    if let PassLoss::Divergence(taught) = &loss {
+        let states = taught.teacher.teacher_states(taught.teacher_batch, &mut || cx.pause())?;
+        target = Target::Teacher { states, divergence: taught.divergence };
+    }
+
     let features = trained_features(model, &indices, &mut cx)?;
     record.take_from(&mut cx);
 
-    let head = Head { model, features: features.detach(), targets: &indices.targets, temperature: 1.0 };
-    let d_features = match weights {
-        TokenWeights::MeanOf(count) => {
+    let head = Head { model, features: features.detach(), target, temperature: 1.0 };
+    let d_features = match loss {
+        PassLoss::MeanOf(count) => {
             let weight = options.loss_scale / count as f64;
             head.run(Some(weight), None, &mut cx, gradients, &mut record.losses)?
         }
-        TokenWeights::Computed { temperature, weigh } => {
+        PassLoss::Computed { temperature, weigh } => {
             let head = Head { temperature, ..head };
             head.run_with_computed_weights(options, weigh, &mut cx, gradients)?
+        }
+        PassLoss::Divergence(TaughtPass { token_weight, sum, .. }) => {
+            let mut divergences = Vec::new();
+            let d_features =
+                head.run(Some(options.loss_scale * token_weight), None, &mut cx, gradients, &mut divergences)?;
+            *sum += LossSum::of(&to_host(&Tensor::cat(&divergences, 0)?)?).sum;
+            d_features
         }
     };
 

@@ -17,7 +17,7 @@ mod trials;
 mod update;
 
 pub use diagnostics::{Diagnostics, StepDiagnostics};
-pub use forward_backward::TokenWeights;
+pub use forward_backward::{PassLoss, TaughtPass};
 pub use loss_scale::LossScale;
 pub use optimizer::flat;
 pub use schedule::Schedule;

@@ -28,9 +28,9 @@ impl<'a> PassSetup<'a> {
         PassOptions { model, loss_scale, is_head_trained }
     }
 
-    /// A context for a training pass, with the adapter attached and with dropout drawn from `noise`.
-    pub fn context<'p>(self, config: &TrainConfig, noise: &Arc<Noise>) -> Result<Context<'p>> {
-        let attached = self.scales.attached(self.dropout(config) as f32);
+    /// A context for a training pass, with the adapter attached at `scale`, and with dropout drawn from `noise`.
+    pub fn context<'p>(self, config: &TrainConfig, noise: &Arc<Noise>, scale: f32) -> Result<Context<'p>> {
+        let attached = self.scales.attached(self.dropout(config) as f32).scaled(scale);
         let cx = Context::new(&self.plan.training_compute()?, Some(noise.clone())).attaching(attached);
         if config.gradient_checkpointing { Ok(cx.with_checkpointing()) } else { Ok(cx) }
     }

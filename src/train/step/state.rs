@@ -22,7 +22,7 @@ use crate::{
     runs::{adapter_path, metrics::MetricsRow},
     train::{
         distributed::{AllReduce, RankCommand, ranks, send_plan, start_work},
-        objective::{self, Objective, Rollout, Step, mean_loss},
+        objective::{self, Keep, Objective, Rollout, Step, mean_loss},
         plan::RunPlan,
     },
 };
@@ -36,6 +36,8 @@ pub struct TrainState {
     pub optimizer: Optimizer,
     pub loss_scale: LossScale,
     pub objective: Box<dyn Objective>,
+    /// The term that `keep` adds to the objective.
+    pub(super) keep: Option<Keep>,
     pub all_reduce: AllReduce,
     /// The order of the current epoch, once a step has needed it.
     pub(super) order: Option<EpochOrder>,
@@ -76,6 +78,7 @@ impl TrainState {
             optimizer,
             loss_scale: LossScale::default(),
             objective: objective::for_plan(&plan)?,
+            keep: Keep::of(&plan)?,
             all_reduce: AllReduce::connect(&compute.device)?,
             order: None,
             last_good_sequence: None,
@@ -141,6 +144,10 @@ impl TrainState {
         }
 
         for set in corpus.sets() {
+            // A teacher has judged its own source's rows already.
+            if row.set_losses.contains_key(&set.name) {
+                continue;
+            }
             let loss = mean_loss(&step.policy, set, config.eval_batch_size.get(), pause)?;
             row.set_losses.insert(set.name.clone(), loss);
         }

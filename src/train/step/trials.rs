@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::{
-    forward_backward::{PassRecord, TokenWeights, forward_backward},
+    forward_backward::{PassLoss, PassRecord, forward_backward},
     optimizer::StepGradients,
     pass_setup::PassSetup,
     state::TrainState,
@@ -71,10 +71,10 @@ impl TrainState {
         let mut record = PassRecord::default();
 
         let setup = PassSetup { plan: &self.plan, adapter: &self.adapter, scales: &self.scales };
-        let cx = setup.context(config, &Arc::new(Noise::new(Key::default())))?;
-        let weights = TokenWeights::MeanOf(loss_divisor);
+        let loss = PassLoss::MeanOf(loss_divisor);
+        let cx = setup.context(config, &Arc::new(Noise::new(Key::default())), loss.scale())?;
         let loss_scale = 1.0;
-        forward_backward(setup.options(loss_scale), batch, weights, cx, &mut gradients.sums, &mut record)?;
+        forward_backward(setup.options(loss_scale), batch, loss, cx, &mut gradients.sums, &mut record)?;
         Ok(Trial { gradients, record })
     }
 }

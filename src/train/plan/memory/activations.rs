@@ -97,6 +97,13 @@ impl Workload<'_> {
             // The cap keeps its input for the backward pass, where it makes a gradient of the same size.
             bytes_for_a_logit += 2 * value_bytes;
         }
+        if self.config.objective.has_teacher() || self.config.keeps_base() {
+            // These are the teacher's. The composed divergence holds eight more tensors of their size, in f32.
+            bytes_for_a_logit += value_bytes;
+            if backend == BackendKind::Composed {
+                bytes_for_a_logit += 8 * F32_BYTES;
+            }
+        }
         let logit_count = self.batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
 
         // These are the hidden states of the trained tokens, and their gradient both in chunks and concatenated.

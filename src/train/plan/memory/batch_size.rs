@@ -5,7 +5,11 @@ use crate::{
     data::Dataset,
     eval::preference::pair_batch,
     ops::Packing,
-    train::{plan::RunPlan, ranks},
+    train::{
+        objective::{KEPT_REPLY_TOKENS, kept_rows_in_a_step},
+        plan::RunPlan,
+        ranks,
+    },
 };
 
 /// How many of the first epoch's batches are measured. The batch with the longest row is always measured too.
@@ -28,6 +32,16 @@ pub struct BatchSize {
 impl BatchSize {
     /// The maximum of each size over the measured batches.
     pub fn largest(plan: &RunPlan, config: &TrainConfig) -> Self {
+        let largest = Self::largest_of_objective(plan, config);
+        let Some(data) = &plan.corpus.keep else { return largest };
+
+        let rows = ranks::per_rank_batch_size(config.train_batch_size.get()).min(kept_rows_in_a_step(plan, data));
+        let longest = data.stats.longest + KEPT_REPLY_TOKENS;
+        let tokens = rows * longest;
+        largest.max(Self { tokens, trained: tokens, padded: tokens, longest })
+    }
+
+    fn largest_of_objective(plan: &RunPlan, config: &TrainConfig) -> Self {
         if config.objective == ObjectiveName::Grpo {
             return Self::largest_sampled(plan, config);
         }
@@ -47,7 +61,7 @@ impl BatchSize {
             let size = if config.objective.takes_pairs() {
                 Self::of_pairs(plan, config, rows)
             } else {
-                Self::of_rows(data, rows)
+                Self::of_rows(data, rows).with_written_replies(plan, config, rows)
             };
             largest = largest.max(size);
         }
@@ -71,6 +85,19 @@ impl BatchSize {
         let longest = ids.iter().map(Vec::len).max().unwrap_or(0);
         let trained = rows.iter().map(|&index| data.sequence(index).trained().count()).sum();
         Self { tokens: packed_ids.len(), trained, padded: rows.len() * longest, longest }
+    }
+
+    /// This size, when each of the rows that lack a reply has got one of the greatest length.
+    fn with_written_replies(self, plan: &RunPlan, config: &TrainConfig, rows: &[usize]) -> Self {
+        let unanswered = rows.iter().filter(|&&index| plan.corpus.train.is_unanswered(index)).count();
+        if unanswered == 0 {
+            return self;
+        }
+
+        let reply_length = config.max_completion_length.get().min(plan.model.room_after(self.longest));
+        let written = unanswered * reply_length;
+        let longest = self.longest + reply_length;
+        Self { tokens: self.tokens + written, trained: self.trained + written, padded: rows.len() * longest, longest }
     }
 
     fn of_pairs(plan: &RunPlan, config: &TrainConfig, pairs: &[usize]) -> Self {

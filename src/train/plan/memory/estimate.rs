@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{F32_BYTES, activations::Workload, batch_size::BatchSize};
+use super::{F32_BYTES, activations::Workload, batch_size::BatchSize, teachers::TeacherBytes};
 use crate::{
     adapter::Adapter,
     config::{ObjectiveName, TrainConfig},
@@ -42,7 +42,9 @@ pub fn estimate(plan: &RunPlan) -> Estimate {
 pub(super) fn estimate_with(plan: &RunPlan, config: &TrainConfig) -> Estimate {
     let RunPlan { model, adapter, placement, .. } = plan;
     let work = Workload { model, adapter, placement, config, batch: BatchSize::largest(plan, config) };
-    RunSize { work, saves_midway: plan.saves_midway(), data_tokens: plan.corpus.train.stats.tokens }.estimate()
+    let teachers = TeacherBytes::of(plan, &work);
+    RunSize { work, teachers, saves_midway: plan.saves_midway(), data_tokens: plan.corpus.train.stats.tokens }
+        .estimate()
 }
 
 /// Estimates the memory with no data at hand, for batches whose rows all have `max_seq_length` trained tokens.
@@ -53,12 +55,13 @@ pub fn estimate_for_full_rows(
     config: &TrainConfig,
 ) -> Estimate {
     let work = Workload { model, adapter, placement, config, batch: BatchSize::of_full_rows(config) };
-    RunSize { work, saves_midway: true, data_tokens: 0 }.estimate()
+    RunSize { work, teachers: TeacherBytes::default(), saves_midway: true, data_tokens: 0 }.estimate()
 }
 
 /// All that an estimate depends on.
 struct RunSize<'a> {
     work: Workload<'a>,
+    teachers: TeacherBytes,
     saves_midway: bool,
     /// The tokens of the train split.
     data_tokens: usize,
@@ -67,10 +70,11 @@ struct RunSize<'a> {
 impl RunSize<'_> {
     fn estimate(&self) -> Estimate {
         let Workload { model, adapter, placement, config, .. } = self.work;
-        let weights = match &model.base {
+        let base_weights = match &model.base {
             Some(base) => Weights::footprint(base, placement.backend, placement.dtype, config.quantize),
             None => 0,
         };
+        let weights = base_weights.saturating_add(self.teachers.weights);
         let buffer_bytes = (trained_values(model, adapter) as u64).saturating_mul(F32_BYTES);
         let trained = buffer_bytes.saturating_mul(self.buffer_count());
         let activations = self.activation_bytes();
@@ -84,7 +88,7 @@ impl RunSize<'_> {
         let peak = weights.saturating_add(trained).saturating_add(transient).saturating_add(other);
 
         // Weights that are loaded already have been taken from what is free.
-        let loaded = if model.has_weights() { weights } else { 0 };
+        let loaded = if model.has_weights() { base_weights } else { 0 };
         let free = placement.free_memory().map(|free| free + loaded);
         Estimate { weights, trained, activations, other, peak, free }
     }
@@ -112,7 +116,7 @@ impl RunSize<'_> {
     /// The most bytes that a step needs before its update.
     fn activation_bytes(&self) -> u64 {
         let Workload { model, adapter, config, batch, .. } = self.work;
-        let mut bytes = self.work.pass_bytes();
+        let mut bytes = self.work.pass_bytes().max(self.teachers.before_passes);
 
         // Replies are sampled before the passes, and their cache is freed by then. Its pool grows by half at a time,
         // and so may be 3/2 of what is in use.

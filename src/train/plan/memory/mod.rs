@@ -9,6 +9,7 @@ mod batch_size;
 mod estimate;
 mod fit;
 mod row_length;
+mod teachers;
 
 pub use estimate::{Estimate, estimate, estimate_for_full_rows};
 pub use fit::ensure_fits;

@@ -1,0 +1,195 @@
+//! Tests of distillation, sliders from words and `keep`. `reference` compares their losses with TRL's.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+pub const SLIDER: &str = "objective: slider\nslider: {more: A garden., less: A train.}\nmax_completion_length: 6";
+pub const KEEP: &str = "keep: 2\ntrain_batch_size: 3";
+const TEACHER_PROMPT: &str = "objective: distill\nteacher: {system_prompt: A garden.}\nmax_completion_length: 6";
+
+fn fixture(path: &str) -> String {
+    format!("{ROOT}/tests/reference/teachers/{path}")
+}
+
+/// A project of six steps. Unless it is for `sft`, every second row has only a prompt.
+pub fn project(config: &str) -> Project {
+    let project = Project::new(&format!("{config}\nmax_steps: 6\nlearning_rate: 0.01\nval_rows: 4\neval_steps: 3"));
+    if config.contains("objective") {
+        let mut rows = parse_lines(&project.read("data/train.jsonl"));
+        for row in rows.iter_mut().step_by(2) {
+            *row = json!({"prompt": row["prompt"]});
+        }
+        project.write("data/val.jsonl", json_lines(rows.split_off(16)));
+        project.write("data/train.jsonl", json_lines(rows));
+    }
+    project
+}
+
+fn figures(project: &Project, run: &str, key: &str) -> Vec<f64> {
+    project.rows(run, key).iter().map(|row| row[key].as_f64().unwrap()).collect()
+}
+
+#[test]
+fn each_resumes_exactly_without_its_files() {
+    let on_policy = format!("{SLIDER}\non_policy: true\nbeta: 0.5");
+    let own_prompts = format!("{KEEP}\nkeep_prompts: data/general.txt");
+    for config in [SLIDER, TEACHER_PROMPT, &on_policy, KEEP, &own_prompts] {
+        let project = project(config);
+        project.write("data/general.txt", "A river?\nA meeting?\n");
+        project.json("train --run-dir whole");
+        project.json("train --run-dir broken --stop-at 3");
+        std::fs::remove_dir_all(project.path("data")).unwrap();
+
+        project.json("resume broken");
+        assert_eq!(project.read("whole/metrics.jsonl"), project.read("broken/metrics.jsonl"), "{config}");
+        assert!(figures(&project, "whole", "grad_norm").iter().all(|norm| *norm > 0.0), "{config}");
+    }
+}
+
+#[test]
+fn a_row_with_only_a_prompt_is_taught_on_its_teachers_greedy_reply() {
+    let project = Project::new(&format!("{TEACHER_PROMPT}\nval_rows: 0\nmax_steps: 1"));
+    let reply = project.json("generate . --set system_prompt=A_garden. --prompt river --max-new-tokens 6");
+    project.write("data/train.jsonl", json_lines([json!({"prompt": "river"})]));
+    project.json("train --set teacher.system_prompt=A_garden. --run-dir written");
+
+    // The first reply that is trained has as many tokens as the teacher has written.
+    let written_tokens = reply["token_ids"].as_array().unwrap().len();
+    assert_eq!(project.rows("written", "loss")[0]["tokens"], written_tokens);
+    assert!(figures(&project, "written", "loss")[0] > 0.0);
+}
+
+#[test]
+fn every_form_of_a_prompt_is_taught_alike() {
+    let user = json!({"role": "user", "content": "A river?"});
+    let forms = [
+        json!({"prompt": "A river?"}),
+        json!({"prompt": "A river?", "completion": null}),
+        json!({"instruction": "A river?", "input": "", "output": ""}),
+        json!({"text": "A river?"}),
+        json!({"messages": [user]}),
+    ];
+
+    let mut losses = Vec::new();
+    for row in forms {
+        let project = Project::new(&format!("{SLIDER}\nval_rows: 0\nmax_steps: 1"));
+        project.write("data/train.jsonl", json_lines([row]));
+        project.json("train --run-dir run");
+        losses.push(project.rows("run", "loss"));
+    }
+    assert!(losses.iter().all(|of_form| *of_form == losses[0]), "{losses:?}");
+}
+
+#[test]
+fn a_sliders_sentence_follows_the_system_prompt_of_the_experiment_or_of_the_row() {
+    let first_loss = |config: &str, row: Value| {
+        let project = Project::new(&format!("{config}\nval_rows: 0\nmax_steps: 1"));
+        project.write("data/train.jsonl", json_lines([row]));
+        project.json("train --run-dir run");
+        figures(&project, "run", "loss")[0]
+    };
+    let row = json!({"prompt": "A river?", "completion": "A meeting."});
+    let with_system = json!({"system": "A check.", "prompt": "A river?", "completion": "A meeting."});
+    let slider = "objective: slider\nslider: {more: A garden.}";
+    let spelled_out = "objective: distill\nteacher: {system_prompt: \"A check.\\n\\nA garden.\"}";
+
+    let expected = first_loss(&format!("{spelled_out}\nsystem_prompt: A check."), row.clone());
+    assert!(expected > 0.0);
+    assert_eq!(first_loss(&format!("{slider}\nsystem_prompt: A check."), row), expected);
+    assert_eq!(first_loss(slider, with_system.clone()), expected);
+    assert_eq!(first_loss(spelled_out, with_system), expected);
+}
+
+#[test]
+fn a_slider_needs_no_data_and_its_defaults_give_way_to_the_users() {
+    let project = Project::empty();
+    let model = Value::from(case("models/llama"));
+    project.write("train.yaml", format!("base_model: {model}\n{SLIDER}\n"));
+    project.json("train --set train_rows=4 --set val_rows=2 --run-dir run");
+
+    let settings = &project.record("run")["settings"];
+    assert_eq!(settings["data_dir"], Value::Null);
+    assert_eq!(settings["learning_rate"], 1e-3);
+    assert_eq!(settings["max_completion_length"], 6);
+    assert_eq!(settings["train_rows"], 4);
+    assert_eq!(figures(&project, "run", "eval_loss").len(), 2);
+}
+
+#[test]
+fn keep_adds_its_weight_of_drift_and_lowers_it() {
+    let project = project(KEEP);
+    project.json("train --set lora.dropout=0 --set max_steps=12 --set keep=0 --run-dir free");
+    project.json("train --set lora.dropout=0 --set max_steps=12 --set keep=1e-9 --run-dir watched");
+    project.json("train --set lora.dropout=0 --set max_steps=12 --set keep=20 --run-dir kept");
+
+    let watched = figures(&project, "watched", "drift");
+    let kept = figures(&project, "kept", "drift");
+    assert_eq!(watched[0], 0.0);
+    assert!(kept[11] < watched[11] / 2.0, "{kept:?} {watched:?}");
+    assert!(project.rows("free", "drift").is_empty());
+
+    // The rate of the first step is 0, so the weights differ from the third on.
+    let free_loss = figures(&project, "free", "loss")[2];
+    assert_close(&json!(figures(&project, "kept", "loss")[2]), &json!(free_loss + 20.0 * kept[2]), 1e-2, "loss");
+}
+
+#[test]
+fn keep_goes_with_every_objective() {
+    let with_pairs = [crate::objectives::dpo(), crate::objectives::GRPO.into()];
+    let projects = with_pairs.iter().map(|config| crate::objectives::project(config)).chain([project(SLIDER)]);
+    for project in projects {
+        project.json("train --set keep=1 --set max_steps=3 --run-dir run");
+        assert!(figures(&project, "run", "drift")[2] > 0.0);
+    }
+}
+
+#[test]
+fn eval_gives_the_divergence_that_the_run_has_logged() {
+    let project = project(&format!("objective: distill\nteacher: {{model: {}}}", fixture("models/qwen3")));
+    let flags = format!("--model {} --set max_completion_length=6", fixture("models/llama"));
+    project.json(&format!("train {flags} --set load_best_model_at_end=false --run-dir run"));
+
+    let logged = project.rows("run", "eval_loss").pop().unwrap();
+    let judged = project.json(&format!("eval . {flags} --adapter run"));
+    assert_close(&judged["objective_loss"], &logged["eval_loss"], 1e-5, "divergence");
+}
+
+#[test]
+fn every_kind_of_layer_can_be_taught() {
+    for name in ["qwen35moe", "granitemamba", "gptoss", "gemma4"] {
+        let project = project(SLIDER);
+        project.json(&format!("train --model {} --set keep=1 --set max_steps=3 --run-dir run", family(name)));
+        assert!(figures(&project, "run", "grad_norm").iter().all(|norm| *norm > 0.0), "{name}");
+    }
+}
+
+#[test]
+fn a_run_does_not_go_on_under_a_teacher_that_has_changed() {
+    let project = project("objective: distill\nteacher: {adapters: {a: {path: ./teacher}}}\nmax_completion_length: 4");
+    copy_tree(fixture("adapters/llama-rslora"), project.path("teacher"));
+    let model = fixture("models/llama");
+    project.json(&format!("train --model {model} --run-dir run --stop-at 2"));
+
+    project.edit_json("teacher/adapter_config.json", |config| config["lora_alpha"] = json!(1));
+    project.fails("resume run", 2, "teacher's model or adapter has changed");
+}
+
+#[test]
+fn mistakes_are_refused_by_their_cause() {
+    let other_tokens = format!("objective: distill\nteacher: {{model: {}}}", case("models/gpt2"));
+    for (config, cause) in [
+        ("objective: distill", "needs a `model`, `adapters` or a `system_prompt`"),
+        ("objective: slider", "`slider` is required"),
+        ("teacher: {system_prompt: Hi}", "needs `objective: distill`"),
+        ("objective: slider\nslider: {more: Hi, less: Hi}", "the same as `more`"),
+        ("objective: slider\nslider: {more: Hi}\nbeta: 2", "must be from 0"),
+        ("objective: slider\nslider: {more: Hi}\nchat_template: none", "needs a chat template"),
+        ("objective: distill\nteacher: {adapters: {a: {path: ./missing}}}", "missing"),
+        (&format!("{other_tokens}\nadded_tokens: [<new>]"), "has other tokens than the student"),
+        ("keep: -1", "must be 0 or more"),
+        ("keep: 1\nkeep_prompts: missing.txt", "missing.txt"),
+    ] {
+        Project::new(config).fails("check", 2, cause);
+    }
+}
