@@ -303,8 +303,7 @@ impl Evaluation {
     fn limits_for(&self, reference: &Reference) -> ReplyLimits {
         let mut limits = ReplyLimits::default();
         if self.scope.has_replies() {
-            let is_open = reference.is_absent(&self.set.encoder);
-            limits.answer = if is_open { OPEN_REPLY_TOKENS } else { reference.answer_limit() };
+            limits.answer = if reference.is_absent { OPEN_REPLY_TOKENS } else { reference.answer_limit() };
             limits.reasoning = self.reasoning_tokens;
         }
         if let Criterion::Rewards(rewards) = &self.criterion {

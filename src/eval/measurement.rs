@@ -43,7 +43,7 @@ impl SampledRows {
 
     /// Rows that are only prompts have neither a loss nor a metric.
     fn has_references(&self) -> bool {
-        !self.judge.references.iter().flatten().all(|reference| reference.is_absent(&self.set.encoder))
+        !self.judge.references.iter().flatten().all(|reference| reference.is_absent)
     }
 
     fn metric(&self) -> Option<Measure> {

@@ -100,7 +100,7 @@ impl Probe {
     pub fn drop_absent_reference(&mut self, encoder: &Encoder) {
         let parts = encoder.read_reply(&self.prompt, &self.whole_reference);
         let reference = Reference { parts, ..Reference::default() };
-        if reference.is_absent(encoder) {
+        if reference.is_absent {
             self.reference.clear();
             self.whole_reference.clear();
         }

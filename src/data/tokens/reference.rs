@@ -39,6 +39,8 @@ pub struct Reference {
     pub tokens: usize,
     /// Whether it is a piece of a plain text that has been cut or split. A reply that is right would go on too.
     pub goes_on: bool,
+    /// Whether it only stands for the missing reply of a row that is a prompt. Nothing is compared with it.
+    pub is_absent: bool,
 }
 
 impl Reference {
@@ -47,18 +49,13 @@ impl Reference {
         if self.goes_on { self.tokens } else { 2 * self.tokens + 16 }
     }
 
-    /// Whether it stands for the missing reply of a row that is only a prompt.
-    pub fn is_absent(&self, encoder: &Encoder) -> bool {
-        encoder.has_optional_replies && !self.has_calls() && self.parts.content.trim().is_empty()
-    }
-
     pub fn has_calls(&self) -> bool {
         !self.parts.tool_calls.is_empty()
     }
 
-    /// Whether it has a text to compare. One that is blank counts, unless the reply calls a tool in its place.
+    /// Whether it has a text to compare. One that is blank counts, unless it is absent or calls a tool in its place.
     pub fn has_text(&self) -> bool {
-        !self.has_calls() || !self.parts.content.trim().is_empty()
+        !self.is_absent && (!self.has_calls() || !self.parts.content.trim().is_empty())
     }
 }
 
@@ -107,7 +104,8 @@ impl Dataset {
     fn reference_at(&self, index: usize, ids: &[u32], reply: Range<usize>, encoder: &Encoder) -> Reference {
         let text = encoder.text_with_markers(&ids[reply.clone()]);
         let parts = self.reply_reader(index, &ids[..reply.start], encoder).read_whole(&text);
-        Reference { parts, prompt_tokens: reply.start, tokens: reply.len(), goes_on: false }
+        let is_absent = encoder.has_optional_replies && parts.tool_calls.is_empty() && parts.content.trim().is_empty();
+        Reference { parts, prompt_tokens: reply.start, tokens: reply.len(), goes_on: false, is_absent }
     }
 }
 

@@ -26,9 +26,11 @@ pub struct Counts {
     /// A pair's margin is the rejected reply's loss per token minus the chosen one's.
     margin_sum: f64,
     pub objective: ObjectiveCounts,
-    /// The number of replies, and how many of them are exact matches.
+    /// The number of replies that have a reference, and how many of them are exact matches.
     replies: f64,
     exact: f64,
+    /// The number of all replies, with or without a reference, and of their tokens.
+    written: f64,
     reply_tokens: f64,
     calls: CallCounts,
     /// This has only the replies whose reference has a text.
@@ -89,8 +91,13 @@ impl Counts {
 
     /// Counts what is measured of any reply, whatever the task.
     pub fn count_reply(&mut self, reply: &Generated, reference: &Reference) {
-        self.replies += 1.0;
+        self.written += 1.0;
         self.reply_tokens += reply.tokens as f64;
+        if reference.is_absent {
+            return;
+        }
+
+        self.replies += 1.0;
         self.exact += f64::from(is_exact_match(reply, &reference.parts));
         self.calls.count(&reply.parts.tool_calls, &reference.parts.tool_calls);
         if reference.has_text() {
@@ -141,6 +148,7 @@ impl Counts {
         self.correct_pairs += factor * other.correct_pairs;
         self.margin_sum += factor * other.margin_sum;
         self.replies += factor * other.replies;
+        self.written += factor * other.written;
         self.reply_tokens += factor * other.reply_tokens;
         self.exact += factor * other.exact;
         self.valid += factor * other.valid;
@@ -163,11 +171,17 @@ impl Counts {
             measures.push(Measured { measure: Measure::PairAccuracy, value: self.correct_pairs / self.pairs });
             measures.push(Measured { measure: Measure::PairMargin, value: self.margin_sum / self.pairs });
         }
-        if total.replies == 0.0 {
-            return measures;
+        if total.replies > 0.0 {
+            measures.extend(self.measures_against_references(task, total));
         }
+        if total.written > 0.0 {
+            measures.push(Measured { measure: Measure::Length, value: self.reply_tokens / self.written });
+        }
+        measures
+    }
 
-        measures.extend(self.calls.measures(&total.calls));
+    fn measures_against_references(&self, task: &Task, total: &Self) -> Vec<Measured> {
+        let mut measures = self.calls.measures(&total.calls);
         if total.has_texts() {
             measures.extend(self.measures_of_task(task));
         }
@@ -177,7 +191,6 @@ impl Counts {
             measures.push(Measured { measure: Measure::Chrf, value: text.chrf });
             measures.push(Measured { measure: Measure::Wer, value: text.wer });
         }
-        measures.push(Measured { measure: Measure::Length, value: self.reply_tokens / self.replies });
         measures
     }
 
