@@ -7,7 +7,7 @@ use candle_core::{D, DType, Tensor};
 use super::{Runner, SharedDecoder, cached_forward::common_length};
 use crate::{
     config,
-    data::{Content, Dataset, Encoder, Record, Reference, Sequence},
+    data::{Content, Dataset, Encoder, Record, Sequence},
     error::{Result, bail},
     graph::Pause,
 };
@@ -99,8 +99,7 @@ impl Probe {
     /// Leaves it without a reference if that stands for the missing reply of a row that is only a prompt.
     pub fn drop_absent_reference(&mut self, encoder: &Encoder) {
         let parts = encoder.read_reply(&self.prompt, &self.whole_reference);
-        let reference = Reference { parts, ..Reference::default() };
-        if reference.is_absent {
+        if encoder.is_missing_reply(&parts) {
             self.reference.clear();
             self.whole_reference.clear();
         }

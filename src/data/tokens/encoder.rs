@@ -243,6 +243,11 @@ impl Encoder {
         self.renderer.as_ref().is_some_and(ChatRenderer::lists_tools) && self.reply_format.calls.is_some()
     }
 
+    /// Whether a row's reply is only the blank that stands for a missing one.
+    pub fn is_missing_reply(&self, reply: &ReplyParts) -> bool {
+        self.has_optional_replies && reply.tool_calls.is_empty() && reply.content.trim().is_empty()
+    }
+
     /// Whether the last of these tokens is one that ends a reply.
     pub fn ends_with_stop(&self, ids: &[u32]) -> bool {
         ids.last().is_some_and(|last| self.stops.contains(last))

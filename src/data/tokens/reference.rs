@@ -104,7 +104,7 @@ impl Dataset {
     fn reference_at(&self, index: usize, ids: &[u32], reply: Range<usize>, encoder: &Encoder) -> Reference {
         let text = encoder.text_with_markers(&ids[reply.clone()]);
         let parts = self.reply_reader(index, &ids[..reply.start], encoder).read_whole(&text);
-        let is_absent = encoder.has_optional_replies && parts.tool_calls.is_empty() && parts.content.trim().is_empty();
+        let is_absent = encoder.is_missing_reply(&parts);
         Reference { parts, prompt_tokens: reply.start, tokens: reply.len(), goes_on: false, is_absent }
     }
 }
