@@ -26,7 +26,7 @@ pub struct ObjectiveFigures {
     /// The mean KL divergence of a token from the reference model.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kl: Option<f64>,
-    /// The mean KL divergence from the base on the general rows of `keep`.
+    /// The mean KL divergence from the base on the latest general rows of `keep`. It is no part of the logged loss.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drift: Option<f64>,
     /// The mean of each reward before weighting, by its name.
@@ -67,7 +67,10 @@ impl ObjectiveFigures {
         add_if_finite(&mut self.completion_length, other.completion_length, factor);
         add_if_finite(&mut self.frac_reward_zero_std, other.frac_reward_zero_std, factor);
         add_if_finite(&mut self.kl, other.kl, factor);
-        add_if_finite(&mut self.drift, other.drift, factor);
+        // Not every step has a drift, so it is the latest that is kept, and no mean.
+        if other.drift.is_some_and(f64::is_finite) {
+            self.drift = other.drift;
+        }
 
         for (name, term) in other.rewards {
             if term.is_finite() {

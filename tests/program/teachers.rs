@@ -117,21 +117,21 @@ fn a_slider_needs_no_data_and_its_defaults_give_way_to_the_users() {
 }
 
 #[test]
-fn keep_adds_its_weight_of_drift_and_lowers_it() {
+fn keep_lowers_the_drift_by_its_weight() {
     let project = project(KEEP);
-    project.json("train --set lora.dropout=0 --set max_steps=12 --set keep=0 --run-dir free");
-    project.json("train --set lora.dropout=0 --set max_steps=12 --set keep=1e-9 --run-dir watched");
-    project.json("train --set lora.dropout=0 --set max_steps=12 --set keep=20 --run-dir kept");
+    project.json("train --set max_steps=24 --set keep=0 --run-dir free");
+    project.json("train --set max_steps=24 --set keep=1e-9 --run-dir watched");
+    project.json("train --set max_steps=24 --set keep=10 --run-dir kept");
 
     let watched = figures(&project, "watched", "drift");
     let kept = figures(&project, "kept", "drift");
-    assert_eq!(watched[0], 0.0);
-    assert!(kept[11] < watched[11] / 2.0, "{kept:?} {watched:?}");
+    assert!(kept.last().unwrap() * 2.0 < *watched.last().unwrap(), "{kept:?} {watched:?}");
     assert!(project.rows("free", "drift").is_empty());
 
-    // The rate of the first step is 0, so the weights differ from the third on.
-    let free_loss = figures(&project, "free", "loss")[2];
-    assert_close(&json!(figures(&project, "kept", "loss")[2]), &json!(free_loss + 20.0 * kept[2]), 1e-2, "loss");
+    // The logged loss is the objective's own, which a weight of almost nothing leaves as it is.
+    for (watched, free) in project.rows("watched", "loss").iter().zip(project.rows("free", "loss")) {
+        assert_close(&watched["loss"], &free["loss"], 1e-3, "loss");
+    }
 }
 
 #[test]
@@ -139,8 +139,8 @@ fn keep_goes_with_every_objective() {
     let with_pairs = [crate::objectives::dpo(), crate::objectives::GRPO.into()];
     let projects = with_pairs.iter().map(|config| crate::objectives::project(config)).chain([project(SLIDER)]);
     for project in projects {
-        project.json("train --set keep=1 --set max_steps=3 --run-dir run");
-        assert!(figures(&project, "run", "drift")[2] > 0.0);
+        project.json("train --set keep=1 --set max_steps=4 --run-dir run");
+        assert!(figures(&project, "run", "drift").pop() > Some(0.0));
     }
 }
 
@@ -159,7 +159,7 @@ fn eval_gives_the_divergence_that_the_run_has_logged() {
 fn every_kind_of_layer_can_be_taught() {
     for name in ["qwen35moe", "granitemamba", "gptoss", "gemma4"] {
         let project = project(SLIDER);
-        project.json(&format!("train --model {} --set keep=1 --set max_steps=3 --run-dir run", family(name)));
+        project.json(&format!("train --model {} --set keep=1 --set max_steps=4 --run-dir run", family(name)));
         assert!(figures(&project, "run", "grad_norm").iter().all(|norm| *norm > 0.0), "{name}");
     }
 }

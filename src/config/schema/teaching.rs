@@ -187,8 +187,8 @@ pub(in crate::config) fn defaults_of_objective(values: &Map<String, Value>) -> M
     defaults.insert("learning_rate".into(), json!(1e-3));
     defaults.insert("max_completion_length".into(), json!(64));
     if values.get("data_dir").is_none_or(Value::is_null) {
-        defaults.insert("train_rows".into(), json!(64));
-        defaults.insert("val_rows".into(), json!(8));
+        defaults.insert("train_rows".into(), json!(48));
+        defaults.insert("val_rows".into(), json!(4));
         defaults.insert("num_epochs".into(), json!(1.0));
         defaults.insert("train_batch_size".into(), json!(2));
     }

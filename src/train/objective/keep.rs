@@ -1,7 +1,8 @@
-//! Keeps the base: it adds `keep` times the drift on a few general rows to each step of any objective.
+//! Keeps the base: it adds `keep` times the drift on a few general rows to any objective.
 //!
-//! Drift is the forward KL divergence from the base, on the base's own replies. The rows are few and their replies short,
-//! since a task's adapter shows in a reply's first tokens, and each row costs a step more than one of the task's does.
+//! Drift is the forward KL divergence from the base, on the base's own replies. A general row costs more than one of the
+//! task's, since the base writes its reply and reads it too. So the replies are short, and where the steps are small the
+//! rows come only every few steps, and count that many times.
 
 use std::rc::Rc;
 
@@ -18,15 +19,42 @@ use crate::{
     train::plan::RunPlan,
 };
 
-/// The most tokens in a reply that the base writes.
-pub const KEPT_REPLY_TOKENS: usize = 32;
-/// The general rows of a step have about this share of the tokens of its own rows.
-const SHARE_OF_TOKENS: f64 = 0.2;
-const MAX_ROWS_IN_A_STEP: usize = 16;
+/// The most tokens in a reply that the base writes. What an adapter does to a reply shows most in its first tokens.
+pub const KEPT_REPLY_TOKENS: usize = 24;
 
 pub struct Keep {
     course: Course,
-    rows_in_a_step: usize,
+    pace: KeepPace,
+}
+
+/// How many general rows are trained, and how often. It depends on nothing that a resume can change.
+#[derive(Clone, Copy)]
+pub struct KeepPace {
+    pub rows: usize,
+    /// They come with the last of every so many steps.
+    steps: usize,
+}
+
+impl KeepPace {
+    /// The pace for the general rows in `data`.
+    pub fn of(plan: &RunPlan, data: &Dataset) -> Self {
+        /// The general rows have about this share of the task's tokens, which takes a quarter to a third more time.
+        const SHARE_OF_TOKENS: f64 = 0.16;
+        /// A pass for a single row would be spent mostly on reading the weights, and on the template's system prompt.
+        const LEAST_ROWS: f64 = 2.0;
+        const MOST_ROWS: usize = 16;
+        const MOST_STEPS: usize = 4;
+
+        let train = &plan.corpus.train;
+        let first_rows = 0..train.len().min(plan.experiment.train.rows_in_a_step());
+        let step_tokens = Batch::new(first_rows.map(|index| train.sequence(index)), None).ids.len();
+        let row_tokens = data.stats.tokens / data.len() + KEPT_REPLY_TOKENS;
+        let rows_for_a_step = SHARE_OF_TOKENS * step_tokens as f64 / row_tokens as f64;
+
+        let steps = ((LEAST_ROWS / rows_for_a_step).round() as usize).clamp(1, MOST_STEPS);
+        let rows = (rows_for_a_step * steps as f64).round() as usize;
+        Self { rows: rows.clamp(1, MOST_ROWS.min(data.len())), steps }
+    }
 }
 
 impl Keep {
@@ -38,33 +66,33 @@ impl Keep {
 
         let teaching = Rc::new(Teaching::by_base(&plan.model, KEPT_REPLY_TOKENS)?);
         let set = LoadedSet { name: "keep".into(), data: data.clone(), encoder: plan.corpus.encoder.clone() };
-        Ok(Some(Self { course: Course::new(teaching, set, order), rows_in_a_step: kept_rows_in_a_step(plan, data) }))
+        Ok(Some(Self { course: Course::new(teaching, set, order), pace: KeepPace::of(plan, data) }))
     }
 
-    /// The general rows of a step. The steps go round them.
+    /// The general rows of a step, which may have none. The steps go round them.
     fn sequences_of(&self, step: &Step) -> Vec<usize> {
+        let KeepPace { rows, steps } = self.pace;
+        if !(step.done + 1).is_multiple_of(steps) {
+            return Vec::new();
+        }
+
         let order = &self.course.order;
-        let first = step.done * self.rows_in_a_step;
-        (first..first + self.rows_in_a_step).map(|place| order[place % order.len()]).collect()
+        let first = step.done / steps * rows;
+        (first..first + rows).map(|place| order[place % order.len()]).collect()
     }
 
     pub fn prepare(&mut self, step: &Step, pause: Pause) -> Result<()> {
         self.course.write_by_teacher(&self.sequences_of(step), pause)
     }
 
-    /// Adds the term's gradient, and gives the drift over all ranks.
-    pub fn run_passes(&self, step: &Step, pass: Pass) -> Result<f64> {
-        Ok(self.course.train(step, &self.sequences_of(step), step.config.keep, pass)?.divergence)
+    /// Adds the term's gradient, and gives the drift over all ranks, if the step has general rows.
+    pub fn run_passes(&self, step: &Step, pass: Pass) -> Result<Option<f64>> {
+        let sequences = self.sequences_of(step);
+        if sequences.is_empty() {
+            return Ok(None);
+        }
+
+        let weight = step.config.keep * self.pace.steps as f64;
+        Ok(Some(self.course.train(step, &sequences, weight, pass)?.divergence))
     }
-}
-
-/// How many of the general rows in `data` a step takes. It depends on nothing that a resume can change.
-pub fn kept_rows_in_a_step(plan: &RunPlan, data: &Dataset) -> usize {
-    let train = &plan.corpus.train;
-    let first_rows = 0..train.len().min(plan.experiment.train.rows_in_a_step());
-    let step_tokens = Batch::new(first_rows.map(|index| train.sequence(index)), None).ids.len();
-
-    let row_tokens = data.stats.tokens / data.len() + KEPT_REPLY_TOKENS;
-    let rows = (SHARE_OF_TOKENS * step_tokens as f64 / row_tokens as f64).round() as usize;
-    rows.clamp(1, MAX_ROWS_IN_A_STEP.min(data.len()))
 }

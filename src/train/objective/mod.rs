@@ -27,7 +27,7 @@ mod validation;
 
 pub use course::WRITTEN_TOGETHER;
 pub use interface::{Objective, Step, StepFigures};
-pub use keep::{KEPT_REPLY_TOKENS, Keep, kept_rows_in_a_step};
+pub use keep::{KEPT_REPLY_TOKENS, Keep, KeepPace};
 pub use rollout::{GroupView, ReplyView, Rollout};
 pub use validation::{judge_replies, mean_loss};
 

@@ -113,7 +113,7 @@ impl Accumulator<'_> {
         };
         let mut figures = ranks::agree(objective.run_passes(self.step, &mut pass))?;
         if let Some(keep) = self.keep {
-            figures.figures.drift = Some(keep.run_passes(self.step, &mut pass)?);
+            figures.figures.drift = keep.run_passes(self.step, &mut pass)?;
         }
 
         let local_loss_sum = ranks::agree(self.sum_of_losses(&record))?;
@@ -126,10 +126,7 @@ impl Accumulator<'_> {
         let sum_of_squares = f64::from(on_host[1]);
 
         // An objective gives no loss of its own if that is the mean cross-entropy of the trained tokens.
-        let mut loss = figures.loss.unwrap_or(loss_sum / figures.trained_tokens as f64);
-        if let Some(drift) = figures.figures.drift {
-            loss += self.step.config.keep * drift;
-        }
+        let loss = figures.loss.unwrap_or(loss_sum / figures.trained_tokens as f64);
         let grad_norm = sum_of_squares.sqrt() / scale;
         Ok(Accumulated { gradient, scale, loss, grad_norm, record, figures })
     }

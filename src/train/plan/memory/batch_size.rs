@@ -6,7 +6,7 @@ use crate::{
     eval::preference::pair_batch,
     ops::Packing,
     train::{
-        objective::{KEPT_REPLY_TOKENS, kept_rows_in_a_step},
+        objective::{KEPT_REPLY_TOKENS, KeepPace},
         plan::RunPlan,
         ranks,
     },
@@ -35,7 +35,7 @@ impl BatchSize {
         let largest = Self::largest_of_objective(plan, config);
         let Some(data) = &plan.corpus.keep else { return largest };
 
-        let rows = ranks::per_rank_batch_size(config.train_batch_size.get()).min(kept_rows_in_a_step(plan, data));
+        let rows = ranks::per_rank_batch_size(config.train_batch_size.get()).min(KeepPace::of(plan, data).rows);
         let longest = data.stats.longest + KEPT_REPLY_TOKENS;
         let tokens = rows * longest;
         largest.max(Self { tokens, trained: tokens, padded: tokens, longest })
