@@ -41,7 +41,7 @@ impl SampledRows {
         self.set.data.rejected(0).is_some()
     }
 
-    /// Rows that are only prompts have neither a loss nor a metric.
+    /// Rows that are only prompts have no metric, and a loss only if a teacher writes their replies.
     fn has_references(&self) -> bool {
         !self.judge.references.iter().flatten().all(|reference| reference.is_absent)
     }
@@ -120,7 +120,9 @@ impl MeasuredSet {
     pub fn has(&self, quantity: Quantity) -> bool {
         match (self, quantity) {
             (_, Quantity::Length) | (Self::General(_), Quantity::Drift) => true,
-            (Self::Rows(rows), Quantity::Loss) => rows.has_references(),
+            (Self::Rows(rows), Quantity::Loss) => {
+                rows.has_references() || matches!(rows.criterion, Criterion::Teacher(_))
+            }
             (Self::Rows(rows), Quantity::Metric) => rows.metric().is_some(),
             (_, Quantity::Reward) => self.rewards().is_some(),
             (Self::Rows(_), Quantity::Drift) | (Self::General(_), _) => false,
@@ -131,7 +133,7 @@ impl MeasuredSet {
         match self {
             Self::Rows(rows) => match &rows.criterion {
                 Criterion::Rewards(rewards) => Some(rewards),
-                Criterion::Loss | Criterion::Preference(_) => None,
+                Criterion::Loss | Criterion::Preference(_) | Criterion::Teacher(_) => None,
             },
             Self::General(general) => general.rewards.as_deref(),
         }
