@@ -44,7 +44,7 @@ pub use schema::{
     keys::{self, InjectConfig, Lora, TrainConfig, default_text, description},
     metric::Metric,
     mix_entry::MixEntry,
-    names::spelled,
+    names::{first_free_name, spelled},
     objective::{LossType, ObjectiveName, Reward, RewardKind, ScaleRewards},
     reference::schema,
     teaching::{SliderSentences, TaughtSide, Teacher, TeacherPrompt},

@@ -45,7 +45,7 @@ pub use row::{
     function_of, message, parse_messages, same_column_name, usual_role,
 };
 pub use source::{
-    HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, TrainingFiles, fingerprint, first_record,
+    HashedSplits, Layout, LoadedSet, SetSource, Split, Splits, TrainingFiles, WrittenRow, fingerprint, first_record,
     has_test_split, implied_columns, is_training_file, own_columns, own_files, set_files,
 };
 pub use template::{CHATML, ENABLE_THINKING, TemplateInput, is_thinking_off_by_default, split_reasoning};

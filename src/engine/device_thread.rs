@@ -10,7 +10,9 @@ use tracing::{error, info};
 
 use super::{
     accepted::Accepted,
-    jobs::{Jobs, Slot, Workspace, chat, curve, delta_norms, preview, requests, results, sample, set_losses, tasks},
+    jobs::{
+        Jobs, Slot, Workspace, chat, curve, delta_norms, grid, preview, requests, results, sample, set_losses, tasks,
+    },
     loaded_model::LoadedModel,
     protocol::{Event, Focus, MixerState},
     scheduler::Training,
@@ -258,11 +260,14 @@ impl DeviceThread {
 
     fn cancel_unwanted_jobs(&mut self, state: &MixerState) {
         let view = self.watched_view(state);
-        if view != Focus::Mixer {
+        if view != Focus::Mixer || state.grid.is_some() {
             for slot in Slot::OF_MIXER {
                 self.jobs.cancel(slot);
             }
             set_losses::stop(&mut self.workspace);
+        }
+        if view != Focus::Mixer || state.grid.is_none() {
+            self.jobs.cancel(Slot::Grid);
         }
         if view != Focus::Targets {
             self.jobs.cancel(Slot::DeltaNorms);
@@ -340,7 +345,10 @@ impl DeviceThread {
             server.offer(Some(loaded.catalog(shared)));
         }
         match view {
-            Focus::Mixer => follow_mixer(jobs, workspace, loaded, state),
+            Focus::Mixer => match &state.grid {
+                Some(request) => grid::follow(jobs, shared, loaded, state, request),
+                None => follow_mixer(jobs, workspace, loaded, state),
+            },
             Focus::Targets => delta_norms::follow(jobs, &loaded.adapted),
             Focus::Results => results::follow(jobs, workspace, loaded),
             Focus::Chat => {

@@ -180,7 +180,10 @@ impl LoadedModel {
         // A slider that passes 0 can change the format too, and must not bring up the same warnings each time.
         let applied: Vec<_> = self.adapted.mix.applied().map(|(_, entry)| entry.path.clone()).collect();
         let to_viewers = shared.reporter(Event::Loading);
-        let reporter: &dyn Reporter = if self.prompts.reported_for == applied { &Silent } else { &to_viewers };
+        // While a slider from words trains, the config is that slider's, and is not meant to fit the other adapters.
+        let is_slider_training = self.adapted.is_in_training() && self.accepted.setup.experiment.train.slider.is_some();
+        let is_silent = is_slider_training || self.prompts.reported_for == applied;
+        let reporter: &dyn Reporter = if is_silent { &Silent } else { &to_viewers };
 
         self.prompts = without_panic(|| self.prompts_of_mix(sets, reporter)).unwrap_or_else(|error| {
             shared.alert(error.within("the adapter's prompt format cannot be used"));

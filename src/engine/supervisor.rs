@@ -21,7 +21,7 @@ use crate::{
     error::Result,
     files::HeldFolder,
     infer::LiveAdapter,
-    runs::Status,
+    runs::{SliderRun, Status},
     train::{Outcome, StepRequest, StopAt, Supervisor, Throughput, TrainEvent, Trainer, folder},
 };
 
@@ -235,17 +235,24 @@ impl<'a> RunSupervisor<'a> {
 }
 
 /// Puts a run's adapter first in the mix, unless it is there. Two adapters for the same task would add up, so the others
-/// are muted until the user unmutes them.
+/// are muted until the user unmutes them. A slider from words is meant to be added to them, and mutes only its own earlier runs.
 fn add_run(mix: &mut Mix, path: &str) {
     if mix.adapters.values().any(|entry| entry.path == path) {
         return;
     }
 
+    let train_file_of_slider = |path: &str| SliderRun::of_adapter(path).map(|run| run.train_file);
+    let slider_file = train_file_of_slider(path);
     for entry in mix.adapters.values_mut() {
-        entry.muted = true;
-        entry.solo = false;
+        if slider_file.is_none() || train_file_of_slider(&entry.path) == slider_file {
+            entry.muted = true;
+            entry.solo = false;
+        }
     }
-    mix.adapters.shift_insert(0, mix.name_for(path), MixEntry::new(path));
+
+    // An adapter that is still solo would silence the new one, unless that is solo too.
+    let solo = mix.adapters.values().any(|entry| entry.solo);
+    mix.adapters.shift_insert(0, mix.name_for(path), MixEntry { solo, ..MixEntry::new(path) });
 }
 
 impl Supervisor for RunSupervisor<'_> {

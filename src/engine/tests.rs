@@ -17,7 +17,8 @@ use super::{
     device_thread::DeviceThread,
     jobs::Slot,
     protocol::{
-        self, Command, Event, Focus, MixerState, Notice, Preview, ResultsRequest, Scored, SetFigures, Severity, Task,
+        self, Command, Event, Focus, Grid, GridRequest, MixerState, Notice, Preview, ResultsRequest, Scored,
+        SetFigures, Severity, Task,
     },
     scheduler::Training,
     shared::SharedState,
@@ -25,10 +26,12 @@ use super::{
 };
 use crate::{
     adapter::file::WEIGHTS,
-    config::{Experiment, Mix, MixEntry},
+    config::{Experiment, Mix, MixEntry, Selector, SliderSentences},
+    data::Record,
     eval::Quantity,
     export::{self, Format},
     files::TensorFile,
+    infer::{Request, Sampling, generate_one},
     report::Silent,
     serve,
     session::{MemoryCheck, RunRequest, RunStart, Setup, train},
@@ -136,6 +139,38 @@ impl Bench {
         self.latest(|event| if let Event::Preview(preview) = event { Some(*preview) } else { None })
     }
 
+    /// Asks for the grid along the slider of an adapter that is at `scale`.
+    fn show_grid(&self, scale: f64, request: GridRequest) {
+        let entry = MixEntry { scale, ..MixEntry::new(case("adapters/llama-lora")) };
+        let mix = Mix { adapters: [("a".to_owned(), entry)].into(), ..Mix::default() };
+        let slider = Some(Selector::adapter("a"));
+        let state = MixerState { mix, slider, focus: Focus::Mixer, grid: Some(request), ..MixerState::default() };
+        self.shared.receive(Command::MixerState(state.into()));
+    }
+
+    fn grid(&self) -> Grid {
+        self.latest(|event| if let Event::Grid(grid) = event { Some(*grid) } else { None })
+    }
+
+    /// Asserts that a cell of the grid begins as the reply that is generated alone, with these settings and this scale.
+    #[track_caller]
+    fn assert_cell_is_reply(&self, row: usize, column: usize, settings: &[&str], scale: f64) {
+        const TOKENS: usize = 12;
+        let grid = self.grid();
+        let encoder = Setup::of_model(&experiment("llama", settings), None, &Silent).unwrap().encoder;
+        let prompt = encoder.prompt(&grid.rows[row].prompt, &Record::new()).unwrap();
+
+        let mut adapted = self.device.loaded.as_ref().unwrap().adapted.clone();
+        adapted.set_scale("a", None, scale).unwrap();
+        let request = Request::reply(prompt, adapted.runner().attached, &encoder, Sampling::greedy(TOKENS));
+        let alone = generate_one(&adapted.model, request, &Silent).unwrap().parts.content;
+
+        // The last token may end inside a character.
+        let start = alone.trim_end_matches('\u{fffd}').trim_end();
+        let shown = &grid.rows[row].cells[column].reply.parts.content;
+        assert!(!start.is_empty() && shown.starts_with(start), "{shown:?} does not begin with {start:?}");
+    }
+
     fn last_notice(&self) -> Notice {
         self.latest(|event| if let Event::Notices(mut notices) = event { notices.pop() } else { None })
     }
@@ -213,6 +248,66 @@ fn a_reward_program_runs_only_when_asked_and_its_failure_spoils_no_other_figure(
     assert_eq!(rows.mix.values.value(Quantity::Reward), Some(1.0));
     assert!(general.reward_failure.as_ref().unwrap().contains("oops"), "{general:?}");
     assert!(general.failure.is_none() && general.mix.values.value(Quantity::Length).is_some());
+}
+
+#[test]
+fn the_grid_is_one_batch_in_which_each_reply_has_its_own_scale() {
+    let with_system_prompt = ["system_prompt=Be brief."];
+    let mut bench = Bench::new(&with_system_prompt);
+    bench.show_grid(1.0, GridRequest::default());
+    let mut steps = 0;
+    while bench.device.work(Training::Absent, &mut || false) {
+        steps += 1;
+    }
+
+    let grid = bench.grid();
+    assert_eq!(grid.scales, [0.0, 0.25, 0.5, 1.0, 1.5]);
+    let cells: Vec<_> = grid.rows.iter().flat_map(|row| &row.cells).collect();
+    assert!(cells.len() == 15 && cells.iter().all(|cell| cell.reply.done));
+    // A step is one pass, which would give only one token if the replies were written in turn.
+    let tokens: usize = cells.iter().map(|cell| cell.tokens).sum();
+    assert!(steps < tokens / 5, "{steps} steps for {tokens} tokens");
+    for (column, &scale) in grid.scales.iter().enumerate() {
+        bench.assert_cell_is_reply(1, column, &with_system_prompt, scale);
+    }
+
+    // The slider's own value is no part of the grid.
+    bench.show_grid(0.3, GridRequest::default());
+    assert_eq!(bench.count_layers(), 0);
+
+    // The last page has general prompts, which get no system prompt.
+    bench.show_grid(0.3, GridRequest { page: -1, sentences: None });
+    bench.finish_jobs();
+    assert_eq!(bench.grid().page + 1, bench.grid().pages);
+    bench.assert_cell_is_reply(0, 3, &[], 1.0);
+}
+
+#[test]
+fn sentences_are_tried_on_the_base_model_as_its_only_system_prompt() {
+    let mut bench = Bench::new(&["system_prompt=Clean up the text."]);
+    let sentences = SliderSentences { more: "Be brief.".into(), less: Some("Say more.".into()) };
+    bench.show_grid(1.0, GridRequest { page: 0, sentences: Some(sentences) });
+    bench.finish_jobs();
+
+    assert_eq!(bench.grid().scales, [-1.0, 0.0, 1.0]);
+    bench.assert_cell_is_reply(0, 0, &["system_prompt=Say more."], 0.0);
+    bench.assert_cell_is_reply(0, 1, &[], 0.0);
+    bench.assert_cell_is_reply(0, 2, &["system_prompt=Be brief."], 0.0);
+}
+
+#[test]
+fn each_of_several_adapters_is_scored_alone_at_its_own_scale() {
+    let mut bench = Bench::new(&[]);
+    let entry = |scale| MixEntry { scale, ..MixEntry::new(case("adapters/llama-lora")) };
+    bench.show_mix(Mix { adapters: [("a".into(), entry(0.5)), ("b".into(), entry(1.0))].into(), ..Mix::default() });
+    bench.finish_jobs();
+    let losses_alone = bench.sets().remove(0).losses_alone;
+
+    bench.show_mixer(0.5);
+    bench.finish_jobs();
+    let set = bench.sets().remove(0);
+    assert_eq!(losses_alone[0], ("a".into(), set.mix.values.value(Quantity::Loss).unwrap()));
+    assert!(losses_alone[1].1 != losses_alone[0].1 && set.losses_alone.is_empty());
 }
 
 #[test]

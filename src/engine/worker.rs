@@ -32,10 +32,10 @@ use super::{
     supervisor::RunSupervisor,
 };
 use crate::{
-    config::Setting,
+    config::{Experiment, Setting, SliderSentences},
     error::{ErrorKind, Result, bail, without_panic},
     files::HeldFolder,
-    session::{ChangedRewards, MemoryCheck, RunRequest, RunStart, Setup},
+    session::{ChangedRewards, MemoryCheck, RunRequest, RunStart, Setup, write_slider_experiment},
     train::{
         Outcome, RunPlan, StopAt, TrainEvent, Trainer,
         folder::{self, RunLock},
@@ -262,21 +262,40 @@ impl Worker {
         let memory_check = match launch {
             Launch::New { ignore_memory: true, .. } => MemoryCheck::Ignore,
             Launch::New { .. } => MemoryCheck::Refuse("`:train anyway`"),
+            Launch::Slider(_) | Launch::TrainFile(_) => MemoryCheck::Refuse("`loradeck train --ignore-memory`"),
             Launch::Resume(_) => MemoryCheck::Refuse("`loradeck resume --ignore-memory`"),
         };
+        // These runs are for the mix, whose model may be another than the config's.
+        let is_for_mix = matches!(launch, Launch::Slider(_) | Launch::TrainFile(_));
         let start = RunStart::claim(self.request_for(launch)?, &reporter)?;
         claimed_folder.get_or_init(|| start.lock.folder.clone());
 
-        let plan = start.plan(self.device.accepted().map(|accepted| &accepted.setup), memory_check)?;
+        let of_mix = self.device.loaded.as_ref().map(|loaded| &loaded.accepted);
+        let reused = if is_for_mix { of_mix } else { self.device.accepted() };
+        let plan = start.plan(reused.map(|accepted| &accepted.setup), memory_check)?;
         self.device.use_config(Accepted::new(Setup::of_plan(plan.clone()))?);
         self.device.load_weights(|_| start.load_weights(&plan))?;
         start.open(plan, Some(self.socket()))
+    }
+
+    /// Writes the experiment of a new slider, for the model and the chat template that the mix is used with.
+    fn slider_experiment(&self, sentences: &SliderSentences) -> Result<Experiment> {
+        let Some(loaded) = &self.device.loaded else {
+            bail!("there is no model to train a slider on: fix the error in the config");
+        };
+        write_slider_experiment(&loaded.prompts.experiment, &loaded.adapted.model, sentences)
     }
 
     fn request_for(&self, launch: Launch) -> Result<RunRequest> {
         let from = match launch {
             Launch::Resume(run) => {
                 return Ok(RunRequest::Resume { run, overrides: Vec::new(), changed_rewards: ChangedRewards::Refuse });
+            }
+            Launch::Slider(sentences) => {
+                return Ok(RunRequest::New { experiment: self.slider_experiment(&sentences)?.into(), folder: None });
+            }
+            Launch::TrainFile(file) => {
+                return Ok(RunRequest::New { experiment: Experiment::load(file)?.into(), folder: None });
             }
             Launch::New { from, .. } => from,
         };

@@ -141,6 +141,21 @@ fn whole_modules(scales: &Scales) -> Vec<&BaseModule> {
     by_id.into_values().collect()
 }
 
+/// The name of the first adapter for which [`write_peft`] would fail, because no LoRA can hold one of its changes.
+pub fn first_without_lora_form(scales: &Scales) -> Option<String> {
+    let whole = whole_modules(scales);
+    let registry = scales.registry();
+    for (adapter, target_range) in registry.adapters() {
+        for index in target_range.clone() {
+            let part = &registry.targets()[index].part;
+            if scales.scale(index) != 0.0 && !part.module.is_among(&whole) && part.delta.factors().is_none() {
+                return Some(adapter.to_string());
+            }
+        }
+    }
+    None
+}
+
 /// The merged weights and biases of the `whole` modules, by their names in PEFT's file.
 fn whole_tensors(model: &Model, scales: &Scales, whole: &[&BaseModule], dtype: DType) -> Result<Vec<(String, Tensor)>> {
     if whole.is_empty() {

@@ -23,6 +23,7 @@ mod tests;
 mod verify;
 mod vllm;
 
+pub use lora::{first_without_lora_form, write_peft};
 pub use merged::write_model;
 pub use report::Exported;
 pub use request::{Format, Precision, Quant, Request};

@@ -21,6 +21,7 @@ mod ranking;
 mod record;
 mod reward_program;
 mod rows;
+mod slider;
 mod stored_config;
 mod sweep;
 mod trained_on;
@@ -45,7 +46,9 @@ pub use record::{Best, FORMAT, Fitted, LossOnSet, Record, Status, total_steps};
 pub use reward_program::{RewardProgram, first_changed_file};
 pub use rows::{
     START_AGAIN, corpus_to_resume, own_source_split, own_split, rows_file, trained_row_ids, training_stats,
+    with_own_splits,
 };
+pub use slider::SliderRun;
 pub use stored_config::{commits, experiment, portable_experiment};
 pub use sweep::{
     Decisions, HALVING_PREFIX, LATEST_GRID, LatestGrid, SWEEP_PREFIX, Standings, has_runs_to_come, is_sweep,

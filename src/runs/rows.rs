@@ -151,7 +151,12 @@ fn load_from_own_splits(
     reporter: &dyn Reporter,
     load: impl FnOnce(Splits) -> Result<Option<Dataset>>,
 ) -> Option<Dataset> {
-    let record = Record::stored(run).ok()?;
-    let experiment = portable_experiment(run).ok()?;
-    migrate::with_splits(run, &record, &experiment, reporter, load).ok()?
+    with_own_splits(run, reporter, load).ok()?
+}
+
+/// Calls `read` with the splits that the run's own settings make of today's files.
+pub fn with_own_splits<T>(run: &Path, reporter: &dyn Reporter, read: impl FnOnce(Splits) -> Result<T>) -> Result<T> {
+    let record = Record::stored(run)?;
+    let experiment = portable_experiment(run)?;
+    migrate::with_splits(run, &record, &experiment, reporter, read)
 }

@@ -2,6 +2,9 @@
 //!
 //! A `--set` comes first, and then the format in which the mix's adapters were trained. The config comes last, since it
 //! describes the next run, and may have changed since theirs.
+//!
+//! A slider from words that was trained with no system prompt is *general*: it is meant for the prompts of any task. It takes
+//! the system prompt and the `prompt_template` that the rest of the mix or the config has.
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
@@ -15,6 +18,7 @@ use crate::{
     infer::{PromptFormat, template_file_of},
     model::{Tokenizer, read_template},
     report::{Reporter, Silent},
+    runs::SliderRun,
     serve::PartEncoders,
     text::{list, quote},
 };
@@ -53,7 +57,11 @@ impl Prompted {
             reporter.note(&format!("using the {} that the adapter was trained with", list(adopted)));
         }
         for (name, entry) in mix.applied() {
-            format.warn_if_other_for(name, &entry.path, tokenizer, reporter);
+            let compared = match general_slider_format(&entry.path) {
+                Some(trained) => with_task_of(format.clone(), &trained),
+                None => format.clone(),
+            };
+            compared.warn_if_other_for(name, &entry.path, tokenizer, reporter);
         }
         Ok(prompted)
     }
@@ -192,6 +200,7 @@ pub fn encoders_of_parts(mix: &Mix, experiment: &Experiment, tokenizer: &Arc<Tok
 
 /// The format in which the adapters were trained. If they differ, it is the `configured` one if any has that, and else
 /// the first one's. Where there is neither an adapter's format nor a train file, a merged model's counts.
+/// A general slider's chat template counts only if there is no other format.
 fn recorded_format<'a>(
     adapters: &'a [String],
     experiment: &Experiment,
@@ -199,7 +208,12 @@ fn recorded_format<'a>(
     tokenizer: &Tokenizer,
 ) -> Result<Option<Recorded<'a>>> {
     let mut first = None;
+    let mut of_slider = None;
     for path in adapters {
+        if let Some(format) = general_slider_format(path) {
+            of_slider.get_or_insert(Recorded { format: with_task_of(format, configured), adapter: None });
+            continue;
+        }
         let Some(format) = PromptFormat::of_adapter(path)? else { continue };
         let is_as_configured =
             experiment.train_file().is_some() && format.differences(configured, tokenizer).is_empty();
@@ -214,9 +228,22 @@ fn recorded_format<'a>(
         && experiment.train_file().is_none()
         && let Some(model) = &experiment.train.base_model
     {
-        return Ok(PromptFormat::of_merged_model(model.as_ref()).map(|format| Recorded { format, adapter: None }));
+        first = PromptFormat::of_merged_model(model.as_ref()).map(|format| Recorded { format, adapter: None });
     }
-    Ok(first)
+    Ok(first.or(of_slider))
+}
+
+/// The format of the adapter at `path`, if that is a general slider.
+fn general_slider_format(path: &str) -> Option<PromptFormat> {
+    SliderRun::of_adapter(path)?;
+    let format = PromptFormat::of_adapter(path).ok()??;
+    let is_general = format.system_prompt.is_none() && format.form.prompt_template.is_none();
+    is_general.then_some(format)
+}
+
+/// A format with the system prompt and the form of messages that `task` has.
+pub(super) fn with_task_of(format: PromptFormat, task: &PromptFormat) -> PromptFormat {
+    PromptFormat { system_prompt: task.system_prompt.clone(), form: task.form.clone(), ..format }
 }
 
 fn first_template_file(adapters: &[String]) -> Result<Option<PathBuf>> {

@@ -264,7 +264,7 @@ fn set_scale(mix: &mut Mix, setting: &str) -> Result<()> {
 
 /// Adds an adapter that the user has named. An experiment's folder stands for its default run, and a sweep's for its
 /// winner.
-fn add_adapter(mix: &mut Mix, adapter: &NamedPath, reporter: &dyn Reporter) -> Result<()> {
+pub fn add_adapter(mix: &mut Mix, adapter: &NamedPath, reporter: &dyn Reporter) -> Result<()> {
     let mut path = Repo::resolve(".".as_ref(), &adapter.path);
     let name = adapter.name.clone().unwrap_or_else(|| mix.name_for(&path));
     Mix::check_name(&name)?;

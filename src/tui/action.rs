@@ -137,6 +137,14 @@ pub enum MixAction {
     AddSet,
     /// Choose a set to weigh or to remove.
     EditSets,
+    /// Show the grid of prompts and scales in place of the rest of the Mixer, or go back.
+    ToggleGrid,
+    /// Ask for the sentences of a slider, and show what the base model does with them.
+    DescribeSlider,
+    /// Train the slider whose sentences are shown.
+    TrainSlider,
+    /// Write the experiment that distils the adapters into one.
+    Fuse,
 }
 
 /// An action on the Chat view's conversation.

@@ -75,6 +75,10 @@ pub enum InputPurpose {
     Goal,
     /// The grid to queue.
     Queue,
+    /// What a new slider is to do at 1.
+    MoreSentence,
+    /// What it is to do at −1, if anything.
+    LessSentence,
 }
 
 /// A list that is searched by typing, such as the command palette.

@@ -95,6 +95,8 @@ pub enum Effect {
     PickNamedMix,
     /// Read the mix of this name, for one side of the Results view or else for the Mixer.
     ReadNamedMix(MixName, Option<Side>),
+    /// Write the experiment that fuses the adapters of this mix. A dialog follows when that is done.
+    Fuse(Box<Mix>),
     /// Append a row to the file of this name in the experiment's folder.
     AppendRow(&'static str, serde_json::Value),
     /// Ask the worker to serve on this port, with the API key that the environment has, if any.

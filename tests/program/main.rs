@@ -9,6 +9,7 @@ mod evaluation;
 mod exports;
 mod families;
 mod file_formats;
+mod fusion;
 mod gguf;
 #[cfg(feature = "cuda")]
 mod gpu;
@@ -33,6 +34,7 @@ mod results;
 mod runs;
 mod saving;
 mod serve;
+mod sliders;
 mod slurm;
 mod sources;
 mod support;

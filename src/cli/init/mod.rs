@@ -1,5 +1,5 @@
-//! `loradeck init`: writes a new experiment folder, with the demo, a commented train.yaml for the user's data, or another
-//! tool's recipe.
+//! `loradeck init`: writes a new experiment folder, with the demo, a commented train.yaml for the user's data, another
+//! tool's recipe, or the fusion of some adapters.
 //!
 //! It never overwrites a file.
 
@@ -9,7 +9,7 @@ mod suggested_model;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use starter_config::{Settings, settings_after, starter_config};
+use starter_config::{settings_after, starter_config};
 use suggested_model::SuggestedModel;
 
 use super::{
@@ -17,14 +17,15 @@ use super::{
     output::Output,
 };
 use crate::{
-    config,
+    config::{self, Mix},
     error::{Result, bail},
     files::{Repo, absolute, is_taken, relative, write_new},
     recipes::{self, Imported, NewFile},
+    session::{Fusion, FusionPlace, NamedPath, Settings, add_adapter, write_fusion},
     text::{display_path, list, shell_word},
 };
 
-/// Write a commented experiment folder: the demo, one for your data, or one from another tool's recipe
+/// Write a commented experiment folder: the demo, one for your data, one from another tool's recipe, or a fusion
 #[derive(clap::Args)]
 pub struct Args {
     /// The folder to write
@@ -45,12 +46,18 @@ pub struct Args {
     /// Train an earlier adapter further, with its model and prompts: a run, a checkpoint, a sweep or an experiment
     #[arg(long, value_name = "RUN", requires = "data", conflicts_with_all = ["model", "from"])]
     start_from: Option<PathBuf>,
+    /// Distil these adapters into one: runs, checkpoints, sweeps or experiments
+    #[arg(long, value_name = "[NAME=]RUN", num_args = 1.., conflicts_with_all = ["model", "data", "from", "start_from"])]
+    fuse: Vec<String>,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let folder = absolute(&args.dir);
     if let Some(recipe) = &args.from {
         return from_recipe(&absolute(recipe), &folder, args.model, output);
+    }
+    if !args.fuse.is_empty() {
+        return fuse(&args.fuse, &folder, output);
     }
 
     let model = Repo::resolve(".".as_ref(), args.model.as_deref().unwrap_or(DEMO_MODEL));
@@ -93,6 +100,17 @@ fn from_recipe(recipe: &Path, folder: &Path, model: Option<String>, output: &Out
     let advice =
         "The order of the rows, the first weights and the validation rows are drawn anew, as with another seed.\n";
     output.result(&json, format!("{report}{}", closing_lines(folder, &names, advice)))
+}
+
+fn fuse(adapters: &[String], folder: &Path, output: &Output) -> Result<()> {
+    let mut mix = Mix::default();
+    for adapter in adapters {
+        add_adapter(&mut mix, &NamedPath::parse(adapter), output)?;
+    }
+
+    let project = folder.parent().unwrap_or(folder);
+    let Fusion { names, .. } = write_fusion(&mix, &FusionPlace { folder, project, output_dir: None }, output)?;
+    output.result(&json!({"folder": folder, "files": names}), closing_lines(folder, &names, ""))
 }
 
 /// The text of a train.yaml that trains on `data`. It names `model`, unless it starts from an earlier run.

@@ -15,14 +15,12 @@ use crate::{
     error::{Result, bail},
     files::{absolute, relative},
     runs::{self, run_by_name},
+    session::{Settings, changed_settings},
     text::display_path,
 };
 
 /// The keys that a new experiment takes from the run that it starts from, since that run's adapter depends on them.
 const INHERITED_KEYS: [&str; 5] = ["base_model", "system_prompt", "chat_template", "template_args", "quantize"];
-
-/// The values that differ from the defaults, by key. Paths are absolute.
-pub type Settings = IndexMap<&'static str, Value>;
 
 /// The settings that train an earlier adapter further. `place` is a checkpoint, a run, or a sweep or an experiment,
 /// which stands for its default run.
@@ -41,22 +39,9 @@ pub fn settings_after(place: &Path, output: &Output) -> Result<Settings> {
     let adapter = if place.starts_with(&run) { place } else { run };
     output.note(format_args!("it starts from {}, with that run's model and prompts", display_path(&adapter)));
 
-    let mut earlier_values = config::flatten(&earlier);
-    let mut settings = Settings::new();
-    for key in INHERITED_KEYS {
-        if let Some(value) = earlier_values.swap_remove(key)
-            && !is_default(key, &value)
-        {
-            settings.insert(key, value);
-        }
-    }
+    let mut settings = changed_settings(&earlier, &INHERITED_KEYS);
     settings.insert("init_adapter", adapter.to_string_lossy().into());
     Ok(settings)
-}
-
-fn is_default(key: &str, value: &Value) -> bool {
-    let default = serde_yaml::from_str::<Value>(config::default_text(key));
-    default.is_ok_and(|default| default == *value)
 }
 
 /// The settings that follow from the data's first row.

@@ -21,6 +21,7 @@ mod slices;
 mod split_rows;
 mod splits;
 mod user_files;
+mod written_rows;
 
 pub use eval_set::{LoadedSet, SetSource, set_files};
 pub use found_source::first_record;
@@ -31,3 +32,4 @@ pub use set_columns::own_columns;
 pub use shards::{FilePart, Shards, Split};
 pub use splits::{HashedSplits, Splits, TrainingFiles};
 pub use user_files::{FileVersion, data_file_versions, fingerprint, has_test_split, is_training_file, own_files};
+pub use written_rows::WrittenRow;

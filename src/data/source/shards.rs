@@ -72,6 +72,11 @@ pub struct FilePart<'a> {
 }
 
 impl FilePart<'_> {
+    /// Whether it takes the row that has this index in its file.
+    pub(super) fn has_row(&self, index: usize) -> bool {
+        self.rows.contains(&index)
+    }
+
     /// Reads as [`Reader::read`] does, and passes over the file's other rows, whether they are good or bad.
     pub fn read(
         &self,

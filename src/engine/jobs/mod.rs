@@ -7,6 +7,7 @@
 pub mod chat;
 pub mod curve;
 pub mod delta_norms;
+pub mod grid;
 mod mixer_sets;
 pub mod preview;
 mod probe_reply;
@@ -27,6 +28,7 @@ pub enum Slot {
     Preview,
     Sample,
     DeltaNorms,
+    Grid,
     SetLosses,
     Curve,
     SetCurves,
@@ -39,10 +41,11 @@ pub enum Slot {
 }
 
 impl Slot {
-    /// The jobs of the Mixer view.
+    /// The jobs of the Mixer view, while it does not show its grid.
     pub const OF_MIXER: [Self; 4] = [Self::Preview, Self::SetLosses, Self::Curve, Self::SetCurves];
     /// The jobs that end when their model is replaced. Requests are finished on the old one, and a task ends first.
-    pub const OF_MODEL: [Self; 9] = [
+    pub const OF_MODEL: [Self; 10] = [
+        Self::Grid,
         Self::Preview,
         Self::Sample,
         Self::DeltaNorms,
@@ -65,6 +68,7 @@ pub struct Workspace {
     pub server: Option<Server>,
     pub sets: SetLoader,
     previews: preview::Memory,
+    grid_replies: grid::Replies,
     curve_losses: curve::Losses,
     samples: mixer_sets::Samples,
     set_figures: set_losses::Memory,
@@ -89,6 +93,7 @@ impl Workspace {
             server: None,
             sets: SetLoader::default(),
             previews: preview::Memory::default(),
+            grid_replies: grid::Replies::default(),
             curve_losses: curve::Losses::default(),
             samples: mixer_sets::Samples::default(),
             set_figures: set_losses::Memory::default(),

@@ -43,13 +43,18 @@ impl ContentLimit {
     }
 }
 
-/// A reply that is being generated. Its row is stepped alone, since the user is waiting for it.
+/// A reply that is being generated. A preview's row is stepped alone, since the user is waiting for it.
 pub struct ProbeReply {
     stream: ReplyStream,
     pub so_far: ReplySoFar,
     limit: ContentLimit,
     /// For how many tokens it is urgent.
     urgent_tokens: usize,
+}
+
+fn greedy_request(prompt: Vec<u32>, max_content_tokens: usize, runner: &Runner, encoder: &Encoder) -> Request {
+    let request = Request::reply(prompt, runner.attached.clone(), encoder, Sampling::greedy(MAX_REPLY_TOKENS));
+    Request { expected_tokens: Some(max_content_tokens), ..request }
 }
 
 impl ProbeReply {
@@ -62,14 +67,28 @@ impl ProbeReply {
         decoder: &mut SharedDecoder,
     ) -> Self {
         let max_content_tokens = MAX_CONTENT_TOKENS.max(2 * probe.reference.len());
-        let sampling = Sampling::greedy(MAX_REPLY_TOKENS);
-        let mut request = Request::reply(probe.prompt.clone(), runner.attached.clone(), encoder, sampling);
-        request.expected_tokens = Some(max_content_tokens);
+        let mut request = greedy_request(probe.prompt.clone(), max_content_tokens, runner, encoder);
         // One pass verifies the draft, and must stay short.
         request.draft = draft.iter().copied().take(max_content_tokens).collect();
 
+        Self::of_stream(decoder.add_alone(&runner.model, request), max_content_tokens, encoder)
+    }
+
+    /// Begins a reply that is one of a batch. The caller steps the decoder, and then calls [`Self::read_updates`].
+    pub fn begin_in_batch(
+        prompt: Vec<u32>,
+        max_content_tokens: usize,
+        runner: &Runner,
+        encoder: &Encoder,
+        decoder: &mut SharedDecoder,
+    ) -> Self {
+        let request = greedy_request(prompt, max_content_tokens, runner, encoder);
+        Self::of_stream(decoder.add_interactive(&runner.model, request), max_content_tokens, encoder)
+    }
+
+    fn of_stream(stream: ReplyStream, max_content_tokens: usize, encoder: &Encoder) -> Self {
         Self {
-            stream: decoder.add_alone(&runner.model, request),
+            stream,
             so_far: ReplySoFar::default(),
             limit: ContentLimit {
                 max_tokens: max_content_tokens,
@@ -95,7 +114,11 @@ impl ProbeReply {
     /// Runs one forward pass, and adds the tokens that it gives.
     pub fn extend(&mut self, decoder: &mut SharedDecoder, pause: Pause) -> Result<()> {
         decoder.step_alone(&self.stream, pause)?;
+        self.read_updates()
+    }
 
+    /// Adds the tokens that have arrived.
+    pub fn read_updates(&mut self) -> Result<()> {
         let ReplySoFar { ids, reply } = &mut self.so_far;
         while !reply.done
             && let Some(update) = self.stream.next_update()?

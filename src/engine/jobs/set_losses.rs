@@ -155,6 +155,24 @@ impl Panel {
         sample.set.has_program() && !self.state.runs_programs
     }
 
+    /// If several adapters are active, the name of each, and the mix with the others turned off.
+    fn adapters_alone(&self) -> Vec<(String, Mix)> {
+        let mix = &self.state.mix;
+        if mix.active().count() < 2 {
+            return Vec::new();
+        }
+
+        let mut mixes = Vec::new();
+        for (name, _) in mix.active() {
+            let mut alone = mix.clone();
+            for (other, entry) in &mut alone.adapters {
+                entry.solo = other == name;
+            }
+            mixes.push((name.clone(), alone));
+        }
+        mixes
+    }
+
     /// What a job measures, in its order.
     fn wishes(&self, part: Part, charted: Quantity) -> Vec<Wish> {
         let of_mix_and_base = |quantities: &[Quantity]| {
@@ -173,6 +191,9 @@ impl Panel {
 
         let mut wishes = Vec::from(of_mix_and_base(&[Quantity::Drift]));
         wishes.extend(curve.drain(..early_points));
+        for (_, mix) in self.adapters_alone() {
+            wishes.push(Wish { mix, quantities: vec![Quantity::Loss] });
+        }
         wishes.extend(of_mix_and_base(&[Quantity::Length]));
         wishes.extend(of_mix_and_base(&[Quantity::Metric, Quantity::Reward]));
         wishes.extend(curve);
@@ -221,7 +242,15 @@ impl Panel {
         }
         curve.sort_by(|a, b| a.scale.total_cmp(&b.scale));
 
+        let mut losses_alone = Vec::new();
+        for (name, mix) in self.adapters_alone() {
+            if let Some(loss) = memory.figures(sample, self.version_at(&mix)).values.value(Quantity::Loss) {
+                losses_alone.push((name, loss));
+            }
+        }
+
         SetFigures {
+            losses_alone,
             rows: sample.set.rows(),
             quantities: sample.set.quantities(),
             metric: sample.set.metric(),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{chat::ChatRequest, mixer_state::MixerState, results::ResultsRequest};
 use crate::{
-    config::{Experiment, Setting},
+    config::{Experiment, Setting, SliderSentences},
     export, serve,
 };
 
@@ -56,6 +56,10 @@ pub enum Launch {
     },
     /// The run in this folder, from its last checkpoint.
     Resume(PathBuf),
+    /// A new slider with these sentences, on the model that the mix is used on. It gets a train file of its own.
+    Slider(SliderSentences),
+    /// A new run of this train file, which is not the viewers' own.
+    TrainFile(PathBuf),
 }
 
 /// A long job on the current mix. It can be cancelled, and its result arrives as a notice.

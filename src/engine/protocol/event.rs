@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     chat::{ChatFormat, ChatReplies},
+    grid::Grid,
     mixer_state::MixerState,
     preview::{Curve, Preview, Sample},
     results::ResultsPage,
@@ -48,6 +49,7 @@ pub enum Event {
     Reports(Vec<Report>),
     /// For each adapter's name, ‖ΔW‖/‖W‖ of each of its targets with its sliders at 1.
     DeltaNorms(Vec<(String, Vec<f32>)>),
+    Grid(Box<Grid>),
     Preview(Box<Preview>),
     Curve(Curve),
     /// The figures of each of the sets on which the mix is judged.

@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::grid::GridRequest;
 use crate::{
     config::{Mix, Selector},
     eval::Quantity,
@@ -26,6 +27,8 @@ pub struct MixerState {
     /// Whether the user has asked for the rewards that programs give.
     pub runs_programs: bool,
     pub focus: Focus,
+    /// While the Mixer shows its grid in place of all else, what that has.
+    pub grid: Option<GridRequest>,
     /// The id of the viewer that set this state, so that it can ignore its own echo. 0 stands for the worker.
     pub author: u64,
 }
@@ -82,6 +85,14 @@ impl MixerState {
             hash = hash.named(&format!("{} {}", row.sequence, row.set));
         }
         hash
+    }
+
+    /// A hash of everything here on which the grid depends, or `None` if there is no grid to compute.
+    pub fn grid_hash(&self) -> Option<Key> {
+        let request = self.grid.as_ref()?;
+        let of_request = Key::default().named(&format!("{request:?} {:?}", self.typed));
+        // Sentences are tried on the base model alone.
+        if request.sentences.is_some() { Some(of_request) } else { Some(of_request.with(self.curve_hash()?.0)) }
     }
 
     /// A hash of the adapters and their scales alone.

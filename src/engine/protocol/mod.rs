@@ -10,6 +10,7 @@
 mod chat;
 mod command;
 mod event;
+mod grid;
 mod mixer_state;
 mod preview;
 mod results;
@@ -21,6 +22,7 @@ mod wire;
 pub use chat::{ChatFormat, ChatPrompt, ChatReplies, ChatRequest};
 pub use command::{Command, Launch, Task};
 pub use event::{Event, Notice, Severity};
+pub use grid::{Grid, GridCell, GridRequest, GridRow};
 pub use mixer_state::{Focus, MixerState, RowProbe, hash_of_mix};
 pub use preview::{Curve, Preview, ProbeScores, Reply, Sample};
 pub use results::{Comparison, PAGE_ROWS, ResultsPage, ResultsRequest, Scored};

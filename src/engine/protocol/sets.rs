@@ -23,6 +23,8 @@ pub struct SetFigures {
     pub mix: MixFigures,
     /// The `MixerState::mix_hash` of that mix.
     pub mix_hash: Key,
+    /// The loss with each of that mix's active adapters alone, by its name, as far as that is known. One adapter has none.
+    pub losses_alone: Vec<(String, f64)>,
     /// The figures along the selected slider, sorted by scale.
     pub curve: Vec<ScaleFigures>,
     /// The `MixerState::curve_hash` of the state for which those were computed.
@@ -50,6 +52,21 @@ pub struct MixFigures {
 pub struct ScaleFigures {
     pub scale: f64,
     pub values: Observations,
+}
+
+impl SetFigures {
+    /// The adapter that the others spoil on this set: alone it improves on the base model, and is clearly better than the mix.
+    pub fn spoilt_adapter(&self) -> Option<&str> {
+        /// The mix's loss must be higher by both of these, since the sample is small.
+        const MIN_RATIO: f64 = 1.2;
+        const MIN_DIFFERENCE: f64 = 0.05;
+
+        let (name, alone) = self.losses_alone.iter().min_by(|(_, a), (_, b)| a.total_cmp(b))?;
+        let of_base = self.base.values.value(Quantity::Loss)?;
+        let of_mix = self.mix.values.value(Quantity::Loss)?;
+        let is_spoilt = *alone < of_base && of_mix > alone * MIN_RATIO && of_mix > alone + MIN_DIFFERENCE;
+        if is_spoilt { Some(name) } else { None }
+    }
 }
 
 /// What the curves are of: the `chosen` quantity, or if no set has that, the length, which they all have.

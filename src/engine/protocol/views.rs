@@ -7,11 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     adapter::{Adapter, Kind, Registry, Target},
+    config::SliderSentences,
     data::{DataWarning, Dataset, Sample, Stats},
     files::{file_name, relative},
     graph::Node,
     infer::AdaptedModel,
     model::Model,
+    runs::SliderRun,
     train::RunPlan,
 };
 
@@ -51,6 +53,8 @@ pub struct AdapterView {
     /// The number of values in its parameters.
     pub parameters: usize,
     pub targets: Vec<TargetView>,
+    /// If it is a slider from words, the sentences at its ends.
+    pub sentences: Option<SliderSentences>,
 }
 
 /// One weight or bias that an adapter changes.
@@ -84,6 +88,7 @@ impl AdapterView {
             is_plain: adapter.parts.iter().all(|part| part.delta.factors().is_some()),
             parameters,
             targets,
+            sentences: SliderRun::of_adapter(path).map(|run| run.sentences),
         }
     }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// The crate's version and the protocol's number. A viewer refuses a worker whose version differs in either, because it
 /// would otherwise skip the events that it cannot parse. Raise the number whenever the JSON of a message changes.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+protocol.13");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+protocol.14");
 
 /// The first line that a worker sends. Its shape must never change, so that any two versions can recognise each other.
 #[derive(Serialize, Deserialize)]

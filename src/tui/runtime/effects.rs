@@ -1,5 +1,5 @@
 //! Carries out the effects that `update` returns. Each is done at once, on the event loop's thread, except for
-//! queueing a grid, which hashes the data.
+//! queueing a grid and fusing, which read all the data.
 
 use std::{io, path::PathBuf};
 
@@ -7,7 +7,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use serde_json::Value;
 
 use super::{
-    dialogs, editor, named_mixes, paths,
+    dialogs, editor, fusion, named_mixes, paths,
     terminal::Screen,
     watcher::settings_files,
     workbench::{Wakeup, Workbench, local_worker_socket},
@@ -58,6 +58,10 @@ pub(super) fn execute(workbench: &mut Workbench, effect: Effect) -> io::Result<O
         Effect::SaveNamedMix(name, mix) => Some(named_mixes::save(experiment, name, &mix)),
         Effect::PickNamedMix => Some(Message::ShowDialog(named_mixes::picker(experiment))),
         Effect::ReadNamedMix(name, side) => Some(named_mixes::read(experiment, &name, side)),
+        Effect::Fuse(mix) => {
+            fuse_in_background(workbench, *mix);
+            None
+        }
         Effect::AppendRow(file, row) => Some(Message::RowAppended(file, append_row(experiment, file, row))),
         Effect::Serve(port) => {
             start_server(workbench, port);
@@ -163,6 +167,15 @@ fn enqueue_in_background(workbench: &Workbench, axes: Vec<String>, halve_at: Vec
     std::thread::spawn(move || {
         let added = Queue::submit(&experiment, &axes, GridUse::Ranked { halve_at: &halve_at }, &Silent);
         let _ = wakeups.send(Wakeup::Message(Message::Enqueued(added)));
+    });
+}
+
+fn fuse_in_background(workbench: &Workbench, mix: Mix) {
+    let experiment = workbench.state.experiment.clone();
+    let wakeups = workbench.wakeups.clone();
+    std::thread::spawn(move || {
+        let dialog = fusion::write(&experiment, &mix);
+        let _ = wakeups.send(Wakeup::Message(Message::ShowDialog(dialog)));
     });
 }
 

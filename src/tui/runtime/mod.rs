@@ -7,6 +7,7 @@ mod editor;
 pub(super) mod effects;
 mod event_loop;
 mod follower;
+mod fusion;
 mod input_decoder;
 mod named_mixes;
 mod paths;

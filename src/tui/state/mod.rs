@@ -3,6 +3,7 @@
 //! `update` changes it and `view` reads it. It holds plain data only: no file, socket or tensor.
 
 mod conversation;
+mod grid;
 mod mix;
 mod results;
 mod runs;
@@ -19,7 +20,7 @@ use ratatui::layout::Rect;
 
 use super::{action::View, curves::Curves, dialog::Dialog, theme::Theme};
 use crate::{
-    config::{Change, Experiment, Mix, Selector, Timing, changes},
+    config::{Change, Experiment, Mix, ObjectiveName, Selector, Timing, changes},
     engine::protocol::MixerState,
     error::Error,
     queue::Entry,
@@ -27,6 +28,7 @@ use crate::{
     runs::ListedRun,
 };
 pub use conversation::{AppendedRow, CHAT_FILE, Conversation, Mode, PAIRS_FILE, Turn, UNSAVED_FILE, editor_with};
+pub use grid::SliderDraft;
 pub use mix::{MixHistory, SliderMove};
 pub use results::{MAX_MODEL_NAME_CHARS, ResultsState};
 pub use runs::{FollowedRun, RunFiles, RunOrder};
@@ -63,6 +65,7 @@ pub struct State {
     /// they change.
     pub mixer_state: MixerState,
     pub history: MixHistory,
+    pub slider_draft: SliderDraft,
 
     pub chat: Conversation,
     pub results: ResultsState,
@@ -142,6 +145,7 @@ impl State {
             worker: WorkerState::default(),
             mixer_state: MixerState { mix, author, ..MixerState::default() },
             history: MixHistory::default(),
+            slider_draft: SliderDraft::default(),
             // Each viewer's request ids begin at its own number, so that it can tell its replies from other viewers'.
             chat: Conversation { draft: editor_with(""), request_id: author, ..Conversation::default() },
             followed: None,
@@ -195,9 +199,18 @@ impl State {
         self.worker.accepted.as_ref().unwrap_or(&self.experiment)
     }
 
-    /// The config that the worker's run is using, if that run has not ended.
+    /// The config that the worker's run is using, if that run has not ended. A new slider or a fusion has a train file of its
+    /// own, and so has nothing to do with edits of this experiment's.
     pub fn active_run_config(&self) -> Option<&Experiment> {
-        if self.active_run().is_some() { self.worker.run_config.as_ref() } else { None }
+        self.active_run()?;
+        let running = self.worker.run_config.as_ref()?;
+
+        // A resumed run has its own copy of the train file, so another file does not yet mean another experiment.
+        let has_other_file = running.train_file() != self.experiment.train_file();
+        let config = &self.experiment.train;
+        let is_other_slider = running.train.slider.is_some() && running.train.slider != config.slider;
+        let is_fusion = running.train.objective == ObjectiveName::Distill && running.train.data_dir != config.data_dir;
+        if has_other_file && (is_other_slider || is_fusion) { None } else { Some(running) }
     }
 
     /// How the files differ from what the run is using.

@@ -5,7 +5,7 @@ use crate::{
     config::Experiment,
     engine::{
         protocol::{
-            ChatFormat, Curve, GroupView, Launch, Notice, Preview, ResultsPage, RunView, Sample, SetFigures,
+            ChatFormat, Curve, Grid, GroupView, Launch, Notice, Preview, ResultsPage, RunView, Sample, SetFigures,
             StepDiagnostics,
         },
         views::{AdapterView, DataView, ModelView},
@@ -64,6 +64,7 @@ pub struct WorkerState {
     pub sizes: Vec<(String, Vec<f32>)>,
     /// How the mix's prompts are made from what the user types.
     pub chat_format: ChatFormat,
+    pub grid: Grid,
     pub preview: Option<Preview>,
     /// The loss as a function of the selected slider.
     pub curve: Curve,

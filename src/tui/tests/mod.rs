@@ -3,6 +3,7 @@
 
 mod chat;
 mod fixtures;
+mod grid;
 mod mixer;
 mod released_keys;
 mod reply_parts;

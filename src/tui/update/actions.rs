@@ -138,8 +138,13 @@ impl Update<'_> {
         self.state.list_mut().filter.clear();
         self.state.toast = None;
         if self.state.view == View::Mixer {
-            self.state.mixer_state.row = None;
-            self.state.mixer_state.typed = None;
+            let mixer_state = &mut self.state.mixer_state;
+            // The grid closes only if it has no typed prompt to clear.
+            if mixer_state.typed.is_none() {
+                mixer_state.grid = None;
+            }
+            mixer_state.row = None;
+            mixer_state.typed = None;
         }
     }
 }

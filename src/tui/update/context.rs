@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     config::{Selector, Setting},
-    engine::protocol::{Command, Focus, MixerState},
+    engine::protocol::{Command, Focus, Launch, MixerState},
     tui::{action::View, dialog::Dialog, message::Effect, rows, state::State},
 };
 
@@ -28,7 +28,10 @@ impl Update<'_> {
                 self.state.view = View::Train;
             }
             // The worker reads the data again first, since a data file may have been added or saved just now.
-            self.configure(Vec::new());
+            // A run of another train file needs no config, and one would replace the model that the mix is used on.
+            if matches!(launch, Launch::New { .. } | Launch::Resume(_)) {
+                self.configure(Vec::new());
+            }
         }
 
         self.reconnect_if_lost();

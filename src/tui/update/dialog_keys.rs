@@ -164,6 +164,8 @@ impl Update<'_> {
             InputPurpose::MixName => self.save_mix_as(text)?,
             InputPurpose::Goal => self.tune_to_goal(text)?,
             InputPurpose::Queue => self.enqueue(text)?,
+            InputPurpose::MoreSentence => self.take_more_sentence(text)?,
+            InputPurpose::LessSentence => self.take_less_sentence(text)?,
             InputPurpose::Filter => {}
         }
         Ok(())

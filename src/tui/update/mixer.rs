@@ -2,7 +2,10 @@
 
 use std::{mem, time::Duration};
 
-use super::context::{Update, step_around};
+use super::{
+    context::{Update, step_around},
+    training::ANOTHER_RUN,
+};
 use crate::{
     config::{Mix, Selector},
     engine::protocol::{Command, Task},
@@ -47,6 +50,10 @@ impl Update<'_> {
             MixAction::Tune { layers } => self.start_tuning(Task::Tune { layers, goal: None }),
             MixAction::TuneToGoal => self.show_dialog(Dialog::input(InputPurpose::Goal, &self.state.history.goal)),
             MixAction::Export => self.pick_export_format(),
+            MixAction::ToggleGrid => self.toggle_grid(),
+            MixAction::DescribeSlider => self.ask_for_sentences(),
+            MixAction::TrainSlider => self.train_slider(),
+            MixAction::Fuse => self.fuse(),
         }
     }
 
@@ -64,6 +71,10 @@ impl Update<'_> {
     }
 
     pub(super) fn handle_slider_action(&mut self, action: SliderAction) {
+        // No slider is on screen while sentences are being tried.
+        if self.state.tried_sentences().is_some() {
+            return;
+        }
         let row = rows::selected(self.state).unwrap_or_default();
         let Some(adapter) = row.adapter else {
             self.state.show_toast("a slider needs a trained adapter: press t to train one");
@@ -196,6 +207,19 @@ impl Update<'_> {
         Ok(())
     }
 
+    /// Has the experiment written that fuses the adapters. The runtime then offers to train it.
+    fn fuse(&mut self) {
+        let mix = &self.state.mixer_state.mix;
+        if mix.active().count() < 2 {
+            self.state.show_toast("fusing needs two adapters that are turned on");
+        } else if self.is_busy_with_run() {
+            self.state.show_toast(ANOTHER_RUN);
+        } else {
+            self.effects.push(Effect::Fuse(Box::new(mix.clone())));
+            self.state.show_toast("copying the adapters' rows…");
+        }
+    }
+
     fn remove_adapter(&mut self, adapter: &str) {
         self.change_mix(|mix| {
             mix.adapters.shift_remove(adapter);
@@ -205,6 +229,11 @@ impl Update<'_> {
 
     /// Moves through the probes. From a typed prompt or a chosen row, it goes back to the probe that was shown before.
     fn cycle_probe(&mut self, by: isize) {
+        if let Some(grid) = &mut self.state.mixer_state.grid {
+            grid.page += by;
+            return;
+        }
+
         let probe_count = self.state.worker.preview.as_ref().map_or(0, |preview| preview.probes);
         let mixer_state = &mut self.state.mixer_state;
         let shows_probe = mixer_state.typed.is_none() && mixer_state.row.is_none();
@@ -217,6 +246,9 @@ impl Update<'_> {
 
     /// Previews the mix on a typed prompt, or with no text on the probes again.
     pub(super) fn preview_prompt(&mut self, text: &str) {
+        if let Some(grid) = &mut self.state.mixer_state.grid {
+            grid.page = 0;
+        }
         self.state.mixer_state.row = None;
         self.state.mixer_state.typed = if text.is_empty() { None } else { Some(text.into()) };
     }

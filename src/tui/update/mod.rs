@@ -11,6 +11,7 @@ mod context;
 mod dialog_keys;
 mod export;
 mod files;
+mod grid;
 mod input;
 mod lists;
 mod mixer;

@@ -6,11 +6,14 @@ use super::context::Update;
 use crate::{
     engine::{
         Incoming,
-        protocol::{Event, MixerState, Notice, Phase, RunView, Severity},
+        protocol::{Event, Launch, MixerState, Notice, Phase, RunView, Severity},
     },
     error::{Error, ErrorKind},
     runs::Status,
-    tui::dialog::{Choice, Dialog, DialogAction},
+    tui::{
+        dialog::{Choice, Dialog, DialogAction},
+        state::SliderDraft,
+    },
 };
 
 impl Update<'_> {
@@ -42,6 +45,7 @@ impl Update<'_> {
             Event::Adapters(adapters) => worker.adapters = adapters,
             Event::Reports(reports) => worker.reports = reports,
             Event::DeltaNorms(sizes) => worker.sizes = sizes,
+            Event::Grid(grid) => worker.grid = *grid,
             Event::Preview(preview) => worker.preview = Some(*preview),
             Event::Curve(curve) => worker.curve = curve,
             Event::SetFigures(sets) => worker.sets = sets,
@@ -153,7 +157,9 @@ impl Update<'_> {
         let has_just_started = !was_active && (run.is_active() || state.worker.launching.is_some());
         if has_just_started {
             state.followed = None;
-            state.worker.launching = None;
+            if matches!(state.worker.launching.take(), Some(Launch::Slider(_))) {
+                state.slider_draft = SliderDraft::default();
+            }
             if replaces_other_run {
                 state.worker.sample = None;
             }

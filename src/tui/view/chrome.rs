@@ -247,6 +247,9 @@ fn footer_note(painter: &Painter, state: &State) -> Spans {
     if let Some(toast) = &state.toast {
         return vec![painter.span(Role::Warning, format_args!(" {} ", toast.text))];
     }
+    if state.tried_sentences().is_some() {
+        return painter.with_keys(Role::Quiet, "`n` reword  `i` your prompt  `esc` cancel ");
+    }
     let help = BINDINGS.iter().filter(|binding| binding.action() == Action::Help);
     help.flat_map(|binding| hint(painter, binding)).collect()
 }
@@ -266,6 +269,10 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
     let has_runs = state.runs.as_ref().is_some_and(|runs| !runs.is_empty());
     let shown_phase = state.shown_run().map(|run| run.phase);
 
+    if state.tried_sentences().is_some() {
+        return binding.action() == Action::Mix(MixAction::TrainSlider);
+    }
+
     match binding.action() {
         Action::Train => !is_running && has_train_file,
         Action::Pause => is_running,
@@ -278,7 +285,8 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
         // The Train view has no list, and the Results view and those with sliders need the room for their own keys.
         Action::Move(_) => !matches!(state.view, View::Train | View::Results) && !Scope::Sliders.applies_in(state.view),
         Action::ToggleExpanded => matches!(state.view, View::Graph | View::Targets),
-        Action::Mix(MixAction::Add) => true,
+        Action::Mix(MixAction::Add | MixAction::DescribeSlider) => true,
+        Action::Mix(MixAction::TrainSlider) => false,
         Action::Slider(_) | Action::Mix(_) => has_sliders,
         Action::Chat(ChatAction::Write) => true,
         Action::Chat(ChatAction::AppendPair) => state.chat.turns.iter().any(|turn| turn.rejected.is_some()),

@@ -142,6 +142,14 @@ impl<'a> Question<'a> {
                 title: "Queue the config as it is, or type a grid".into(),
                 hint: "This would queue four runs: lora.r=8,32 learning_rate=1e-4,3e-4",
             },
+            InputPurpose::MoreSentence => Self {
+                title: "A new slider: what should it do at 1?".into(),
+                hint: "Tell the model, as in: Answer in one short sentence.",
+            },
+            InputPurpose::LessSentence => Self {
+                title: "And at -1? This may be left empty".into(),
+                hint: "The opposite, as in: Answer at length, with every detail.",
+            },
             // A filter is typed in the footer, so it never comes here.
             InputPurpose::Prompt | InputPurpose::Filter => {
                 let usual_hint = "Type a message for the model. An empty one goes back to the examples.";

@@ -5,7 +5,7 @@ use ratatui::layout::{
     Layout, Rect,
 };
 
-use super::{preview, scale_curves, sets};
+use super::{grid, preview, scale_curves, sets};
 use crate::{
     text::{list, plural},
     tui::{
@@ -28,11 +28,17 @@ const DETAILS_HEIGHT: u16 = 3;
 const MIN_LIST_HEIGHT: usize = 6;
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
+    if state.mixer_state.grid.is_some() {
+        let list_area = grid::draw(painter, area, state);
+        slider_list(painter, list_area, state, &rows(state));
+        return;
+    }
+
     let left_width = (area.width / 20 * 9).clamp(38, 72);
     let sets_height = sets::height(state).min(area.height * 2 / 5);
     let [upper, sets_area] = Layout::vertical([Fill(1), Length(sets_height)]).areas(area);
     let [left, right] = Layout::horizontal([Length(left_width), Fill(1)]).areas(upper);
-    let sliders_height = sliders_height(state, left.height);
+    let sliders_height = sliders_height(state, left.height, sentence_lines(painter, state).len());
     let [sliders_area, curves_area] = Layout::vertical([Length(sliders_height), Fill(1)]).areas(left);
 
     sliders(painter, sliders_area, state);
@@ -42,14 +48,14 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 }
 
 /// How many of the left column's lines the sliders get. The curves have the rest.
-fn sliders_height(state: &State, column_height: u16) -> u16 {
+fn sliders_height(state: &State, column_height: u16, sentences: usize) -> u16 {
     let adapters = state.mixer_state.mix.adapters.len();
     if adapters == 0 {
         return column_height;
     }
 
     let lines_for = |rows: usize| rows.min(column_height.into()) as u16 + BORDER_HEIGHT;
-    let wanted = lines_for(rows(state).len()) + DETAILS_HEIGHT;
+    let wanted = lines_for(rows(state).len() + sentences) + DETAILS_HEIGHT;
     let beside_curves = column_height.saturating_sub(MIN_CURVES_HEIGHT.max(column_height / 5 * 2));
     let height = wanted.min(beside_curves).max(lines_for(adapters));
 
@@ -67,21 +73,50 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
         return;
     }
 
-    let details_height = inside.height.saturating_sub(rows.len().min(MIN_LIST_HEIGHT) as u16).min(DETAILS_HEIGHT);
+    // The sentences give way only to the adapters' own sliders.
+    let sentences = sentence_lines(painter, state);
+    let sentences_height = sentences.len().min(inside.height.into()) as u16;
+    let spare_height = inside.height.saturating_sub(sentences_height + rows.len().min(MIN_LIST_HEIGHT) as u16);
+    let details_height = sentences_height + spare_height.min(DETAILS_HEIGHT);
     let adapters = state.mixer_state.mix.adapters.len().min(inside.height.into()) as u16;
     let list_area = Rect { height: (inside.height - details_height).max(adapters), ..inside };
-    // The names and the numbers keep 32 cells, and the track gets the rest, within limits.
-    let track_width = slider::track_width(inside.width.saturating_sub(32).clamp(10, 37));
-    let cursor = state.list().cursor;
-    painter.list(list_area, state.list(), rows.len(), |painter, index, line| {
-        slider_row(painter, line, state, &rows[index], track_width, index == cursor);
-    });
+    slider_list(painter, list_area, state, &rows);
+    let under_list = below(inside, list_area.height.into());
+    painter.lines(under_list, sentences);
 
-    if let Some(selected) = rows.get(cursor)
+    if let Some(selected) = rows.get(state.list().cursor)
         && let Some(adapter) = &selected.tree_row.adapter
     {
-        adapter_details(painter, below(inside, list_area.height.into()), state, adapter);
+        adapter_details(painter, below(under_list, sentences_height.into()), state, adapter);
     }
+}
+
+/// The ends of each slider from words. The selected one's come first, and the others' have their names.
+fn sentence_lines(painter: &Painter, state: &State) -> Vec<Spans> {
+    let selected = state.mixer_state.slider.as_ref().map(|slider| &slider.adapter);
+    let mut of_selected = Vec::new();
+    let mut of_others = Vec::new();
+    for name in state.mixer_state.mix.adapters.keys() {
+        let Some(sentences) = state.sentences_of(name) else { continue };
+        for mut line in grid::sentence_lines(painter, sentences) {
+            if Some(name) == selected {
+                of_selected.push(line);
+            } else {
+                line.insert(0, painter.span(Role::Quiet, format_args!("{name} ")));
+                of_others.push(line);
+            }
+        }
+    }
+    [of_selected, of_others].concat()
+}
+
+fn slider_list(painter: &mut Painter, area: Rect, state: &State, rows: &[MixerRow]) {
+    // The names and the numbers keep 32 cells, and the track gets the rest, within limits.
+    let track_width = slider::track_width(area.width.saturating_sub(32).clamp(10, 37));
+    let cursor = state.list().cursor;
+    painter.list(area, state.list(), rows.len(), |painter, index, line| {
+        slider_row(painter, line, state, &rows[index], track_width, index == cursor);
+    });
 }
 
 /// Says which of the mixes 1 and 2 is in use, and whether it is saved.
@@ -104,6 +139,7 @@ fn no_adapter_text(state: &State) -> String {
     if state.experiment.train_file().is_some() {
         text += "Press `t` to train one. Its slider works while it learns.\n\n";
     }
+    text += "Press `n` to make a slider from a sentence.\n\n";
     text + "Press `o` to add one from a run, a folder or the hub."
 }
 

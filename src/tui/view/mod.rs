@@ -9,6 +9,7 @@ mod data;
 mod dialog;
 mod experts;
 mod graph;
+mod grid;
 mod group;
 mod layout;
 mod metrics;

@@ -204,6 +204,21 @@ fn value_text(set: &SetFigures, figures: &MixFigures, quantity: Quantity) -> Str
     }
 }
 
+/// Offers to fuse the adapters, if one of them does clearly better on a set without the others.
+fn fusion_offer(painter: &Painter, state: &State) -> Option<Spans> {
+    for set in &state.worker.sets {
+        if state.figures_of_mix(set).is_some()
+            && let Some(adapter) = set.spoilt_adapter()
+        {
+            let mut spans =
+                vec![painter.span(Role::Warning, format_args!("{adapter} alone is better on {}: ", set.name))];
+            spans.extend(painter.with_keys(Role::Warning, "`F` fuses the mix"));
+            return Some(spans);
+        }
+    }
+    None
+}
+
 /// What the table's signs mean, and what it lacks. `hidden_sets` is how many sets have no line.
 fn footnotes(painter: &Painter, state: &State, hidden_sets: usize) -> Spans {
     let sets = &state.worker.sets;
@@ -212,6 +227,7 @@ fn footnotes(painter: &Painter, state: &State, hidden_sets: usize) -> Spans {
     }
 
     let mut notes = Vec::new();
+    notes.extend(fusion_offer(painter, state));
     if sets.iter().any(|set| set.awaits_program) {
         notes.push(painter.with_keys(Role::Quiet, "`P` runs the reward program"));
     }
