@@ -230,6 +230,31 @@ fn losses_come_before_drift_and_that_before_replies_which_go_on_through_other_ke
 }
 
 #[test]
+fn a_sliders_experiment_has_the_general_prompts_as_its_examples_and_its_only_set() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = json!({"base_model": case("models/llama"), "objective": "slider", "slider": {"more": "Be brief."}});
+    fs::write(folder.path().join("train.yaml"), config.to_string()).unwrap();
+    let mut bench = Bench::of(&Experiment::load(folder.path()).unwrap());
+    bench.show_mixer(1.0);
+
+    // The whole of a long reply comes before any set's figure.
+    while !bench.device.jobs.is_running(Slot::Preview) {
+        bench.device.work(Training::Absent, &mut || false);
+    }
+    while bench.device.jobs.is_running(Slot::Preview) {
+        bench.device.work(Training::Absent, &mut || false);
+    }
+    assert!(bench.device.jobs.is_running(Slot::SetLosses));
+    bench.finish_jobs();
+
+    let preview = bench.preview();
+    assert!(!preview.has_reference && preview.mix.done && preview.input.contains("autumn"), "{preview:?}");
+    let [general] = &bench.sets()[..] else { panic!("{:?}", bench.sets()) };
+    assert_eq!(general.mix.measured, [Quantity::Length, Quantity::Drift]);
+    assert!(general.mix.values.value(Quantity::Drift) > Some(0.0));
+}
+
+#[test]
 fn a_reward_program_runs_only_when_asked_and_its_failure_spoils_no_other_figure() {
     let folder = tempfile::tempdir().unwrap();
     let script = "touch started; while read -r line; do case $line in *autumn*) echo oops;; *) echo 2;; esac; done";

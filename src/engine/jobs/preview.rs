@@ -71,6 +71,7 @@ struct PreviewJob {
     base: Speaker,
     mix: Speaker,
     is_scored: bool,
+    is_in_training: bool,
     /// Whether the mix's reply is shown as it grows. One that is on screen already is replaced only by a whole one.
     streams_reply: bool,
 }
@@ -113,6 +114,7 @@ pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, 
         base: Speaker { key: base_key, runner: loaded.base().base_runner(), reply: None },
         mix: Speaker { key: mix_key, runner: adapted.runner(), reply: None },
         is_scored: false,
+        is_in_training: adapted.is_in_training(),
         streams_reply: !memory.shown.mix.done,
     };
     jobs.start_keyed(Slot::Preview, job_key, job);
@@ -265,8 +267,13 @@ impl PreviewJob {
 
 impl Job<Workspace> for PreviewJob {
     fn priority(&self) -> Priority {
-        let mut replies = self.mix.reply.iter().chain(&self.base.reply);
-        if replies.any(|reply| reply.priority() == Priority::Lengthy) { Priority::Lengthy } else { Priority::Urgent }
+        let mut priorities = self.mix.reply.iter().chain(&self.base.reply).map(ProbeReply::priority);
+        match priorities.find(|&priority| priority != Priority::Urgent) {
+            None => Priority::Urgent,
+            // A run spaces its refreshes by the time that urgent and lengthy jobs take.
+            Some(_) if self.is_in_training => Priority::Lengthy,
+            Some(priority) => priority,
+        }
     }
 
     fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {

@@ -105,10 +105,17 @@ impl ProbeReply {
         self
     }
 
-    /// A reply is urgent only for as long as a short one without reasoning would take.
+    /// A reply is urgent only for as long as a short one without reasoning would take. Further content still comes
+    /// before all idle work, and long reasoning does not.
     pub fn priority(&self) -> Priority {
         let ReplySoFar { ids, reply } = &self.so_far;
-        if ids.len() > self.urgent_tokens && !reply.done { Priority::Lengthy } else { Priority::Urgent }
+        if reply.done || ids.len() <= self.urgent_tokens {
+            Priority::Urgent
+        } else if ids.len() <= self.limit.max_tokens {
+            Priority::Shared
+        } else {
+            Priority::Lengthy
+        }
     }
 
     /// Runs one forward pass, and adds the tokens that it gives.
