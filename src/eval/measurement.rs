@@ -31,6 +31,8 @@ pub struct SampledRows {
     pub(super) set: LoadedSet,
     pub(super) sequences: Vec<usize>,
     pub(super) criterion: Criterion,
+    /// Whether that criterion's rewards are those of the set's objective, and not `eval_rewards`.
+    pub(super) has_reward_objective: bool,
     /// It has the references of just those sequences.
     pub(super) judge: Judge,
     pub(super) batch_size: usize,
@@ -137,6 +139,11 @@ impl MeasuredSet {
             },
             Self::General(general) => general.rewards.as_deref(),
         }
+    }
+
+    /// Whether its task is trained by its reward, so that mixes are compared by that unless the user says otherwise.
+    pub fn has_reward_objective(&self) -> bool {
+        matches!(self, Self::Rows(rows) if rows.has_reward_objective)
     }
 
     /// Whether its reward needs a program of the user's.

@@ -311,3 +311,15 @@ fn eval_measures_general_prompts_when_asked_or_when_there_are_no_rows() {
     assert_eq!(at_zero["drift"], 0.0);
     assert_eq!(at_zero["general"]["length"], alone["general"]["base"]["length"]);
 }
+
+#[test]
+fn tuning_uses_eval_rewards_only_where_its_goal_names_them() {
+    let project = Project::new("eval_rewards: [{type: command, command: sh reward.sh}]");
+    project.write("reward.sh", "touch started; while read -r line; do echo 1; done");
+    project.json("tune --adapter a=@adapters/llama-lora --rows 4");
+    assert!(!project.path("started").exists());
+
+    let mut tune = project.command("tune --adapter a=@adapters/llama-lora --rows 4");
+    json_of(tune.args(["--goal", "min loss, general.reward >= 1"]));
+    assert!(project.path("started").exists());
+}

@@ -160,9 +160,12 @@ impl SetLoader {
         reporter: &dyn Reporter,
     ) -> MeasuredSet {
         let judge = Judge::of_sample(rows, &sequences, |references| self.training_labels(references, list, reporter));
+        let has_reward_objective = criterion.has_rewards();
         let criterion = list.with_eval_rewards(criterion, &rows.data);
         let batch_size = list.experiment.train.eval_batch_size.get();
-        MeasuredSet::Rows(SampledRows { set: rows.clone(), sequences, criterion, judge, batch_size }.into())
+        MeasuredSet::Rows(
+            SampledRows { set: rows.clone(), sequences, criterion, has_reward_objective, judge, batch_size }.into(),
+        )
     }
 
     /// A small set may lack some labels, or not look like labels at all. So the labels are those of the first adapter's

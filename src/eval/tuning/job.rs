@@ -82,7 +82,7 @@ impl Tuning {
         let goal = options.goal.unwrap_or_default();
         let mut samples: Vec<_> = sets.iter().map(|set| Sample::of_set(set, limits, loader, list)).collect();
         if names_general_prompts(&goal) {
-            samples.push(Sample::of_general_prompts(&adapted, list.experiment(), limits)?);
+            samples.push(Sample::of_general_prompts(&adapted, list, limits)?);
         }
         let plan = Plan::new(&goal, &samples, &adapted.mix)?;
 

@@ -127,10 +127,10 @@ fn is_general_by_default(term: &Term) -> bool {
     term.set.is_none() && matches!(term.name.parse::<Quantity>(), Ok(Quantity::Length | Quantity::Drift))
 }
 
-/// The loss by which mixes are compared on a sample. Where there are rewards, it is the negative of those.
+/// The loss by which mixes are compared on a sample. Where the objective has rewards, it is the negative of those.
 pub fn loss_of(samples: &[Sample], index: usize) -> Option<Weighted> {
     let measured = &samples[index].first;
-    if measured.has(Quantity::Reward) {
+    if measured.has_reward_objective() {
         Some(Weighted { reading: reading_of(samples, index, Quantity::Reward), factor: -1.0 })
     } else if measured.has(Quantity::Loss) {
         Some(Weighted { reading: reading_of(samples, index, Quantity::Loss), factor: 1.0 })

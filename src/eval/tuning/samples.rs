@@ -7,7 +7,6 @@ use super::{
     sets::{SomeRows, TuningSet},
 };
 use crate::{
-    config::Experiment,
     error::Result,
     eval::{GENERAL_SET, GeneralPrompts, MeasuredSet, SetList, SetLoader, spread},
     infer::AdaptedModel,
@@ -66,14 +65,16 @@ impl Sample {
     }
 
     /// The built-in prompts. Their replies are long, so they are fewer than a set's rows.
-    pub fn of_general_prompts(adapted: &AdaptedModel, experiment: &Experiment, limits: RowLimits) -> Result<Self> {
+    pub fn of_general_prompts(adapted: &AdaptedModel, list: &SetList, limits: RowLimits) -> Result<Self> {
+        let experiment = list.experiment();
+        let rewards = list.general_rewards()?;
         let mut base = adapted.base_runner();
         if adapted.has_new_modules() {
             base = AdaptedModel::new(adapted.model.with_untrained_modules(experiment)?).base_runner();
         }
         let prompts = |indices: Range<usize>| -> Result<MeasuredSet> {
             let general = GeneralPrompts::new(base.clone(), &experiment.train, indices)?;
-            Ok(MeasuredSet::General(Rc::new(general)))
+            Ok(MeasuredSet::General(Rc::new(general.rewarded_by(rewards.clone()))))
         };
 
         let half = GeneralPrompts::available() / 2;
