@@ -48,7 +48,7 @@ fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
 fn every_shipped_experiment_loads() {
     let entries = fs::read_dir(format!("{ROOT}/configs")).unwrap();
     let folders: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
-    assert_eq!(folders.len(), 8);
+    assert_eq!(folders.len(), 10);
     for folder in &folders {
         loradeck::Experiment::load(folder).unwrap();
     }

@@ -58,10 +58,10 @@ pub struct TaughtSide {
 }
 
 impl SliderSentences {
-    /// The system prompt of the base model that is told a sentence, where the student's is `own`.
-    pub fn system_prompt(own: Option<&str>, sentence: &str) -> String {
-        match own {
-            Some(own) => format!("{own}\n\n{sentence}"),
+    /// The system prompt of the base model that is told a sentence, given the student's.
+    pub fn system_prompt(of_student: Option<&str>, sentence: &str) -> String {
+        match of_student {
+            Some(prompt) => format!("{prompt}\n\n{sentence}"),
             None => sentence.into(),
         }
     }

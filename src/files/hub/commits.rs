@@ -151,6 +151,7 @@ impl BranchFinder {
         } else if repo.has_cache
             && let Some(cached) = repo.commit()
         {
+            // Only a cache that has this folder's files can stand in for the hub. A known commit alone is not enough.
             Some(self.newest_or_cached(name, &repo, cached, reporter))
         } else {
             first_commit(name, &repo, reporter)?
@@ -218,7 +219,8 @@ fn first_commit(name: &HubName, repo: &HubRepo, reporter: &dyn Reporter) -> Resu
     };
 
     let Some(commit) = commit_in(name.kind, answer) else { return Ok(None) };
-    // Another folder of the repository may be cached at an older commit.
+    // If the branch has a commit already, another folder of the repository is cached at it. The branch must go on naming
+    // that commit, so the newest is noted beside it.
     match repo.commit() {
         Some(_) => write_atomic(&newest_path(repo), &commit)?,
         None => repo.write_ref(&commit)?,

@@ -19,12 +19,13 @@ impl Placement {
     pub fn free_memory(&self) -> Option<u64> {
         if let Some(ordinal) = self.ordinal {
             let free = self.gpu()?.free;
-            // The card counts as used what this process has freed, but the driver keeps that for it.
+            // The driver keeps what this process has freed in a pool for it. The card counts that pool as used.
             let kept = cuda::kept_memory(ordinal).unwrap_or(0);
             return Some(free + kept);
         }
 
         let mut system = System::new().ok()?;
+        system.refresh_memory();
         let limits = memory_limits(&mut system);
         let mut free = system.available_memory();
         if let Some(limits) = limits {
@@ -40,6 +41,7 @@ impl Placement {
         }
 
         let mut system = System::new().ok()?;
+        system.refresh_memory();
         let limits = memory_limits(&mut system);
         let mut total = system.total_memory();
         if let Some(limits) = limits {
@@ -59,9 +61,8 @@ impl Placement {
     }
 }
 
-/// Reads the system's memory, and gives the limits of this process's cgroup.
+/// The limits of this process's cgroup, or else of the root one. The system's memory must have been read.
 fn memory_limits(system: &mut System) -> Option<CGroupLimits> {
-    system.refresh_memory();
     this_process(system).and_then(sysinfo::Process::cgroup_limits).or_else(|| system.cgroup_limits())
 }
 
