@@ -38,7 +38,7 @@ pub fn case(path: &str) -> String {
 pub fn experiment(family: &str, sets: &[&str]) -> Experiment {
     let base_model = format!("base_model={}", case(&format!("models/{family}")));
     let data_dir = format!("data_dir={}", case("data/pairs"));
-    let mut texts = vec![base_model.as_str(), data_dir.as_str()];
+    let mut texts = vec![base_model.as_str(), data_dir.as_str(), "bf16=false"];
     texts.extend(sets);
 
     let settings = texts.iter().map(|text| text.parse().unwrap()).collect();

@@ -6,17 +6,18 @@ use crate::{objectives, support::*};
 
 const KERNELS_VARIABLE: &str = "LORADECK_KERNELS";
 const FORCED: [(&str, &str); 1] = [(KERNELS_VARIABLE, "force-bf16")];
-const CONFIG: &str = "device: cpu\nbf16: true\nmax_steps: 6\nlearning_rate: 0.01\nlora: {dropout: 0.1}\neval_steps: 3";
+const CONFIG: &str = "device: cpu\nmax_steps: 6\nlearning_rate: 0.01\nlora: {dropout: 0.1}\neval_steps: 3";
 
 fn losses(project: &Project, run: &str) -> Vec<Value> {
     project.rows(run, "loss").iter().map(|row| row["loss"].clone()).collect()
 }
 
-fn has_the_instruction() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx512bf16");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+#[test]
+fn a_processor_without_the_instruction_is_mentioned_only_to_a_user_who_asks_for_it() {
+    let project = Project::new(CONFIG);
+    let says_so = |flags: &str| stderr(&project.command(flags).output().unwrap()).contains("no AVX512-BF16");
+    assert!(!says_so("train --run-dir plain"));
+    assert!(says_so("train --run-dir asked --set bf16=true"));
 }
 
 #[test]
@@ -51,6 +52,10 @@ fn the_reference_has_the_precision_of_the_model_that_is_trained() {
     let project = objectives::project(&format!("{}\ndevice: cpu\nbf16: true", objectives::GRPO)).with(&FORCED);
     project.json("train --run-dir rewards --stop-at 1");
     assert_eq!(project.rows("rewards", "kl")[0]["kl"], 0.0);
+
+    let project = Project::new(&format!("{CONFIG}\nkeep: 1.0\nlogging_steps: 1")).with(&FORCED);
+    project.json("train --run-dir kept --stop-at 1");
+    assert!(project.rows("kept", "drift")[0]["drift"].as_f64().unwrap().abs() < 1e-7);
 }
 
 #[test]
@@ -58,11 +63,10 @@ fn a_run_that_began_in_bf16_goes_on_in_f32_only_where_it_must_and_says_so() {
     let project = Project::new(CONFIG).with(&FORCED);
     project.json("train --run-dir run --stop-at 2");
 
-    let mut resume = project.command("resume run --stop-at 4 --set bf16=true");
-    let resumed = resume.env_remove(KERNELS_VARIABLE).output().unwrap();
+    let resumed = project.command("resume run --stop-at 4").env(KERNELS_VARIABLE, "no-bf16").output().unwrap();
     assert!(resumed.status.success());
-    assert_eq!(stderr(&resumed).contains("so it goes on in f32"), !has_the_instruction());
-    assert_eq!(project.record("run")["device"], if has_the_instruction() { "cpu bf16" } else { "cpu f32" });
+    assert!(stderr(&resumed).contains("so it goes on in f32"));
+    assert_eq!(project.record("run")["device"], "cpu f32");
 
     project.json("resume run");
     assert_eq!(project.record("run")["device"], "cpu bf16");
@@ -75,10 +79,13 @@ fn a_run_that_began_in_f32_keeps_it_until_it_is_told_otherwise() {
     project.json("train --run-dir whole --set bf16=false");
     project.json("train --run-dir run --set bf16=false --stop-at 2");
 
-    project.write("run/config/train.yaml", project.read("run/config/train.yaml").replace("bf16: false", "bf16: true"));
-    project.json("resume run --stop-at 4");
-    assert_eq!(project.record("run")["settings"]["bf16"], true);
-    assert_eq!(losses(&project, "run"), losses(&project, "whole")[..4]);
+    let stored_config = project.read("run/config/train.yaml");
+    for (stored, steps) in [(json!(null), 3), (json!(true), 4)] {
+        project.write("run/config/train.yaml", stored_config.replace("bf16: false", &format!("bf16: {stored}")));
+        project.json(&format!("resume run --stop-at {steps}"));
+        assert_eq!(project.record("run")["settings"]["bf16"], stored);
+        assert_eq!(losses(&project, "run"), losses(&project, "whole")[..steps]);
+    }
 
     project.json("resume run --set bf16=true");
     assert_eq!(project.record("run")["bf16_products"], json!(true));

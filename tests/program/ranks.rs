@@ -32,7 +32,7 @@ pub mod with_mpi {
         command.args(words.split_whitespace());
 
         command.current_dir(project.path("")).stdin(Stdio::null());
-        command.env("RAYON_NUM_THREADS", "1").env("CUDA_VISIBLE_DEVICES", "");
+        command.envs(PROCESSOR).env("CUDA_VISIBLE_DEVICES", "");
         for name in ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_mpi_yield_when_idle"] {
             command.env(name, "1");
         }

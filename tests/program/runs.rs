@@ -229,7 +229,7 @@ fn on_a_full_disk_the_run_stays_in_memory_until_it_can_be_saved() {
         let mut command = Command::new("sh");
         let mut child = command
             .args(["-c", &script, BINARY])
-            .env("RAYON_NUM_THREADS", "1")
+            .envs(PROCESSOR)
             .current_dir(project.path(""))
             .stdout(std::process::Stdio::null())
             .spawn()

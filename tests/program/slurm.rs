@@ -42,7 +42,7 @@ fn a_sweep_is_cut_into_arrays_whose_tasks_save_and_requeue_before_their_time_lim
     let run = format!("{}/seed=3", project.only_run());
     for (name, asked) in [("USR1", "requeue 77_0\n"), ("TERM", "requeue 77_0\n")] {
         let mut command = Command::new("sh");
-        command.arg(project.path("jobs/1")).env("PATH", search_path(&project));
+        command.arg(project.path("jobs/1")).envs(PROCESSOR).env("PATH", search_path(&project));
         command.envs([("SLURM_ARRAY_TASK_ID", "0"), ("SLURM_JOB_ID", "77"), ("SLURM_ARRAY_JOB_ID", "77")]);
         // The sweep has been submitted from the shell of a job with several tasks.
         command.envs([("SLURM_STEP_NUM_TASKS", "4"), ("PMI_SIZE", "4")]);

@@ -11,6 +11,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_loradeck");
+/// One thread each, since the tests run side by side, and the same precision on every processor.
+pub const PROCESSOR: [(&str, &str); 2] = [("RAYON_NUM_THREADS", "1"), ("LORADECK_KERNELS", "no-bf16")];
 /// The repository's root folder.
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -156,9 +158,8 @@ impl Project {
         command.args(words.split_whitespace().map(expand_fixture));
         command.current_dir(self.folder.path()).stdin(Stdio::null());
 
-        // One thread each, since the tests run side by side.
         command
-            .env("RAYON_NUM_THREADS", "1")
+            .envs(PROCESSOR)
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HOME", self.path("hub"))
             .env("CUDA_VISIBLE_DEVICES", "")

@@ -30,6 +30,7 @@ data_dir: ../rows.jsonl
 system_prompt: Tidy.
 lora: {{r: 2, alpha: 4, dropout: 0.1}}
 learning_rate: 5.0e-4
+bf16: false
 train_batch_size: 2
 max_steps: {STEPS}
 eval_steps: 20

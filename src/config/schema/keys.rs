@@ -203,7 +203,7 @@ config_struct! {
         /// Where to compute: `auto` (the GPU with the most free memory, or else the CPU), `cpu`, `cuda` or `cuda:N`.
         #[schemars(with = "String")]
         device: DeviceChoice = "auto", changes_weights, resumable(3), needs(Needs::Impossible);
-        /// Compute in bfloat16. `null` does so on a GPU that supports it. With `true`, a CPU trains with bfloat16 products if that is faster.
+        /// Compute in bfloat16. `null` does so on a GPU that supports it, and in training on a CPU that is faster with it.
         bf16: Option<bool> = "null", changes_weights, resumable(3);
         /// Compute in float16 on a GPU, with loss scaling.
         fp16: bool = "false", changes_weights, resumable(3), needs(Needs::Gpu);

@@ -6,4 +6,4 @@ pub mod kernel_check;
 mod memory;
 mod placement;
 
-pub use placement::{Placement, forces_bf16_products, prefer_gpu};
+pub use placement::{Bf16Support, Placement, prefer_gpu, pretended_bf16};

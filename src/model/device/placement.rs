@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// If this is set to `portable`, every device uses the composed backend, in the precision that the config asks for. For
-/// `force-bf16`, see [`forces_bf16_products`].
+/// `force-bf16` and `no-bf16`, see [`pretended_bf16`].
 const KERNELS_VARIABLE: &str = "LORADECK_KERNELS";
 
 /// Says why the first start is slow. The composed forms are candle's kernels, which come as PTX, so the driver compiles
@@ -41,9 +41,22 @@ pub fn prefer_gpu(local_rank: usize) {
     LOCAL_RANK.get_or_init(|| local_rank);
 }
 
-/// Whether a CPU is to heed `bf16: true` even if it gains nothing, or must imitate the instruction.
-pub fn forces_bf16_products() -> bool {
-    std::env::var(KERNELS_VARIABLE).is_ok_and(|value| value == "force-bf16")
+/// How a processor multiplies in bf16, compared with f32.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bf16Support {
+    Missing,
+    Slow,
+    Fast,
+}
+
+/// What the environment says to assume of this processor, so that results do not depend on the machine. One that is to
+/// be fast and lacks the instruction imitates it.
+pub fn pretended_bf16() -> Option<Bf16Support> {
+    match std::env::var(KERNELS_VARIABLE).as_deref() {
+        Ok("force-bf16") => Some(Bf16Support::Fast),
+        Ok("no-bf16") => Some(Bf16Support::Missing),
+        _ => None,
+    }
 }
 
 /// Which kernels a job may use.
@@ -313,7 +326,7 @@ mod tests {
             (&[], &without_cuda, "cpu f32: TRAINING ON THE CPU"),
             (&["device=cuda"], &without_cuda, "this build cannot use a GPU"),
         ] {
-            let config = experiment("llama", sets).train;
+            let config = experiment("llama", &[&["bf16=null"], sets].concat()).train;
             let notes = Recorder::new(&Silent);
             let told = match Placement::choose_among(&config, gpus, Kernels::Native, &notes) {
                 Ok(placement) => format!("{placement}: {}", notes.texts().join("; ")),
