@@ -321,6 +321,24 @@ fn sentences_are_tried_on_the_base_model_as_its_only_system_prompt() {
 }
 
 #[test]
+fn sentences_are_tried_under_a_template_that_refuses_a_system_message() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("template.jinja");
+    let template = "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No.') }}{% endif %}\
+                    {{ m.content }}{{ eos_token }}{% endfor %}";
+    fs::write(&file, template).unwrap();
+
+    let mut bench = Bench::new(&[&format!("chat_template={}", file.display())]);
+    let sentences = SliderSentences { more: "A garden.".into(), less: None };
+    bench.show_grid(1.0, GridRequest { page: 0, sentences: Some(sentences) });
+    bench.finish_jobs();
+
+    let grid = bench.grid();
+    assert_eq!(grid.failure, None);
+    assert!(grid.rows.iter().any(|row| row.cells[0].reply.content != row.cells[1].reply.content));
+}
+
+#[test]
 fn each_of_several_adapters_is_scored_alone_at_its_own_scale() {
     let mut bench = Bench::new(&[]);
     let entry = |scale| MixEntry { scale, ..MixEntry::new(case("adapters/llama-lora")) };

@@ -101,6 +101,77 @@ fn a_sliders_sentence_follows_the_system_prompt_of_the_experiment_or_of_the_row(
     assert_eq!(first_loss(spelled_out, with_system), expected);
 }
 
+/// ChatML, with these Jinja statements in place of a system message.
+fn template_with_for_system(statements: &str) -> String {
+    let turn = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>";
+    let opening = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+    let parts = [
+        "{% for m in messages %}{% if m.role == 'system' %}",
+        statements,
+        "{% else %}",
+        turn,
+        "{% endif %}{% endfor %}",
+        opening,
+    ];
+    parts.concat()
+}
+
+#[test]
+fn a_template_with_no_system_role_gets_the_sentence_before_the_first_message() {
+    let pair = json!({"prompt": "A river?", "completion": "A meeting."});
+    let chat =
+        json!({"messages": [{"role": "user", "content": "A river?"}, {"role": "assistant", "content": "A meeting."}]});
+    let first_loss = |for_system: &str, row: &Value| {
+        let project = Project::new(&format!("{SLIDER}\nchat_template: own.jinja\nval_rows: 0\nmax_steps: 1"));
+        project.write("own.jinja", template_with_for_system(for_system));
+        project.write("data/train.jsonl", json_lines([row.clone()]));
+        project.json("train --run-dir run");
+        figures(&project, "run", "loss")[0]
+    };
+
+    let ignored = first_loss("", &pair);
+    assert!(ignored > 0.0);
+    assert_eq!(first_loss("", &chat), ignored);
+    assert_eq!(first_loss("{{ raise_exception('No.') }}", &pair), ignored);
+}
+
+#[test]
+fn a_row_must_fit_the_context_after_the_teachers_prompt_too() {
+    // GPT-2 cannot read past its 512 positions.
+    let project = Project::new(&format!("{SLIDER}\nchat_template: chatml\nval_rows: 0\nmax_steps: 1"));
+    project.write("data/train.jsonl", json_lines([json!({"prompt": "A river?", "completion": "river ".repeat(600)})]));
+    project.json("train --model @models/gpt2 --set long_rows=cut --run-dir run");
+    assert!(figures(&project, "run", "loss")[0] > 0.0);
+
+    copy_tree(case("models/llama"), project.path("teacher"));
+    project.edit_json("teacher/config.json", |config| config["max_position_embeddings"] = json!(64));
+    project.configure("objective: distill\nteacher: {model: ./teacher}\nlong_rows: cut\nval_rows: 0");
+    project.fails("check", 2, "the teacher's context is 64");
+    project.json("check --set max_seq_length=64");
+}
+
+#[test]
+fn a_prompt_that_is_too_long_for_its_reply_to_be_written_is_left_out() {
+    let project = Project::new(&format!("{SLIDER}\nlong_rows: shorten\nmax_seq_length: 60\nval_rows: 0"));
+    let rows = [json!({"prompt": "river ".repeat(100)}), json!({"prompt": "A river?"})];
+    project.write("data/train.jsonl", json_lines(rows));
+
+    let report = String::from_utf8(project.command("check").output().unwrap().stdout).unwrap();
+    assert!(report.contains("1 dropped"), "{report}");
+    assert!(report.contains("Line 2") && report.contains("⟦(a reply that a model will write)⟧"), "{report}");
+}
+
+#[test]
+fn the_memory_estimate_counts_a_teachers_long_system_prompt() {
+    let activations = |words: usize| {
+        let teacher = json!({"system_prompt": "river ".repeat(words)});
+        let project = Project::new(&format!("objective: distill\nteacher: {teacher}\nval_rows: 0"));
+        project.write("data/train.jsonl", json_lines([json!({"prompt": "A", "completion": "A"})]));
+        project.json("check")["memory"]["activations"].as_u64().unwrap()
+    };
+    assert!(activations(200) > activations(1));
+}
+
 #[test]
 fn a_slider_needs_no_data_and_its_defaults_give_way_to_the_users() {
     let project = Project::empty();
@@ -153,6 +224,12 @@ fn eval_gives_the_divergence_that_the_run_has_logged() {
     let logged = project.rows("run", "eval_loss").pop().unwrap();
     let judged = project.json(&format!("eval . {flags} --adapter run"));
     assert_close(&judged["objective_loss"], &logged["eval_loss"], 1e-5, "divergence");
+
+    let flags = format!("{flags} --set data_dir=null --set val_rows=2");
+    project.json(&format!("train {flags} --set max_steps=2 --set load_best_model_at_end=false --run-dir general"));
+    let logged = project.rows("general", "eval_loss").pop().unwrap();
+    let judged = project.json(&format!("eval . {flags} --adapter general"));
+    assert_close(&judged["objective_loss"], &logged["eval_loss"], 1e-5, "divergence on the general prompts");
 }
 
 #[test]
@@ -179,7 +256,8 @@ fn a_run_does_not_go_on_under_a_teacher_that_has_changed() {
 fn mistakes_are_refused_by_their_cause() {
     let other_tokens = format!("objective: distill\nteacher: {{model: {}}}", case("models/gpt2"));
     for (config, cause) in [
-        ("objective: distill", "needs a `model`, `adapters` or a `system_prompt`"),
+        ("objective: distill", "needs another `model`, `adapters` or a `system_prompt`"),
+        (&format!("objective: distill\nteacher: {{model: {}}}", case("models/llama")), "needs another `model`"),
         ("objective: slider", "`slider` is required"),
         ("teacher: {system_prompt: Hi}", "needs `objective: distill`"),
         ("objective: slider\nslider: {more: Hi, less: Hi}", "the same as `more`"),

@@ -65,6 +65,11 @@ impl SliderSentences {
             None => sentence.into(),
         }
     }
+
+    /// A user's message that stands in for a system prompt too, under a chat template that has no system role.
+    pub fn before_message(system_prompt: &str, message: &str) -> String {
+        format!("{system_prompt}\n\n{message}")
+    }
 }
 
 impl HoldsPath for Teacher {
@@ -155,9 +160,11 @@ impl TrainConfig {
 
     fn validate_teachers(&self, rules: &mut Rules) {
         // A new adapter begins as the base model, which could then teach it nothing.
-        let has_only_base = self.teachers_of_sources().iter().all(|teacher| *teacher == Teacher::default());
+        let base_by_name = Teacher { model: self.base_model.clone(), ..Teacher::default() };
+        let is_base = |teacher: &Teacher| *teacher == Teacher::default() || *teacher == base_by_name;
+        let has_only_base = self.teachers_of_sources().iter().all(is_base);
         if has_only_base && self.init_adapter.is_none() && rules.parsed_cleanly("data_dir") {
-            rules.refuse("teacher", "needs a `model`, `adapters` or a `system_prompt` with `objective: distill`");
+            rules.refuse("teacher", "needs another `model`, `adapters` or a `system_prompt` with `objective: distill`");
         }
     }
 

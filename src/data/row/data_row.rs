@@ -112,6 +112,20 @@ impl Content {
         Some(changed)
     }
 
+    /// Changes the text of the user's first message. A plain text has none.
+    pub fn edit_first_message(&mut self, edit: impl FnOnce(&str) -> String) {
+        match self {
+            Self::Text(_) => {}
+            Self::Pair { prompt, .. } => *prompt = edit(prompt),
+            Self::Chat { messages, .. } => {
+                if let Some(first) = messages.iter_mut().find(|message| message["role"] == "user") {
+                    let edited = edit(text_of(first));
+                    first.insert("content".into(), edited.into());
+                }
+            }
+        }
+    }
+
     /// Whether it ends with a reply that is trained and blank.
     pub fn lacks_last_reply(&self) -> bool {
         match self {

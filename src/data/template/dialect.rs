@@ -36,6 +36,8 @@ pub struct Dialect {
     /// How calls are written, if it lists tools and has no place for calls.
     calls_in_content: Option<CallsInContent>,
     has_developer_role: bool,
+    /// Whether it writes a system message, and neither refuses nor ignores it.
+    pub has_system_role: bool,
     /// Whether it tells the model of the tools that it is given.
     pub lists_tools: bool,
 }
@@ -62,6 +64,7 @@ impl Dialect {
             needs_text: takes_text && !writes_object_as_json,
             calls_in_content: if lists_tools && !writes_calls { CallsInContent::of(tokenizer) } else { None },
             has_developer_role: has_developer_role(template),
+            has_system_role: has_system_role(template),
             lists_tools,
         }
     }
@@ -180,6 +183,11 @@ fn writes_thinking_part(template: &ChatTemplate) -> bool {
     // A template that knows no parts may print the list itself, with its texts in quotation marks.
     let is_quoted = ['\'', '"'].iter().any(|mark| text.contains(&format!("{mark}{PLACEHOLDER}{mark}")));
     text.contains(PLACEHOLDER) && !is_quoted
+}
+
+fn has_system_role(template: &ChatTemplate) -> bool {
+    let system = json!({"role": "system", "content": PLACEHOLDER});
+    render(template, &[system, greeting()], None).contains(PLACEHOLDER)
 }
 
 /// Whether a template writes a developer's message beside the system's, and not just as it would write any role's.

@@ -162,6 +162,10 @@ impl ChatRenderer {
         self.dialect.lists_tools
     }
 
+    pub fn has_system_role(&self) -> bool {
+        self.dialect.has_system_role
+    }
+
     /// The text that asks for the next reply in a conversation.
     pub fn prompt(&self, messages: Vec<Record>, input: &TemplateInput) -> Result<String> {
         let messages = self.dialect.adapt_all(messages)?;

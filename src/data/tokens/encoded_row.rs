@@ -72,10 +72,14 @@ impl Encoder {
             encoded.issues.retain(|issue| *issue != RowIssue::EmptyReply);
         }
 
-        if encoded.cut && self.long_rows == Some(LongRows::Drop) {
+        // A row that fits the student may still be cut for a teacher.
+        let is_dropped = |encoded: &EncodedRow| encoded.cut && self.long_rows == Some(LongRows::Drop);
+        if !is_dropped(&encoded) {
+            self.add_lessons(&row.content, &mut encoded)?;
+        }
+        if is_dropped(&encoded) {
             return Ok(EncodedRow { is_too_long: true, ..EncodedRow::default() });
         }
-        self.add_lessons(&row.content, &mut encoded)?;
         Ok(encoded)
     }
 
@@ -131,7 +135,8 @@ impl Encoder {
             }
 
             encoded.cut = true;
-            if self.shortens() {
+            // No reply can be written to a prompt that has lost its end, so no room is made for a placeholder.
+            if self.shortens() && !self.is_answered_by_model(content) {
                 self.keep_sequence(&mut encoded, shorten_turns(&whole, self.max_seq_length), &whole);
                 // Any later sequence is a later reply of the same conversation, for which no room is left.
                 break;

@@ -243,6 +243,11 @@ impl Encoder {
         self.renderer.as_ref().is_some_and(ChatRenderer::lists_tools) && self.reply_format.calls.is_some()
     }
 
+    /// Whether the chat template writes a system message. Some refuse one, as Gemma 2's does, and some ignore it.
+    pub fn has_system_role(&self) -> bool {
+        self.renderer.as_ref().is_some_and(ChatRenderer::has_system_role)
+    }
+
     /// Whether a row's reply is only the blank that stands for a missing one.
     pub fn is_missing_reply(&self, reply: &ReplyParts) -> bool {
         self.has_optional_replies && reply.tool_calls.is_empty() && reply.content.trim().is_empty()

@@ -8,6 +8,7 @@ use super::{
     dataset::{Dataset, span},
     encoded_row::EncodedRow,
     encoder::Encoder,
+    reference::WholeReply,
     sequence::{OwnedSequence, Sequence},
 };
 use crate::{
@@ -59,10 +60,47 @@ impl Encoder {
                 of_sequence.push(prompt);
             }
         }
+        self.cut_for_teachers(encoded);
 
         // A row that is cut has lost its end, where the placeholder was.
-        encoded.is_unanswered = !self.taught_sides.is_empty() && content.lacks_last_reply() && !encoded.cut;
+        encoded.is_unanswered = self.is_answered_by_model(content) && !encoded.cut;
         Ok(())
+    }
+
+    /// Whether a row's last reply is a placeholder for one that a model writes.
+    pub(super) fn is_answered_by_model(&self, content: &Content) -> bool {
+        !self.taught_sides.is_empty() && content.lacks_last_reply()
+    }
+
+    /// Cuts each sequence that would not fit the model's context after a teacher's prompt, which may be the longer one.
+    fn cut_for_teachers(&self, encoded: &mut EncodedRow) {
+        for (index, (tokens, prompts)) in encoded.sequences.iter_mut().zip(&encoded.teacher_prompts).enumerate() {
+            let Some(longest_prompt) = prompts.iter().map(Vec::len).max() else { continue };
+            let added = longest_prompt.saturating_sub(Sequence(tokens).first_prompt_length());
+            let limit = self.context.max(self.max_seq_length) - added;
+            if tokens.len() <= limit {
+                continue;
+            }
+
+            if let Some(reply) = WholeReply::of(Sequence(&tokens[..limit]), Sequence(tokens), self) {
+                encoded.whole_replies.entry(index).or_insert(reply);
+            }
+            tokens.truncate(limit);
+            encoded.cut = true;
+        }
+    }
+
+    /// A row with this system prompt in place of its own, unless it is a plain text.
+    fn with_system_prompt(&self, content: &Content, system_prompt: Option<String>) -> Option<Content> {
+        if self.has_system_role() {
+            return content.with_system_prompt(system_prompt);
+        }
+
+        let mut changed = content.with_system_prompt(None)?;
+        if let Some(system_prompt) = system_prompt {
+            changed.edit_first_message(|message| SliderSentences::before_message(&system_prompt, message));
+        }
+        Some(changed)
     }
 
     /// The teacher's prompt for each of the first `count` sequences of a row.
@@ -73,7 +111,8 @@ impl Encoder {
             TeacherPrompt::Replaced(system_prompt) => system_prompt.clone(),
             TeacherPrompt::FollowedBy(sentence) => Some(SliderSentences::system_prompt(of_student, sentence)),
         };
-        let (Some(encoder), Some(content)) = (&self.teacher_encoder, content.with_system_prompt(system_prompt)) else {
+        let (Some(encoder), Some(content)) = (&self.teacher_encoder, self.with_system_prompt(content, system_prompt))
+        else {
             bail!("it is a plain text, which has no place for the teacher's system prompt");
         };
 
@@ -128,9 +167,25 @@ impl Dataset {
         let teacher = if teacher_prompt.is_empty() {
             student.clone()
         } else {
-            student.with_start(sequence.first_prompt().len(), teacher_prompt)
+            student.with_start(sequence.first_prompt_length(), teacher_prompt)
         };
         LessonTokens { student, teacher }
+    }
+
+    /// The most tokens by which a teacher's prompt is longer than the student's.
+    pub fn most_added_by_teacher(&self) -> usize {
+        if self.lessons.prompt_tokens.is_empty() {
+            return 0;
+        }
+
+        let mut most = 0;
+        for sequence in 0..self.len() {
+            let of_student = self.sequence(sequence).first_prompt_length();
+            for lesson in self.lessons_of(&[sequence]) {
+                most = most.max(self.teacher_prompt(lesson).len().saturating_sub(of_student));
+            }
+        }
+        most
     }
 
     pub(super) fn teacher_prompt(&self, Lesson { sequence, side }: Lesson) -> &[u32] {

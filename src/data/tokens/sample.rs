@@ -11,6 +11,8 @@ use crate::{
 /// The most sequences of a row that are shown.
 const MAX_SEQUENCES: usize = 8;
 const MAX_INPUT_CHARS: usize = 2000;
+/// What is shown in place of the blank reply of a row that has only a prompt.
+const REPLY_TO_BE_WRITTEN: &str = "(a reply that a model will write)";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
@@ -76,9 +78,15 @@ impl Sample {
         source: usize,
         encoder: &Encoder,
     ) -> Self {
-        let mut runs = Vec::new();
+        let mut runs: Vec<Vec<TextRun>> = Vec::new();
         for sequence in encoded.sequences().take(MAX_SEQUENCES) {
             runs.push(runs_of(sequence, encoder));
+        }
+        if encoded.is_unanswered
+            && let Some(of_last_sequence) = runs.get_mut(encoded.sequences.len().saturating_sub(1))
+            && let Some(placeholder) = of_last_sequence.iter_mut().rfind(|run| run.is_trained)
+        {
+            placeholder.text = REPLY_TO_BE_WRITTEN.into();
         }
         if let Some(rejected) = encoded.rejected() {
             runs.push(runs_of(rejected, encoder));

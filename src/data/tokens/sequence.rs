@@ -67,8 +67,11 @@ impl<'a> Sequence<'a> {
 
     /// The ids before its first trained token.
     pub fn first_prompt(self) -> Vec<u32> {
-        let end = self.trained().next().unwrap_or(self.len());
-        Self(&self.0[..end]).ids()
+        Self(&self.0[..self.first_prompt_length()]).ids()
+    }
+
+    pub(super) fn first_prompt_length(self) -> usize {
+        self.trained().next().unwrap_or(self.len())
     }
 
     pub(super) fn to_owned(self) -> OwnedSequence {

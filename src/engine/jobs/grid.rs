@@ -169,13 +169,17 @@ impl Prompt {
         }
     }
 
-    /// Its tokens. `general_encoder` has the system prompt for general prompts.
-    fn ids(&self, general_encoder: &Encoder) -> Result<Vec<u32>> {
+    /// Its tokens. The system prompt for general prompts is that of `general_encoder`, or else is `in_message`.
+    fn ids(&self, general_encoder: &Encoder, in_message: Option<&str>) -> Result<Vec<u32>> {
         match self {
             Self::Example(probe) => Ok(probe.prompt.clone()),
             Self::General(text) => {
                 let limit = general_encoder.tokenizer.context.unwrap_or(usize::MAX);
-                let ids = general_encoder.prompt_within(text, limit)?;
+                let message = match in_message {
+                    Some(system_prompt) => SliderSentences::before_message(system_prompt, text),
+                    None => text.clone(),
+                };
+                let ids = general_encoder.prompt_within(&message, limit)?;
                 ids.ok_or_else(|| input_error!("the prompt is longer than the model's context, {limit} tokens"))
             }
         }
@@ -234,13 +238,16 @@ impl GridJob {
         let mut growing = Vec::new();
         let mut encoder = self.encoder.clone();
         for (column, Column { runner, version, system_prompt, .. }) in self.columns.iter().enumerate() {
-            if encoder.system_prompt != *system_prompt {
-                let config = TrainConfig { system_prompt: system_prompt.clone(), ..self.config.clone() };
+            // Under a template with no system role, it comes before the message, as it does for a teacher.
+            let mut system_prompt = system_prompt.clone();
+            let in_message = system_prompt.take_if(|_| !encoder.has_system_role());
+            if encoder.system_prompt != system_prompt {
+                let config = TrainConfig { system_prompt, ..self.config.clone() };
                 encoder = Arc::new(encoder.for_config(&config)?);
             }
 
             for (row, prompt) in self.prompts.iter().enumerate() {
-                let ids = prompt.ids(&encoder)?;
+                let ids = prompt.ids(&encoder, in_message.as_deref())?;
                 let key = version.named(&format!("{ids:?} {:?}", encoder.stops));
                 if let Some(cell) = known.get(key) {
                     self.shown.rows[row].cells[column] = cell.clone();

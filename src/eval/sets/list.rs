@@ -61,6 +61,10 @@ impl SetList {
         let config = &experiment.train;
         let mut sets = Vec::new();
 
+        // A slider on the general prompts is seen in their replies, and a student needs its divergence from the teacher.
+        if config.data_dir.is_none() && config.objective == ObjectiveName::Distill {
+            sets.push(split_set(experiment, Split::Val));
+        }
         if let Some(data_dir) = &config.data_dir {
             sets.push(split_set(experiment, Split::Val));
             sets.push(split_set(experiment, Split::Test));

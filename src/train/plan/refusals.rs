@@ -20,6 +20,7 @@ pub(super) fn tolerated_lost_replies(rows: usize) -> usize {
 impl RunPlan {
     pub fn ensure_trains_as_meant(&self) -> Result<()> {
         self.ensure_replies_are_kept()?;
+        self.ensure_teachers_can_read_rows()?;
         self.ensure_no_mistake_in_columns()?;
         self.ensure_replies_can_stop()?;
         self.ensure_no_token_is_a_byte()?;
@@ -42,6 +43,22 @@ impl RunPlan {
         );
         let advice = "Raise `max_seq_length`, or set `long_rows` to `cut`, `drop` or `shorten` to train all the same.";
         Err(error.note(advice).at_key("max_seq_length"))
+    }
+
+    /// Refuses rows that are beyond the context of a teacher that is another model. They are cut only to the student's.
+    fn ensure_teachers_can_read_rows(&self) -> Result<()> {
+        let Some(context) = self.teachers.other_models().filter_map(|model| model.context()).min() else {
+            return Ok(());
+        };
+
+        for data in std::iter::once(&self.corpus.train).chain(&self.corpus.val) {
+            let longest = data.stats.longest + data.most_added_by_teacher();
+            if longest > context {
+                let error = input_error!("a row has up to {longest} tokens, and the teacher's context is {context}");
+                return Err(error.note("Set a lower `max_seq_length`, and `long_rows`.").at_key("teacher"));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses a misspelt column in `prompt_template`, and a column of replies that is empty in every row.

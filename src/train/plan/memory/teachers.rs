@@ -37,16 +37,22 @@ impl TeacherBytes {
 /// The most that one model needs without a gradient: a layer's activations, or the caches of the replies that it writes.
 fn working_bytes(plan: &RunPlan, model: &Model, work: &Workload) -> u64 {
     let Workload { placement, config, batch, .. } = *work;
+    let data = &plan.corpus.train;
+    // A teacher's own system prompt starts all its rows alike, so it is computed and cached once for each side.
+    let added_tokens = data.most_added_by_teacher();
+
     let checkpointing = false;
     let layer_values = model.graph().saved_activations_per_token(checkpointing, placement.backend).largest_layer;
-    let layer_bytes = (layer_values as u64).saturating_mul((batch.tokens * placement.dtype.size_in_bytes()) as u64);
+    let tokens = batch.tokens + added_tokens;
+    let layer_bytes = (layer_values as u64).saturating_mul((tokens * placement.dtype.size_in_bytes()) as u64);
 
-    let data = &plan.corpus.train;
     if !(0..data.len()).any(|index| data.is_unanswered(index)) {
         return layer_bytes;
     }
     let sequences = if config.on_policy { config.rows_in_a_step() } else { WRITTEN_TOGETHER };
     let replies = (sequences.min(data.len()) * data.side_count()).min(MAX_ROWS) as u64;
+    let of_replies = model.cache_bytes(batch.longest).saturating_mul(replies);
+    let of_added_tokens = if added_tokens > 0 { model.cache_bytes(added_tokens) * data.side_count() as u64 } else { 0 };
     // The cache's pool grows by half at a time.
-    layer_bytes.max(model.cache_bytes(batch.longest).saturating_mul(replies * 3 / 2))
+    layer_bytes.max(of_replies.saturating_add(of_added_tokens).saturating_mul(3) / 2)
 }
