@@ -184,7 +184,7 @@ seed: 42
 
 # Where to compute: `auto` (the GPU with the most free memory, or else the CPU), `cpu`, `cuda` or `cuda:N`.
 device: auto
-# Compute in bfloat16. `null` does so on a GPU that supports it. With `true`, a CPU trains with bfloat16 products if that is faster.
+# Compute in bfloat16. `null` does so on a GPU that supports it, and in training on a CPU that is faster with it.
 bf16: null
 # Compute in float16 on a GPU, with loss scaling.
 fp16: false

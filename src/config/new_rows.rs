@@ -33,19 +33,24 @@ impl TrainConfig {
             config.columns = shared.clone();
         }
 
-        let mut system_prompts = Vec::new();
-        for source in self.sources() {
-            // A source that does not set the key takes the config's value. One that sets it to `null` has none.
-            let system_prompt = source.system_prompt.unwrap_or_else(|| self.system_prompt.clone());
-            if let Some(system_prompt) = system_prompt {
-                system_prompts.push(system_prompt);
-            }
-        }
-        system_prompts.dedup();
+        let mut system_prompts: Vec<_> = self.system_prompts_of_sources().into_iter().flatten().collect();
         if system_prompts.len() <= 1 {
             config.system_prompt = system_prompts.pop();
         }
         config
+    }
+
+    /// The system prompts that its sources have, each once.
+    pub(crate) fn system_prompts_of_sources(&self) -> Vec<Option<String>> {
+        let mut system_prompts = Vec::new();
+        for source in self.sources() {
+            // A source that does not set the key takes the config's value. One that sets it to `null` has none.
+            let system_prompt = source.system_prompt.unwrap_or_else(|| self.system_prompt.clone());
+            if !system_prompts.contains(&system_prompt) {
+                system_prompts.push(system_prompt);
+            }
+        }
+        system_prompts
     }
 }
 

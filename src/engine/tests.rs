@@ -335,7 +335,7 @@ fn sentences_are_tried_under_a_template_that_refuses_a_system_message() {
 
     let grid = bench.grid();
     assert_eq!(grid.failure, None);
-    assert!(grid.rows.iter().any(|row| row.cells[0].reply.content != row.cells[1].reply.content));
+    assert!(grid.rows.iter().any(|row| row.cells[0].reply.parts.content != row.cells[1].reply.parts.content));
 }
 
 #[test]
@@ -395,7 +395,10 @@ fn a_request_to_the_server_does_not_interrupt_a_preview() {
 fn a_run_trains_and_hears_a_stop_while_its_adapter_is_tuned() {
     let mut bench = Bench::new(&["max_steps=100000", "train_batch_size=1", "eval_batch_size=1"]);
     let trainer = bench.open_run();
-    bench.shared.receive(Command::Task(Task::Tune { layers: true, goal: None }));
+    // The time that the run took to open would otherwise be owed to the tuning.
+    bench.finish_jobs();
+    // This goal needs replies from every mix, so the tuning far outlasts a step.
+    bench.shared.receive(Command::Task(Task::Tune { layers: true, goal: Some("min length".parse().unwrap()) }));
 
     let (listener, events) = mpsc::channel();
     let shared = bench.shared.clone();

@@ -263,6 +263,7 @@ fn provenance(adapted: &AdaptedModel, encoder: &Encoder) -> Provenance {
         chat_template: template.into(),
         template_args: encoder.template_args.clone(),
         system_prompt: encoder.system_prompt.clone(),
+        system_prompts: Vec::new(),
         form: encoder.form.clone(),
     };
     Provenance { revision: adapted.model.revision(), prompt }

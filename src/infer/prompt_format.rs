@@ -25,6 +25,9 @@ pub struct PromptFormat {
     pub chat_template: String,
     pub template_args: Map<String, Value>,
     pub system_prompt: Option<String>,
+    /// The system prompts of an adapter's sources, if they differ, as a fusion's do. It knows each of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub system_prompts: Vec<Option<String>>,
     #[serde(flatten)]
     pub form: MessageForm,
 }
@@ -41,6 +44,7 @@ impl PromptFormat {
             chat_template: config.chat_template.clone().into(),
             template_args: config.template_args.clone(),
             system_prompt: config.system_prompt.clone(),
+            system_prompts: Vec::new(),
             form: MessageForm::of_config(config),
         }
     }
@@ -51,7 +55,20 @@ impl PromptFormat {
         if matches!(config.chat_template, TemplateChoice::File(_)) {
             format.chat_template = CHAT_TEMPLATE.into();
         }
+
+        let system_prompts = config.system_prompts_of_sources();
+        if system_prompts.len() > 1 {
+            format.system_prompts = system_prompts;
+        }
         format
+    }
+
+    /// This format with the system prompt of `other`, if that is one of the several that it knows.
+    pub fn preferring(mut self, other: &Self) -> Self {
+        if self.system_prompts.contains(&other.system_prompt) {
+            self.system_prompt.clone_from(&other.system_prompt);
+        }
+        self
     }
 
     /// The format that a run has stored, or else that which its config gives.
@@ -147,10 +164,17 @@ impl PromptFormat {
     /// Warns if the adapter at `source` was trained in another format than this, in which it is going to be used.
     pub fn warn_if_other_for(&self, name: &str, source: &str, tokenizer: &Tokenizer, reporter: &dyn Reporter) {
         let name = quote(name);
-        if let Some(trained) = self.trained_format_of(source)
-            && let keys = trained.differences(self, tokenizer)
-            && !keys.is_empty()
-        {
+        if let Some(trained) = self.trained_format_of(source) {
+            self.compare_with(&trained.preferring(self), &name, tokenizer, reporter);
+        }
+        if let Some(error) = why_template_is_unknown(source) {
+            reporter.warn(&format!("{name} may have a chat template of its own: {}", error.headline()));
+        }
+    }
+
+    fn compare_with(&self, trained: &Self, name: &str, tokenizer: &Tokenizer, reporter: &dyn Reporter) {
+        let keys = trained.differences(self, tokenizer);
+        if !keys.is_empty() {
             let mut warning = format!("{name} was trained with another {}, so it may do badly here", list(keys));
             if let Some(system_prompt) = &trained.system_prompt
                 && trained.system_prompt != self.system_prompt
@@ -160,8 +184,11 @@ impl PromptFormat {
             reporter.warn(&warning);
         }
 
-        if let Some(error) = why_template_is_unknown(source) {
-            reporter.warn(&format!("{name} may have a chat template of its own: {}", error.headline()));
+        if !trained.system_prompts.is_empty() && !trained.system_prompts.contains(&self.system_prompt) {
+            let known = list(trained.system_prompts.iter().flatten().map(|text| quote(text)));
+            reporter.note(&format!(
+                "{name} tells its tasks apart by the system prompts {known}; `--set system_prompt=…` gives one to new messages"
+            ));
         }
     }
 

@@ -215,6 +215,7 @@ fn recorded_format<'a>(
             continue;
         }
         let Some(format) = PromptFormat::of_adapter(path)? else { continue };
+        let format = format.preferring(configured);
         let is_as_configured =
             experiment.train_file().is_some() && format.differences(configured, tokenizer).is_empty();
         let recorded = Recorded { format, adapter: Some(path) };

@@ -85,3 +85,25 @@ fn what_cannot_be_fused_is_refused_and_nothing_is_written() {
     project.fails("init both --fuse a/run b/run", 2, "no longer has any of the rows");
     assert_eq!(project.names(""), ["a", "b", "dora", "plain", "qwen", "rows.jsonl"]);
 }
+
+#[test]
+fn a_fusion_is_prompted_as_whichever_of_its_parts_is_meant() {
+    let project = Project::empty();
+    project.write("rows.jsonl", numbered_rows(20));
+    let columns = "data_dir: ../rows.jsonl\ncolumns: {prompt: n, completion: word}";
+    train(&project, "a", &format!("{columns}\nsystem_prompt: Be brief."));
+    train(&project, "b", &format!("{columns}\nsystem_prompt: Count."));
+    project.json("init both --fuse a=a/run b=b/run");
+    project.json("train both --set max_steps=1 --run-dir run");
+
+    for (part, system_prompt) in [("a", "Be brief."), ("b", "Count.")] {
+        let eval = format!("eval {part} --adapter run");
+        let told = json_of(project.command(&eval).args(["--set", &format!("system_prompt={system_prompt}")]));
+        let found = project.json(&eval);
+        assert_eq!(found["loss"], told["loss"]);
+        assert!(!found.to_string().contains("may do badly"), "{found}");
+    }
+
+    let said = stderr(&project.command("generate --adapter run --prompt n1 --max-new-tokens 1").output().unwrap());
+    assert!(said.contains("by the system prompts `Be brief.`, `Count.`"), "{said}");
+}

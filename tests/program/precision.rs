@@ -53,8 +53,9 @@ fn the_reference_has_the_precision_of_the_model_that_is_trained() {
     project.json("train --run-dir rewards --stop-at 1");
     assert_eq!(project.rows("rewards", "kl")[0]["kl"], 0.0);
 
-    let project = Project::new(&format!("{CONFIG}\nkeep: 1.0\nlogging_steps: 1")).with(&FORCED);
-    project.json("train --run-dir kept --stop-at 1");
+    // The general rows may come only with the fourth step, so the adapter is held at its start.
+    let project = Project::new(&format!("{CONFIG}\nkeep: 1.0")).with(&FORCED);
+    project.json("train --run-dir kept --set learning_rate=1e-30 --stop-at 4");
     assert!(project.rows("kept", "drift")[0]["drift"].as_f64().unwrap().abs() < 1e-7);
 }
 

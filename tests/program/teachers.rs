@@ -189,20 +189,38 @@ fn a_slider_needs_no_data_and_its_defaults_give_way_to_the_users() {
 
 #[test]
 fn keep_lowers_the_drift_by_its_weight() {
-    let project = project(KEEP);
-    project.json("train --set max_steps=24 --set keep=0 --run-dir free");
+    // A random model learns nothing of one prompt from another, so the same few come again.
+    let project = project(&format!("{KEEP}\nkeep_prompts: general.txt"));
+    project.write("general.txt", "A river?\nA garden?\n");
     project.json("train --set max_steps=24 --set keep=1e-9 --run-dir watched");
     project.json("train --set max_steps=24 --set keep=10 --run-dir kept");
 
     let watched = figures(&project, "watched", "drift");
     let kept = figures(&project, "kept", "drift");
     assert!(kept.last().unwrap() * 2.0 < *watched.last().unwrap(), "{kept:?} {watched:?}");
-    assert!(project.rows("free", "drift").is_empty());
 
     // The logged loss is the objective's own, which a weight of almost nothing leaves as it is.
-    for (watched, free) in project.rows("watched", "loss").iter().zip(project.rows("free", "loss")) {
-        assert_close(&watched["loss"], &free["loss"], 1e-3, "loss");
+    let from_kept = "train --set max_steps=6 --set init_adapter=kept/adapter";
+    project.json(&format!("{from_kept} --set keep=0 --run-dir free"));
+    project.json(&format!("{from_kept} --set keep=1e-9 --run-dir barely"));
+    assert!(project.rows("free", "drift").is_empty());
+    for (barely, free) in project.rows("barely", "loss").iter().zip(project.rows("free", "loss")) {
+        assert_close(&barely["loss"], &free["loss"], 1e-3, "loss");
     }
+}
+
+#[test]
+fn adapters_that_keep_the_base_start_from_other_weights_on_other_data() {
+    let first_weights = |keep: u32, reply: &str| {
+        // With a warm-up, the first step has a rate of 0 and changes nothing.
+        let project = Project::new(&format!("keep: {keep}\nmax_steps: 1\nwarmup_ratio: 1\nval_rows: 0"));
+        project.write("data/train.jsonl", json_lines([json!({"prompt": "A river?", "completion": reply})]));
+        project.json("train --run-dir run");
+        project.adapter_bytes("run/adapter")
+    };
+    assert!(first_weights(0, "Yes.") == first_weights(0, "No."));
+    assert!(first_weights(1, "Yes.") == first_weights(1, "Yes."));
+    assert!(first_weights(1, "Yes.") != first_weights(1, "No."));
 }
 
 #[test]

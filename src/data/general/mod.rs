@@ -14,6 +14,8 @@ use crate::{
 
 const FOR_TRAINING: &str = include_str!("training.txt");
 const FOR_MEASURING: &str = include_str!("measuring.txt");
+/// System prompts of all kinds of task.
+const INSTRUCTIONS: &str = include_str!("instructions.txt");
 /// The file in [`folder`] that has the prompts for training.
 pub(super) const TRAINING_FILE: &str = "train.jsonl";
 
@@ -22,17 +24,38 @@ pub fn measuring_prompts() -> impl Iterator<Item = &'static str> {
     FOR_MEASURING.lines()
 }
 
-/// A folder that has the prompts as a train and a validation split, to be read as a user's data is. It is in the cache,
-/// and is written if it is missing.
+/// A folder that has the prompts as a train and a validation split, to be read as a user's data is.
 pub(super) fn folder() -> Result<PathBuf> {
-    let version = sha256([FOR_TRAINING, FOR_MEASURING].concat().as_bytes());
-    let folder = cache_home().join(format!("loradeck/general-prompts-{}", &version[..8]));
+    let rows_of = |prompts: &str| prompts.lines().map(|prompt| format!("{}\n", json!({"prompt": prompt}))).collect();
+    in_cache(&[(TRAINING_FILE, rows_of(FOR_TRAINING)), ("val.jsonl", rows_of(FOR_MEASURING))])
+}
 
-    for (name, prompts) in [(TRAINING_FILE, FOR_TRAINING), ("val.jsonl", FOR_MEASURING)] {
-        let rows: String = prompts.lines().map(|prompt| format!("{}\n", json!({"prompt": prompt}))).collect();
+/// A file of the prompts for training, of which every other one has a system prompt. Without those, an adapter could keep
+/// the base by acting under every system prompt, and so on other adapters' tasks.
+pub(super) fn file_for_keeping() -> Result<PathBuf> {
+    const NAME: &str = "keep.jsonl";
+    let mut instructions = INSTRUCTIONS.lines().cycle();
+    let mut rows = String::new();
+    for (index, prompt) in FOR_TRAINING.lines().enumerate() {
+        let mut messages = Vec::new();
+        if index % 2 == 1 {
+            messages.push(json!({"role": "system", "content": instructions.next()}));
+        }
+        messages.push(json!({"role": "user", "content": prompt}));
+        rows += &format!("{}\n", json!({"messages": messages}));
+    }
+    Ok(in_cache(&[(NAME, rows)])?.join(NAME))
+}
+
+/// A folder in the cache that has these files, each a name and a text. They are written if they are missing.
+fn in_cache(files: &[(&str, String)]) -> Result<PathBuf> {
+    let texts: String = files.iter().map(|(_, text)| text.as_str()).collect();
+    let folder = cache_home().join(format!("loradeck/general-prompts-{}", &sha256(texts.as_bytes())[..8]));
+
+    for (name, text) in files {
         let file = folder.join(name);
-        if !std::fs::read_to_string(&file).is_ok_and(|written| written == rows) {
-            write_atomic(&file, rows)?;
+        if !std::fs::read_to_string(&file).is_ok_and(|written| written == *text) {
+            write_atomic(&file, text)?;
         }
     }
     Ok(folder)

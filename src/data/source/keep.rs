@@ -33,7 +33,11 @@ pub fn load_keep_rows(config: &TrainConfig, encoder: &Encoder, reporter: &dyn Re
     } else {
         // The built-in prompts are short, and a limit that suits the task's rows may be shorter still.
         plain.max_seq_length = None;
-        general::folder()?.join(general::TRAINING_FILE)
+        if encoder.has_system_role() {
+            general::file_for_keeping()?
+        } else {
+            general::folder()?.join(general::TRAINING_FILE)
+        }
     };
 
     let encoder = Encoder::new(&encoder.tokenizer, &plain, encoder.now)?;

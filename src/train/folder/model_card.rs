@@ -33,6 +33,10 @@ fn prompt_section(record: &Record, format: &PromptFormat) -> String {
         text += "\nIts data had a system prompt of its own, which prompts should use instead:\n\n";
         text += &indented_yaml(&json!({"system_prompt": system_prompt}));
     }
+    if !format.system_prompts.is_empty() {
+        text += "\nIt was trained with several system prompts. Use the one of the task that you want:\n\n";
+        text += &indented_yaml(&json!(format.system_prompts));
+    }
     if let Some(templates) = &format.form.prompt_template {
         text += "\nA user's message should have this form, with a value in place of each `{name}`:\n\n";
         text += &indented_yaml(&json!({"prompt_template": templates}));

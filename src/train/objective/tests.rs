@@ -55,6 +55,7 @@ fn grpo_gives_trls_losses_and_gradient_norms_on_fixed_replies() {
 
     for case in cases {
         let experiment = Experiment::load(folder.join(&case.config)).unwrap().with("device", "cpu").unwrap();
+        let experiment = experiment.with("bf16", "false").unwrap();
         let config = &experiment.train;
         let plan = crate::testing::plan(&experiment);
         plan.bind(&Silent).unwrap();

@@ -300,8 +300,9 @@ fn the_loss_matches_autograd() {
 fn each_divergence_matches_autograd() {
     let logits = Var::from_tensor(&random(1, &[3, 50])).unwrap();
     let teacher_logits = random(2, &[3, 50]);
-    let p = candle_nn::ops::softmax(&logits, 1).unwrap();
-    let q = candle_nn::ops::softmax(&teacher_logits, 1).unwrap();
+    // In f32, autograd's own rounding would be larger than the kernels'.
+    let p = candle_nn::ops::softmax(&logits.to_dtype(DType::F64).unwrap(), 1).unwrap();
+    let q = candle_nn::ops::softmax(&teacher_logits.to_dtype(DType::F64).unwrap(), 1).unwrap();
     let kl = |a: &Tensor, b: &Tensor| (a * (a / b).unwrap().log().unwrap()).unwrap().sum_all().unwrap();
     let mixture = ((&p * 0.7).unwrap() + (&q * 0.3).unwrap()).unwrap();
     let jensen_shannon = ((kl(&q, &mixture) * 0.3).unwrap() + (kl(&p, &mixture) * 0.7).unwrap()).unwrap();
