@@ -219,7 +219,7 @@ metric_for_best_model: loss
 greater_is_better: null
 # Whether a run's `adapter/` is its best checkpoint, and not its last.
 load_best_model_at_end: true
-# Rewards, as in `rewards`, by which the Mixer, `tune` and `eval` also judge replies. They train nothing.
+# Rewards, as in `rewards`, by which the Mixer, `tune` and `eval` also judge replies to supervised rows and general prompts. They train nothing.
 eval_rewards: []
 # Prompts on which the Mixer view previews adapters, as texts or `{prompt: …, completion: …}`. With none, it uses validation rows.
 probes: []

@@ -85,8 +85,8 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
     let data = &set.rows.data;
 
     let mut criterion = list.objective_of(&named, data, output).criterion;
-    if args.generate {
-        criterion = list.with_eval_rewards(criterion, data);
+    if args.generate && !args.no_rewards {
+        criterion = list.with_eval_rewards(criterion, data, output);
     }
     if args.no_rewards {
         criterion = criterion.without_rewards();

@@ -5,20 +5,15 @@ use serde_json::{Value, json};
 use super::{eval_report::Report, output::Output};
 use crate::{
     error::{Error, Result},
-    eval::{GeneralPrompts, MeasuredSet, OPEN_REPLY_TOKENS, Observations, Observed, Quantity, SetList},
+    eval::{GeneralPrompts, OPEN_REPLY_TOKENS, Observations, Observed, Quantity, SetList},
     infer::AdaptedModel,
     text::plural,
 };
 
 /// The mix's drift, and the general replies of the mix and of the base model. `wanted` is what is measured of each.
 pub fn general_report(adapted: &AdaptedModel, list: &SetList, wanted: &[Quantity], output: &Output) -> Result<Report> {
-    // New modules are a part of the model, and have the mix's weights.
-    let mut base = adapted.base_runner();
-    if adapted.has_new_modules() {
-        base = AdaptedModel::new(adapted.model.with_untrained_modules(list.experiment())?).base_runner();
-    }
-    let prompts = GeneralPrompts::new(base.clone(), &list.experiment().train, 0..GeneralPrompts::available())?;
-    let set = MeasuredSet::General(prompts.rewarded_by(list.general_rewards()?).into());
+    let base = adapted.without_training(list.experiment())?.base_runner();
+    let set = list.general_set(base.clone(), 0..GeneralPrompts::available())?;
 
     let of_mix = set.measure(adapted.runner(), wanted).run_to_end(output)?;
     let of_base = set.measure(base, wanted).run_to_end(output)?;

@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     infer::SharedDecoder,
     serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
-    session::{Session, encoders_of_parts, load_served_mixes, stored_mixes},
+    session::{Session, StoredMix, encoders_of_parts, load_served_mixes, stored_mixes},
 };
 
 /// The most lines of the log that may wait for stderr.
@@ -35,20 +35,21 @@ pub struct Args {
 pub fn run(Args { mix_args, host, port, api_key }: Args, output: &Output) -> Result<()> {
     let api_key = api_key.or_else(|| std::env::var(API_KEY_VARIABLE).ok());
     let options = Options { host, port, api_key };
-    mix_args.in_session(output, |session| serve(options, session, output))
+    let is_model_only = mix_args.choice()?.is_model_only();
+    mix_args.in_session(output, |session| {
+        let stored = if is_model_only { Vec::new() } else { stored_mixes(&session.experiment) };
+        serve(options, session, &stored, output)
+    })
 }
 
-fn serve(options: Options, session: &Session, output: &Output) -> Result<()> {
+fn serve(options: Options, session: &Session, stored: &[StoredMix], output: &Output) -> Result<()> {
     // The port is bound first, so that a mistake in it is found before the model is loaded.
     let bound = options.bind()?;
     let encoder = Arc::new(session.encoder()?);
     let of_parts = encoders_of_parts(&session.mix, &session.experiment, &session.model.tokenizer);
     let adapted = session.load()?;
-    let mut base = adapted.model.clone();
-    if adapted.has_new_modules() {
-        base = base.with_untrained_modules(&session.experiment)?.into();
-    }
-    let named = load_served_mixes(&stored_mixes(&session.experiment), &adapted, &session.experiment, output);
+    let base = adapted.without_training(&session.experiment)?.model;
+    let named = load_served_mixes(stored, &adapted, &session.experiment, output);
     let catalog = Catalog::new(&adapted, base, encoder, of_parts.into()).with_named_mixes(named.into());
     let models = catalog.names();
 

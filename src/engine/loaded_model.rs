@@ -106,8 +106,7 @@ impl LoadedModel {
     /// Makes [`Self::base`] ready. The weights must be loaded.
     pub fn prepare_base(&mut self) -> Result<()> {
         if self.untrained.is_none() && self.adapted.has_new_modules() {
-            let model = self.adapted.model.with_untrained_modules(&self.accepted.setup.experiment)?;
-            self.untrained = Some(AdaptedModel::new(model));
+            self.untrained = Some(self.adapted.without_training(&self.accepted.setup.experiment)?);
         }
         Ok(())
     }

@@ -318,6 +318,11 @@ fn sentences_are_tried_on_the_base_model_as_its_only_system_prompt() {
     bench.assert_cell_is_reply(0, 0, &["system_prompt=Say more."], 0.0);
     bench.assert_cell_is_reply(0, 1, &[], 0.0);
     bench.assert_cell_is_reply(0, 2, &["system_prompt=Be brief."], 0.0);
+
+    let sentences = SliderSentences { more: "Be brief.".into(), less: None };
+    bench.show_grid(1.0, GridRequest { page: -1, sentences: Some(sentences) });
+    bench.finish_jobs();
+    bench.assert_cell_is_reply(0, 1, &["system_prompt=Be brief."], 0.0);
 }
 
 #[test]

@@ -19,9 +19,6 @@ use crate::{
     ops::Divergence,
 };
 
-/// The name of the set of general prompts, unless the user has a set of that name.
-pub const GENERAL_SET: &str = "general";
-
 /// How many replies share a pass of the drift on a GPU. On a CPU each has its own, so that a key never waits for long.
 const REPLIES_IN_A_GPU_PASS: usize = 8;
 
@@ -239,7 +236,10 @@ impl GeneralReplies {
     pub fn length(&self) -> Observed {
         let tokens: usize = self.ended().map(|reply| reply.compared.tokens).sum();
         let cut_replies = self.ended().filter(|reply| reply.compared.is_cut).count();
-        Observed { quantity: Quantity::Length, value: tokens as f64 / self.ended.len() as f64, cut_replies }
+        // A reply that has not even a stop token has failed, since its logits were not finite.
+        let has_failed = self.ended().any(|reply| reply.ids.is_empty());
+        let value = if has_failed { f64::NAN } else { tokens as f64 / self.ended.len() as f64 };
+        Observed { quantity: Quantity::Length, value, cut_replies }
     }
 }
 

@@ -33,7 +33,7 @@ pub use compared::{Compared, Side};
 pub use criterion::{Criterion, LossKind};
 pub use evaluation::{Evaluation, Scope, spread};
 pub use examples::Examples;
-pub use general::{GENERAL_SET, GeneralPrompts};
+pub use general::GeneralPrompts;
 pub use generation::{Generated, OPEN_REPLY_TOKENS, REASONING_TOKENS};
 pub use measurement::{MeasuredSet, Measurement};
 pub use metrics::{Confusion, Figure, FigureCells, Judge, MIN_INTERVAL_ROWS, Measure, Summary, Tally};

@@ -26,13 +26,13 @@ use super::{
 };
 use crate::{
     adapter::{Adapter, Registry, Report, Scales},
-    config::{Mix, MixEntry, Selector},
+    config::{Experiment, Mix, MixEntry, Selector},
     error::{Result, bail},
     files::{Repo, sha256},
     model::Model,
     random::Key,
     report::{Reporter, Silent},
-    runs::{replace_sweep, turn_off_included_adapters},
+    runs::{replace_by_run, turn_off_included_adapters},
     text::quote,
 };
 
@@ -125,7 +125,7 @@ impl AdaptedModel {
         }
 
         let mut path = Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy());
-        replace_sweep(&mut path)?;
+        replace_by_run(&mut path, reporter)?;
 
         let mut mix = self.mix.clone();
         mix.adapters.insert(name.into(), MixEntry::new(path));
@@ -289,6 +289,14 @@ impl AdaptedModel {
             snapshot.scales = Scales::of(&registry_of(&self.mix, &snapshot.loaded), &self.mix)?;
         }
         Ok(snapshot)
+    }
+
+    /// The base model with no adapter. That is another model if this has new modules, since their weights are the mix's.
+    pub(crate) fn without_training(&self, experiment: &Experiment) -> Result<Self> {
+        if self.has_new_modules() {
+            return Ok(Self::new(self.model.with_untrained_modules(experiment)?));
+        }
+        Ok(Self::new(self.model.clone()))
     }
 
     /// Whether the model has modules from a graph.yaml, whose weights depend on the mix and on training.

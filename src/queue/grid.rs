@@ -73,7 +73,7 @@ impl Grid {
         }
 
         // If `init_adapter` names a sweep, that sweep's best run takes its place.
-        let experiment = &runs::starting_from_winner(experiment)?;
+        let experiment = &runs::with_runs_named(experiment)?;
         // A combination may name another model or other data, so each is held to its own newest commits on the hub.
         let mut combinations = combinations_over(&experiment.at_no_commits(), axes)?;
         let mut finder = BranchFinder::default();
@@ -149,7 +149,7 @@ fn combinations_over(experiment: &Experiment, axes: &[String]) -> Result<Vec<Com
         let spelled_settings: Vec<_> = settings.iter().map(ToString::to_string).collect();
 
         let overridden = experiment.overridden(settings.clone()).map_err(|error| error.within("a point of --grid"))?;
-        let experiment = runs::starting_from_winner(&overridden)?;
+        let experiment = runs::with_runs_named(&overridden)?;
         found.push(Combination { label: spelled_settings.join(","), settings, experiment });
     }
     Ok(found)

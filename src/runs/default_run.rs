@@ -9,15 +9,19 @@ use std::{
 };
 
 use jiff::Timestamp;
+use serde_json::json;
 
 use super::{
+    find::adapter_run_at,
     listing::{ListedRun, readable_runs},
     sweep::{LatestGrid, Standings, has_adapter, is_sweep},
 };
 use crate::{
-    config::{Experiment, Mix, Setting},
+    adapter::file::CONFIG as ADAPTER_CONFIG,
+    config::{Experiment, Mix, Setting, find_here},
     error::{Result, bail},
     files::file_name,
+    report::{Reporter, Silent},
     text::display_path,
 };
 
@@ -115,25 +119,32 @@ pub fn put_default_first(runs: &mut [ListedRun]) {
     }
 }
 
-/// If an adapter's path is a sweep's folder, replaces it by the folder of that sweep's winner.
-pub fn replace_sweep(path: &mut String) -> Result<()> {
-    let sweep = Path::new(path);
+/// If an adapter's path is the folder of an experiment or of a sweep, replaces it by that of the run which is meant.
+pub fn replace_by_run(path: &mut String, reporter: &dyn Reporter) -> Result<()> {
+    let folder = Path::new(path);
     // A path that is not absolute is an id on the hub.
-    if !sweep.is_absolute() || !is_sweep(sweep) {
+    if !folder.is_absolute() || folder.join(ADAPTER_CONFIG).exists() {
+        return Ok(());
+    }
+    if find_here(folder).is_some() {
+        *path = adapter_run_at(folder, reporter)?.to_string_lossy().into();
+        return Ok(());
+    }
+    if !is_sweep(folder) {
         return Ok(());
     }
 
-    let Some(winner) = default_run(&readable_runs(sweep))? else {
-        bail!("the sweep {} has no run with an adapter yet", display_path(sweep));
+    let Some(winner) = default_run(&readable_runs(folder))? else {
+        bail!("the sweep {} has no run with an adapter yet", display_path(folder));
     };
     *path = winner.run.folder.to_string_lossy().into();
     Ok(())
 }
 
-/// The mix, with each sweep's folder replaced by that of its winner.
+/// The mix, with each sweep replaced by its winner, and each experiment by its default run.
 pub fn with_winners(mut mix: Mix) -> Result<Mix> {
     for entry in mix.adapters.values_mut() {
-        replace_sweep(&mut entry.path)?;
+        replace_by_run(&mut entry.path, &Silent)?;
     }
     Ok(mix)
 }
@@ -143,15 +154,29 @@ pub fn saved_mix(experiment: &Experiment) -> Result<Option<Mix>> {
     experiment.saved_mix()?.map(with_winners).transpose()
 }
 
-/// The experiment, with its winner in place of a sweep that is its `init_adapter`. A new run records that one, since the
-/// sweep may have another winner later.
-pub fn starting_from_winner(experiment: &Experiment) -> Result<Experiment> {
-    let Some(given) = &experiment.train.init_adapter else { return Ok(experiment.clone()) };
-
-    let mut source = given.clone();
-    replace_sweep(&mut source).map_err(|error| error.at_key("init_adapter"))?;
-    if source == *given {
-        return Ok(experiment.clone());
+/// The experiment, with a run in place of each sweep or experiment that is its `init_adapter` or a teacher's adapter. A new
+/// run records those, since they may stand for other runs later.
+pub fn with_runs_named(experiment: &Experiment) -> Result<Experiment> {
+    let given = &experiment.train;
+    let mut named = given.clone();
+    if let Some(source) = &mut named.init_adapter {
+        replace_by_run(source, &Silent).map_err(|error| error.at_key("init_adapter"))?;
     }
-    experiment.overridden([Setting::new("init_adapter", source)])
+    for teacher in named.teachers_mut() {
+        for entry in teacher.adapters.values_mut() {
+            replace_by_run(&mut entry.path, &Silent).map_err(|error| error.within("a teacher"))?;
+        }
+    }
+
+    let mut settings = Vec::new();
+    if named.init_adapter != given.init_adapter {
+        settings.push(Setting::new("init_adapter", json!(named.init_adapter)));
+    }
+    if named.teacher != given.teacher {
+        settings.push(Setting::new("teacher", json!(named.teacher)));
+    }
+    if named.data_dir != given.data_dir {
+        settings.push(Setting::new("data_dir", json!(named.data_dir)));
+    }
+    if settings.is_empty() { Ok(experiment.clone()) } else { experiment.overridden(settings) }
 }

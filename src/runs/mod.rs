@@ -30,7 +30,7 @@ mod worker;
 pub use checkpoint_scores::{ScoredCheckpoint, scored_checkpoints};
 pub use conditions::{Conditions, Criterion, Unlike};
 pub use default_run::{
-    DefaultRun, Merit, default_run, put_default_first, replace_sweep, saved_mix, starting_from_winner, with_winners,
+    DefaultRun, Merit, default_run, put_default_first, replace_by_run, saved_mix, with_runs_named, with_winners,
 };
 pub use differences::{Difference, differences};
 pub use find::{

@@ -18,7 +18,7 @@ pub fn at_newest_commits(
     finder: &mut BranchFinder,
     reporter: &dyn Reporter,
 ) -> Result<Experiment> {
-    let mut held = runs::starting_from_winner(experiment)?;
+    let mut held = runs::with_runs_named(experiment)?;
     // The names are reversed so that the model's comes after the initial adapter's, which may decide its commit.
     for name in [held.teacher_hub_names(), held.hub_names()].concat().iter().rev() {
         if held.commits.get(name).is_some() {

@@ -12,7 +12,7 @@ use super::{
     run_model::on_model_of_runs,
 };
 use crate::{
-    adapter::file::{self, AdapterFiles},
+    adapter::file::AdapterFiles,
     config::{Experiment, Mix, MixEntry, MixName, NamedMixes, ScaleSetting, Selector, Setting, Source, find_here},
     error::{FileResult, Result, bail, input_error},
     files::{Repo, absolute},
@@ -72,6 +72,14 @@ enum MixOrigin {
     DefaultRun(Result<Option<Merit>>),
 }
 
+impl Choice {
+    /// A model with no CONFIG means just that model with the defaults, whatever the current folder holds.
+    pub fn is_model_only(&self) -> bool {
+        let names_model = self.overrides.iter().any(|setting| setting.key == "base_model");
+        names_model && self.config.is_none()
+    }
+}
+
 impl Selection {
     /// Returns `None` if the choice names no config, model or adapter, and the current folder has no train file or
     /// mix.yaml.
@@ -84,9 +92,7 @@ impl Selection {
             add_adapter(&mut mix, adapter, reporter)?;
         }
 
-        // A model with no CONFIG means just that model with the defaults, whatever the current folder holds.
-        let names_model = choice.overrides.iter().any(|setting| setting.key == "base_model");
-        let is_model_only = names_model && choice.config.is_none();
+        let is_model_only = choice.is_model_only();
         let experiment = if is_model_only {
             Experiment::bare(&absolute("."), choice.overrides.clone())?
         } else if let Some(found) = find_experiment(choice, &mix, reporter)? {
@@ -269,14 +275,7 @@ pub fn add_adapter(mix: &mut Mix, adapter: &NamedPath, reporter: &dyn Reporter) 
     let name = adapter.name.clone().unwrap_or_else(|| mix.name_for(&path));
     Mix::check_name(&name)?;
 
-    // `resolve` has made a local path absolute, and has left a hub id as it is.
-    let folder = Path::new(&path);
-    let has_train_file = folder.is_absolute() && find_here(folder).is_some();
-    let is_adapter_itself = folder.join(file::CONFIG).exists();
-    if has_train_file && !is_adapter_itself {
-        path = runs::adapter_run_at(folder, reporter)?.to_string_lossy().into();
-    }
-    runs::replace_sweep(&mut path)?;
+    runs::replace_by_run(&mut path, reporter)?;
 
     if mix.adapters.contains_key(&name) {
         bail!("two adapters are named {}", quote(&name));

@@ -11,7 +11,7 @@ use crate::{
     files::{HubKind, HubName},
     model::{Model, device::Placement},
     report::Reporter,
-    runs::starting_from_winner,
+    runs::with_runs_named,
     train::{PlanParts, RunPlan, memory},
 };
 
@@ -29,7 +29,7 @@ pub struct Setup {
 impl Setup {
     /// Opens the experiment's model, or shares that of `last`. The result has no plan: [`Self::plan_run`] makes one.
     pub fn of_model(experiment: &Experiment, last: Option<&Self>, reporter: &dyn Reporter) -> Result<Self> {
-        let experiment = &starting_from_winner(experiment)?;
+        let experiment = &with_runs_named(experiment)?;
         if let Some(last) = last
             && let Some(model) = last.model_for(experiment)?
         {

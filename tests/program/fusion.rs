@@ -92,8 +92,10 @@ fn a_fusion_is_prompted_as_whichever_of_its_parts_is_meant() {
     project.write("rows.jsonl", numbered_rows(20));
     let columns = "data_dir: ../rows.jsonl\ncolumns: {prompt: n, completion: word}";
     train(&project, "a", &format!("{columns}\nsystem_prompt: Be brief."));
-    train(&project, "b", &format!("{columns}\nsystem_prompt: Count."));
+    train(&project, "b", &format!("{columns}\nsystem_prompt: Count.\nmax_seq_length: 99\nconversations: turns"));
     project.json("init both --fuse a=a/run b=b/run");
+    let config: Value = serde_yaml::from_str(&project.read("both/train.yaml")).unwrap();
+    assert_eq!([&config["max_seq_length"], &config["conversations"]], [&json!(99), &json!("turns")]);
     project.json("train both --set max_steps=1 --run-dir run");
 
     for (part, system_prompt) in [("a", "Be brief."), ("b", "Count.")] {

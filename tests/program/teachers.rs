@@ -200,27 +200,28 @@ fn keep_lowers_the_drift_by_its_weight() {
     assert!(kept.last().unwrap() * 2.0 < *watched.last().unwrap(), "{kept:?} {watched:?}");
 
     // The logged loss is the objective's own, which a weight of almost nothing leaves as it is.
-    let from_kept = "train --set max_steps=6 --set init_adapter=kept/adapter";
-    project.json(&format!("{from_kept} --set keep=0 --run-dir free"));
-    project.json(&format!("{from_kept} --set keep=1e-9 --run-dir barely"));
+    project.json("train --set max_steps=24 --set keep=0 --set keep_prompts=null --run-dir free");
     assert!(project.rows("free", "drift").is_empty());
-    for (barely, free) in project.rows("barely", "loss").iter().zip(project.rows("free", "loss")) {
-        assert_close(&barely["loss"], &free["loss"], 1e-3, "loss");
+    for (watched, free) in project.rows("watched", "loss").iter().zip(project.rows("free", "loss")) {
+        assert_close(&watched["loss"], &free["loss"], 1e-3, "loss");
     }
 }
 
 #[test]
-fn adapters_that_keep_the_base_start_from_other_weights_on_other_data() {
-    let first_weights = |keep: u32, reply: &str| {
-        // With a warm-up, the first step has a rate of 0 and changes nothing.
-        let project = Project::new(&format!("keep: {keep}\nmax_steps: 1\nwarmup_ratio: 1\nval_rows: 0"));
-        project.write("data/train.jsonl", json_lines([json!({"prompt": "A river?", "completion": reply})]));
-        project.json("train --run-dir run");
-        project.adapter_bytes("run/adapter")
-    };
-    assert!(first_weights(0, "Yes.") == first_weights(0, "No."));
-    assert!(first_weights(1, "Yes.") == first_weights(1, "Yes."));
-    assert!(first_weights(1, "Yes.") != first_weights(1, "No."));
+fn a_teacher_may_be_an_experiment_and_the_run_keeps_the_one_that_it_began_with() {
+    let project = project("objective: distill\ndata_dir: [{path: data, teacher: {adapters: {a: {path: ./a}}}}]");
+    project.write("train.yaml", project.read("train.yaml").replacen("data_dir: data\n", "", 1));
+    let model = Value::from(case("models/llama"));
+    let rows = Value::from(case("data/pairs/train.jsonl"));
+    project.write("a/train.yaml", format!("base_model: {model}\ndata_dir: {rows}\nmax_steps: 2\nlearning_rate: 0.1"));
+    project.fails("check", 2, "there is no run with an adapter");
+
+    project.json("train a");
+    project.json("train --run-dir whole");
+    project.json("train --run-dir broken --stop-at 3");
+    project.json("train a --set seed=7");
+    project.json("resume broken");
+    assert_eq!(project.read("whole/metrics.jsonl"), project.read("broken/metrics.jsonl"));
 }
 
 #[test]

@@ -79,3 +79,42 @@ fn the_mixer_tunes_to_a_goal_and_offers_it_again() {
     terminal.press("\x15max metric, loss <= 99\r").sees("which meets at most 99");
     terminal.press("\rT").sees("max metric, loss <= 99");
 }
+
+#[test]
+fn a_goal_replaces_no_saved_mix_that_does_better_by_it() {
+    let project = Project::new("max_steps: 30\nlearning_rate: 0.02\nval_rows: 0");
+    let rows = json_lines((0..10).map(|id| serde_json::json!({"prompt": format!("Row {id}"), "completion": "yes"})));
+    project.write("data/train.jsonl", &rows);
+    project.write("data/val.jsonl", rows.replace("Row", "Line"));
+    project.json("train --run-dir run");
+    project.configure("");
+    project.write("mix.yaml", "adapters: {good: {path: ./run}}");
+
+    assert_eq!(json_of(&mut tune(&project, "min loss", "--save"))["saved"], false);
+    assert_eq!(project.read("mix.yaml"), "adapters: {good: {path: ./run}}");
+    // The saved mix has the lower loss, and misses this limit.
+    assert_eq!(json_of(&mut tune(&project, "min loss, loss >= 3", "--save"))["saved"], true);
+}
+
+#[test]
+fn a_figure_that_says_nothing_is_not_taken_at_its_word() {
+    let project = Project::new("");
+    // A random model never stops, and never gives a label.
+    let labelled = |ids: std::ops::Range<usize>| {
+        json_lines(
+            ids.map(|id| serde_json::json!({"prompt": format!("Row {id}"), "completion": (["yes", "no"][id % 2])})),
+        )
+    };
+    project.write("data/train.jsonl", labelled(100..130));
+    project.write("data/val.jsonl", labelled(0..10));
+
+    let kept = tune(&project, "min drift, keep 95% of metric", "").output().unwrap();
+    assert!(!kept.status.success() && stderr(&kept).contains("there is nothing to keep"), "{}", stderr(&kept));
+
+    let cut = tune(&project, "min loss, val.length <= 400", "").output().unwrap();
+    assert!(stderr(&cut).contains("val length may pass its limit"), "{}", stderr(&cut));
+    assert!(String::from_utf8_lossy(&cut.stdout).contains(" to ≥"));
+
+    let from_broken = json_of(&mut tune(&project, "min length", "--scale a=1e30 --save"));
+    assert!(scale_of(&from_broken).abs() < 10.0 && from_broken["saved"] == true, "{from_broken}");
+}

@@ -237,7 +237,7 @@ config_struct! {
         greater_is_better: Option<bool> = "null", sways([Aspect::Metric]);
         /// Whether a run's `adapter/` is its best checkpoint, and not its last.
         load_best_model_at_end: bool = "true";
-        /// Rewards, as in `rewards`, by which the Mixer, `tune` and `eval` also judge replies. They train nothing.
+        /// Rewards, as in `rewards`, by which the Mixer, `tune` and `eval` also judge replies to supervised rows and general prompts. They train nothing.
         eval_rewards: Vec<Reward> = "[]", listed_paths, timing(AtOnce), needs(Needs::Impossible);
         /// Prompts on which the Mixer view previews adapters, as texts or `{prompt: …, completion: …}`. With none, it uses validation rows.
         probes: Vec<Probe> = "[]", timing(AtOnce), needs(Needs::Impossible);

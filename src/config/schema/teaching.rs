@@ -113,7 +113,7 @@ impl TrainConfig {
     }
 
     /// The teachers that are written in the config and in its sources.
-    pub(in crate::config) fn teachers_mut(&mut self) -> Vec<&mut Teacher> {
+    pub(crate) fn teachers_mut(&mut self) -> Vec<&mut Teacher> {
         let mut teachers = Vec::new();
         teachers.extend(&mut self.teacher);
         if let Some(DataDir::Sources(sources)) = &mut self.data_dir {

@@ -142,9 +142,23 @@ fn columns_of_scales(slider: &Selector, from_words: Option<&SliderRun>, loaded: 
     Ok(columns)
 }
 
+/// What the grid's columns vary.
+#[derive(Clone, Copy, PartialEq)]
+enum Subject {
+    Sentences,
+    SliderFromWords,
+    Adapter,
+}
+
 /// All the prompts, a page at a time. Those that the slider is meant for come first, led by any that the user has typed.
-fn pages_of_prompts(loaded: &LoadedModel, typed: Option<&String>, is_from_words: bool) -> Result<Vec<Vec<Prompt>>> {
-    let examples: Vec<_> = loaded.probes().iter().cloned().map(Prompt::Example).collect();
+fn pages_of_prompts(loaded: &LoadedModel, typed: Option<&String>, subject: Subject) -> Result<Vec<Vec<Prompt>>> {
+    let mut examples: Vec<_> = loaded.probes().iter().cloned().map(Prompt::Example).collect();
+    if subject == Subject::Sentences {
+        // An example has the system prompt of its own task, and a slider is not trained on it.
+        examples.clear();
+    }
+
+    let is_from_words = subject != Subject::Adapter;
     let general: Vec<_> = measuring_prompts().map(|text| Prompt::General(text.into())).collect();
     let [mut first, second] = if is_from_words { [general, examples] } else { [examples, general] };
 
@@ -189,7 +203,7 @@ impl Prompt {
 impl GridJob {
     fn new(loaded: &LoadedModel, state: &MixerState, request: &GridRequest, state_hash: Key) -> Result<Self> {
         let mut columns = Vec::new();
-        let mut is_from_words = true;
+        let mut subject = Subject::Sentences;
         if let Some(sentences) = &request.sentences {
             if loaded.prompts.encoder.template_source().is_none() {
                 let error = input_error!("a sentence is given as a system prompt, and this model has no chat template");
@@ -200,10 +214,10 @@ impl GridJob {
             let entry = state.mix.adapters.get(&slider.adapter);
             let from_words = entry.and_then(|entry| SliderRun::of_adapter(&entry.path));
             columns = columns_of_scales(slider, from_words.as_ref(), loaded)?;
-            is_from_words = from_words.is_some();
+            subject = if from_words.is_some() { Subject::SliderFromWords } else { Subject::Adapter };
         }
 
-        let mut all_pages = pages_of_prompts(loaded, state.typed.as_ref(), is_from_words)?;
+        let mut all_pages = pages_of_prompts(loaded, state.typed.as_ref(), subject)?;
         let pages = all_pages.len();
         let page = request.page.rem_euclid(pages as isize) as usize;
         let prompts = all_pages.swap_remove(page);

@@ -9,7 +9,7 @@ use crate::{
     data::Split,
     engine::shared::SharedState,
     error::Result,
-    eval::{GENERAL_SET, GeneralPrompts, MeasuredSet, NamedSet, SetList, SetLoader, SetRole, spread},
+    eval::{MeasuredSet, NamedSet, SetList, SetLoader, SetRole, spread},
     infer::AdaptedModel,
     model::Model,
     random::Key,
@@ -92,7 +92,7 @@ impl SetChoice {
             let sample = self.sample_of(&set, &list, loader, samples, shared);
             sets.push(MixerSet { name: set.name, is_general: false, sample });
         }
-        let name = if list.named(GENERAL_SET).is_some() { "built-in" } else { GENERAL_SET };
+        let name = list.name_of_general_prompts();
         sets.push(MixerSet { name: name.into(), is_general: true, sample: self.general_sample(&list, samples) });
 
         let versions: Vec<_> = sets.iter().flat_map(|set| &set.sample).map(|sample| sample.version).collect();
@@ -121,11 +121,8 @@ impl SetChoice {
 
     fn general_sample(&self, list: &SetList, samples: &mut Samples) -> Result<Sample> {
         let version = self.version_of_any_set(list).with(self.template_version.0);
-        let set = samples.get_or_make(version, || {
-            let indices = 0..sample_rows(&self.base.model);
-            let general = GeneralPrompts::new(self.base.base_runner(), &self.experiment.train, indices)?;
-            Ok(MeasuredSet::General(general.rewarded_by(list.general_rewards()?).into()))
-        })?;
+        let set = samples
+            .get_or_make(version, || list.general_set(self.base.base_runner(), 0..sample_rows(&self.base.model)))?;
         Ok(Sample { set, version, is_trained_on: false })
     }
 

@@ -115,6 +115,11 @@ impl Measure {
         )
     }
 
+    /// What a metric is divided by to be compared with others. chrF runs to 100, and the others to 1.
+    pub fn full_score(&self) -> f64 {
+        if *self == Self::Chrf { 100.0 } else { 1.0 }
+    }
+
     /// The most by which two of its values can differ.
     fn range(&self) -> f64 {
         match self {

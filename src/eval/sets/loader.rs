@@ -161,7 +161,7 @@ impl SetLoader {
     ) -> MeasuredSet {
         let judge = Judge::of_sample(rows, &sequences, |references| self.training_labels(references, list, reporter));
         let has_reward_objective = criterion.has_rewards();
-        let criterion = list.with_eval_rewards(criterion, &rows.data);
+        let criterion = list.with_eval_rewards(criterion, &rows.data, reporter);
         let batch_size = list.experiment.train.eval_batch_size.get();
         MeasuredSet::Rows(
             SampledRows { set: rows.clone(), sequences, criterion, has_reward_objective, judge, batch_size }.into(),

@@ -17,7 +17,7 @@ use crate::{
     model::Model,
     nn::Attached,
     report::{Reporter, Silent},
-    runs::{adapter_path, replace_sweep},
+    runs::{adapter_path, replace_by_run},
     text::{display_path, quote},
 };
 
@@ -151,7 +151,7 @@ fn read_adapters(teacher: &Teacher, model: &Model, device: &Device) -> Result<In
 
 fn read_adapter(path: &str, model: &Model, device: &Device) -> Result<Adapter> {
     let mut path = path.to_owned();
-    replace_sweep(&mut path)?;
+    replace_by_run(&mut path, &Silent)?;
     let place = adapter_path(&path)?;
     if model.read_modules(place.as_ref())?.is_some() {
         bail!("it has new modules, and only the model in training can have those");

@@ -12,8 +12,8 @@ use super::{
     sets::warn_if_too_few_rows,
 };
 use crate::{
-    error::Error,
-    eval::OPEN_REPLY_TOKENS,
+    error::{Error, Result},
+    eval::Quantity,
     report::Reporter,
     text::{figure, plural},
 };
@@ -24,6 +24,8 @@ pub struct GoalReport {
     pub figures: Vec<GoalFigure>,
     /// Whether the starting mix met the limits too, and has the better aim.
     pub is_worse: bool,
+    /// The sum that was lowered.
+    aim: f64,
 }
 
 /// One figure of the aim or of a limit.
@@ -40,6 +42,10 @@ pub struct GoalFigure {
     pub after: f64,
     /// Whether some replies came to their limit, so that a length is too low.
     pub has_cut_replies: bool,
+    #[serde(skip)]
+    is_before_too_low: bool,
+    #[serde(skip)]
+    is_after_too_low: bool,
     pub limit: Option<LimitOutcome>,
     #[serde(skip)]
     is_general: bool,
@@ -68,10 +74,12 @@ impl GoalReport {
 
     pub(super) fn new(plan: &Plan, start: &Point, state: &SearchState, ledger: &Ledger) -> Self {
         let mut figures = Vec::new();
-        let mut rise_of_aim = 0.0;
+        let mut aim_at_start = 0.0;
+        let mut aim = 0.0;
         for term in &plan.aim {
             let figure = GoalFigure::new(&term.reading, start, &state.best, ledger);
-            rise_of_aim += term.factor * (figure.after - figure.before);
+            aim_at_start += term.factor * figure.before;
+            aim += term.factor * figure.after;
             figures.push(figure);
         }
 
@@ -86,18 +94,41 @@ impl GoalReport {
             let at_start = ledger.value(start, &limit.reading, Rows::Searched).unwrap_or(f64::NAN);
             did_start_meet_limits &= limit.shortfall(at_start, state.thresholds[index]) == 0.0;
         }
-        Self { figures, is_worse: rise_of_aim.is_nan() || (did_start_meet_limits && rise_of_aim > 0.0) }
+        Self { figures, is_worse: aim.is_nan() || (did_start_meet_limits && aim > aim_at_start), aim }
+    }
+
+    /// Whether another mix meets the limits and has the better aim. `value_of` measures it on the held-out rows.
+    pub(super) fn is_beaten(&self, plan: &Plan, value_of: impl Fn(&Reading) -> Result<f64>) -> Result<bool> {
+        let mut aim = 0.0;
+        for term in &plan.aim {
+            aim += term.factor * value_of(&term.reading)?;
+        }
+        if aim.is_nan() || aim >= self.aim {
+            return Ok(false);
+        }
+
+        let outcomes = self.figures.iter().filter_map(|figure| figure.limit.as_ref());
+        for (limit, outcome) in plan.limits.iter().zip(outcomes) {
+            if limit.shortfall(value_of(&limit.reading)?, outcome.threshold) > 0.0 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Warns of each limit that the held-out rows miss, and of each set that has too few rows.
     pub(super) fn warn(&self, reporter: &dyn Reporter) {
         let mut checked_sets = Vec::new();
-        for GoalFigure { set, name, searched_rows, rows, limit, is_general, .. } in &self.figures {
+        for GoalFigure { set, name, searched_rows, rows, limit, is_general, is_after_too_low, .. } in &self.figures {
             if limit.as_ref().is_some_and(|limit| !limit.is_met) {
                 reporter.warn(&format!(
                     "{set} {name} meets its limit only on the rows that were searched on: search on more rows, or \
                      tighten the limit"
                 ));
+            }
+            if *is_after_too_low && limit.as_ref().is_some_and(|limit| matches!(limit.bound, Bound::AtMost(_))) {
+                reporter
+                    .warn(&format!("{set} {name} may pass its limit, since some replies were cut before their end"));
             }
             // The general prompts are few by design, since each has a long reply.
             if !is_general && !checked_sets.contains(&set) {
@@ -121,6 +152,8 @@ impl GoalFigure {
             before: value_at(other),
             after: value_at(best),
             has_cut_replies: is_cut_at(other) || is_cut_at(best),
+            is_before_too_low: is_cut_at(other),
+            is_after_too_low: is_cut_at(best),
             limit: None,
             is_general: reading.is_general,
         }
@@ -129,8 +162,9 @@ impl GoalFigure {
 
 impl fmt::Display for GoalFigure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let before = figure(self.before);
-        let after = figure(self.after);
+        let shown = |value: f64, is_too_low: bool| format!("{}{}", if is_too_low { "≥" } else { "" }, figure(value));
+        let before = shown(self.before, self.is_before_too_low);
+        let after = shown(self.after, self.is_after_too_low);
         write!(f, "{} {} ({}): ", self.set, self.name, plural(self.rows, "row"))?;
 
         let Some(LimitOutcome { is_met, bound, .. }) = &self.limit else {
@@ -154,8 +188,8 @@ impl fmt::Display for GoalReport {
             write!(f, "\n  {figure}")?;
         }
 
-        if self.figures.iter().any(|figure| figure.has_cut_replies && figure.is_general) {
-            write!(f, "\nSome general replies were cut, and count as {OPEN_REPLY_TOKENS} tokens.")?;
+        if self.figures.iter().any(|figure| figure.has_cut_replies) {
+            f.write_str("\n≥ marks a length for which some replies were cut.")?;
         }
         if self.is_worse {
             f.write_str("\nThat is WORSE than the start: these scales fit only the rows that were searched on.")?;
@@ -179,4 +213,17 @@ pub(super) fn unmet_limits(plan: &Plan, state: &SearchState, ledger: &Ledger) ->
         error = error.note(line);
     }
     error.note("Nothing has been changed or saved.")
+}
+
+/// Fails if a limit keeps a share of a metric that is 0, since every mix would meet it, even one that does nothing.
+pub(super) fn ensure_shares_are_of_something(plan: &Plan, state: &SearchState, ledger: &Ledger) -> Result<()> {
+    for (Limited { reading, bound }, reference) in plan.limits.iter().zip(&state.references) {
+        let is_share_of_metric = matches!(bound, Bound::Keep(_)) && reading.quantity == Quantity::Metric;
+        if is_share_of_metric && ledger.value(reference, reading, Rows::Searched) == Some(0.0) {
+            let error =
+                Error::failure(format!("{} is 0 with each adapter, so there is nothing to keep", reading.label()));
+            return Err(error.note("Limit the loss with `<=`, or search on more rows with `--rows`."));
+        }
+    }
+    Ok(())
 }

@@ -7,8 +7,8 @@ use std::{
 
 use super::{
     goal::Goal,
-    goal_report::{GoalReport, unmet_limits},
-    ledger::{Ledger, Need, Place, Rows},
+    goal_report::{GoalReport, ensure_shares_are_of_something, unmet_limits},
+    ledger::{Ledger, Need, Place, Reading, Rows},
     plan::{Plan, Weighted, loss_of, names_general_prompts},
     result::{LossReport, SetChange, TuneReport, TuneResult, WeightedMean},
     samples::{RowLimits, Sample},
@@ -81,7 +81,7 @@ impl Tuning {
 
         let goal = options.goal.unwrap_or_default();
         let mut samples: Vec<_> = sets.iter().map(|set| Sample::of_set(set, limits, loader, list)).collect();
-        if names_general_prompts(&goal) {
+        if names_general_prompts(&goal, list.name_of_general_prompts()) {
             samples.push(Sample::of_general_prompts(&adapted, list, limits)?);
         }
         let plan = Plan::new(&goal, &samples, &adapted.mix)?;
@@ -188,6 +188,7 @@ impl Tuning {
         if self.pending.is_empty() && !self.state.needs.is_empty() {
             self.state = self.search.state(&self.plan, &self.ledger)?;
             self.time_of_state = self.started.elapsed();
+            ensure_shares_are_of_something(&self.plan, &self.state, &self.ledger)?;
         }
         Ok(())
     }
@@ -252,11 +253,20 @@ impl Tuning {
     pub(super) fn held_out_loss(&self, runner: &Runner, reporter: &dyn Reporter) -> Result<f64> {
         let mut mean = WeightedMean::default();
         for Weighted { reading, factor } in self.losses() {
-            let [.., Some(held_out)] = &self.samples[reading.sample].parts else { continue };
-            let observations = held_out.measure(runner.clone(), &[reading.quantity]).run_to_end(reporter)?;
-            let loss = factor * observations.value(reading.quantity).unwrap_or(f64::NAN);
+            let loss = factor * self.held_out_value(runner, &reading, reporter)?;
             mean.add(self.adapted.mix.weight(&reading.set), loss);
         }
         Ok(mean.value())
+    }
+
+    /// Whether any model does better by the goal than the tuned mix, whose report this is.
+    pub(super) fn is_beaten_by(&self, runner: &Runner, report: &GoalReport, reporter: &dyn Reporter) -> Result<bool> {
+        report.is_beaten(&self.plan, |reading| self.held_out_value(runner, reading, reporter))
+    }
+
+    fn held_out_value(&self, runner: &Runner, reading: &Reading, reporter: &dyn Reporter) -> Result<f64> {
+        let [.., Some(held_out)] = &self.samples[reading.sample].parts else { return Ok(f64::NAN) };
+        let observations = held_out.measure(runner.clone(), &[reading.quantity]).run_to_end(reporter)?;
+        Ok(observations.value(reading.quantity).unwrap_or(f64::NAN))
     }
 }

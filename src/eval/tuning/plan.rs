@@ -8,7 +8,7 @@ use super::{
 use crate::{
     config::Mix,
     error::{Result, bail, input_error},
-    eval::{Direction, GENERAL_SET, Measure, Quantity},
+    eval::{Direction, Measure, Quantity},
     text::quote,
 };
 
@@ -90,10 +90,7 @@ impl Plan {
             let mut factor = if aim.is_maximised { -weight } else { weight };
 
             if reading.quantity == Quantity::Metric {
-                // chrF runs to 100, and the other metrics to 1.
-                if sample.first.metric() == Some(Measure::Chrf) {
-                    factor /= 100.0;
-                }
+                factor /= sample.first.metric().as_ref().map_or(1.0, Measure::full_score);
                 if aim.is_maximised && sample.first.has(Quantity::Loss) {
                     let loss = reading_of(samples, reading.sample, Quantity::Loss);
                     self.tie_breaker.push(Weighted { reading: loss, factor: weight });
@@ -116,11 +113,11 @@ impl Plan {
     }
 }
 
-/// Whether any of a goal's figures may be of the general prompts.
-pub fn names_general_prompts(goal: &Goal) -> bool {
+/// Whether any of a goal's figures may be of the general prompts, which have this name.
+pub fn names_general_prompts(goal: &Goal, name: &str) -> bool {
     let limited = goal.limits.iter().map(|limit| &limit.term);
     let mut terms = goal.aim.iter().map(|aim| &aim.term).chain(limited);
-    terms.any(|term| term.set.as_deref() == Some(GENERAL_SET) || is_general_by_default(term))
+    terms.any(|term| term.set.as_deref() == Some(name) || is_general_by_default(term))
 }
 
 fn is_general_by_default(term: &Term) -> bool {
@@ -194,10 +191,7 @@ fn readings_of(term: &Term, samples: &[Sample], mix: &Mix) -> Result<Vec<Reading
         }
     }
 
-    if term.set.is_some() {
-        // The user's own set named `general` comes before the built-in one.
-        readings.truncate(1);
-    } else {
+    if term.set.is_none() {
         known_names.extend([Quantity::Length, Quantity::Drift].map(|quantity| quantity.name().to_owned()));
     }
     if readings.is_empty() {

@@ -93,19 +93,26 @@ impl<'a> Race<'a> {
 
     /// The starting mix or an adapter alone, whichever has the highest reading.
     fn highest_of(&mut self, reading: &Reading, start: &Point, alone: &[Point]) -> Result<Point, Stop> {
-        let mut leader = start;
-        let mut highest = f64::NEG_INFINITY;
+        let mut on_few_rows = Vec::new();
         for point in alone {
-            let value = self.lookup.value(point, reading, Rows::Screen)?;
-            if value > highest {
+            on_few_rows.push(self.lookup.value(point, reading, Rows::Screen)?);
+        }
+        let highest_on_few_rows = on_few_rows.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+
+        // A few rows often cannot tell two accuracies apart, so all that lead on them are measured on the rest.
+        let mut leader = start;
+        let mut highest = self.lookup.value(start, reading, Rows::Searched)?;
+        for (point, value) in alone.iter().zip(on_few_rows) {
+            if value < highest_on_few_rows {
+                continue;
+            }
+            let value = self.lookup.value(point, reading, Rows::Searched)?;
+            if value > highest || highest.is_nan() {
                 leader = point;
                 highest = value;
             }
         }
-
-        let of_leader = self.lookup.value(leader, reading, Rows::Searched)?;
-        let of_start = self.lookup.value(start, reading, Rows::Searched)?;
-        Ok(if of_start >= of_leader { start.clone() } else { leader.clone() })
+        Ok(leader.clone())
     }
 
     /// Makes a mix the best one if it beats that, and returns whether it has.

@@ -1,14 +1,12 @@
 //! The few rows of each set on which mixes are measured, in parts, so that a poor mix costs only the first of them.
 
-use std::{ops::Range, rc::Rc};
-
 use super::{
     ledger::{PARTS, PartSizes},
     sets::{SomeRows, TuningSet},
 };
 use crate::{
     error::Result,
-    eval::{GENERAL_SET, GeneralPrompts, MeasuredSet, SetList, SetLoader, spread},
+    eval::{GeneralPrompts, MeasuredSet, SetList, SetLoader, spread},
     infer::AdaptedModel,
     model::Model,
     report::Silent,
@@ -66,16 +64,8 @@ impl Sample {
 
     /// The built-in prompts. Their replies are long, so they are fewer than a set's rows.
     pub fn of_general_prompts(adapted: &AdaptedModel, list: &SetList, limits: RowLimits) -> Result<Self> {
-        let experiment = list.experiment();
-        let rewards = list.general_rewards()?;
-        let mut base = adapted.base_runner();
-        if adapted.has_new_modules() {
-            base = AdaptedModel::new(adapted.model.with_untrained_modules(experiment)?).base_runner();
-        }
-        let prompts = |indices: Range<usize>| -> Result<MeasuredSet> {
-            let general = GeneralPrompts::new(base.clone(), &experiment.train, indices)?;
-            Ok(MeasuredSet::General(Rc::new(general.rewarded_by(rewards.clone()))))
-        };
+        let base = adapted.without_training(list.experiment())?.base_runner();
+        let prompts = |indices| list.general_set(base.clone(), indices);
 
         let half = GeneralPrompts::available() / 2;
         let searched = (limits.searched / 4).clamp(2, half);
@@ -84,7 +74,7 @@ impl Sample {
         let first = prompts(0..searched / 2)?;
         let rest = prompts(searched / 2..searched)?;
         let parts = [Some(first.clone()), None, Some(rest), Some(prompts(searched..searched + held_out)?)];
-        Ok(Self { name: GENERAL_SET.into(), parts, first })
+        Ok(Self { name: list.name_of_general_prompts().into(), parts, first })
     }
 
     pub fn is_general(&self) -> bool {

@@ -6,7 +6,7 @@ use super::{LossReport, TuneReport, TuneResult, Tuning};
 use crate::{
     config::{Mix, Source},
     error::Result,
-    infer::AdaptedModel,
+    infer::{AdaptedModel, Runner},
     report::{Recorder, Reporter},
     runs::with_winners,
     text::display_path,
@@ -19,8 +19,8 @@ pub struct SaveTarget {
     pub root: PathBuf,
 }
 
-/// Writes the tuned mix, unless on the held-out rows it is worse than the mix that the search began with, or with no
-/// goal than the one in the file. The file's other adapters stay in it, muted. Returns whether it was written.
+/// Writes the tuned mix, unless on the held-out rows it is worse than the mix that the search began with, or than
+/// the one in the file. The file's other adapters stay in it, muted. Returns whether it was written.
 pub fn save_unless_worse(
     tuned: &TuneResult,
     tuning: &Tuning,
@@ -30,11 +30,15 @@ pub fn save_unless_worse(
 ) -> Result<bool> {
     let name = display_path(file);
     let saved = Source::read(file).and_then(|source| Mix::parse(&source, root)).and_then(with_winners).ok();
+    let rival = saved.as_ref().and_then(|saved| runner_of(saved, adapted, reporter));
 
     let objection = match &tuned.report {
         TuneReport::Goal(report) if report.is_worse => Some("worse".to_owned()),
-        TuneReport::Goal(_) => None,
-        TuneReport::Losses(report) => lower_loss(report, saved.as_ref(), tuning, adapted, reporter)
+        TuneReport::Goal(report) => {
+            let is_beaten = rival.is_some_and(|rival| tuning.is_beaten_by(&rival, report, reporter).unwrap_or(false));
+            is_beaten.then(|| "worse by this goal than the mix that is there".to_owned())
+        }
+        TuneReport::Losses(report) => lower_loss(report, rival.as_ref(), tuning, reporter)
             .map(|lower| format!("worse: {:.4} against {lower:.4}", report.after())),
     };
     if let Some(objection) = objection {
@@ -53,21 +57,19 @@ pub fn save_unless_worse(
     Ok(true)
 }
 
-/// The held-out loss of the saved mix or of the starting one, if that is lower than the tuned mix's.
-fn lower_loss(
-    report: &LossReport,
-    saved: Option<&Mix>,
-    tuning: &Tuning,
-    adapted: &AdaptedModel,
-    reporter: &dyn Reporter,
-) -> Option<f64> {
-    let mut rival_losses = Vec::new();
+/// The model under the saved mix. One that can no longer be loaded is no better than any other.
+fn runner_of(saved: &Mix, adapted: &AdaptedModel, reporter: &dyn Reporter) -> Option<Runner> {
     let mut other = adapted.clone();
-    // A saved mix that can no longer be loaded is no better than any other. The user has not asked for its adapters, so
-    // their warnings are not shown.
+    // The user has not asked for its adapters, so their warnings are not shown.
+    other.apply(saved, &Recorder::new(reporter)).ok()?;
+    Some(other.runner())
+}
+
+/// The held-out loss of the saved mix or of the starting one, if that is lower than the tuned mix's.
+fn lower_loss(report: &LossReport, saved: Option<&Runner>, tuning: &Tuning, reporter: &dyn Reporter) -> Option<f64> {
+    let mut rival_losses = Vec::new();
     if let Some(saved) = saved
-        && other.apply(saved, &Recorder::new(reporter)).is_ok()
-        && let Ok(loss) = tuning.held_out_loss(&other.runner(), reporter)
+        && let Ok(loss) = tuning.held_out_loss(saved, reporter)
     {
         rival_losses.push(loss);
     }

@@ -41,8 +41,18 @@ fn training_settings(adapters: usize) -> Settings {
 const MAX_TRAIN_ROWS: usize = 1000;
 const MAX_VAL_ROWS: usize = 64;
 
-/// The keys that are taken from the first run that sets each, since they say how the model fits the machine.
-const INHERITED_KEYS: [&str; 6] = ["device", "bf16", "fp16", "quantize", "gradient_checkpointing", "template_args"];
+/// The keys that are taken from the first run that sets each, since they say how the model fits the machine, or how rows
+/// become tokens.
+const INHERITED_KEYS: [&str; 8] = [
+    "device",
+    "bf16",
+    "fp16",
+    "quantize",
+    "gradient_checkpointing",
+    "template_args",
+    "conversations",
+    "tokenize_apart",
+];
 
 /// The folders that are written beside the train file.
 const SUM_FOLDER: &str = "sum";
@@ -158,9 +168,8 @@ fn settings_for(parts: &[Part], sources: &[SourceRows], root: &Path, place: &Fus
             settings.entry(key).or_insert(value);
         }
     }
-    // One run without a limit on the length of its rows lifts it for all.
-    let limits: Option<Vec<_>> = parts.iter().map(|part| part.experiment.train.max_seq_length).collect();
-    if let Some(longest) = limits.and_then(|limits| limits.into_iter().max()) {
+    let is_any_limited = parts.iter().any(|part| part.experiment.train.max_seq_length.is_some());
+    if is_any_limited && let Some(longest) = parts.iter().filter_map(Part::longest_row).max() {
         settings.insert("max_seq_length", longest.into());
         settings.insert("long_rows", "cut".into());
     }

@@ -91,6 +91,12 @@ impl Part {
         })
     }
 
+    /// The most tokens that a row of its run could have, or else did have.
+    pub fn longest_row(&self) -> Option<usize> {
+        let limit = self.experiment.train.max_seq_length;
+        limit.or_else(|| runs::training_stats(&self.run).map(|stats| stats.longest))
+    }
+
     fn ensure_has_model_of(&self, other: &Self) -> Result<()> {
         let is_other_revision = self.revision.is_some() && other.revision.is_some() && self.revision != other.revision;
         if is_same_model(&self.base_model, &other.base_model) && !is_other_revision {

@@ -19,8 +19,9 @@ use crate::{
     train::plan::RunPlan,
 };
 
-/// The most tokens in a reply that the base writes. What an adapter does to a reply shows most in its first tokens.
-pub const KEPT_REPLY_TOKENS: usize = 24;
+/// The most tokens in a reply that the base writes. What an adapter does to a reply shows most in its first tokens, and
+/// for the same time, many short replies keep adapters apart better than a few long ones.
+pub const KEPT_REPLY_TOKENS: usize = 8;
 
 pub struct Keep {
     course: Course,
@@ -38,8 +39,8 @@ pub struct KeepPace {
 impl KeepPace {
     /// The pace for the general rows in `data`.
     pub fn of(plan: &RunPlan, data: &Dataset) -> Self {
-        /// The general rows have about this share of the task's tokens, which takes a quarter to a third more time.
-        const SHARE_OF_TOKENS: f64 = 0.16;
+        /// The general rows have about this share of the task's tokens, which takes about a quarter more time.
+        const SHARE_OF_TOKENS: f64 = 0.2;
         /// A pass for a single row would be spent mostly on reading the weights, and on the template's system prompt.
         const LEAST_ROWS: f64 = 2.0;
         const MOST_ROWS: usize = 16;

@@ -18,7 +18,6 @@ use crate::{
     infer::Runner,
     model::Model,
     ops::Moments,
-    random::Key,
     report::Silent,
     runs::{adapter_path, metrics::MetricsRow},
     train::{
@@ -65,7 +64,7 @@ impl TrainState {
         let config = &plan.experiment.train;
         let compute = model.compute()?;
         let adapter = RunPlan::adapter_on(&plan.experiment, model, &plan.token_rows, &compute.device, &Silent)?;
-        adapter.initialize(seed_of_adapter(&plan), &model.base_modules, compute)?;
+        adapter.initialize(config.seed, &model.base_modules, compute)?;
         reset_new_modules(model, config)?;
 
         let mut parameters = adapter.trained_parameters();
@@ -157,16 +156,6 @@ impl TrainState {
         }
         Ok(())
     }
-}
-
-/// The seed of the adapter's first weights. An adapter that keeps the base is meant to be added to others. Two that start
-/// from the same A read the same features, and spoil each other's tasks about twice as much, so its data counts too.
-fn seed_of_adapter(plan: &RunPlan) -> u64 {
-    let config = &plan.experiment.train;
-    if !config.keeps_base() {
-        return config.seed;
-    }
-    Key(config.seed).named(&plan.corpus.origin.hash).0
 }
 
 /// Gives graph.yaml's new modules the values that `init_adapter` has for them, or else random ones. This is always

@@ -4,7 +4,7 @@ use ratatui::layout::Rect;
 
 use crate::{
     engine::protocol::{ProbeScores, SetFigures},
-    eval::{Measure, Observations, Quantity},
+    eval::{Observations, Quantity},
     tui::{
         state::State,
         theme::Role,
@@ -96,9 +96,11 @@ fn curves_of_sets(state: &State, quantity: Quantity, scale: f64) -> Vec<ScaleCur
 /// The point of a mix, if its value is known.
 fn point_at(scale: f64, set: &SetFigures, values: &Observations, quantity: Quantity) -> Option<Point> {
     let value = values.value(quantity)?;
-    // chrF runs to 100, which would flatten the other metrics, which run to 1.
-    let is_chrf = quantity == Quantity::Metric && set.metric == Some(Measure::Chrf);
-    Some(Point { x: scale, y: if is_chrf { value / 100.0 } else { value } })
+    let full_score = match &set.metric {
+        Some(metric) if quantity == Quantity::Metric => metric.full_score(),
+        _ => 1.0,
+    };
+    Some(Point { x: scale, y: value / full_score })
 }
 
 fn curve_of_example(state: &State, scale: f64) -> ScaleCurve {

@@ -28,6 +28,7 @@ fn each_named_mix_is_a_model_with_its_own_scales_and_prompt_format() {
     save("elsewhere", json!({"model": case("models/qwen3"), "adapters": {"a": {"path": lora}}}));
     save("dora", json!({"adapters": {"a": {"path": lora}}}));
 
+    assert_eq!(models(&Server::start(&project, "--model @models/llama")), ["mix", "base"]);
     let server = Server::start(&project, "--adapter dora=@adapters/llama-dora");
     assert_eq!(models(&server), ["mix", "base", "dora", "half", "pirate"]);
     for name in ["broken", "elsewhere", "dora"] {
