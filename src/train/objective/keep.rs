@@ -40,7 +40,7 @@ impl KeepPace {
     /// The pace for the general rows in `data`.
     pub fn of(plan: &RunPlan, data: &Dataset) -> Self {
         /// The general rows have about this share of the task's tokens, which takes about a quarter more time.
-        const SHARE_OF_TOKENS: f64 = 0.2;
+        const SHARE_OF_TOKENS: f64 = 0.16;
         /// A pass for a single row would be spent mostly on reading the weights, and on the template's system prompt.
         const LEAST_ROWS: f64 = 2.0;
         const MOST_ROWS: usize = 16;
