@@ -106,6 +106,10 @@ fn a_fusion_is_prompted_as_whichever_of_its_parts_is_meant() {
         assert!(!found.to_string().contains("may do badly"), "{found}");
     }
 
+    // Beside its parts, the fusion brings no copy of their rows.
+    let tuned = project.json("tune a --adapter run --adapter a=a/run --adapter b=b/run --rows 2");
+    assert_eq!(tuned["sets"].as_array().unwrap().len(), 2, "{tuned}");
+
     let said = stderr(&project.command("generate --adapter run --prompt n1 --max-new-tokens 1").output().unwrap());
     assert!(said.contains("by the system prompts `Be brief.`, `Count.`"), "{said}");
 }

@@ -96,7 +96,7 @@ fn the_fused_kernels_give_the_reference_numbers() {
     let kernels = &project.record("run")["kernels"];
     assert_eq!(kernels["backend"], "fused");
     assert_eq!(kernels["composed"], json!([]));
-    assert_eq!(kernels["fused"].as_array().unwrap().len(), 21);
+    assert_eq!(kernels["fused"].as_array().unwrap().len(), 22);
     Checker { cases: OPTIONS, variables: &ON_GPU, flags: "--device cuda --set bf16=false", tolerance: 1e-4 }
         .check_all();
 }

@@ -5,10 +5,13 @@
 //!
 //! An adapter of a mix is *applied* unless it is muted or another is solo.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use crate::{
-    config::{EvalSet, Experiment, Mix, ObjectiveName, TrainConfig, root_of},
+    config::{DataDir, EvalSet, Experiment, Mix, ObjectiveName, TrainConfig, root_of},
     data::{Reading, SetSource, Split, data_extension},
     error::{Result, input_error},
     files::absolute,
@@ -228,6 +231,7 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
     let named_paths: Vec<_> = named_sets.map(|set| set.settings().path).collect();
     let mut known_tasks = vec![experiment.train.clone()];
     let mut known_train_files = Vec::new();
+    let runs_of_mix: Vec<_> = mix.adapters.values().filter_map(|entry| run_of(entry.path.as_ref())).collect();
 
     for entry in mix.adapters.values() {
         let Some(run) = run_of(entry.path.as_ref()) else { continue };
@@ -249,6 +253,13 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
             continue;
         }
 
+        // A fusion's rows are copies of those of its teachers, so only one of the two is listed.
+        let fused = fused_runs(&other.train);
+        let has_all_parts = !fused.is_empty() && fused.iter().all(|part| runs_of_mix.contains(part));
+        if has_all_parts || fused_runs(&experiment.train).contains(&run) {
+            continue;
+        }
+
         let name = EvalSet::name_for(record.name.as_ref(), |name| sets.iter().any(|set| set.name == name));
         let mut source = SetSource::of_splits(&name, &other, &[Split::Val, Split::Test]);
         source.reading = runs::reading_of(&record);
@@ -256,6 +267,17 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
         known_tasks.push(other.train);
         known_train_files.push(record.experiment);
     }
+}
+
+/// The runs whose adapters each teach one of the config's sources.
+fn fused_runs(config: &TrainConfig) -> Vec<PathBuf> {
+    let mut runs = Vec::new();
+    for source in config.data_dir.iter().flat_map(DataDir::sources) {
+        for entry in source.teacher.iter().flat_map(|teacher| teacher.adapters.values()) {
+            runs.extend(run_of(entry.path.as_ref()));
+        }
+    }
+    runs
 }
 
 fn is_same_task(a: &TrainConfig, b: &TrainConfig) -> bool {

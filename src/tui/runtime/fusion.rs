@@ -23,7 +23,7 @@ pub fn write(open: &Experiment, mix: &Mix) -> Dialog {
 
     let text = format!(
         "Wrote {}.\n\nIt trains one adapter to do the tasks of {}, at their present scales. That adapter joins the mix and \
-         turns them off.\n\nTo train it later: loradeck {}",
+         turns them off.\n\nThe files stay if you cancel. To train it later: loradeck {}",
         display_path(&fusion.train_file),
         list(mix.active().map(|(name, _)| name)),
         shell_word(&display_path(&folder))

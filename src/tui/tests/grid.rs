@@ -2,7 +2,7 @@
 
 use super::fixtures::{finished_reply, frame, planned, press, receive, screen, send, training};
 use crate::{
-    config::{Experiment, SliderSentences},
+    config::{Experiment, MixEntry, Selector, SliderSentences},
     engine::protocol::{Command, Event, Grid, GridCell, GridRow, Launch, Phase, RunView},
     tui::{
         message::{Effect, Message},
@@ -140,10 +140,22 @@ fn fusing_is_offered_only_when_an_adapter_is_clearly_better_alone() {
     // The base model's loss is 2.08, and the mix's 0.24.
     for (loss_alone, is_offered) in [(0.22, false), (0.1, true)] {
         state.worker.sets[0].losses_alone = vec![("formal".into(), 3.0), ("tidy".into(), loss_alone)];
-        assert_eq!(screen(&state, (80, 24)).contains("tidy alone is better on val: F fuses"), is_offered);
+        assert_eq!(screen(&state, (80, 24)).contains("the others spoil tidy on val: F fuses"), is_offered);
     }
 
     state.mixer_state.mix.adapters["formal"].muted = false;
     assert!(!screen(&state, (80, 24)).contains("F fuses"));
     assert_eq!(press(&mut state, "F"), [Effect::Fuse(state.mixer_state.mix.clone().into())]);
+}
+
+#[test]
+fn a_new_runs_adapter_is_selected_when_it_joins_the_mix() {
+    let mut state = with_slider();
+    press(&mut state, "jj");
+
+    let mut shared = state.mixer_state.clone();
+    shared.author += 1;
+    shared.mix.adapters.shift_insert(0, "fused".into(), MixEntry::new("/runs/fused"));
+    receive(&mut state, Event::MixerState(shared.into()));
+    assert_eq!(state.mixer_state.slider, Some(Selector::adapter("fused")));
 }

@@ -11,6 +11,7 @@ use crate::{
     error::{Error, ErrorKind},
     runs::Status,
     tui::{
+        action::View,
         dialog::{Choice, Dialog, DialogAction},
         state::SliderDraft,
     },
@@ -95,6 +96,9 @@ impl Update<'_> {
         }
         self.state.worker.saw_other_viewer = true;
 
+        // A new run's adapter comes first in the mix, and is the one that the user will want to move.
+        let has_new_first = shared.mix.adapters.first().is_some_and(|(name, _)| !ours.mix.adapters.contains_key(name));
+
         // The view and the selected slider are each viewer's own, so they are not taken from the worker.
         ours.mix = shared.mix;
         ours.probe = shared.probe;
@@ -102,6 +106,9 @@ impl Update<'_> {
         ours.row = shared.row;
         // The worker has this state already, so it is not sent back.
         self.sent.clone_from(ours);
+        if has_new_first {
+            self.state.list_of_mut(View::Mixer).cursor = 0;
+        }
     }
 
     fn handle_serving(&mut self, url: Option<String>) {

@@ -132,7 +132,7 @@ impl<'a> Question<'a> {
             },
             InputPurpose::MixName => Self {
                 title: "Save the mix as".into(),
-                hint: "A name, such as short. The server offers the mix as a model of that name.",
+                hint: "A name, such as short. The server offers it as a model.",
             },
             InputPurpose::Goal => Self {
                 title: "Tune to a goal of loss, metric, length, reward or drift".into(),

@@ -60,9 +60,9 @@ pub fn sentence_lines(painter: &Painter, sentences: &SliderSentences) -> Vec<Spa
 
     let mut lines = Vec::new();
     if let Some(less) = &sentences.less {
-        lines.push(line("-1  ", less));
+        lines.push(line("at -1  ", less));
     }
-    lines.push(line(" 1  ", &sentences.more));
+    lines.push(line("at  1  ", &sentences.more));
     lines
 }
 
@@ -133,6 +133,9 @@ fn equal_columns(area: Rect, count: usize) -> Vec<Rect> {
 
 /// Draws each column's scale, or which sentence it has, and the mean length of its replies once they have ended.
 fn headings(painter: &mut Painter, line: Rect, grid: &Grid, are_sentences: bool) {
+    /// The width of the longest heading of a scale, `-0.5 mean ≥160`.
+    const MIN_WIDTH_FOR_MEAN: u16 = 15;
+
     for (index, (area, &scale)) in equal_columns(line, grid.scales.len()).into_iter().zip(&grid.scales).enumerate() {
         let name = if !are_sentences {
             scale.to_string()
@@ -148,7 +151,9 @@ fn headings(painter: &mut Painter, line: Rect, grid: &Grid, are_sentences: bool)
             let tokens: usize = cells.iter().map(|cell| cell.tokens).sum();
             let mean = tokens as f64 / cells.len() as f64;
             let at_least = if cells.iter().any(|cell| cell.reply.is_cut) { "≥" } else { "" };
-            spans.push(painter.span(Role::Quiet, format_args!(" mean {at_least}{mean:.0}")));
+            let has_room_for_word = area.width >= MIN_WIDTH_FOR_MEAN;
+            let word = if has_room_for_word { "mean" } else { "→" };
+            spans.push(painter.span(Role::Quiet, format_args!(" {word} {at_least}{mean:.0}")));
         }
         painter.line(area, spans);
     }

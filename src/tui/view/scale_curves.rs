@@ -42,14 +42,16 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         painter.placeholder(inside, &format!("Select a slider to see the {quantity} at each of its values."));
         return;
     };
-    let inside = painter.pane(area, &format!("{heading} by scale of {selector}"), note);
 
     let scale = state.mixer_state.mix.value(selector);
     let mut curves = curves_of_sets(state, quantity, scale);
+    let mut title = format!("{heading} by scale of {selector}");
     // The example's curve is quick, and stands in until those of the sets have a shape.
     if quantity == Quantity::Loss && curves.iter().all(|curve| curve.points.len() < MIN_CURVE_POINTS) {
         curves = vec![curve_of_example(state, scale)];
+        title = format!("Example's loss by {selector}");
     }
+    let inside = painter.pane(area, &title, note);
 
     if curves.iter().all(|curve| curve.points.len() < 2) {
         painter.placeholder(inside, waiting_text(state, quantity));

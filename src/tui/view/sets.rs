@@ -48,7 +48,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let sets = &state.worker.sets;
     let is_training = state.active_run().is_some_and(|run| run.phase != Phase::Paused);
     let most_rows = sets.iter().map(|set| set.rows).max().unwrap_or(0);
-    let note = if is_training { "when paused".into() } else { format!("base → mix, on {most_rows} rows") };
+    let up_to = if sets.iter().all(|set| set.rows == most_rows) { "" } else { "up to " };
+    let note = if is_training { "when paused".into() } else { format!("base → mix, on {up_to}{most_rows} rows") };
     let inside = painter.pane(area, "Sets", vec![painter.span(Role::Quiet, note)]);
 
     let names: Vec<_> = sets.iter().enumerate().map(|(index, set)| name_cell(painter, state, set, index)).collect();
@@ -211,8 +212,8 @@ fn fusion_offer(painter: &Painter, state: &State) -> Option<Spans> {
             && let Some(adapter) = set.spoilt_adapter()
         {
             let mut spans =
-                vec![painter.span(Role::Warning, format_args!("{adapter} alone is better on {}: ", set.name))];
-            spans.extend(painter.with_keys(Role::Warning, "`F` fuses the mix"));
+                vec![painter.span(Role::Warning, format_args!("the others spoil {adapter} on {}: ", set.name))];
+            spans.extend(painter.with_keys(Role::Warning, "`F` fuses them into one"));
             return Some(spans);
         }
     }
