@@ -126,6 +126,7 @@ def show_mixer(terminal: Terminal) -> None:
     terminal.wait("by projection")
     terminal.press("hhhh" + "j" * 5 + "HH" + "g")
     terminal.idle(12)
+    terminal.wait(lambda text: "… →" not in text and "→ …" not in text)
 
 
 def show_train(terminal: Terminal) -> None:
