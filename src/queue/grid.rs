@@ -72,7 +72,7 @@ impl Grid {
             );
         }
 
-        // If `init_adapter` names a sweep, that sweep's best run takes its place.
+        // An initial or a teacher's adapter that is named by a sweep or an experiment becomes one run for the whole grid.
         let experiment = &runs::with_runs_named(experiment)?;
         // A combination may name another model or other data, so each is held to its own newest commits on the hub.
         let mut combinations = combinations_over(&experiment.at_no_commits(), axes)?;

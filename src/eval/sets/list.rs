@@ -231,6 +231,7 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
     let named_paths: Vec<_> = named_sets.map(|set| set.settings().path).collect();
     let mut known_tasks = vec![experiment.train.clone()];
     let mut known_train_files = Vec::new();
+    let fused_here = fused_runs(&experiment.train);
     let runs_of_mix: Vec<_> = mix.adapters.values().filter_map(|entry| run_of(entry.path.as_ref())).collect();
 
     for entry in mix.adapters.values() {
@@ -256,7 +257,7 @@ fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix
         // A fusion's rows are copies of those of its teachers, so only one of the two is listed.
         let fused = fused_runs(&other.train);
         let has_all_parts = !fused.is_empty() && fused.iter().all(|part| runs_of_mix.contains(part));
-        if has_all_parts || fused_runs(&experiment.train).contains(&run) {
+        if has_all_parts || fused_here.contains(&run) {
             continue;
         }
 
